@@ -1,0 +1,125 @@
+"""Creates typed nodes, folding constants and sharing equal nodes on the way."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from mlx_kiln.ir.constant import SMALL, Constant
+from mlx_kiln.ir.graph import Node, constant_node
+from mlx_kiln.ir.interpret import stock_function
+from mlx_kiln.ir.table import infer_types
+from mlx_kiln.ir.types import DType, Shape
+
+
+class Builder:
+    """Every node that it makes is marked with its current `sources`."""
+
+    def __init__(self) -> None:
+        self.sources: tuple[str, ...] = ()
+        self._made: dict[Hashable, Node] = {}
+
+    @contextmanager
+    def standing_for(self, sources: tuple[str, ...]) -> Iterator[None]:
+        outer, self.sources = self.sources, sources
+        try:
+            yield
+        finally:
+            self.sources = outer
+
+    def emit(self, op: str, /, *inputs: Node, **attrs: Any) -> Node:
+        return self.add(Node(op, inputs, attrs, infer_types(op, inputs, attrs), self.sources))
+
+    def rebuild(self, node: Node, inputs: Sequence[Node] | None = None, **changes: Any) -> Node:
+        """The same op on other operands, or with some attributes changed."""
+        operands = node.inputs if inputs is None else tuple(inputs)
+        if operands == node.inputs and not changes:
+            return self.add(node)
+        attrs = {**node.attrs, **changes}
+        types = node.types if node.op == "result" else infer_types(node.op, operands, attrs)
+        return self.add(replace(node, inputs=operands, attrs=attrs, types=types))
+
+    def add(self, node: Node) -> Node:
+        """Admit a node, and return the one to use in its place."""
+        key = (node.op, node.inputs, tuple(node.attrs.items()), node.choice)
+        if key not in self._made:
+            self._made[key] = self._folded(node) if _is_foldable(node) else self.improve(node)
+        return self._made[key]
+
+    def improve(self, node: Node) -> Node:
+        """A hook for subclasses, called once for each distinct node."""
+        return node
+
+    def _folded(self, node: Node) -> Node:
+        function = stock_function(node)
+        operands = tuple(operand.constant for operand in node.inputs)
+        largest = max(operands, key=lambda operand: operand.type.size)
+        value = Constant.derived(
+            (node.op, operands, tuple(node.attrs.items())),
+            node.type,
+            lambda: function(*(operand.make() for operand in operands)),
+            largest.name,
+        )
+        return self.add(constant_node(value))
+
+    def constant(self, value: npt.ArrayLike, dtype: DType) -> Node:
+        with np.errstate(over="ignore"):
+            return self.add(constant_node(Constant.of(np.asarray(value).astype(dtype.numpy))))
+
+    def scalar(self, value: float, like: Node) -> Node:
+        return self.constant(value, like.dtype)
+
+    def full(self, shape: Shape, value: float, dtype: DType) -> Node:
+        return self.emit("broadcast", self.constant(value, dtype), shape=shape)
+
+    def cast(self, x: Node, dtype: DType) -> Node:
+        return x if x.dtype is dtype else self.emit("cast", x, dtype=dtype)
+
+    def reshape(self, x: Node, shape: Sequence[int]) -> Node:
+        return x if x.shape == tuple(shape) else self.emit("reshape", x, shape=tuple(shape))
+
+    def with_rank(self, x: Node, rank: int) -> Node:
+        """Add the leading axes that broadcasting implies."""
+        return self.reshape(x, (1,) * (rank - x.rank) + x.shape)
+
+    def slice(self, x: Node, axis: int, start: int, count: int, step: int = 1) -> Node:
+        return self.emit("slice", x, axis=axis, start=start, count=count, step=step)
+
+    def pad(self, x: Node, low: Sequence[int], high: Sequence[int], fill: float = 0.0) -> Node:
+        if not any((*low, *high)):
+            return x
+        return self.emit("pad", x, low=tuple(low), high=tuple(high), mode="constant", fill=fill)
+
+    def transpose(self, x: Node, perm: Sequence[int]) -> Node:
+        """A change of layout, which stands for no node of the model."""
+        if tuple(perm) == tuple(range(x.rank)):
+            return x
+        with self.standing_for(()):
+            return self.emit("transpose", x, perm=tuple(perm))
+
+    def move_axis(self, x: Node, source: int, destination: int) -> Node:
+        perm = list(range(x.rank))
+        perm.insert(destination % x.rank, perm.pop(source))
+        return self.transpose(x, perm)
+
+    def channels_last(self, x: Node) -> Node:
+        return self.move_axis(x, 1, -1)
+
+    def channels_first(self, x: Node) -> Node:
+        return self.move_axis(x, -1, 1)
+
+
+def _is_foldable(node: Node) -> bool:
+    if not node.inputs or node.op in ("fused", "result", "launch"):
+        return False
+    return all(operand.is_constant for operand in node.inputs) and not _inflates(node)
+
+
+def _inflates(node: Node) -> bool:
+    """Whether folding would store a large tensor that only repeats a small one."""
+    return node.op == "broadcast" and node.size > max(SMALL**3, node.inputs[0].size)

@@ -1,0 +1,152 @@
+"""Nodes and graphs. Both are immutable: a pass builds a new graph that shares what it kept."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from mlx_kiln.ir.constant import Constant
+from mlx_kiln.ir.types import DType, Shape, TensorType
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """Which implementation of a node will run, and why."""
+
+    variant: str
+    reason: str
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Node:
+    """An op applied to operands, and also the SSA value of its first result.
+
+    Further results are read through `result` nodes. A node in a frontend's own dialect has no
+    `types` until the graph is specialised.
+    """
+
+    op: str
+    inputs: tuple[Node, ...] = ()
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    types: tuple[TensorType, ...] = ()
+    sources: tuple[str, ...] = ()
+    """The names of the nodes in the model file that this node stands for."""
+    choice: Choice | None = None
+
+    @property
+    def type(self) -> TensorType:
+        return self.types[0]
+
+    @property
+    def dtype(self) -> DType:
+        return self.types[0].dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.types[0].shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.types[0].shape)
+
+    @property
+    def size(self) -> int:
+        return self.types[0].size
+
+    @property
+    def is_constant(self) -> bool:
+        return self.op == "constant"
+
+    @property
+    def constant(self) -> Constant:
+        value: Constant = self.attrs["value"]
+        return value
+
+    @property
+    def scalar(self) -> float | None:
+        """The value of a one-element constant."""
+        return float(self.constant.numpy().item()) if self.is_constant and self.size == 1 else None
+
+    def __repr__(self) -> str:
+        return f"<{self.op} : {', '.join(map(str, self.types))}>"
+
+
+def input_node(name: str, type_: TensorType) -> Node:
+    return Node("input", attrs={"name": name}, types=(type_,))
+
+
+def constant_node(value: Constant) -> Node:
+    return Node("constant", attrs={"value": value}, types=(value.type,))
+
+
+def result_node(node: Node, index: int) -> Node:
+    """The value of one of a node's results."""
+    if index == 0:
+        return node
+    return Node("result", (node,), {"index": index}, node.types[index : index + 1])
+
+
+def sources_of(nodes: Iterable[Node]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for node in nodes for name in node.sources))
+
+
+def beneath_reshapes(node: Node) -> Node:
+    while node.op == "reshape":
+        node = node.inputs[0]
+    return node
+
+
+def ancestors(roots: Iterable[Node], known: Iterable[Node] = ()) -> Iterator[Node]:
+    """The roots and all that they depend on, operands first, without entering `known`."""
+    seen = set(known)
+    stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
+    while stack:
+        node, operands = stack[-1]
+        for operand in operands:
+            if operand not in seen:
+                seen.add(operand)
+                stack.append((operand, iter(operand.inputs)))
+                break
+        else:
+            stack.pop()
+            if node is not None:
+                yield node
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """A model, or the body of a node. It holds only the nodes that its outputs depend on."""
+
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    output_names: tuple[str, ...] = ()
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        """Every node but the inputs, in the order in which they run."""
+        return tuple(ancestors(self.outputs, self.inputs))
+
+    @cached_property
+    def users(self) -> Mapping[Node, list[Node]]:
+        users: dict[Node, list[Node]] = {node: [] for node in (*self.inputs, *self.nodes)}
+        for node in self.nodes:
+            for operand in dict.fromkeys(node.inputs):
+                users[operand].append(node)
+        return users
+
+    @property
+    def input_types(self) -> dict[str, TensorType]:
+        return {node.attrs["name"]: node.type for node in self.inputs}
+
+    def use_count(self, node: Node) -> int:
+        return len(self.users[node]) + (node in self.outputs)
+
+    def with_outputs(self, outputs: Iterable[Node]) -> Graph:
+        return Graph(self.inputs, tuple(outputs), self.output_names)
+
+    def __str__(self) -> str:
+        from mlx_kiln.ir.printer import print_graph  # the printer imports this module
+
+        return print_graph(self)

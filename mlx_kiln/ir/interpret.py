@@ -1,0 +1,48 @@
+"""Runs a graph by the meanings of its ops: the reference that everything is checked against."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_kiln.ir.graph import Graph, Node
+from mlx_kiln.ir.table import OPS
+from mlx_kiln.ir.types import DType
+
+
+def stock_function(node: Node) -> Callable[..., Any]:
+    """The node's meaning as a function of its operands alone."""
+    function = partial(OPS[node.op].meaning, **node.attrs)
+    if all(value.dtype is not DType.f64 for value in (node, *node.inputs)):
+        return function
+
+    def on_cpu(*operands: mx.array) -> Any:
+        with mx.stream(mx.cpu):  # GPUs have no float64
+            return function(*operands)
+
+    return on_cpu
+
+
+def evaluate(graph: Graph, inputs: Sequence[mx.array]) -> list[mx.array]:
+    values: dict[Node, Sequence[mx.array]] = {
+        node: [array] for node, array in zip(graph.inputs, inputs, strict=True)
+    }
+    reads_left = Counter(operand for node in graph.nodes for operand in node.inputs)
+    reads_left.update(graph.outputs)
+    for node in graph.nodes:
+        if node.is_constant:
+            values[node] = [node.constant.resident]
+        elif node.op == "result":
+            values[node] = [values[node.inputs[0]][node.attrs["index"]]]
+        else:
+            result = stock_function(node)(*(values[operand][0] for operand in node.inputs))
+            values[node] = result if isinstance(result, list) else [result]
+        for operand in node.inputs:
+            reads_left[operand] -= 1
+            if not reads_left[operand]:
+                del values[operand]
+    return [values[output][0] for output in graph.outputs]

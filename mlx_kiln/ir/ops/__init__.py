@@ -1,0 +1,5 @@
+"""The IR's ops. Importing this package fills the op table."""
+
+from mlx_kiln.ir.ops import attention, elementwise, fused, linear, movement, norms, reductions
+
+__all__ = ["attention", "elementwise", "fused", "linear", "movement", "norms", "reductions"]

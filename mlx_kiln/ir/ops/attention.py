@@ -1,0 +1,73 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+import math
+
+import mlx.core as mx
+
+from mlx_kiln.ir.ops.elementwise import broadcast_shape
+from mlx_kiln.ir.table import op
+from mlx_kiln.ir.types import DType, TensorType, require
+
+SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
+
+
+def _attention_type(
+    q: TensorType,
+    k: TensorType,
+    v: TensorType,
+    mask: TensorType | None = None,
+    *,
+    scale: float,
+    scores: DType,
+    masked_rows: str,
+) -> TensorType:
+    fits = (
+        len(q.shape) == len(k.shape) == len(v.shape) == 4
+        and q.dtype is k.dtype is v.dtype
+        and k.shape[:3] == v.shape[:3]
+        and (q.shape[0], q.shape[3]) == (k.shape[0], k.shape[3])
+        and k.shape[2] > 0
+        and q.shape[2] % k.shape[2] == 0
+    )
+    require(fits, f"queries {q}, keys {k} and values {v} do not fit together")
+    if mask is not None:
+        full = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+        fits = len(mask.shape) == 4 and broadcast_shape(mask.shape, full) == full
+        require(fits and mask.dtype.is_float, f"{mask} is no mask for scores of {list(full)}")
+    return TensorType(q.dtype, (*q.shape[:3], v.shape[3]))
+
+
+@op("attention", _attention_type)
+def attention(
+    q: mx.array,
+    k: mx.array,
+    v: mx.array,
+    mask: mx.array | None = None,
+    *,
+    scale: float,
+    scores: DType,
+    masked_rows: str,
+) -> mx.array:
+    """Operands are [batch, tokens, heads, size]; a mask is added to [batch, heads, queries, keys].
+
+    The scores are computed in the type `scores` or wider. A query whose every key is masked by
+    -inf gives what `masked_rows` says: "nan" or "zero".
+    """
+    dtype = q.dtype
+    q, k, v = (x.astype(scores.mlx).transpose(SWAP_HEADS_AND_TOKENS) for x in (q, k, v))
+    if mask is None:
+        out = mx.fast.scaled_dot_product_attention(q, k, v, scale=scale)
+    else:
+        # MLX's back ends disagree on fully masked rows, so none is shown one.
+        top = mask.max(-1, keepdims=True)
+        dead = top == -math.inf
+        swamped = top < -32 / mx.finfo(mask.dtype).eps  # adding a score to it changes nothing
+        lowest = mx.finfo(q.dtype).min / 2
+        mask = mx.maximum(mx.where(dead, 0, mask - top).astype(q.dtype), lowest)
+        out = mx.fast.scaled_dot_product_attention(
+            mx.where(swamped, 0, q), k, v, scale=scale, mask=mask
+        )
+        out = mx.where(dead, math.nan if masked_rows == "nan" else 0, out)
+    return out.transpose(SWAP_HEADS_AND_TOKENS).astype(dtype)

@@ -1,0 +1,125 @@
+"""Elementwise ops. Operands broadcast as in NumPy, and never change type implicitly."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import wraps
+
+import mlx.core as mx
+
+from mlx_kiln.ir.table import OPS, Kind, OpDef, TypeRule
+from mlx_kiln.ir.types import DType, Shape, TensorType, require
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    result = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if size != 1:
+                require(result[axis] in (1, size), f"shapes {shapes} do not broadcast")
+                result[axis] = size
+    return tuple(result)
+
+
+def _same(*operands: TensorType) -> TensorType:
+    dtypes = [str(operand.dtype) for operand in operands]
+    require(len(set(dtypes)) == 1, f"operands have different types: {', '.join(dtypes)}")
+    return TensorType(operands[0].dtype, broadcast_shape(*(x.shape for x in operands)))
+
+
+def _floating(*operands: TensorType) -> TensorType:
+    require(operands[0].dtype.is_float, f"needs a floating-point operand, not {operands[0]}")
+    return _same(*operands)
+
+
+def _boolean(*operands: TensorType) -> TensorType:
+    return TensorType(DType.bool, _same(*operands).shape)
+
+
+def _where_type(condition: TensorType, yes: TensorType, no: TensorType) -> TensorType:
+    require(condition.dtype is DType.bool, f"the condition is {condition}, not bool")
+    chosen = _same(yes, no)
+    return TensorType(chosen.dtype, broadcast_shape(condition.shape, chosen.shape))
+
+
+def _cast_type(x: TensorType, *, dtype: DType) -> TensorType:
+    return TensorType(dtype, x.shape)
+
+
+def _declare(
+    name: str, infer: TypeRule, meaning: Callable[..., mx.array], formula: str, smooth: bool = True
+) -> None:
+    OPS[name] = OpDef(infer, meaning, Kind.ELEMENTWISE, formula=formula, smooth=smooth)
+
+
+def widened(x: mx.array) -> mx.array:
+    """A half-precision array as float32; any other as it is."""
+    return x.astype(mx.float32) if x.dtype in (mx.float16, mx.bfloat16) else x
+
+
+def _rounded_once(function: Callable[[mx.array], mx.array]) -> Callable[[mx.array], mx.array]:
+    return wraps(function)(lambda x: function(widened(x)).astype(x.dtype))
+
+
+def _divide(x: mx.array, y: mx.array) -> mx.array:
+    if mx.issubdtype(x.dtype, mx.floating):
+        return x / y
+    return mx.floor_divide(x - _fmod(x, y), y)  # integer division rounds towards zero
+
+
+def _fmod(x: mx.array, y: mx.array) -> mx.array:
+    return mx.remainder(mx.abs(x), mx.abs(y)) * mx.sign(x)
+
+
+@_rounded_once
+def _silu(x: mx.array) -> mx.array:
+    return x * mx.sigmoid(x)
+
+
+@_rounded_once
+def _gelu(x: mx.array) -> mx.array:
+    return x * 0.5 * (1 + mx.erf(x * math.sqrt(0.5)))
+
+
+@_rounded_once
+def _gelu_tanh(x: mx.array) -> mx.array:
+    return x * 0.5 * (1 + mx.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+
+
+_declare("add", _same, mx.add, "{0} + {1}")
+_declare("sub", _same, mx.subtract, "{0} - {1}")
+_declare("mul", _same, mx.multiply, "{0} * {1}")
+_declare("div", _same, _divide, "metal::precise::divide({0}, {1})")
+_declare("pow", _same, mx.power, "metal::precise::pow({0}, {1})")
+_declare("mod", _same, mx.remainder, "")
+_declare("fmod", _same, _fmod, "")
+_declare("maximum", _same, mx.maximum, "kiln_maximum({0}, {1})")
+_declare("minimum", _same, mx.minimum, "kiln_minimum({0}, {1})")
+_declare("neg", _same, mx.negative, "-{0}")
+_declare("abs", _same, mx.abs, "metal::fabs({0})")
+_declare("sign", _same, mx.sign, "", smooth=False)
+_declare("floor", _floating, mx.floor, "metal::floor({0})", smooth=False)
+_declare("ceil", _floating, mx.ceil, "metal::ceil({0})", smooth=False)
+_declare("round", _floating, mx.round, "metal::rint({0})", smooth=False)
+_declare("sqrt", _floating, mx.sqrt, "metal::precise::sqrt({0})")
+_declare("exp", _floating, mx.exp, "metal::precise::exp({0})")
+_declare("log", _floating, mx.log, "metal::precise::log({0})")
+_declare("sin", _floating, mx.sin, "metal::precise::sin({0})")
+_declare("cos", _floating, mx.cos, "metal::precise::cos({0})")
+_declare("tanh", _floating, mx.tanh, "metal::precise::tanh({0})")
+_declare("erf", _floating, mx.erf, "kiln_erf({0})")
+_declare("sigmoid", _floating, mx.sigmoid, "kiln_sigmoid({0})")
+_declare("softplus", _floating, lambda x: mx.logaddexp(x, 0), "kiln_softplus({0})")
+_declare("silu", _floating, _silu, "{0} * kiln_sigmoid({0})")
+_declare("gelu", _floating, _gelu, "kiln_gelu({0})")
+_declare("gelu_tanh", _floating, _gelu_tanh, "kiln_gelu_tanh({0})")
+_declare("equal", _boolean, mx.equal, "float({0} == {1})", smooth=False)
+_declare("less", _boolean, mx.less, "float({0} < {1})", smooth=False)
+_declare("less_equal", _boolean, mx.less_equal, "float({0} <= {1})", smooth=False)
+_declare("is_nan", _boolean, mx.isnan, "float(metal::isnan({0}))")
+_declare("and", _boolean, mx.logical_and, "{0} * {1}")
+_declare("or", _boolean, mx.logical_or, "metal::fmax({0}, {1})")
+_declare("not", _boolean, mx.logical_not, "1.0f - {0}")
+_declare("where", _where_type, mx.where, "{0} != 0.0f ? {1} : {2}")
+_declare("cast", _cast_type, lambda x, *, dtype: x.astype(dtype.mlx), "{0}")

@@ -1,0 +1,28 @@
+"""The fused op, whose meaning is the subgraph that it replaced."""
+
+from __future__ import annotations
+
+import mlx.core as mx
+
+from mlx_kiln.ir.graph import Graph, Node
+from mlx_kiln.ir.interpret import evaluate
+from mlx_kiln.ir.table import Kind, kind_of, op
+from mlx_kiln.ir.types import TensorType, require
+
+
+def _fused_type(*operands: TensorType, body: Graph, moments: int = 0) -> tuple[TensorType, ...]:
+    expected = tuple(parameter.type for parameter in body.inputs)
+    require(operands == expected, "the operands are not those that the body declares")
+    return tuple(output.type for output in body.outputs)
+
+
+@op("fused", _fused_type)
+def fused(*operands: mx.array, body: Graph, moments: int = 0) -> list[mx.array]:
+    """`moments` asks the kernel to also gather a norm's statistics, that many channels a unit."""
+    return evaluate(body, operands)
+
+
+def anchor_of(node: Node) -> Node | None:
+    """The op around which a fused node was built; none for a purely elementwise one."""
+    body: Graph = node.attrs["body"]
+    return next((inner for inner in body.nodes if kind_of(inner) is Kind.ANCHOR), None)

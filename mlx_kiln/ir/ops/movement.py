@@ -1,0 +1,164 @@
+"""Ops that move elements without changing them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+
+import mlx.core as mx
+
+from mlx_kiln.ir.ops.elementwise import broadcast_shape
+from mlx_kiln.ir.table import Kind, op
+from mlx_kiln.ir.types import Shape, TensorType, require
+
+
+def with_size(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def permuted(values: Shape, perm: Iterable[int]) -> Shape:
+    return tuple(values[axis] for axis in perm)
+
+
+def inverse(perm: Shape) -> Shape:
+    return tuple(sorted(range(len(perm)), key=perm.__getitem__))
+
+
+def _reshape_type(x: TensorType, *, shape: Shape) -> TensorType:
+    fits = math.prod(shape) == x.size and all(size >= 0 for size in shape)
+    require(fits, f"cannot reshape {x} to {list(shape)}")
+    return TensorType(x.dtype, shape)
+
+
+@op("reshape", _reshape_type, Kind.INDEX_MAP, view=True)
+def reshape(x: mx.array, *, shape: Shape) -> mx.array:
+    return x.reshape(shape)
+
+
+def _transpose_type(x: TensorType, *, perm: Shape) -> TensorType:
+    require(sorted(perm) == list(range(len(x.shape))), f"{list(perm)} does not permute {x}")
+    return TensorType(x.dtype, permuted(x.shape, perm))
+
+
+@op("transpose", _transpose_type, view=True)
+def transpose(x: mx.array, *, perm: Shape) -> mx.array:
+    return mx.transpose(x, perm)
+
+
+def _broadcast_type(x: TensorType, *, shape: Shape) -> TensorType:
+    fits = all(size >= 0 for size in shape) and broadcast_shape(x.shape, shape) == shape
+    require(fits, f"cannot broadcast {x} to {list(shape)}")
+    return TensorType(x.dtype, shape)
+
+
+@op("broadcast", _broadcast_type, Kind.INDEX_MAP, view=True)
+def broadcast(x: mx.array, *, shape: Shape) -> mx.array:
+    return mx.broadcast_to(x, shape)
+
+
+def _slice_type(x: TensorType, *, axis: int, start: int, count: int, step: int) -> TensorType:
+    ends = (start, start + (count - 1) * step)
+    inside = count == 0 or (count > 0 and all(0 <= end < x.shape[axis] for end in ends))
+    require(inside and step != 0, f"the slice leaves axis {axis} of {x}")
+    return TensorType(x.dtype, with_size(x.shape, axis, count))
+
+
+@op("slice", _slice_type, Kind.INDEX_MAP, view=True)
+def slice_(x: mx.array, *, axis: int, start: int, count: int, step: int = 1) -> mx.array:
+    stop = start + count * step
+    along = slice(start, stop if stop >= 0 else None, step) if count else slice(0, 0)
+    return x[(*[slice(None)] * axis, along)]
+
+
+def _concat_type(*parts: TensorType, axis: int) -> TensorType:
+    rest = {(part.dtype, with_size(part.shape, axis, 0)) for part in parts}
+    fits = len(rest) == 1 and all(axis < len(part.shape) for part in parts)
+    require(fits, f"cannot join {', '.join(map(str, parts))} along axis {axis}")
+    total = sum(part.shape[axis] for part in parts)
+    return TensorType(parts[0].dtype, with_size(parts[0].shape, axis, total))
+
+
+@op("concat", _concat_type, Kind.INDEX_MAP)
+def concat(*parts: mx.array, axis: int) -> mx.array:
+    return mx.concatenate(list(parts), axis)
+
+
+def _pad_type(x: TensorType, *, low: Shape, high: Shape, mode: str, fill: float) -> TensorType:
+    require(len(low) == len(high) == len(x.shape), f"the padding does not have the rank of {x}")
+    for size, *pads in zip(x.shape, low, high, strict=True):
+        room = {"constant": math.inf, "edge": math.inf if size else 0, "reflect": max(size - 1, 0)}
+        require(0 <= min(pads) <= max(pads) <= room[mode], f"cannot {mode}-pad {x} by {pads}")
+    return TensorType(x.dtype, tuple(map(sum, zip(x.shape, low, high, strict=True))))
+
+
+@op("pad", _pad_type, Kind.INDEX_MAP)
+def pad(x: mx.array, *, low: Shape, high: Shape, mode: str, fill: float) -> mx.array:
+    widths = list(zip(low, high, strict=True))
+    if mode == "constant":
+        return mx.pad(x, widths, constant_values=mx.array(fill, x.dtype))
+    for axis, (before, after) in enumerate(widths):
+        if before or after:
+            last = x.shape[axis] - 1
+            at = mx.arange(-before, last + 1 + after)
+            inside = mx.clip(at, 0, last) if mode == "edge" else last - mx.abs(last - mx.abs(at))
+            x = mx.take(x, inside, axis)
+    return x
+
+
+def _upsample_type(x: TensorType, *, factors: Shape) -> TensorType:
+    require(len(factors) == len(x.shape) and min(factors) >= 1, f"bad factors {factors} for {x}")
+    return TensorType(x.dtype, tuple(map(math.prod, zip(x.shape, factors, strict=True))))
+
+
+@op("upsample", _upsample_type, Kind.INDEX_MAP)
+def upsample(x: mx.array, *, factors: Shape) -> mx.array:
+    """Repeat each element a whole number of times along each axis."""
+    for axis, factor in enumerate(factors):
+        if factor > 1:
+            x = mx.repeat(x, factor, axis)
+    return x
+
+
+def _interleave_type(x: TensorType, *, shifts: tuple[Shape, ...], sizes: Shape) -> TensorType:
+    batch, *spatial, channels = x.shape
+    phases = math.prod(map(len, shifts))
+    require(channels % phases == 0, f"{x} does not hold {phases} phases")
+    for have, shift, size in zip(spatial, shifts, sizes, strict=True):
+        need = max(len(range(phase, size, len(shift))) + by for phase, by in enumerate(shift))
+        require(need <= have, f"{x} is too small for an output of {list(sizes)}")
+    return TensorType(x.dtype, (batch, *sizes, channels // phases))
+
+
+@op("interleave", _interleave_type, Kind.INDEX_MAP)
+def interleave(x: mx.array, *, shifts: tuple[Shape, ...], sizes: Shape) -> mx.array:
+    """Weave a convolution's phases, stacked along the channels, into one larger image.
+
+    Along an axis with n phases, output n*i + p is element i + shifts[p] of phase p.
+    """
+    periods = [len(shift) for shift in shifts]
+    counts = [-(-size // period) for size, period in zip(sizes, periods, strict=True)]
+    x = mx.pad(x, [(0, 0), *[(0, 1)] * len(sizes), (0, 0)])  # phases may differ in length by one
+    phases = [
+        part[(slice(None), *(slice(by, by + n) for by, n in zip(shift, counts, strict=True)))]
+        for shift, part in zip(
+            itertools.product(*shifts), mx.split(x, math.prod(periods), axis=-1), strict=True
+        )
+    ]
+    rank = len(sizes)
+    stacked = mx.stack(phases, axis=-2).reshape(x.shape[0], *counts, *periods, phases[0].shape[-1])
+    pairs = [axis for first in range(1, rank + 1) for axis in (first, first + rank)]
+    woven = stacked.transpose(0, *pairs, 2 * rank + 1).reshape(
+        x.shape[0], *(n * p for n, p in zip(counts, periods, strict=True)), stacked.shape[-1]
+    )
+    return woven[(slice(None), *(slice(size) for size in sizes))]
+
+
+def _take_type(x: TensorType, indices: TensorType, *, axis: int) -> TensorType:
+    require(not indices.dtype.is_float, f"indices must be integers, not {indices}")
+    return TensorType(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+@op("take", _take_type)
+def take(x: mx.array, indices: mx.array, *, axis: int) -> mx.array:
+    return mx.take(x, indices, axis)

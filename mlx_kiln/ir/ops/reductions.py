@@ -1,0 +1,67 @@
+"""Reductions over whole axes, over sliding windows, and over tables of taps."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+
+import mlx.core as mx
+
+from mlx_kiln.ir.ops.elementwise import widened
+from mlx_kiln.ir.ops.linear import window_counts
+from mlx_kiln.ir.ops.movement import with_size
+from mlx_kiln.ir.table import op
+from mlx_kiln.ir.types import Shape, TensorType, require
+
+_REDUCERS = {"sum": mx.sum, "mean": mx.mean, "max": mx.max, "min": mx.min, "prod": mx.prod}
+
+
+def _reduce_type(x: TensorType, *, how: str, axes: Shape) -> TensorType:
+    empty = any(x.shape[axis] == 0 for axis in axes)
+    require(not (empty and how in ("max", "min")), f"an empty axis of {x} has no {how}")
+    return TensorType(x.dtype, tuple(1 if i in axes else n for i, n in enumerate(x.shape)))
+
+
+@op("reduce", _reduce_type)
+def reduce(x: mx.array, *, how: str, axes: Shape) -> mx.array:
+    """The reduced axes are kept, with size 1."""
+    return _REDUCERS[how](widened(x), axes, keepdims=True).astype(x.dtype)
+
+
+def _pool_type(
+    x: TensorType, *, how: str, window: Shape, strides: Shape, dilations: Shape
+) -> TensorType:
+    counts = window_counts(x.shape[1:-1], window, strides, dilations)
+    return TensorType(x.dtype, (x.shape[0], *counts, x.shape[-1]))
+
+
+@op("pool", _pool_type)
+def pool(x: mx.array, *, how: str, window: Shape, strides: Shape, dilations: Shape) -> mx.array:
+    """The `max` or `mean` of each window of a channels-last tensor, without padding."""
+    counts = window_counts(x.shape[1:-1], window, strides, dilations)
+    taps_by_axis = [
+        [slice(tap * gap, tap * gap + (count - 1) * stride + 1, stride) for tap in range(size)]
+        for size, count, stride, gap in zip(window, counts, strides, dilations, strict=True)
+    ]
+    taps = [x[(slice(None), *tap)] for tap in itertools.product(*taps_by_axis)]
+    if how == "max":
+        return functools.reduce(mx.maximum, taps)
+    return (functools.reduce(mx.add, map(widened, taps)) / len(taps)).astype(x.dtype)
+
+
+def _resample_type(
+    x: TensorType, indices: TensorType, weights: TensorType, *, axis: int
+) -> TensorType:
+    require(indices.shape == weights.shape, "the tables of indices and weights differ in shape")
+    return TensorType(x.dtype, with_size(x.shape, axis, indices.shape[0]))
+
+
+@op("resample", _resample_type)
+def resample(x: mx.array, indices: mx.array, weights: mx.array, *, axis: int) -> mx.array:
+    """Along one axis, output i is the sum over t of weights[i, t] * x[indices[i, t]]."""
+    along = with_size((1,) * x.ndim, axis, indices.shape[0])
+    terms = (
+        widened(mx.take(x, indices[:, tap], axis)) * weights[:, tap].reshape(along)
+        for tap in range(indices.shape[1])
+    )
+    return functools.reduce(mx.add, terms).astype(x.dtype)

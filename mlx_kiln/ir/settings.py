@@ -1,0 +1,39 @@
+"""The plain description of a target and of the user's options that passes and codegen are handed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+Precision = Literal["source", "mixed", "float16", "bfloat16"]
+Kernels = Literal["auto", "generated", "stock"]
+
+MAX_BUFFERS = 31
+"""Metal's limit on the inputs and outputs of one kernel."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What the compiler may assume about a target."""
+
+    name: str
+    thresholds: Mapping[str, int]
+    stock_conv: Literal["winograd", "cudnn"]
+    """What makes MLX's own convolution fast there."""
+    hopper: bool
+    """Whether the convolution can use the tile written for NVIDIA Hopper's tensor cores."""
+    attention_heads: tuple[int, ...]
+    """The head sizes for which MLX has a fused attention kernel."""
+    streaming_attention: tuple[str, ...]
+    """The element types in which that kernel never stores the scores."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    machine: Machine
+    precision: Precision = "source"
+    kernels: Kernels = "auto"
+
+    def threshold(self, name: str) -> int:
+        return self.machine.thresholds[name]

@@ -1,0 +1,110 @@
+"""Element types and tensor types."""
+
+from __future__ import annotations
+
+import enum
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import mlx.core as mx
+import numpy as np
+import numpy.typing as npt
+
+Shape = tuple[int, ...]
+Array = npt.NDArray[Any]
+
+DYNAMIC = -1
+"""The size of an input axis that is only known when the model is called."""
+
+
+class DType(enum.Enum):
+    """An element type, named as the text form spells it."""
+
+    bool = (np.bool_, mx.bool_)
+    i8 = (np.int8, mx.int8)
+    i16 = (np.int16, mx.int16)
+    i32 = (np.int32, mx.int32)
+    i64 = (np.int64, mx.int64)
+    u8 = (np.uint8, mx.uint8)
+    u16 = (np.uint16, mx.uint16)
+    u32 = (np.uint32, mx.uint32)
+    u64 = (np.uint64, mx.uint64)
+    bf16 = (ml_dtypes.bfloat16, mx.bfloat16)
+    f16 = (np.float16, mx.float16)
+    f32 = (np.float32, mx.float32)
+    f64 = (np.float64, mx.float64)
+
+    def __init__(self, numpy: npt.DTypeLike, mlx: mx.Dtype) -> None:
+        self.numpy: np.dtype[Any] = np.dtype(numpy)
+        self.mlx = mlx
+        self.itemsize = self.numpy.itemsize
+        self.is_float = mx.issubdtype(mlx, mx.floating)
+        self.is_half = self.is_float and self.itemsize == 2
+
+    def __str__(self) -> str:
+        return self.name
+
+    @staticmethod
+    def of(array: Array | mx.array) -> DType:
+        """The element type of an array. Raises KeyError for a type that the IR lacks."""
+        return _BY_MLX[array.dtype] if isinstance(array, mx.array) else _BY_NUMPY[array.dtype]
+
+
+_BY_MLX = {dtype.mlx: dtype for dtype in DType}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in DType}
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    """An element type and a shape. After specialisation every type is static."""
+
+    dtype: DType
+    shape: Shape
+    ranked: bool = True
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_static(self) -> bool:
+        return self.ranked and DYNAMIC not in self.shape
+
+    def admits(self, shape: Shape) -> bool:
+        """Whether a tensor of this shape may stand for the type."""
+        return not self.ranked or (
+            len(shape) == len(self.shape)
+            and all(ours in (DYNAMIC, its) for ours, its in zip(self.shape, shape, strict=True))
+        )
+
+    def __str__(self) -> str:
+        sizes = ",".join("?" if size == DYNAMIC else str(size) for size in self.shape)
+        return f"{self.dtype}[{sizes if self.ranked else '*'}]"
+
+
+class TypeMismatchError(ValueError):
+    """An op was given operands or attributes that do not fit together."""
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise TypeMismatchError(problem)
+
+
+def to_mlx(array: Array) -> mx.array:
+    dtype = DType.of(array)
+    if dtype is DType.bf16:
+        return mx.array(array.view(np.uint16)).view(mx.bfloat16)
+    return mx.array(array, dtype=dtype.mlx)  # without a dtype, MLX narrows float64
+
+
+def to_numpy(array: mx.array) -> Array:
+    if array.dtype == mx.bfloat16:
+        return np.array(array.view(mx.uint16)).view(ml_dtypes.bfloat16)
+    return np.array(array)
