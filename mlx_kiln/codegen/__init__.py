@@ -1,0 +1,1 @@
+"""Turns nodes into kernel source and launch geometry. It runs nothing."""

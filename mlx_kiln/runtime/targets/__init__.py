@@ -1,0 +1,1 @@
+"""The three ways to run a kernel's text."""
