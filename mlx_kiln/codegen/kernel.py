@@ -12,7 +12,7 @@ SIZES = "kiln_sizes"
 """The last input of every kernel: the launch's `sizes`, as int32."""
 
 MIN_ELEMENTS = 8
-"""MLX puts a smaller input in another address space, so no kernel is given one."""
+"""MLX puts a smaller input in another address space."""
 
 
 @dataclass(frozen=True)

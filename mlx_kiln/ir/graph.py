@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -98,14 +98,14 @@ def beneath_reshapes(node: Node) -> Node:
     return node
 
 
-def ancestors(roots: Iterable[Node], known: Iterable[Node] = ()) -> Iterator[Node]:
+def ancestors(roots: Iterable[Node], known: Container[Node] = ()) -> Iterator[Node]:
     """The roots and all that they depend on, operands first, without entering `known`."""
-    seen = set(known)
+    seen: set[Node] = set()
     stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
     while stack:
         node, operands = stack[-1]
         for operand in operands:
-            if operand not in seen:
+            if operand not in seen and operand not in known:
                 seen.add(operand)
                 stack.append((operand, iter(operand.inputs)))
                 break
@@ -126,7 +126,7 @@ class Graph:
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
         """Every node but the inputs, in the order in which they run."""
-        return tuple(ancestors(self.outputs, self.inputs))
+        return tuple(ancestors(self.outputs, set(self.inputs)))
 
     @cached_property
     def users(self) -> Mapping[Node, list[Node]]:

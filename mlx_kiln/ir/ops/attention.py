@@ -6,7 +6,9 @@ import math
 
 import mlx.core as mx
 
+from mlx_kiln.ir.graph import Node
 from mlx_kiln.ir.ops.elementwise import broadcast_shape
+from mlx_kiln.ir.settings import Settings
 from mlx_kiln.ir.table import op
 from mlx_kiln.ir.types import DType, TensorType, require
 
@@ -71,3 +73,15 @@ def attention(
         )
         out = mx.where(dead, math.nan if masked_rows == "nan" else 0, out)
     return out.transpose(SWAP_HEADS_AND_TOKENS).astype(dtype)
+
+
+def score_bytes(node: Node) -> int:
+    q, k = node.inputs[:2]
+    scores: DType = node.attrs["scores"]
+    return math.prod(q.shape[:3]) * k.shape[1] * scores.itemsize
+
+
+def queries_a_chunk(node: Node, settings: Settings) -> int:
+    """How many queries' scores fit under the threshold at once."""
+    queries = node.shape[1]
+    return max(1, settings.threshold("attention.score_bytes") * queries // score_bytes(node))

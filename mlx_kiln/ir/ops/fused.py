@@ -18,11 +18,10 @@ def _fused_type(*operands: TensorType, body: Graph, moments: int = 0) -> tuple[T
 
 @op("fused", _fused_type)
 def fused(*operands: mx.array, body: Graph, moments: int = 0) -> list[mx.array]:
-    """`moments` asks the kernel to also gather a norm's statistics, that many channels a unit."""
+    """`moments` asks the kernel to also gather statistics for groups of that many channels."""
     return evaluate(body, operands)
 
 
-def anchor_of(node: Node) -> Node | None:
+def anchor_of(body: Graph) -> Node | None:
     """The op around which a fused node was built; none for a purely elementwise one."""
-    body: Graph = node.attrs["body"]
     return next((inner for inner in body.nodes if kind_of(inner) is Kind.ANCHOR), None)

@@ -41,7 +41,7 @@ def _transpose_type(x: TensorType, *, perm: Shape) -> TensorType:
     return TensorType(x.dtype, permuted(x.shape, perm))
 
 
-@op("transpose", _transpose_type, view=True)
+@op("transpose", _transpose_type, Kind.INDEX_MAP, view=True)
 def transpose(x: mx.array, *, perm: Shape) -> mx.array:
     return mx.transpose(x, perm)
 
@@ -159,6 +159,6 @@ def _take_type(x: TensorType, indices: TensorType, *, axis: int) -> TensorType:
     return TensorType(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
-@op("take", _take_type)
+@op("take", _take_type, Kind.INDEX_MAP)
 def take(x: mx.array, indices: mx.array, *, axis: int) -> mx.array:
     return mx.take(x, indices, axis)

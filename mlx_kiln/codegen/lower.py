@@ -1,0 +1,101 @@
+"""Lowers each step of an optimised graph to kernel launches and stock ops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from mlx_kiln.codegen.attention import lower_attention
+from mlx_kiln.codegen.conv import ConvLowering
+from mlx_kiln.codegen.elementwise import lower_elementwise
+from mlx_kiln.codegen.kernel import Launch
+from mlx_kiln.codegen.norms import PARTIALS, NormLowering
+from mlx_kiln.ir import Graph, Node, Settings
+from mlx_kiln.ir.graph import ancestors, beneath_reshapes, result_node
+from mlx_kiln.ir.ops.fused import anchor_of
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """What runs for one node of the optimised graph, in order."""
+
+    node: Node
+    work: tuple[Node, ...]
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [node.attrs["launch"] for node in self.work if node.op == "launch"]
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: tuple[Node, ...]
+    steps: tuple[Lowered, ...]
+    outputs: tuple[Node, ...]
+
+
+def lower(graph: Graph, settings: Settings) -> Program:
+    lowering = _Lowering(settings)
+    results: dict[Node, Sequence[Node]] = {node: [node] for node in graph.inputs}
+    done = set(graph.inputs)
+    steps = []
+    for node in graph.nodes:
+        if node.op == "result":
+            results[node] = [results[node.inputs[0]][node.attrs["index"]]]
+            continue
+        results[node] = lowering.node(node, tuple(results[x][0] for x in node.inputs))
+        work = tuple(ancestors(results[node], done))
+        done.update(work)
+        steps.append(Lowered(node, work))
+    return Program(graph.inputs, tuple(steps), tuple(results[out][0] for out in graph.outputs))
+
+
+class _Lowering:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._partials: dict[Node, Node] = {}
+
+    def node(self, node: Node, operands: tuple[Node, ...]) -> Sequence[Node]:
+        """The nodes that hold the results; any further ones are only there to be scheduled."""
+        variant = node.choice.variant if node.choice else "stock"
+        if node.op == "fused" and variant == "stock":
+            return self._inlined(node.attrs["body"], operands)
+        if node.op == "fused":
+            return self._generated(node.attrs["body"], operands, variant, node.attrs.get("moments"))
+        node = replace(node, inputs=operands)
+        if node.op == "attention" and variant in ("whole", "chunked"):
+            return [lower_attention(node, self._settings, self._softmax)]
+        return [result_node(node, index) for index in range(len(node.types))]
+
+    def _inlined(self, body: Graph, operands: tuple[Node, ...]) -> list[Node]:
+        outer = dict(zip(body.inputs, operands, strict=True))
+        for inner in body.nodes:
+            outer[inner] = replace(inner, inputs=tuple(outer[x] for x in inner.inputs))
+        return [outer[output] for output in body.outputs]
+
+    def _softmax(self, body: Graph, operands: tuple[Node, ...]) -> Node:
+        if self._settings.kernels == "stock":
+            return self._inlined(body, operands)[0]
+        return self._generated(body, operands, "fused")[0]
+
+    def _generated(
+        self, body: Graph, operands: tuple[Node, ...], variant: str, moments: int | None = None
+    ) -> list[Node]:
+        stored = dict(zip(body.inputs, operands, strict=True))
+        anchor = anchor_of(body)
+        if anchor is None:
+            held = lower_elementwise(body, stored, self._settings)
+        elif anchor.op == "conv":
+            held = ConvLowering(body, anchor, stored, self._settings).lower(moments or 0)
+        elif variant == "fused":
+            held = NormLowering(body, anchor, stored, self._settings).one_kernel()
+        else:
+            given = variant == "given_moments"
+            x = beneath_reshapes(anchor.inputs[0])
+            partials = self._partials[beneath_reshapes(stored[x])] if given else None
+            held = NormLowering(body, anchor, stored, self._settings).two_passes(partials)
+        results = [held[output] for output in body.outputs]
+        if PARTIALS in held:
+            results.append(held[PARTIALS])
+            self._partials[results[0]] = held[PARTIALS]
+        return results

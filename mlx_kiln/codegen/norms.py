@@ -1,0 +1,170 @@
+"""Kernels that take a statistic of each segment of a tensor, and then apply it.
+
+A segment is a group of one image for `group_norm`, and a row for the other norms and softmax.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from mlx_kiln.codegen.snippet import Snippet
+from mlx_kiln.codegen.writer import THREADS, KernelWriter, ceil_div
+from mlx_kiln.ir import DType, Graph, Node, Settings, TensorType
+from mlx_kiln.ir.graph import ancestors
+
+PARTIALS = "partials"
+"""The key of the output that holds a count, a mean and a centred sum of squares for each block."""
+
+_VECTORS_A_THREAD = 4
+_MAX_STEPS = 64
+"""Rows that one thread folds into its running mean. More would let rounding errors add up."""
+
+
+def partials_type(images: int, units: int, blocks: int) -> TensorType:
+    return TensorType(DType.f32, (images, units, blocks, 3))
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """How a threadgroup covers rows: each thread keeps one vector of columns, and steps down."""
+
+    lanes: int
+    across: int
+    down: int
+
+    def unit(self, group_channels: int) -> int:
+        """The most neighbouring channels that always share both a thread and a group."""
+        return math.gcd(self.lanes, group_channels)
+
+
+class NormLowering:
+    def __init__(self, body: Graph, norm: Node, stored: Mapping[Node, Node], settings: Settings):
+        self._body, self._norm, self._settings = body, norm, settings
+        self._stored = dict(stored)
+        self._x = norm.inputs[0]
+        self._channels = norm.shape[-1]
+        self._groups = norm.attrs.get("groups", 1)
+        self._width = self._channels // self._groups
+        self._images = norm.shape[0] if norm.op == "group_norm" else norm.size // self._channels
+        self._rows = norm.size // self._channels // self._images
+        self._late = [out for out in body.outputs if norm in ancestors([out])]
+        self._early = [out for out in body.outputs if out not in self._late]
+
+    def one_kernel(self) -> dict[Node | str, Node]:
+        writer = self._writer()
+        lanes = writer.lanes((self._x, *self._body.outputs), self._width)
+        vectors = self._rows * self._width // lanes
+        team = min(THREADS, 1 << (ceil_div(vectors, _VECTORS_A_THREAD) - 1).bit_length())
+        segments = self._images * self._groups
+        return writer.launch(
+            "normalise",
+            ceil_div(segments, THREADS // team),
+            {"images": self._images, "rows": self._rows},
+            headers=("softmax.h" if self._norm.op == "softmax" else "moments.h",),
+            op=self._norm.op,
+            eps=self._norm.attrs.get("eps"),
+            groups=self._groups,
+            width=self._width,
+            lanes=lanes,
+            team=team,
+            prologue=self._read(writer, lanes, self._early),
+            operand=self._read(writer, lanes, []),
+            affine=self._affine(writer, lanes),
+            epilogue=self._epilogue(writer, lanes),
+        )
+
+    def two_passes(self, partials: Node | None) -> dict[Node | str, Node]:
+        """The first pass is left out if the kernel that wrote the operand gave its `partials`."""
+        results: dict[Node | str, Node] = {}
+        if partials is None:
+            results = self._gather_partials()
+            partials = results.pop(PARTIALS)
+            self._stored |= {output: results[output] for output in self._early}
+        return results | self._apply(self._finish(partials))
+
+    def _gather_partials(self) -> dict[Node | str, Node]:
+        writer = self._writer()
+        sweep, tiles = self._sweep(writer.lanes((self._x, *self._early)))
+        wanted = ceil_div(self._settings.threshold("group_norm.blocks"), self._images * tiles)
+        steps = min(_MAX_STEPS, max(_VECTORS_A_THREAD, ceil_div(self._rows, wanted * sweep.down)))
+        blocks = ceil_div(self._rows, steps * sweep.down)
+        unit = sweep.unit(self._width)
+        return writer.launch(
+            "partial_moments",
+            self._images * blocks * tiles,
+            {"rows": self._rows, "blocks": blocks, "steps": steps},
+            headers=("moments.h",),
+            channels=self._channels,
+            sweep=sweep,
+            tiles=tiles,
+            unit=unit,
+            prologue=self._read(writer, sweep.lanes, self._early),
+            partials=writer.output(
+                PARTIALS, partials_type(self._images, self._channels // unit, blocks)
+            ),
+        )
+
+    def _finish(self, partials: Node) -> Node:
+        writer = self._writer()
+        segments = self._images * self._groups
+        return writer.launch(
+            "finish_moments",
+            segments,
+            {"count": partials.size // 3 // segments},
+            headers=("moments.h",),
+            eps=self._norm.attrs["eps"],
+            partials=writer.input(partials),
+            statistics=writer.output("statistics", TensorType(DType.f32, (segments, 2))),
+        )["statistics"]
+
+    def _apply(self, statistics: Node) -> dict[Node | str, Node]:
+        writer = self._writer()
+        sweep, tiles = self._sweep(writer.lanes((self._x, *self._late)))
+        steps = self._settings.threshold("group_norm.apply_steps")
+        blocks = ceil_div(self._rows, steps * sweep.down)
+        return writer.launch(
+            "apply_moments",
+            self._images * blocks * tiles,
+            {"rows": self._rows, "blocks": blocks},
+            channels=self._channels,
+            groups=self._groups,
+            sweep=sweep,
+            tiles=tiles,
+            steps=steps,
+            statistics=writer.input(statistics),
+            operand=self._read(writer, sweep.lanes, []),
+            affine=self._affine(writer, sweep.lanes),
+            epilogue=self._epilogue(writer, sweep.lanes),
+        )
+
+    def _writer(self) -> KernelWriter:
+        return KernelWriter(self._body, self._stored, self._settings)
+
+    def _sweep(self, lanes: int) -> tuple[Sweep, int]:
+        columns = self._channels // lanes
+        tiles = ceil_div(columns, THREADS)
+        across = ceil_div(columns, tiles)
+        return Sweep(lanes, across, THREADS // across), tiles
+
+    def _read(self, writer: KernelWriter, lanes: int, outputs: list[Node]) -> Snippet:
+        work = writer.expressions()
+        at = work.code.at_row(self._x.shape, "row", "column", lanes)
+        work.define("x", self._x, at)
+        for output in outputs:
+            work.store(output, at)
+        return work.code
+
+    def _affine(self, writer: KernelWriter, lanes: int) -> Snippet:
+        work = writer.expressions()
+        for name, vector in zip(("gain", "shift"), self._norm.inputs[1:], strict=False):
+            work.define(name, vector, work.code.at_row(vector.shape, "0", "column", lanes))
+        return work.code
+
+    def _epilogue(self, writer: KernelWriter, lanes: int) -> Snippet:
+        work = writer.expressions({self._norm: "y"})
+        at = work.code.at_row(self._norm.shape, "row", "column", lanes)
+        for output in self._late:
+            work.store(output, at)
+        return work.code

@@ -1,0 +1,7 @@
+const int worker = int(thread_position_in_threadgroup.x);
+const int job = int(threadgroup_position_in_grid.x);
+if (job == last_group && worker > last_thread) return;
+const kiln_index item = kiln_index(job) * {{ threads }} + worker;
+const kiln_index row = item / {{ columns }};
+const int column = int(item % {{ columns }}) * {{ lanes }};
+{{ work }}

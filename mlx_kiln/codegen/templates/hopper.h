@@ -1,0 +1,54 @@
+%% set count = tile.columns // 2
+
+// The swizzled layout needs 1024-byte alignment.
+inline uint kiln_shared_address(const void* pointer) { return uint(__cvta_generic_to_shared(pointer)); }
+inline float* kiln_shared_memory() {
+  extern __shared__ float4 everything[];
+  return reinterpret_cast<float*>(everything + (-kiln_shared_address(everything) & 1023) / 16);
+}
+
+// Copies 16 bytes, or writes zeros if there is no source. The instruction wants an address anyway.
+template <bool ALIGNED, typename T>
+inline void kiln_copy(uint to, const T* source, const void* any_address) {
+  if (ALIGNED || reinterpret_cast<ulong>(source) % 16 == 0) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"(to), "l"(source ? source : any_address), "r"(source ? 16 : 0));
+  } else {
+    KILN_EACH(e, 8) asm volatile("st.shared.b16 [%0], %1;" :: "r"(to + 2 * e), "h"(source[e].bits));
+  }
+}
+
+inline void kiln_commit_copies() { asm volatile("cp.async.commit_group;"); }
+
+template <int PENDING>
+inline void kiln_await_copies() {
+  asm volatile("cp.async.wait_group %0; fence.proxy.async.shared::cta;" :: "n"(PENDING) : "memory");
+}
+
+// 128-byte swizzle, and 1024 bytes from one run of eight rows to the next.
+inline ulong kiln_describe(uint address) {
+  return 1ul << 62 | 64ul << 32 | 1ul << 16 | (address & 0x3ffff) >> 4;
+}
+
+// Starts adding 64 staged rows times all staged columns to a warpgroup's sums.
+inline void kiln_multiply(float (&sums)[{{ count }}], uint left, uint right) {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  KILN_EACH(inner, {{ tile.depth // 16 }}) {
+    asm volatile(
+        "wgmma.mma_async.sync.aligned.m64n{{ tile.columns }}k16.f32.{{ dtype }}.{{ dtype }} "
+        "{ {% for i in range(count) %}%{{ i }}{{ ", " if not loop.last }}{% endfor %} }, %{{ count }}, %{{ count + 1 }}, 1, 1, 1, 0, 0;"
+        : {% for i in range(count) %}"+f"(sums[{{ i }}]){{ ", " if not loop.last }}{% endfor %}
+        : "l"(kiln_describe(left) + 2 * inner), "l"(kiln_describe(right) + 2 * inner));
+  }
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int PENDING>
+inline void kiln_await_multiplies() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from reading the sums before the wait that precedes this call.
+inline void kiln_settle(float (&sums)[{{ count }}]) {
+  KILN_EACH(e, {{ count }}) asm volatile("" : "+f"(sums[e]) :: "memory");
+}

@@ -1,0 +1,45 @@
+
+// Unlike fmax and fmin, these pass a NaN on.
+inline float kiln_maximum(float a, float b) { return a > b || metal::isnan(a) ? a : b; }
+inline float kiln_minimum(float a, float b) { return a < b || metal::isnan(a) ? a : b; }
+
+// The exponent is never positive, which keeps the fast functions within their accurate range.
+inline float kiln_sigmoid(float x) {
+  const float decay = metal::fast::exp(-metal::fabs(x));
+  return metal::fast::divide(x < 0.0f ? decay : 1.0f, 1.0f + decay);
+}
+
+inline float kiln_softplus(float x) {
+  const float decay = metal::precise::exp(-metal::fabs(x));
+  const float sum = 1.0f + decay;
+  // The quotient restores what rounding the sum took from a small decay.
+  const float log_sum = sum == 1.0f
+      ? decay
+      : metal::precise::log(sum) * metal::precise::divide(decay, sum - 1.0f);
+  return kiln_maximum(x, 0.0f) + log_sum;
+}
+
+// 1 - erf(|x|), to 1.5e-7: Abramowitz and Stegun, formula 7.1.26.
+inline float kiln_erf_tail(float x) {
+  const float t = metal::fast::divide(1.0f, 1.0f + 0.3275911f * metal::fmin(metal::fabs(x), 16.0f));
+  const float series = 0.254829592f
+      + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
+  return t * series * metal::fast::exp(-x * x);
+}
+
+inline float kiln_erf(float x) {
+  const float square = x * x;
+  // Near zero the tail's absolute error would swamp the result, so Taylor's series takes over.
+  const float series = 1.128379167f + square * (-0.376126389f + square * (0.112837917f
+      + square * (-0.026866171f + square * (0.005223978f + square * -0.000854833f))));
+  return square < 0.25f ? x * series : metal::copysign(1.0f - kiln_erf_tail(x), x);
+}
+
+inline float kiln_gelu(float x) {
+  const float tail = 0.5f * kiln_erf_tail(x * 0.707106781f);
+  return x * (x < 0.0f ? tail : 1.0f - tail);
+}
+
+inline float kiln_gelu_tanh(float x) {
+  return x * kiln_sigmoid(1.595769122f * (x + 0.044715f * x * x * x));
+}

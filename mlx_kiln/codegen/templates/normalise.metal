@@ -1,0 +1,43 @@
+%% import "reductions.metal" as reductions
+{# A team of threads takes one segment: `rows` rows of `width` channels. #}
+%% macro each_vector()
+for (kiln_index item = worker % {{ team }}; item < vectors; item += {{ team }}) {
+  const kiln_index row = image * rows + item / {{ width // lanes }};
+  const int column = first_column + int(item % {{ width // lanes }}) * {{ lanes }};
+  {{ caller() | trim }}
+}
+%% endmacro
+const int worker = int(thread_position_in_threadgroup.x);
+const kiln_index segment = kiln_index(threadgroup_position_in_grid.x) * {{ threads // team }} + worker / {{ team }};
+const kiln_index image = segment / {{ groups }};
+const int first_column = int(segment % {{ groups }}) * {{ width }};
+const kiln_index vectors = image < images ? kiln_index(rows) * {{ width // lanes }} : 0;
+
+float statistic[KILN_FIELDS];
+kiln_clear(statistic);
+%% call each_vector()
+{{ prologue }}
+kiln_observe<{{ lanes }}>(statistic, x, 0);
+%% endcall
+{{ reductions.merge_team(team, threads) }}
+%% if op == "softmax"
+const float factor = metal::precise::divide(1.0f, statistic[1]);
+%% set normal = "metal::fast::exp(x[e] - statistic[0]) * factor"
+%% elif op == "rms_norm"
+const float mean_square = kiln_variance(statistic) + statistic[1] * statistic[1];
+const float factor = metal::precise::rsqrt(mean_square + {{ eps | literal }});
+%% set normal = "x[e] * factor * gain[e]"
+%% elif op == "l2_norm"
+const float span = metal::precise::sqrt(statistic[2] + statistic[0] * statistic[1] * statistic[1]);
+const float factor = metal::precise::divide(1.0f, kiln_maximum(span, {{ eps | literal }}));
+%% set normal = "x[e] * factor * gain[e]"
+%% else
+const float factor = metal::precise::rsqrt(kiln_variance(statistic) + {{ eps | literal }});
+%% set normal = "(x[e] - statistic[1]) * factor * gain[e] + shift[e]"
+%% endif
+%% call each_vector()
+{{ operand }}
+{{ affine }}
+float y[{{ lanes }}]; KILN_EACH(e, {{ lanes }}) y[e] = {{ normal }};
+{{ epilogue }}
+%% endcall

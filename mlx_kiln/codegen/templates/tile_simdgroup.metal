@@ -1,0 +1,27 @@
+{# Leaves the products in `tile`. Operands are widened to float, the one form that Metal specifies. #}
+%% set pitch = tile.depth + 4
+%% set side_by_side = 2 if tile.columns > 32 else 1
+%% set high = tile.rows * side_by_side * 32 // threads // 8
+%% set wide = tile.columns // side_by_side // 8
+threadgroup float tile[{{ tile.floats }}];
+const int part_row = worker / {{ 32 * side_by_side }} * {{ 8 * high }};
+const int part_column = worker / 32 % {{ side_by_side }} * {{ 8 * wide }};
+metal::simdgroup_matrix<float, 8, 8> sums[{{ high }}][{{ wide }}];
+KILN_EACH(m, {{ high }}) KILN_EACH(n, {{ wide }}) sums[m][n] = metal::make_filled_simdgroup_matrix<float, 8, 8>(0.0f);
+
+for (int done = 0; done < {{ depth }}; done += {{ tile.depth }}) {
+  %% call(load, row) stage()
+  float staged[{{ lanes }}]; KILN_EACH(e, {{ lanes }}) staged[e] = 0.0f;
+  {{ load }}
+  KILN_EACH(e, {{ lanes }}) tile[({{ row }}) * {{ pitch }} + stage_lane + e] = staged[e];
+  %% endcall
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  for (int inner = 0; inner < {{ [tile.depth, depth] | min }}; inner += 8) {
+    metal::simdgroup_matrix<float, 8, 8> left[{{ high }}], right[{{ wide }}];
+    KILN_EACH(m, {{ high }}) metal::simdgroup_load(left[m], tile + (part_row + 8 * m) * {{ pitch }} + inner, {{ pitch }});
+    KILN_EACH(n, {{ wide }}) metal::simdgroup_load(right[n], tile + ({{ tile.rows }} + part_column + 8 * n) * {{ pitch }} + inner, {{ pitch }}, ulong2(0, 0), true);
+    KILN_EACH(m, {{ high }}) KILN_EACH(n, {{ wide }}) metal::simdgroup_multiply_accumulate(sums[m][n], left[m], right[n], sums[m][n]);
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+}
+KILN_EACH(m, {{ high }}) KILN_EACH(n, {{ wide }}) metal::simdgroup_store(sums[m][n], tile + (part_row + 8 * m) * {{ tile.stride }} + part_column + 8 * n, {{ tile.stride }});

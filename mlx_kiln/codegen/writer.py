@@ -1,0 +1,134 @@
+"""Assembles one kernel: its buffers, its size arguments and its text."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jinja2
+
+from mlx_kiln.codegen.expressions import METAL_TYPES, Expressions, literal
+from mlx_kiln.codegen.index_maps import lane_limit
+from mlx_kiln.codegen.kernel import SIZES, Kernel, Launch
+from mlx_kiln.codegen.snippet import SIZE_MARK
+from mlx_kiln.ir import OPS, Graph, Node, Settings, TensorType
+from mlx_kiln.ir.graph import result_node
+
+THREADS = 256
+"""The largest threadgroup that every Apple GPU runs, whatever registers a kernel needs."""
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("mlx_kiln.codegen"),
+    undefined=jinja2.StrictUndefined,
+    line_statement_prefix="%%",
+    keep_trailing_newline=True,
+)
+_TEMPLATES.filters["literal"] = literal
+
+
+def ceil_div(count: int, each: int) -> int:
+    return -(-count // each)
+
+
+class KernelWriter:
+    """`stored` maps each value of `body` that is in memory to the node that holds it there."""
+
+    def __init__(self, body: Graph, stored: Mapping[Node, Node], settings: Settings) -> None:
+        self.stored = stored
+        self.names = itertools.count()
+        self._body = body
+        self._settings = settings
+        self._inputs: dict[Node, str] = {}
+        self._outputs: dict[Node | str, TensorType] = {}
+        self._rounds_all = any(node.op in OPS and not OPS[node.op].smooth for node in body.nodes)
+
+    def expressions(self, given: Mapping[Node, str] | None = None) -> Expressions:
+        return Expressions(self, given or {})
+
+    def lanes(self, values: Iterable[Node], widest: int = 8) -> int:
+        """How many neighbouring elements a thread takes at once: 16 bytes' worth if it can."""
+        tensors = (*self._body.inputs, *self._body.outputs)
+        wish = 8 if any(tensor.dtype.is_half for tensor in tensors) else 4
+        return math.gcd(wish, widest, *(lane_limit(value, self.stored) for value in values))
+
+    def must_round(self, node: Node) -> bool:
+        if node.op == "cast":
+            return True
+        return node.dtype.is_half and (self._rounds_all or node in self._body.outputs)
+
+    def is_aligned(self, node: Node) -> bool:
+        """Whether the value starts its buffer. A caller's array, or a view, may start anywhere."""
+        holder = self.stored[node]
+        while holder.op in ("reshape", "transpose", "result"):
+            holder = holder.inputs[0]
+        return holder.op in ("launch", "constant", "conv", "matmul")
+
+    def input(self, holder: Node) -> str:
+        return self._inputs.setdefault(holder, f"in{len(self._inputs)}")
+
+    def output_of(self, node: Node) -> str:
+        return self.output(node, node.type)
+
+    def output(self, key: Node | str, type_: TensorType) -> str:
+        self._outputs[key] = type_
+        return f"out{list(self._outputs).index(key)}"
+
+    def launch(
+        self,
+        template: str,
+        threadgroups: int,
+        arguments: Mapping[str, int],
+        *,
+        threads: int = THREADS,
+        headers: tuple[str, ...] = (),
+        shared_bytes: int = 0,
+        **context: Any,
+    ) -> dict[Node | str, Node]:
+        """Render a template into a launch, and return the node that holds each output.
+
+        `arguments` become `const int`s that the launch passes; `context` is written into the text.
+        """
+        context |= {"threads": threads, "types": METAL_TYPES}
+        body, sizes = _with_sizes(_render(f"{template}.metal", context), arguments)
+        operands = tuple(map(_at_least_1d, self._inputs))
+        results = tuple(self._outputs.values())
+        largest = max(value.size for value in (*operands, *results, *self._body.nodes))
+        wide = largest > self._settings.threshold("index.narrow_elements")
+        math_needed = ("math.h",) if re.search(r"kiln_(sig|soft|gelu|erf|m..imum)", body) else ()
+        context["index"] = "long" if wide else "int"
+        header = "".join(_render(name, context) for name in ("access.h", *math_needed, *headers))
+        outputs = tuple(f"out{index}" for index in range(len(results)))
+        kernel = Kernel(template, tuple(self._inputs.values()), outputs, _indented(body), header)
+        types = tuple(operand.type for operand in operands)
+        launch = Launch(kernel, types, results, sizes, threadgroups * threads, threads, shared_bytes)
+        node = Node("launch", operands, {"launch": launch}, results)
+        return {key: result_node(node, index) for index, key in enumerate(self._outputs)}
+
+
+def _render(template: str, context: Mapping[str, Any]) -> str:
+    return _TEMPLATES.get_template(template).render(context)
+
+
+def _at_least_1d(node: Node) -> Node:
+    """MLX passes a rank-0 array by reference, not as a pointer."""
+    if node.rank:
+        return node
+    return Node("reshape", (node,), {"shape": (1,)}, (TensorType(node.dtype, (1,)),))
+
+
+def _with_sizes(body: str, arguments: Mapping[str, int]) -> tuple[str, tuple[int, ...]]:
+    marked = {text: f"size{i}" for i, text in enumerate(dict.fromkeys(SIZE_MARK.findall(body)))}
+    sizes = {**arguments, **{name: int(text) for text, name in marked.items()}}
+    preamble = "".join(f"const int {name} = {SIZES}[{i}];\n" for i, name in enumerate(sizes))
+    return preamble + SIZE_MARK.sub(lambda mark: marked[mark[1]], body), tuple(sizes.values())
+
+
+def _indented(text: str) -> str:
+    lines, depth = [], 1
+    for line in map(str.strip, re.sub(r"\n\s*\n(\s*\n)+", "\n\n", text).splitlines()):
+        lines.append("  " * (depth - line.startswith("}")) + line if line else "")
+        depth += line.count("{") - line.count("}")
+    return "\n".join(lines) + "\n"
