@@ -1,0 +1,319 @@
+// Runs a grid on one core, with a fibre for each thread of a threadgroup, and checks every access.
+// It is linked into each kernel. The structs and Problem are mirrored in abi.py.
+#include "runtime.h"
+
+#include "fibre.h"
+
+namespace kiln_host {
+
+struct Region {
+  char* data;
+  char* written;  // a flag for each byte; null where the region is read-only
+  u64 size;
+  u64 alignment;  // the most that a Mac promises for the first byte
+  u64 per_group;
+};
+
+struct Dispatch {
+  const Region* regions;
+  char* stacks;
+  u32 region_count, stack_bytes, threads, group_size, cooperative, reversed;
+};
+
+enum Problem : u32 {
+  NONE,
+  READ_OUT_OF_BOUNDS,
+  WRITE_OUT_OF_BOUNDS,
+  READ_UNWRITTEN,
+  WRITE_READ_ONLY,
+  MISALIGNED,
+  WILD_POINTER,
+  LOCAL_OUT_OF_BOUNDS,
+  SIGNED_OVERFLOW,
+  BAD_DIVISION,
+  BAD_SHIFT,
+  NEGATIVE_REMAINDER,
+  BAD_LANE,
+  DIVERGENT_BARRIER,
+  DIVERGENT_SIMD,
+  DIVERGENT_MATRIX,
+  PARTIAL_GROUP,
+};
+
+struct Fault {
+  Problem problem;
+  u32 group, thread, line, region;
+  long offset;
+};
+
+extern "C" {
+Position kiln_position;
+u64 kiln_matrix_marks;
+bool kiln_leads;
+}
+
+namespace {
+
+constexpr u32 MAX_THREADS = 256;
+
+enum Wait : u32 { EXIT, THREADGROUP, SIMDGROUP };
+
+struct Stop {
+  Wait wait;
+  Site site;
+  u64 matrix_marks;
+};
+
+Dispatch dispatch;
+Fault fault;
+Context caller, scheduler, fibres[MAX_THREADS];
+Stop stops[LANES];
+u32 last_thread;  // of the simdgroup that is running
+u32 exchanges[2][LANES], round;  // a lane may start one exchange while others still read the last
+
+[[noreturn, gnu::cold]] void finish(Problem problem, u32 line = 0, u32 region = 0, long offset = 0) {
+  fault = {problem, kiln_position.group, kiln_position.local, line, region, offset};
+  Context abandoned;
+  kiln_switch(&abandoned, caller);
+  __builtin_unreachable();
+}
+
+// Memory
+
+struct Access {
+  u64 index, offset;
+  explicit Access(Address address)
+      : index((address + (1ul << (REGION_SHIFT - 1))) >> REGION_SHIFT),
+        offset(address - (index << REGION_SHIFT)) {}
+  [[noreturn]] void fail(Problem problem) const { finish(problem, 0, index, offset); }
+};
+
+[[gnu::always_inline]] const Region& checked(Access access, u64 bytes, u64 alignment, Problem beyond) {
+  if (access.index >= dispatch.region_count) finish(WILD_POINTER);
+  const Region& region = dispatch.regions[access.index];
+  if (long(access.offset) < 0 || access.offset + bytes > region.size) access.fail(beyond);
+  if ((access.offset | region.alignment) & (alignment - 1)) access.fail(MISALIGNED);
+  return region;
+}
+
+constexpr long ALL_WRITTEN[] = {-1, -1, -1, -1};
+
+template <int BYTES>
+[[gnu::always_inline]] const char* readable(Address address, u64 alignment) {
+  Access access(address);
+  const Region& region = checked(access, BYTES, alignment, READ_OUT_OF_BOUNDS);
+  if (region.written && __builtin_memcmp(region.written + access.offset, ALL_WRITTEN, BYTES))
+    access.fail(READ_UNWRITTEN);
+  return region.data + access.offset;
+}
+
+template <int BYTES>
+[[gnu::always_inline]] char* writable(Address address, u64 alignment) {
+  Access access(address);
+  const Region& region = checked(access, BYTES, alignment, WRITE_OUT_OF_BOUNDS);
+  if (!region.written) access.fail(WRITE_READ_ONLY);
+  char* data = region.data + access.offset;
+  __builtin_memset(region.written + access.offset, 0xff, BYTES);
+  return data;
+}
+
+// Scheduling
+
+u32 in_order(u32 index, u32 count) { return dispatch.reversed ? count - 1 - index : index; }
+
+[[gnu::always_inline]] void resume(u32 thread, Context* from) {
+  kiln_position.local = thread;
+  kiln_leads = thread % LANES == 0;
+  kiln_switch(from, fibres[thread]);
+}
+
+// Each lane hands over to the next, and the last to the scheduler.
+[[gnu::always_inline]] void stop(Wait wait, Site site) {
+  u32 thread = kiln_position.local;
+  stops[thread % LANES] = {wait, site, kiln_matrix_marks};
+  kiln_matrix_marks = 0;
+  if (thread == last_thread) return kiln_switch(&fibres[thread], scheduler);
+  resume(dispatch.reversed ? thread - 1 : thread + 1, &fibres[thread]);
+}
+
+void run_fibre() {
+  kiln_thread();
+  stop(EXIT, 0);
+}
+
+void require_same_place(Stop expected, Stop found, u32 thread) {
+  if (found.wait == expected.wait && found.site == expected.site) return;
+  kiln_position.local = thread;
+  bool simd = found.wait == SIMDGROUP || expected.wait == SIMDGROUP;
+  Site site = found.wait > expected.wait ? found.site : expected.site;
+  finish(simd ? DIVERGENT_SIMD : DIVERGENT_BARRIER, line_of(site));
+}
+
+// Runs the simdgroup to its next threadgroup barrier, or to its end.
+Stop run_simdgroup(u32 first) {
+  u32 lanes = __builtin_elementwise_min(LANES, kiln_position.group_size - first);
+  bool partial = lanes < LANES || kiln_position.group_size < dispatch.group_size;
+  last_thread = first + in_order(lanes - 1, lanes);
+  do {
+    round ^= 1;
+    resume(first + in_order(0, lanes), &scheduler);
+    for (u32 lane = 1; lane < lanes; ++lane) {
+      require_same_place(stops[0], stops[lane], first + lane);
+      if (stops[lane].matrix_marks != stops[0].matrix_marks) {
+        kiln_position.local = first + lane;
+        finish(DIVERGENT_MATRIX);
+      }
+    }
+    if (partial && (stops[0].wait != EXIT || stops[0].matrix_marks))
+      finish(PARTIAL_GROUP, line_of(stops[0].site));
+  } while (stops[0].wait == SIMDGROUP);
+  return stops[0];
+}
+
+char* stack_top(u32 index) { return dispatch.stacks + u64(index + 1) * dispatch.stack_bytes; }
+
+void run_cooperative_group() {
+  u32 size = kiln_position.group_size, simdgroups = (size + LANES - 1) / LANES;
+  for (u32 thread = 0; thread < size; ++thread) fibres[thread] = start(stack_top(thread), run_fibre);
+  Stop reached;
+  do {
+    reached = run_simdgroup(in_order(0, simdgroups) * LANES);
+    for (u32 index = 1; index < simdgroups; ++index) {
+      u32 first = in_order(index, simdgroups) * LANES;
+      require_same_place(reached, run_simdgroup(first), first);
+    }
+  } while (reached.wait != EXIT);
+}
+
+void run_independent_group() {
+  for (u32 index = 0, size = kiln_position.group_size; index < size; ++index) {
+    kiln_position.local = in_order(index, size);
+    kiln_thread();
+  }
+}
+
+void run_grid() {
+  Position& at = kiln_position;
+  at.threads = dispatch.threads;
+  at.full_group_size = __builtin_elementwise_min(dispatch.group_size, at.threads);
+  at.groups = (at.threads - 1) / at.full_group_size + 1;
+  kiln_matrix_marks = 0;
+  for (u32 index = 0; index < at.groups; ++index) {
+    at.group = in_order(index, at.groups);
+    at.group_size =
+        __builtin_elementwise_min(at.full_group_size, at.threads - at.group * at.full_group_size);
+    for (u32 i = 0; i < dispatch.region_count; ++i) {
+      const Region& region = dispatch.regions[i];
+      if (region.per_group) __builtin_memset(region.written, 0, region.size);
+    }
+    dispatch.cooperative ? run_cooperative_group() : run_independent_group();
+  }
+  finish(NONE);
+}
+
+// Matrices
+
+typedef float Row __attribute__((ext_vector_type(8), aligned(4)));
+
+void copy_transposed(float* to, const float* from) {
+  for (int row = 0; row < 8; ++row)
+    for (int column = 0; column < 8; ++column) to[column * 8 + row] = from[row * 8 + column];
+}
+
+// The start of every record that clang's sanitizers pass to a handler.
+struct Location {
+  const char* file;
+  u32 line;
+};
+
+}  // namespace
+
+extern "C" {
+
+[[gnu::visibility("default")]] void kiln_run(const Dispatch* request, Fault* outcome) {
+  dispatch = *request;
+  kiln_switch(&caller, start(stack_top(MAX_THREADS), run_grid));
+  *outcome = fault;
+}
+
+void kiln_threadgroup_barrier(Site site) { stop(THREADGROUP, site); }
+
+const void* kiln_exchange(u32 bits, Site site) {
+  u32* lanes = exchanges[round];
+  lanes[kiln_position.local % LANES] = bits;
+  stop(SIMDGROUP, site);
+  return lanes;
+}
+
+void kiln_bad_lane(Site site) { finish(BAD_LANE, line_of(site)); }
+
+void kiln_matrix_fill(float* matrix, float value) {
+  for (int i = 0; i < 64; ++i) matrix[i] = value;
+}
+
+void kiln_matrix_load(float* matrix, Address first, u64 stride, bool transpose, u64 mark) {
+  kiln_matrix_marks += mark;
+  float staged[64];
+  Row* rows = reinterpret_cast<Row*>(transpose ? staged : matrix);
+  for (int row = 0; row < 8; ++row)
+    rows[row] = *reinterpret_cast<const Row*>(readable<32>(first + row * stride * 4, 4));
+  if (transpose) copy_transposed(matrix, staged);
+}
+
+void kiln_matrix_store(const float* matrix, Address first, u64 stride, bool transpose, u64 mark) {
+  kiln_matrix_marks += mark;
+  float staged[64];
+  if (transpose) copy_transposed(staged, matrix);
+  const Row* rows = reinterpret_cast<const Row*>(transpose ? staged : matrix);
+  for (int row = 0; row < 8; ++row)
+    *reinterpret_cast<Row*>(writable<32>(first + row * stride * 4, 4)) = rows[row];
+}
+
+void kiln_matrix_multiply(float* d, const float* a, const float* b, const float* c, u64 mark) {
+  kiln_matrix_marks += mark;
+  Row sums[8];
+  __builtin_memcpy(sums, c, sizeof sums);
+#pragma unroll
+  for (int k = 0; k < 8; ++k)
+#pragma unroll
+    for (int row = 0; row < 8; ++row)
+      sums[row] = __builtin_elementwise_fma(
+          Row(a[row * 8 + k]), reinterpret_cast<const Row*>(b)[k], sums[row]);
+  __builtin_memcpy(d, sums, sizeof sums);
+}
+
+// instrument.py puts a call to one of these before each access, and before each signed `%`.
+
+#define ACCESSORS(BYTES)                                              \
+  const char* kiln_load_##BYTES(Address address, u64 alignment) {     \
+    return readable<BYTES>(address, alignment);                       \
+  }                                                                   \
+  char* kiln_store_##BYTES(Address address, u64 alignment) {          \
+    return writable<BYTES>(address, alignment);                       \
+  }
+ACCESSORS(1) ACCESSORS(2) ACCESSORS(4) ACCESSORS(8) ACCESSORS(16) ACCESSORS(32)
+
+void kiln_negative_remainder() { finish(NEGATIVE_REMAINDER); }
+
+// clang's own checks call these.
+
+#define HANDLER(NAME, PROBLEM) \
+  void __ubsan_handle_##NAME##_abort(const Location* where) { finish(PROBLEM, where->line); }
+HANDLER(add_overflow, SIGNED_OVERFLOW)
+HANDLER(sub_overflow, SIGNED_OVERFLOW)
+HANDLER(mul_overflow, SIGNED_OVERFLOW)
+HANDLER(negate_overflow, SIGNED_OVERFLOW)
+HANDLER(divrem_overflow, BAD_DIVISION)
+HANDLER(shift_out_of_bounds, BAD_SHIFT)
+HANDLER(out_of_bounds, LOCAL_OUT_OF_BOUNDS)
+void __ubsan_handle_local_out_of_bounds_abort() { finish(LOCAL_OUT_OF_BOUNDS); }
+
+// The compiler's name for float to bfloat: to nearest, ties to even, and a NaN stays one.
+__bf16 __truncsfbf2(float value) {
+  u32 bits = __builtin_bit_cast(u32, value);
+  bits = value != value ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1);
+  return __builtin_bit_cast(__bf16, static_cast<unsigned short>(bits >> 16));
+}
+}
+
+}  // namespace kiln_host

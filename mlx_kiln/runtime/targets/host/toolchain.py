@@ -1,0 +1,116 @@
+"""Drives the clang and the linker that the `ziglang` package brings."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+from functools import cache
+from pathlib import Path
+
+from mlx_kiln.errors import KernelError, UnsupportedError
+from mlx_kiln.runtime.cache import cached
+from mlx_kiln.runtime.targets.host.unit import TEXT_NAME
+
+SHELF = "host"
+FRAME_BYTES = 48 * 1024
+"""The most that one thread's local variables may take."""
+
+_PACKAGE = Path(__file__).parent
+_NATIVE = _PACKAGE / "native"
+# One instruction set for each architecture: results then agree between machines.
+_INSTRUCTION_SETS = {"x86_64": "x86-64-v3", "aarch64": "armv8-a"}
+
+_COMMON = "-fPIC -ffp-contract=off -fno-math-errno -fno-stack-protector -fomit-frame-pointer"
+_LANGUAGE = f"-x c++ -nostdinc -fno-exceptions -fno-rtti -fno-strict-aliasing {_COMMON}"
+_METAL = f"""{_LANGUAGE} -std=c++17 -fsigned-char -flax-vector-conversions=none
+    -Xclang -cl-single-precision-constant -fno-strict-float-cast-overflow
+    -Xclang -ffloat16-excess-precision=none -Xclang -fbfloat16-excess-precision=none
+    -Werror=vla -Werror=old-style-cast -Werror=return-type -Werror=uninitialized
+    -Werror=infinite-recursion -Werror=macro-redefined -ferror-limit=5"""
+_CHECKS = """-fsanitize=signed-integer-overflow,integer-divide-by-zero,shift-exponent,array-bounds
+    -fno-sanitize-recover=all -fstrict-flex-arrays=3"""
+_CODE = f"""-x ir -O1 {_COMMON} -Wframe-larger-than={FRAME_BYTES} -Werror=frame-larger-than
+    -fsanitize=local-bounds -fno-sanitize-trap=all -fno-sanitize-recover=all"""
+
+_IMPLICIT_BFLOAT = re.compile(
+    r"ImplicitCastExpr .*'(__bf16|bfloat)' <(FloatingCast|IntegralToFloating)>$", re.MULTILINE
+)
+_runtime_lock = threading.Lock()
+
+
+@cache
+def fingerprint() -> str:
+    """Everything besides a kernel's text that decides what is built from it."""
+    _zig()
+    files = sorted([*_PACKAGE.glob("*.py"), *_NATIVE.iterdir()])
+    texts = (file.read_text(encoding="utf-8") for file in files)
+    return "\n".join([importlib.metadata.version("ziglang"), platform.machine(), *texts])
+
+
+def to_ir(unit: str) -> str:
+    """Checks the text as Metal, address spaces included, and returns unoptimised LLVM IR."""
+    ir = _clang(f"{_METAL} {_CHECKS} -O1 -Xclang -disable-llvm-passes -S -emit-llvm", unit).decode()
+    if re.search(r"\bbfloat\b", ir):
+        _reject_implicit_bfloat(unit)
+    return ir
+
+
+def to_library(ir: str) -> bytes:
+    code = _clang(f"{_CODE} -c", ir)
+    with _runtime_lock:
+        runtime = _runtime()
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, name) for name in ("kernel.so", "kernel.o", "runtime.o")]
+        paths[1].write_bytes(code)
+        paths[2].write_bytes(runtime)
+        _run(["ld.lld", "-shared", "-Bsymbolic", "--threads=1", "-o", *map(str, paths)])
+        return paths[0].read_bytes()
+
+
+def _reject_implicit_bfloat(unit: str) -> None:
+    """clang allows the conversion and Metal does not. Only the syntax tree shows every one."""
+    include, text = unit.split("\n", 1)
+    dump = "-fsyntax-only -Xclang -ast-dump -Xclang -ast-dump-filter=kiln_text"
+    tree = _clang(f"{_METAL} {dump}", f"{include}\nnamespace kiln_text {{\n{text}}}").decode()
+    if found := _IMPLICIT_BFLOAT.search(tree):
+        line = re.findall(rf"(?:line|{TEXT_NAME}):(\d+)", tree[: found.end()])[-1]
+        raise KernelError(f"line {line}: nothing converts to bfloat implicitly; write the cast")
+
+
+@cache
+def _runtime() -> bytes:
+    flags = f"{_LANGUAGE} -std=c++20 -O2 -fvisibility=hidden -c"
+    return cached(SHELF, fingerprint(), lambda: _clang(flags, '#include "runtime.cpp"'))
+
+
+def _clang(flags: str, text: str) -> bytes:
+    machine = platform.machine()
+    target = [f"--target={machine}-linux-gnu", f"-march={_INSTRUCTION_SETS[machine]}"]
+    return _run(["clang", *target, *flags.split(), f"-I{_NATIVE}", "-", "-o", "-"], text)
+
+
+def _run(arguments: list[str], text: str = "") -> bytes:
+    done = subprocess.run([_zig(), *arguments], input=text.encode(), capture_output=True)
+    if done.returncode:
+        raise KernelError(f"it does not compile:\n{done.stderr.decode(errors='replace')}")
+    return done.stdout
+
+
+@cache
+def _zig() -> Path:
+    if sys.platform != "linux" or platform.machine() not in _INSTRUCTION_SETS:
+        raise UnsupportedError('target="host" needs Linux on x86-64 or AArch64')
+    if platform.machine() == "x86_64" and "avx2" not in Path("/proc/cpuinfo").read_text().split():
+        raise UnsupportedError('target="host" needs a processor with AVX2')
+    package = importlib.util.find_spec("ziglang")
+    if package is None or package.origin is None:
+        raise UnsupportedError(
+            'target="host" needs the compiler in the [cpu] extra: pip install "mlx-kiln[cpu]"'
+        )
+    return Path(package.origin).with_name("zig")

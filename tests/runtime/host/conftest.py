@@ -1,0 +1,34 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlx_kiln.codegen.kernel import Kernel, Launch
+from mlx_kiln.ir import DType, TensorType
+from mlx_kiln.ir.types import to_mlx, to_numpy
+from mlx_kiln.runtime.targets import host
+
+PREAMBLE = "const uint i = thread_position_in_grid.x;\n"
+
+
+def make_launch(body, x=None, *, header="", out=DType.f32, size=64, threads=64, group=64, sizes=()):
+    """A kernel from `x` to `y`, in which `i` is the thread's place in the grid."""
+    operand = TensorType(DType.f32, (64,)) if x is None else TensorType(DType.of(x), x.shape)
+    kernel = Kernel("test", ("x",), ("y",), PREAMBLE + body, header + "\n")
+    return Launch(kernel, (operand,), (TensorType(out, (size,)),), sizes, threads, group)
+
+
+def run_kernel(body, x=None, **options):
+    x = np.arange(64, dtype=np.float32) if x is None else x
+    (launcher,) = host.launchers([make_launch(body, x, **options)])
+    (y,) = launcher(x if isinstance(x, mx.array) else to_mlx(x))
+    return to_numpy(y)
+
+
+@pytest.fixture
+def launch_of():
+    return make_launch
+
+
+@pytest.fixture
+def run():
+    return run_kernel
