@@ -12,7 +12,8 @@ PROBLEMS = (
     "write to read-only {element}",
     "misaligned access to {element}",
     "access through a pointer that belongs to no buffer",
-    "out-of-bounds access to an array",
+    "out-of-bounds index {offset} into an array",
+    "out-of-bounds access through a pointer to a local variable",
     "signed integer overflow",
     "integer division by zero, or one that overflows",
     "shift by a negative count, or by the type's width or more",
@@ -31,7 +32,7 @@ class Region(Structure):
         ("data", c_void_p),
         ("written", c_void_p),
         ("size", c_uint64),
-        ("alignment", c_uint64),
+        ("start", c_uint64),
         ("per_group", c_uint64),
     )
 

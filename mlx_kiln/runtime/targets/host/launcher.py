@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,11 @@ from mlx_kiln.runtime.targets.metal import Launcher, sizes_buffer
 
 MAX_BUFFERS = 31
 MAX_GRID = 2**31 - 1
+
+_DLPACK_BYTE_OFFSET_FIELD = 40
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 _programs: dict[str, Program] = {}
 _order_checked: set[Launch] = set()
@@ -47,13 +53,9 @@ class _HostLauncher:
         launch = self._launch
         with _blaming(launch):
             _check_operands(launch, operands)
-            arrays = [mx.contiguous(array) for array in (*operands, self._sizes)]
             results = [mx.zeros(result.shape, result.dtype.mlx) for result in launch.results]
-            _evaluate(arrays, results)
-            inputs = [
-                Memory(name, array.itemsize, _bytes_of(array))
-                for name, array in zip((*launch.kernel.inputs, SIZES), arrays, strict=True)
-            ]
+            _evaluate([*operands, *results])
+            inputs = list(map(_input, _buffer_names(launch), (*operands, self._sizes)))
             outputs = self._run(inputs, [_bytes_of(result) for result in results], reverse=False)
             if launch not in _order_checked:
                 self._check_order(inputs, outputs)
@@ -124,15 +126,29 @@ def _check_operands(launch: Launch, operands: Sequence[mx.array]) -> None:
         raise KernelError(f"its operands' types and sizes are {given}, not {expected}")
 
 
-def _evaluate(*arrays: list[mx.array]) -> None:
+def _evaluate(arrays: list[mx.array]) -> None:
     try:
-        mx.eval(*arrays)
+        mx.eval(arrays)
     except ValueError as error:
         if "function transformations" not in str(error):
             raise
         raise UnsupportedError(
             'target="host" cannot run under mx.compile or mx.vmap, since it reads its operands'
         ) from error
+
+
+def _input(name: str, array: mx.array) -> Memory:
+    """As on Metal, a strided array is copied and a contiguous slice is read where it lies."""
+    if not memoryview(array).c_contiguous:
+        array = mx.contiguous(array)
+    return Memory(name, array.itemsize, _bytes_of(array), start=_byte_offset(array))
+
+
+def _byte_offset(array: mx.array) -> int:
+    """Only DLPack tells where a slice starts in its buffer."""
+    capsule = array.__dlpack__()
+    tensor = _capsule_pointer(capsule, b"dltensor")
+    return ctypes.c_uint64.from_address(tensor + _DLPACK_BYTE_OFFSET_FIELD).value
 
 
 def _bytes_of(array: mx.array) -> Bytes:

@@ -26,7 +26,6 @@ MAX_THREADS = 256
 """In a threadgroup. Register use can bring an Apple GPU's own limit down to 384."""
 THREADGROUP_BYTES = 32 * 1024
 
-_FRESH_ALIGNMENT = 32
 # The odd number of cache lines keeps the fibres' frames from competing for the same cache sets.
 _STACK_BYTES = toolchain.FRAME_BYTES + 16 * 1024 + 5 * 64
 _stacks_lock = threading.Lock()
@@ -41,6 +40,8 @@ class Memory:
     data: Bytes
     written: Bytes | None = None
     per_group: bool = False
+    start: int = 0
+    """Where the bytes begin in their buffer. A Mac aligns the buffer, but not a slice of it."""
 
     @staticmethod
     def unwritten(name: str, itemsize: int, data: Bytes, per_group: bool = False) -> Memory:
@@ -50,10 +51,10 @@ class Memory:
         return f"{self.name}[{offset // self.itemsize}] (of {self.data.size // self.itemsize})"
 
     def region(self) -> abi.Region:
-        data, size = self.data.ctypes.data, self.data.size
-        if self.written is None:  # an operand may be a slice that starts at any element
-            return abi.Region(data, None, size, self.itemsize, False)
-        return abi.Region(data, self.written.ctypes.data, size, _FRESH_ALIGNMENT, self.per_group)
+        written = None if self.written is None else self.written.ctypes.data
+        return abi.Region(
+            self.data.ctypes.data, written, self.data.size, self.start, self.per_group
+        )
 
 
 class Program:
@@ -96,7 +97,8 @@ class Program:
             )
             self._library.kiln_run(ctypes.byref(dispatch), ctypes.byref(fault))
         if problem := abi.PROBLEMS[fault.problem]:
-            message = problem.format(element=memories[fault.region].element(fault.offset))
+            element = memories[fault.region].element(fault.offset)
+            message = problem.format(element=element, offset=fault.offset)
             message += f", in thread {fault.thread} of threadgroup {fault.group}"
             if fault.line:
                 message += f", at line {fault.line}: {self._lines[fault.line - 1].strip()}"

@@ -32,10 +32,11 @@ _METAL = f"""{_LANGUAGE} -std=c++17 -fsigned-char -flax-vector-conversions=none
     -Xclang -cl-single-precision-constant -fno-strict-float-cast-overflow
     -Xclang -ffloat16-excess-precision=none -Xclang -fbfloat16-excess-precision=none
     -Werror=vla -Werror=old-style-cast -Werror=return-type -Werror=uninitialized
-    -Werror=infinite-recursion -Werror=macro-redefined -ferror-limit=5"""
+    -Werror=infinite-recursion -Werror=macro-redefined -ferror-limit=5
+    -Wframe-larger-than={FRAME_BYTES}"""
 _CHECKS = """-fsanitize=signed-integer-overflow,integer-divide-by-zero,shift-exponent,array-bounds
     -fno-sanitize-recover=all -fstrict-flex-arrays=3"""
-_CODE = f"""-x ir -O1 {_COMMON} -Wframe-larger-than={FRAME_BYTES} -Werror=frame-larger-than
+_CODE = f"""-x ir -O1 {_COMMON} -Werror=frame-larger-than
     -fsanitize=local-bounds -fno-sanitize-trap=all -fno-sanitize-recover=all"""
 
 _IMPLICIT_BFLOAT = re.compile(
@@ -85,8 +86,11 @@ def _reject_implicit_bfloat(unit: str) -> None:
 
 @cache
 def _runtime() -> bytes:
-    flags = f"{_LANGUAGE} -std=c++20 -O2 -fvisibility=hidden -c"
-    return cached(SHELF, fingerprint(), lambda: _clang(flags, '#include "runtime.cpp"'))
+    return cached(SHELF, fingerprint(), _compile_runtime)
+
+
+def _compile_runtime() -> bytes:
+    return _clang(f"{_LANGUAGE} -std=c++20 -O2 -fvisibility=hidden -c", '#include "runtime.cpp"')
 
 
 def _clang(flags: str, text: str) -> bytes:

@@ -47,11 +47,12 @@ def translation_unit(source: str, buffers: tuple[str, ...]) -> str:
     arguments = [_argument(*found, buffers) for found in _PARAMETER.findall(signature[2])]
     # One copy serves all the fibres of a threadgroup.
     body = _THREADGROUP_VARIABLE.sub("static threadgroup", source[signature.end() :])
+    text = source[: signature.start()] + re.sub(r"\[\[.*?\]\]", "", f"static {signature[0]}") + body
+    # Behind a comma clang cannot see the array, so it takes the alignment from the pointer's type.
+    text = re.sub(r"reinterpret_cast\s*<[^;(]*>\s*\(", r"\g<0>void(), ", text)
     return (
         f'#include <metal_stdlib>\n#line 1 "{TEXT_NAME}"\n'
-        + source[: signature.start()]
-        + re.sub(r"\[\[.*?\]\]", "", f"static {signature[0]}")
-        + body
+        + text
         + 'extern "C" void kiln_thread() {\n'
         + "  const kiln_host::Position& at = kiln_host::kiln_position;\n"
         + f"  {signature[1]}({', '.join(arguments)});\n}}\n"

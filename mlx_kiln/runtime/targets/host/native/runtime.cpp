@@ -10,7 +10,7 @@ struct Region {
   char* data;
   char* written;  // a flag for each byte; null where the region is read-only
   u64 size;
-  u64 alignment;  // the most that a Mac promises for the first byte
+  u64 start;  // in its buffer, which a Mac aligns for every type
   u64 per_group;
 };
 
@@ -28,6 +28,7 @@ enum Problem : u32 {
   WRITE_READ_ONLY,
   MISALIGNED,
   WILD_POINTER,
+  BAD_INDEX,
   LOCAL_OUT_OF_BOUNDS,
   SIGNED_OVERFLOW,
   BAD_DIVISION,
@@ -92,7 +93,7 @@ struct Access {
   if (access.index >= dispatch.region_count) finish(WILD_POINTER);
   const Region& region = dispatch.regions[access.index];
   if (long(access.offset) < 0 || access.offset + bytes > region.size) access.fail(beyond);
-  if ((access.offset | region.alignment) & (alignment - 1)) access.fail(MISALIGNED);
+  if ((access.offset + region.start) & (alignment - 1)) access.fail(MISALIGNED);
   return region;
 }
 
@@ -305,7 +306,9 @@ HANDLER(mul_overflow, SIGNED_OVERFLOW)
 HANDLER(negate_overflow, SIGNED_OVERFLOW)
 HANDLER(divrem_overflow, BAD_DIVISION)
 HANDLER(shift_out_of_bounds, BAD_SHIFT)
-HANDLER(out_of_bounds, LOCAL_OUT_OF_BOUNDS)
+void __ubsan_handle_out_of_bounds_abort(const Location* where, long index) {
+  finish(BAD_INDEX, where->line, 0, int(index));  // the index is not sign-extended
+}
 void __ubsan_handle_local_out_of_bounds_abort() { finish(LOCAL_OUT_OF_BOUNDS); }
 
 // The compiler's name for float to bfloat: to nearest, ties to even, and a NaN stays one.
