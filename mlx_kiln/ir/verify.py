@@ -11,7 +11,7 @@ def verify(graph: Graph) -> None:
     """Raise a ModelError that names the first node to break a rule."""
     if graph.output_names and len(graph.output_names) != len(graph.outputs):
         raise ModelError("the graph's outputs and their names differ in number")
-    if len(graph.input_types) != len(graph.inputs):
+    if len({node.attrs["name"] for node in graph.inputs}) != len(graph.inputs):
         raise ModelError("two inputs of the graph have the same name")
     for node in graph.nodes:
         if problem := _problem(node):

@@ -1,5 +1,23 @@
 """The IR's ops. Importing this package fills the op table."""
 
-from mlx_kiln.ir.ops import attention, elementwise, fused, linear, movement, norms, reductions
+from mlx_kiln.ir.ops import (
+    attention,
+    elementwise,
+    fused,
+    indexing,
+    linear,
+    movement,
+    norms,
+    reductions,
+)
 
-__all__ = ["attention", "elementwise", "fused", "linear", "movement", "norms", "reductions"]
+__all__ = [
+    "attention",
+    "elementwise",
+    "fused",
+    "indexing",
+    "linear",
+    "movement",
+    "norms",
+    "reductions",
+]

@@ -37,6 +37,11 @@ def _boolean(*operands: TensorType) -> TensorType:
     return TensorType(DType.bool, _same(*operands).shape)
 
 
+def _integral(*operands: TensorType) -> TensorType:
+    require(not operands[0].dtype.is_float, f"needs an integer operand, not {operands[0]}")
+    return _same(*operands)
+
+
 def _where_type(condition: TensorType, yes: TensorType, no: TensorType) -> TensorType:
     require(condition.dtype is DType.bool, f"the condition is {condition}, not bool")
     chosen = _same(yes, no)
@@ -44,6 +49,11 @@ def _where_type(condition: TensorType, yes: TensorType, no: TensorType) -> Tenso
 
 
 def _cast_type(x: TensorType, *, dtype: DType) -> TensorType:
+    return TensorType(dtype, x.shape)
+
+
+def _bitcast_type(x: TensorType, *, dtype: DType) -> TensorType:
+    require(x.dtype.itemsize == dtype.itemsize, f"{x.dtype} and {dtype} differ in width")
     return TensorType(dtype, x.shape)
 
 
@@ -70,6 +80,15 @@ def _divide(x: mx.array, y: mx.array) -> mx.array:
 
 def _fmod(x: mx.array, y: mx.array) -> mx.array:
     return mx.remainder(mx.abs(x), mx.abs(y)) * mx.sign(x)
+
+
+def _shift_left(x: mx.array, by: mx.array) -> mx.array:
+    return mx.where((by >= 0) & (by < 8 * x.itemsize), x << by, 0)
+
+
+def _shift_right(x: mx.array, by: mx.array) -> mx.array:
+    bits = 8 * x.itemsize
+    return mx.where((by >= 0) & (by < bits), x >> by, x >> (bits - 1) >> 1)
 
 
 @_rounded_once
@@ -108,6 +127,17 @@ _declare("log", _floating, mx.log, "metal::precise::log({0})")
 _declare("sin", _floating, mx.sin, "metal::precise::sin({0})")
 _declare("cos", _floating, mx.cos, "metal::precise::cos({0})")
 _declare("tanh", _floating, mx.tanh, "metal::precise::tanh({0})")
+_declare("tan", _floating, mx.tan, "")
+_declare("asin", _floating, mx.arcsin, "")
+_declare("acos", _floating, mx.arccos, "")
+_declare("atan", _floating, mx.arctan, "")
+_declare("sinh", _floating, mx.sinh, "")
+_declare("cosh", _floating, mx.cosh, "")
+_declare("asinh", _floating, mx.arcsinh, "")
+_declare("acosh", _floating, mx.arccosh, "")
+_declare("atanh", _floating, mx.arctanh, "")
+_declare("expm1", _floating, mx.expm1, "")
+_declare("log1p", _floating, mx.log1p, "")
 _declare("erf", _floating, mx.erf, "kiln_erf({0})")
 _declare("sigmoid", _floating, mx.sigmoid, "kiln_sigmoid({0})")
 _declare("softplus", _floating, lambda x: mx.logaddexp(x, 0), "kiln_softplus({0})")
@@ -121,5 +151,12 @@ _declare("is_nan", _boolean, mx.isnan, "float(metal::isnan({0}))")
 _declare("and", _boolean, mx.logical_and, "{0} * {1}")
 _declare("or", _boolean, mx.logical_or, "metal::fmax({0}, {1})")
 _declare("not", _boolean, mx.logical_not, "1.0f - {0}")
+_declare("bit_and", _integral, mx.bitwise_and, "")
+_declare("bit_or", _integral, mx.bitwise_or, "")
+_declare("bit_xor", _integral, mx.bitwise_xor, "")
+_declare("bit_not", _integral, mx.bitwise_invert, "")
+_declare("shift_left", _integral, _shift_left, "")
+_declare("shift_right", _integral, _shift_right, "")
+_declare("bitcast", _bitcast_type, lambda x, *, dtype: x.view(dtype.mlx), "", smooth=False)
 _declare("where", _where_type, mx.where, "{0} != 0.0f ? {1} : {2}")
 _declare("cast", _cast_type, lambda x, *, dtype: x.astype(dtype.mlx), "{0}")

@@ -28,6 +28,13 @@ def reduce(x: mx.array, *, how: str, axes: Shape) -> mx.array:
     return _REDUCERS[how](widened(x), axes, keepdims=True).astype(x.dtype)
 
 
+@op("cumulative", lambda x, **_: x)
+def cumulative(x: mx.array, *, how: str, axis: int, exclusive: bool, reverse: bool) -> mx.array:
+    """The running `sum`, `prod` or `logsumexp` along an axis."""
+    running = {"sum": mx.cumsum, "prod": mx.cumprod, "logsumexp": mx.logcumsumexp}[how]
+    return running(widened(x), axis, reverse=reverse, inclusive=not exclusive).astype(x.dtype)
+
+
 def _pool_type(
     x: TensorType, *, how: str, window: Shape, strides: Shape, dilations: Shape
 ) -> TensorType:

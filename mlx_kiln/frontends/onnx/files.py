@@ -1,0 +1,40 @@
+"""Reads a model file, and says what a file that is no model seems to be."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from mlx_kiln.errors import ModelError
+
+_PROTOBUF_LIMIT = 2**31
+_IMPOSTORS = {
+    rb"\Z": "is empty",
+    rb"version https://git-lfs": "is a Git LFS pointer: fetch the model with `git lfs pull`",
+    rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)": "is an HTML page: download the raw file",
+    rb"PK\x03\x04": "is a zip archive, such as a PyTorch checkpoint: export the model to ONNX",
+    rb"\x80[\x02-\x05]": "is a pickle, such as a PyTorch checkpoint: export the model to ONNX",
+    rb'.{4}\0{4}\{"': "is a safetensors file, which holds weights but no graph",
+    rb"GGUF": "is a GGUF file, not an ONNX model",
+    rb".{4}ORTM": "is in ONNX Runtime's own format: use the .onnx file that it was made from",
+}
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    """Parse the file, and leave any external weights where they are."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(256)
+        for signature, verdict in _IMPOSTORS.items():
+            if re.match(signature, head, re.IGNORECASE | re.DOTALL):
+                raise ModelError(f"{path} {verdict}")
+        if path.stat().st_size >= _PROTOBUF_LIMIT:
+            raise ModelError(f"{path} is over 2 GiB, so it is no ONNX model: is it the weights?")
+        return onnx.load_model_from_string(path.read_bytes())
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+    except DecodeError as error:
+        raise ModelError(f"{path} is truncated, damaged or not an ONNX model") from error

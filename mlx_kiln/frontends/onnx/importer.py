@@ -1,0 +1,341 @@
+"""Turns ONNX's protocol buffers into a graph of dialect nodes, and checks them on the way."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import networkx as nx
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, defs
+
+from mlx_kiln.errors import ModelError, UnsupportedError
+from mlx_kiln.frontends.onnx.registry import SIGNATURES, checked_attribute, dialect_name
+from mlx_kiln.frontends.onnx.tensors import NIBBLES, TensorReader, type_of
+from mlx_kiln.ir import Constant, Graph, Node
+from mlx_kiln.ir.dialect import MAX_NODES
+from mlx_kiln.ir.graph import constant_node, input_node, result_node
+
+OLDEST_OPSET = 7
+MAX_NESTING = 32
+"""Of subgraphs and function calls together."""
+
+ABSENT = Node("absent")
+_NAMES_SHOWN = 5
+
+
+def import_model(model: onnx.ModelProto, folder: Path | None) -> Graph:
+    if not model.graph.output:
+        raise ModelError("the model has no outputs: it is empty, truncated or not an ONNX model")
+    importer = _Importer(TensorReader(folder), model.functions)
+    graph = importer.model(model.graph, _Frame(_opsets(model.opset_import)))
+    importer.report()
+    return graph
+
+
+def import_call(
+    function: FunctionProto, call: NodeProto, operands: Sequence[Node], sources: tuple[str, ...]
+) -> list[Node]:
+    """The results of a function's body, all of whose nodes stand for `sources`."""
+    importer = _Importer(TensorReader(None), ())
+    results = importer.call(function, call.attribute, operands, _Frame({}, sources=sources))
+    importer.report()
+    return results
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """What the nodes of one graph or function body have in common."""
+
+    opsets: Mapping[str, int]
+    arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
+    prefix: str = ""
+    sources: tuple[str, ...] = ()
+    depth: int = 0
+
+    def nested(self, name: str, **changes: Any) -> _Frame:
+        if self.depth >= MAX_NESTING:
+            raise ModelError(f"subgraphs and functions nest over {MAX_NESTING} deep, or recurse")
+        return replace(self, prefix=f"{name}/", depth=self.depth + 1, **changes)
+
+    def resolved(self, attributes: Iterable[AttributeProto]) -> dict[str, AttributeProto]:
+        """The attributes, with those that refer to the enclosing function's filled in."""
+        return {
+            _text(item.name): self.arguments[item.ref_attr_name] if item.ref_attr_name else item
+            for item in attributes
+            if not item.ref_attr_name or item.ref_attr_name in self.arguments
+        }
+
+
+class _Importer:
+    def __init__(self, tensors: TensorReader, functions: Iterable[FunctionProto]) -> None:
+        self._tensors = tensors
+        self._functions = {(f.domain, f.name, f.overload): f for f in functions}
+        self._unsupported: dict[str, list[str]] = defaultdict(list)
+        self._widened: set[Constant] = set()
+        self._count = 0
+
+    def report(self) -> None:
+        lines = []
+        for problem, names in self._unsupported.items():
+            more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+            lines.append(f"\n  {problem}: {', '.join(map(repr, names[:_NAMES_SHOWN]))}{more}")
+        if lines:
+            raise UnsupportedError(
+                f"the model uses what mlx-kiln does not support:{''.join(lines)}"
+            )
+
+    @contextmanager
+    def _noting(self, subject: str, name: str) -> Iterator[None]:
+        """Carry on past anything unsupported, so that one error can list it all."""
+        try:
+            yield
+        except UnsupportedError as error:
+            self._unsupported[f"{subject} with {error}"].append(name)
+
+    def model(self, proto: GraphProto, frame: _Frame) -> Graph:
+        weights = set(_weight_names(proto))
+        inputs: dict[str, Node] = {}
+        for value in proto.input:
+            if value.name not in weights:
+                _define(inputs, value.name, ABSENT)
+                with self._noting("input", value.name):
+                    inputs[value.name] = input_node(_text(value.name), type_of(value))
+        for value in proto.output:
+            if value.type.WhichOneof("value") and not (
+                value.type.HasField("tensor_type") and value.type.tensor_type.elem_type == 0
+            ):
+                with self._noting("output", value.name):
+                    type_of(value)
+        outputs = self._graph(proto, dict(inputs), frame)
+        names = tuple(_text(value.name) for value in proto.output)
+        return Graph(tuple(inputs.values()), outputs, names)
+
+    def call(
+        self,
+        function: FunctionProto,
+        attributes: Iterable[AttributeProto],
+        operands: Sequence[Node],
+        frame: _Frame,
+        name: str = "",
+    ) -> list[Node]:
+        if len(operands) > len(function.input):
+            raise ModelError(f"function {function.name!r} is given too many inputs")
+        scope = dict.fromkeys(function.input, ABSENT) | dict(
+            zip(function.input, operands, strict=False)
+        )
+        arguments = {item.name: item for item in function.attribute_proto}
+        arguments |= frame.resolved(attributes)
+        opsets = {**frame.opsets, **_opsets(function.opset_import)}
+        self._nodes(function.node, scope, frame.nested(name, opsets=opsets, arguments=arguments))
+        return [scope.get(output, ABSENT) for output in function.output]
+
+    def _graph(self, proto: GraphProto, scope: dict[str, Node], frame: _Frame) -> tuple[Node, ...]:
+        for tensor in proto.initializer:
+            scope[tensor.name] = ABSENT
+            with self._noting("initializer", tensor.name):
+                scope[tensor.name] = constant_node(self._constant(tensor, tensor.name))
+        for sparse in proto.sparse_initializer:
+            name = _text(sparse.values.name)
+            scope[name] = ABSENT
+            with self._noting("initializer", name):
+                scope[name] = constant_node(self._tensors.read_sparse(sparse, name))
+        self._nodes(proto.node, scope, frame)
+        for value in proto.output:
+            if value.name not in scope:
+                raise ModelError(f"nothing defines the output {value.name!r}")
+        return tuple(scope[value.name] for value in proto.output)
+
+    def _constant(self, tensor: onnx.TensorProto, name: str) -> Constant:
+        constant = self._tensors.read(tensor, _text(name))
+        if tensor.data_type in NIBBLES:
+            self._widened.add(constant)
+        return constant
+
+    def _nodes(self, protos: Sequence[NodeProto], scope: dict[str, Node], frame: _Frame) -> None:
+        self._count += len(protos)
+        if self._count > MAX_NODES:
+            raise ModelError(f"the model has over {MAX_NODES:,} nodes")
+        names = [
+            frame.prefix + (_text(proto.name) or f"{proto.op_type}_{index}")
+            for index, proto in enumerate(protos)
+        ]
+        for index in _running_order(protos, names):
+            proto, name = protos[index], names[index]
+            for value in _reads(proto):
+                if value not in scope:
+                    raise ModelError(f"node {name!r} reads {value!r}, which nothing defines")
+            results = self._node(proto, name, scope, frame)
+            if len(results) < len(_trimmed(proto.output)):
+                raise ModelError(f"node {name!r} has too many outputs")
+            for value, result in zip(proto.output, results, strict=False):
+                if value:
+                    _define(scope, value, result)
+
+    def _node(
+        self, proto: NodeProto, name: str, scope: dict[str, Node], frame: _Frame
+    ) -> list[Node]:
+        operands = [scope[value] if value else ABSENT for value in _trimmed(proto.input)]
+        op = dialect_name(proto.domain, proto.op_type)
+        function = self._functions.get((proto.domain, proto.op_type, proto.overload))
+        if function is not None:
+            return self.call(function, proto.attribute, operands, frame, name)
+
+        count = max(len(_trimmed(proto.output)), 1)
+        captures = _captures(proto)
+        attrs: dict[str, Any] = {}
+        label = op.removeprefix("onnx.")
+        if op not in SIGNATURES:
+            self._unsupported[f"operator {label!r}"].append(name)
+        for key, attribute in frame.resolved(proto.attribute).items():
+            with self._noting(label, name):
+                attrs[key] = None
+                attrs[key] = self._attribute(attribute, proto, name, captures, frame)
+        if op in SIGNATURES:
+            with self._noting(label, name):
+                opset = _opset(proto, name, frame)
+                attrs = {**self._checked(op, opset, attrs, name), "opset": opset, "outputs": count}
+        if op == "onnx.Constant" and attrs.get("value"):
+            if attrs["value"] in self._widened:
+                self._unsupported["Constant with a 4-bit value"].append(name)
+            return [constant_node(attrs["value"])]
+        operands += [scope[value] for value in captures]
+        if captures:
+            attrs["captures"] = len(captures)
+        if op != "onnx.DequantizeLinear" and any(
+            operand.is_constant and operand.constant in self._widened for operand in operands
+        ):
+            self._unsupported[f"{label} with a 4-bit input"].append(name)
+        node = Node(op, tuple(operands), attrs, sources=frame.sources or (name,))
+        return [result_node(node, index) for index in range(count)]
+
+    def _checked(self, op: str, opset: int, attrs: dict[str, Any], name: str) -> dict[str, Any]:
+        signature, label = SIGNATURES[op](opset), op.removeprefix("onnx.")
+        if missing := signature.required - attrs.keys():
+            raise ModelError(f"node {name!r} ({label}) lacks the attribute {min(missing)!r}")
+        checked = {}
+        for key, value in attrs.items():
+            with self._noting(label, name):
+                if key not in signature.attributes:
+                    raise UnsupportedError(f"attribute {key!r}")
+                try:
+                    if value is not None:
+                        checked[key] = checked_attribute(key, value, signature.attributes[key])
+                except ModelError as error:
+                    raise ModelError(f"node {name!r} ({label}): {error}") from error
+        return checked
+
+    def _attribute(
+        self, item: AttributeProto, owner: NodeProto, name: str, captures: list[str], frame: _Frame
+    ) -> Any:
+        match item.type:
+            case AttributeProto.INT | AttributeProto.FLOAT:
+                return item.i if item.type == AttributeProto.INT else item.f
+            case AttributeProto.INTS | AttributeProto.FLOATS:
+                return tuple(item.ints if item.type == AttributeProto.INTS else item.floats)
+            case AttributeProto.STRING:
+                return item.s.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return tuple(text.decode(errors="replace") for text in item.strings)
+            case AttributeProto.TENSOR:
+                return self._constant(item.t, next(iter(owner.output), ""))
+            case AttributeProto.SPARSE_TENSOR:
+                return self._tensors.read_sparse(item.sparse_tensor, name)
+            case AttributeProto.GRAPH:
+                # Whatever the body reads from outside follows its own inputs.
+                scope: dict[str, Node] = {}
+                parameters = [*(value.name for value in item.g.input), *captures]
+                inputs = [Node("input", attrs={"name": f"in{i}"}) for i in range(len(parameters))]
+                own = {value for node in item.g.node for value in node.output}
+                for value, parameter in zip(parameters, inputs, strict=True):
+                    if value not in own:
+                        scope.setdefault(value, parameter)
+                return Graph(tuple(inputs), self._graph(item.g, scope, frame.nested(name)))
+        raise UnsupportedError(f"an attribute of the kind of {item.name!r}")
+
+
+def _text(name: str | bytes) -> str:
+    if isinstance(name, bytes):  # what protobuf gives for a string that is not UTF-8
+        raise ModelError(f"the name {name!r} is not valid text")
+    return name
+
+
+def _define(scope: dict[str, Node], name: str, value: Node) -> None:
+    if name in scope:
+        raise ModelError(f"the value {name!r} is defined twice")
+    scope[name] = value
+
+
+def _trimmed(names: Iterable[str]) -> list[str]:
+    kept = list(names)
+    while kept and not kept[-1]:
+        kept.pop()
+    return kept
+
+
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {dialect_name(item.domain, ""): item.version for item in imports}
+
+
+def _opset(proto: NodeProto, name: str, frame: _Frame) -> int:
+    """The opset in force, if the node's op has a meaning there that the converters know."""
+    domain = dialect_name(proto.domain, "")
+    if (opset := frame.opsets.get(domain)) is None:
+        raise ModelError(f"the model names no opset for the domain of node {name!r}")
+    if domain != "onnx.":
+        return opset
+    if opset > defs.onnx_opset_version():
+        raise UnsupportedError(
+            f"opset {opset} (the installed onnx knows {defs.onnx_opset_version()})"
+        )
+    if opset < OLDEST_OPSET and not (
+        defs.has(proto.op_type, OLDEST_OPSET)
+        and defs.get_schema(proto.op_type, OLDEST_OPSET).since_version <= opset
+    ):
+        raise UnsupportedError(f"opset {opset} (the oldest supported is {OLDEST_OPSET})")
+    return opset
+
+
+def _weight_names(graph: GraphProto) -> Iterator[str]:
+    yield from (tensor.name for tensor in graph.initializer)
+    yield from (sparse.values.name for sparse in graph.sparse_initializer)
+
+
+def _captures(node: NodeProto) -> list[str]:
+    """The values that a node's subgraphs read from the graphs around them."""
+    free: dict[str, None] = {}
+    for graph in (item.g for item in node.attribute if item.type == AttributeProto.GRAPH):
+        own = {*_weight_names(graph), *(value.name for value in graph.input)}
+        own.update(value for inner in graph.node for value in inner.output)
+        reads = [value for inner in graph.node for value in _reads(inner)]
+        reads += [value.name for value in graph.output]
+        free.update((value, None) for value in reads if value not in own)
+    return list(free)
+
+
+def _reads(node: NodeProto) -> list[str]:
+    return [*filter(None, node.input), *_captures(node)]
+
+
+def _running_order(nodes: Sequence[NodeProto], names: Sequence[str]) -> list[int]:
+    producers = {value: index for index, node in enumerate(nodes) for value in node.output}
+    flow: nx.DiGraph[int] = nx.DiGraph()
+    flow.add_nodes_from(range(len(nodes)))
+    flow.add_edges_from(
+        (producers[value], index)
+        for index, node in enumerate(nodes)
+        for value in _reads(node)
+        if value in producers
+    )
+    try:
+        return list(nx.lexicographical_topological_sort(flow))
+    except nx.NetworkXUnfeasible:
+        cycle = next(
+            part for part in nx.strongly_connected_components(flow) if flow.subgraph(part).size()
+        )
+        members = ", ".join(repr(names[index]) for index in sorted(cycle)[:_NAMES_SHOWN])
+        raise ModelError(f"the graph has a cycle, through {members}") from None

@@ -1,0 +1,158 @@
+"""Convolutions, and their transposes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mlx_kiln.errors import UnsupportedError
+from mlx_kiln.frontends.onnx.ops.common import check_table, take
+from mlx_kiln.frontends.onnx.ops.windows import AutoPad, Slide, slides, split_padding
+from mlx_kiln.frontends.onnx.registry import Ints, converter
+from mlx_kiln.ir import Array, Builder, Node
+from mlx_kiln.ir.types import require
+
+
+def _convolve(b: Builder, x: Node, weight: Node, path: list[Slide], groups: int) -> Node:
+    require(x.dtype is weight.dtype, f"{x.type} and its weight {weight.type} differ in type")
+    if len(path) > 3:
+        raise UnsupportedError("more than 3 spatial axes")
+    return b.emit(
+        "conv",
+        x,
+        weight,
+        strides=tuple(slide.stride for slide in path),
+        dilations=tuple(slide.dilation for slide in path),
+        low=tuple(slide.low for slide in path),
+        high=tuple(slide.high for slide in path),
+        groups=groups,
+        dtype=x.dtype,
+    )
+
+
+def _biased(b: Builder, y: Node, bias: Node | None) -> Node:
+    if bias is None:
+        return y
+    require(bias.shape == y.shape[-1:], f"{bias.type} is no bias for {y.shape[-1]} channels")
+    return b.emit("add", y, bias)
+
+
+def _kernel(taps: Ints, declared: Ints) -> Ints:
+    require(
+        declared in ((), taps), f"kernel_shape is {list(declared)}, but the weight's {list(taps)}"
+    )
+    return taps
+
+
+@converter("Conv", channels_first=True)
+@converter("NhwcConv", domain="com.microsoft", channels_first=False)
+def conv(
+    b: Builder,
+    x: Node,
+    weight: Node,
+    bias: Node | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+    channels_first: bool = True,
+) -> Node:
+    require(x.rank == weight.rank > 2, f"cannot convolve {x.type} with {weight.type}")
+    if channels_first:
+        x, weight = b.channels_last(x), b.channels_last(weight)
+    kernel = _kernel(weight.shape[1:-1], kernel_shape)
+    path = slides(x.shape[1:-1], kernel, strides, dilations, pads, auto_pad)
+    y = _biased(b, _convolve(b, x, weight, path, group), bias)
+    return b.channels_first(y) if channels_first else y
+
+
+@dataclass(frozen=True)
+class _Phases:
+    """One axis of a transposed convolution, as a plain one for each remainder of the stride."""
+
+    taps: Array
+    """[phases, window]: the kernel's tap at each position, or one past the last for none."""
+    shifts: Ints
+    slide: Slide
+
+    @staticmethod
+    def of(slide: Slide, size: int) -> _Phases:
+        check_table(slide.stride, slide.span)
+        # Output stride*q + phase takes tap k from input q + offset.
+        offsets: list[dict[int, int]] = [{} for _ in range(slide.stride)]
+        for tap in range(slide.taps):
+            back, phase = divmod(tap * slide.dilation - slide.low, slide.stride)
+            offsets[phase][-back] = tap
+        earliest = min(min(found) for found in offsets if found)
+        firsts = [min(found, default=earliest) for found in offsets]
+        window = max(max(found) - min(found) + 1 for found in offsets if found)
+        taps = [
+            [found.get(first + step, slide.taps) for step in range(window)]
+            for found, first in zip(offsets, firsts, strict=True)
+        ]
+        low = max(-earliest, 0)
+        shifts = tuple(first + low for first in firsts)
+        count = max(len(range(phase, size, slide.stride)) + by for phase, by in enumerate(shifts))
+        high = max(count + window - 1 - low - slide.size, 0)
+        return _Phases(np.array(taps), shifts, Slide(slide.size, window, 1, 1, low, high))
+
+
+@converter("ConvTranspose")
+def conv_transpose(
+    b: Builder,
+    x: Node,
+    weight: Node,
+    bias: Node | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Node:
+    fits = x.rank == weight.rank > 2 and x.shape[1] == weight.shape[0]
+    require(fits and x.shape[1] % group == 0, f"cannot convolve {x.type} with {weight.type}")
+    rank, kernel = x.rank - 2, _kernel(weight.shape[2:], kernel_shape)
+    path = slides(x.shape[2:], kernel, strides, dilations, pads, auto_pad)
+    sizes, axes = [], []
+    for axis, (slide, extra) in enumerate(zip(path, output_padding or (0,) * rank, strict=True)):
+        full = (slide.size - 1) * slide.stride + slide.span + extra
+        size = full - slide.low - slide.high
+        if output_shape or auto_pad.startswith("SAME"):
+            size = output_shape[axis - rank] if output_shape else slide.size * slide.stride
+            slide = replace(slide, low=split_padding(max(full - size, 0), auto_pad)[0])
+        require(size > 0, f"its padding leaves nothing of {x.type}")
+        sizes.append(size)
+        axes.append(_Phases.of(slide, size))
+
+    phases, each = math.prod(len(axis.shifts) for axis in axes), weight.shape[1]
+    y = _convolve(
+        b, b.channels_last(x), _phase_weight(b, weight, axes, group), [a.slide for a in axes], group
+    )
+    if group > 1 and phases > 1:
+        by_group = b.reshape(y, (*y.shape[:-1], group, phases, each))
+        y = b.reshape(b.move_axis(by_group, -2, -3), y.shape)
+    shifts = tuple(axis.shifts for axis in axes)
+    if shifts != ((0,),) * rank or y.shape[1:-1] != tuple(sizes):
+        y = b.emit("interleave", y, shifts=shifts, sizes=tuple(sizes))
+    return b.channels_first(_biased(b, y, bias))
+
+
+def _phase_weight(b: Builder, weight: Node, axes: list[_Phases], groups: int) -> Node:
+    """From [inputs, outputs, *kernel] to [groups * phases * outputs, *window, inputs]."""
+    rank, inputs = len(axes), weight.shape[0] // groups
+    weight = b.pad(weight, (0,) * weight.rank, (0, 0, *(1,) * rank))
+    for axis in reversed(range(rank)):
+        weight = take(b, weight, axes[axis].taps, 2 + axis)
+    weight = b.reshape(weight, (groups, inputs, *weight.shape[1:]))
+    phases, window = range(3, weight.rank, 2), range(4, weight.rank, 2)
+    weight = b.transpose(weight, (0, *phases, 2, *window, 1))
+    return b.reshape(weight, (math.prod(weight.shape[: rank + 2]), *weight.shape[rank + 2 :]))

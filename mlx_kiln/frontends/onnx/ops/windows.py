@@ -1,0 +1,68 @@
+"""The geometry of a sliding window, which convolutions and pools spell alike."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mlx_kiln.frontends.onnx.ops.common import check_table, positions
+from mlx_kiln.frontends.onnx.registry import Ints
+from mlx_kiln.ir import Array
+from mlx_kiln.ir.types import require
+
+AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+
+
+@dataclass(frozen=True)
+class Slide:
+    """A window's path along one axis."""
+
+    size: int
+    taps: int
+    stride: int
+    dilation: int
+    low: int
+    high: int
+
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    def count(self, ceil_mode: bool = False) -> int:
+        room = self.size + self.low + self.high - self.span
+        if not ceil_mode:
+            return room // self.stride + 1
+        count = -(-room // self.stride) + 1
+        return count - ((count - 1) * self.stride >= self.size + self.low)  # none starts in padding
+
+    def reads(self, ceil_mode: bool = False) -> Array:
+        """The position under each tap of each window, as [windows, taps]. Padding lies outside."""
+        check_table(self.count(ceil_mode), self.taps)
+        starts = positions(self.count(ceil_mode)) * self.stride - self.low
+        return starts[:, None] + positions(self.taps) * self.dilation
+
+
+def split_padding(total: int, auto_pad: AutoPad) -> tuple[int, int]:
+    low = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    return low, total - low
+
+
+def slides(
+    sizes: Ints, kernel: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad
+) -> list[Slide]:
+    rank = len(sizes)
+    strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
+    pads = pads if pads and auto_pad == "NOTSET" else (0,) * 2 * rank
+    fits = rank and len(kernel) == len(strides) == len(dilations) == len(pads) / 2 == rank
+    require(fits, f"its window does not have the input's {rank} spatial axes")
+    require(min(*kernel, *strides, *dilations) > 0, "a window attribute is below 1")
+    require(min(pads) >= 0, "the padding is negative")
+    result = []
+    for size, taps, stride, dilation, low, high in zip(
+        sizes, kernel, strides, dilations, pads[:rank], pads[rank:], strict=True
+    ):
+        if auto_pad.startswith("SAME"):
+            reach = (-(-size // stride) - 1) * stride + (taps - 1) * dilation + 1
+            low, high = split_padding(max(reach - size, 0), auto_pad)
+        result.append(Slide(size, taps, stride, dilation, low, high))
+    return result

@@ -1,0 +1,172 @@
+"""The table of converters. A converter's signature is the whole declaration of its op.
+
+- A parameter annotated `Node` is an operand.
+- Any other positional parameter is a value that must be known at compile time. It may come from
+  an operand or, as in older opsets, from the attribute of the same name.
+- A keyword-only parameter is an attribute, and a `Literal` lists the values that are supported.
+- `opset`, `outputs` and `captures` are noted by the importer, and `node` is the node itself.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from mlx_kiln.errors import ModelError, UnsupportedError
+from mlx_kiln.frontends.onnx.tensors import dtype_of
+from mlx_kiln.ir import Array, Builder, DType, Node
+from mlx_kiln.ir.dialect import MAX_FOLDED, ValuesNeededError
+from mlx_kiln.ir.graph import result_node
+from mlx_kiln.ir.table import DIALECT_OPS
+from mlx_kiln.ir.types import require
+
+Ints = tuple[int, ...]
+Floats = tuple[float, ...]
+Results = Node | Sequence[Node]
+Function = TypeVar("Function", bound=Callable[..., Results])
+
+NOTED = ("opset", "outputs", "captures")
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What the importer checks a node against."""
+
+    attributes: Mapping[str, Any]
+    """The annotation of each."""
+    required: frozenset[str]
+    lowering: str
+
+
+SIGNATURES: dict[str, Callable[[int], Signature]] = {}
+"""By dialect name, and then by opset."""
+
+
+def dialect_name(domain: str, op_type: str) -> str:
+    return f"{'onnx' if domain in ('', 'ai.onnx') else domain}.{op_type}"
+
+
+def converter(*op_types: str, domain: str = "", **bound: Any) -> Callable[[Function], Function]:
+    """Declare the conversion of some ops. `bound` fixes keywords that tell similar ops apart."""
+
+    def declare(function: Function) -> Function:
+        for op_type in op_types:
+            name = dialect_name(domain, op_type)
+            DIALECT_OPS[name] = partial(_convert, function, bound)
+            SIGNATURES[name] = lambda _: _signature(function, frozenset(bound))
+        return function
+
+    return declare
+
+
+def later(function: Function) -> Function:
+    """Declare a step that a converter leaves for when its operands are ready. No file names one."""
+    DIALECT_OPS[f"later.{function.__name__.lstrip('_')}"] = partial(_convert, function, {})
+    return function
+
+
+def defer(
+    b: Builder, step: Callable[..., Results], *operands: Node, outputs: int = 1, **attrs: Any
+) -> list[Node]:
+    """The results of a step declared with `later`. They have no types yet."""
+    name = f"later.{step.__name__.lstrip('_')}"
+    node = Node(name, operands, {**attrs, "outputs": outputs}, sources=b.sources)
+    return [result_node(node, index) for index in range(outputs)]
+
+
+def checked_attribute(name: str, value: Any, annotation: Any) -> Any:
+    """The value as the converter takes it."""
+    if get_origin(annotation) is tuple and isinstance(value, tuple):
+        return tuple(checked_attribute(name, item, get_args(annotation)[0]) for item in value)
+    if annotation is bool or get_origin(annotation) is Literal:
+        if value not in (get_args(annotation) or (0, 1)):
+            raise UnsupportedError(f"{name}={value!r}")
+        return value
+    if annotation is DType and isinstance(value, int):
+        return dtype_of(value)
+    if get_origin(annotation) is None and isinstance(value, annotation):
+        return value
+    raise ModelError(f"attribute {name!r} has the wrong type")
+
+
+@cache
+def _parameters(function: Callable[..., Results]) -> list[inspect.Parameter]:
+    """All but the builder, with evaluated annotations from which `| None` is dropped."""
+    hints = get_type_hints(function)
+
+    def without_none(hint: Any) -> Any:
+        if get_origin(hint) not in (Union, UnionType):
+            return hint
+        return next(option for option in get_args(hint) if option is not NoneType)
+
+    parameters = list(inspect.signature(function).parameters.values())[1:]
+    return [item.replace(annotation=without_none(hints[item.name])) for item in parameters]
+
+
+@cache
+def _signature(function: Callable[..., Results], bound: frozenset[str]) -> Signature:
+    attributes = [
+        item
+        for item in _parameters(function)
+        if item.annotation not in (Node, Array) and item.name not in (*NOTED, *bound)
+    ]
+    required = (x.name for x in attributes if x.kind is x.KEYWORD_ONLY and x.default is x.empty)
+    return Signature({x.name: x.annotation for x in attributes}, frozenset(required), "converter")
+
+
+def _convert(
+    function: Callable[..., Results],
+    bound: Mapping[str, Any],
+    builder: Builder,
+    node: Node,
+    operands: Sequence[Node],
+) -> Sequence[Node]:
+    given = {**node.attrs, **bound, "node": node}
+    remaining = [None if operand.op == "absent" else operand for operand in operands]
+    arguments: list[Any] = []
+    keywords: dict[str, Any] = {}
+    needed: list[Node] = []
+    for item in _parameters(function):
+        if item.kind is item.KEYWORD_ONLY:
+            if item.name in given:
+                keywords[item.name] = given[item.name]
+        elif item.kind is item.VAR_POSITIONAL:
+            require(None not in remaining, "an input is missing")
+            arguments += remaining
+            remaining = []
+        elif (operand := remaining.pop(0) if remaining else None) is None:
+            arguments.append(given.get(item.name, item.default))
+            require(arguments[-1] is not item.empty, f"its input {item.name!r} is missing")
+        elif item.annotation is Node:
+            arguments.append(operand)
+        elif operand.is_constant:
+            arguments.append(_contents(operand, item))
+        else:
+            needed.append(operand)
+    if any(remaining):
+        raise UnsupportedError(f"more than {len(operands) - len(remaining)} inputs")
+    if needed:
+        raise ValuesNeededError(*needed)
+    results = function(builder, *arguments, **keywords)
+    results = [results] if isinstance(results, Node) else results
+    if len(results) < node.attrs["outputs"]:
+        raise UnsupportedError(f"more than {len(results)} output(s)")
+    return results[: node.attrs["outputs"]]
+
+
+def _contents(operand: Node, parameter: inspect.Parameter) -> Any:
+    wanted = parameter.annotation
+    problem = f"{operand.type} cannot be its {parameter.name!r}"
+    require(operand.size <= MAX_FOLDED, problem)
+    array = operand.constant.numpy()
+    if wanted == Array:
+        return array
+    require(wanted not in (int, Ints) or not operand.dtype.is_float, problem)
+    if get_origin(wanted) is tuple:
+        return tuple(map(get_args(wanted)[0], array.ravel()))
+    require(operand.size == 1, problem)
+    return wanted(array.item())

@@ -1,0 +1,135 @@
+"""ONNX's element types and tensors, as the IR's types and constants."""
+
+from __future__ import annotations
+
+import mmap
+from pathlib import Path, PurePath
+
+import mlx.core as mx
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from mlx_kiln.errors import ModelError, UnsupportedError
+from mlx_kiln.ir import Array, Constant, DType, TensorType
+from mlx_kiln.ir.constant import SMALL
+from mlx_kiln.ir.dialect import MAX_FOLDED
+from mlx_kiln.ir.types import DYNAMIC, to_mlx
+
+ONNX_CODES = {dtype: helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DType}
+_DTYPES = {code: dtype for dtype, code in ONNX_CODES.items()}
+NIBBLES = {TensorProto.INT4: DType.i8, TensorProto.UINT4: DType.u8}
+"""Four-bit weights, and the types that they are widened to."""
+
+
+def dtype_of(code: int) -> DType:
+    if code in _DTYPES:
+        return _DTYPES[code]
+    known = code in TensorProto.DataType.values()
+    raise UnsupportedError(f"element type {TensorProto.DataType.Name(code) if known else code}")
+
+
+def type_of(value: onnx.ValueInfoProto) -> TensorType:
+    """The declared type. Names of sizes are ignored, as exporters reuse them for unequal sizes."""
+    if (kind := value.type.WhichOneof("value")) != "tensor_type":
+        if kind is None:
+            raise ModelError(f"{value.name!r} has no type")
+        raise UnsupportedError(f"{kind.removesuffix('_type').replace('_', ' ')} values")
+    tensor = value.type.tensor_type
+    shape = tuple(
+        size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else DYNAMIC
+        for size in tensor.shape.dim
+    )
+    return TensorType(dtype_of(tensor.elem_type), shape, tensor.HasField("shape"))
+
+
+def unpack_nibbles(packed: mx.array, dtype: DType) -> mx.array:
+    """Each byte along the last axis as two values, the low half first."""
+    halves = mx.stack([packed << 4, packed], -1).view(dtype.mlx) >> 4
+    return halves.flatten(-2)
+
+
+class TensorReader:
+    """Makes constants of tensors. External weights are mapped, and read only when a plan runs."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._maps: dict[Path, mmap.mmap] = {}
+
+    def read(self, tensor: TensorProto, name: str) -> Constant:
+        try:
+            return self._read(tensor, name)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise ModelError(f"tensor {name!r} is damaged: {error}") from error
+
+    def read_sparse(self, tensor: onnx.SparseTensorProto, name: str) -> Constant:
+        values, indices = (self.read(x, name).numpy() for x in (tensor.values, tensor.indices))
+        shape = tuple(tensor.dims)
+        if TensorType(DType.of(values), shape).size > MAX_FOLDED:
+            raise ModelError(f"sparse tensor {name!r} has over {MAX_FOLDED:,} elements")
+        try:
+            dense = np.zeros(shape, values.dtype)
+            np.put(
+                dense,
+                indices if indices.ndim < 2 else np.ravel_multi_index(tuple(indices.T), shape),
+                values,
+            )
+        except (ValueError, TypeError, IndexError) as error:
+            raise ModelError(f"sparse tensor {name!r} is damaged: {error}") from error
+        return Constant.of(dense, name)
+
+    def _read(self, tensor: TensorProto, name: str) -> Constant:
+        packed = tensor.data_type in NIBBLES
+        dtype = NIBBLES[tensor.data_type] if packed else dtype_of(tensor.data_type)
+        type_ = TensorType(dtype, tuple(tensor.dims))
+        if any(size < 0 for size in type_.shape):
+            raise ValueError(f"its shape is {list(type_.shape)}")
+        if tensor.data_location != TensorProto.EXTERNAL:
+            array = numpy_helper.to_array(tensor).astype(dtype.numpy, copy=False)
+            return Constant.of(array, name)
+        length = -(-type_.size // 2) if packed else type_.nbytes
+        if length == 0:
+            return Constant.of(np.empty(type_.shape, dtype.numpy), name)
+        mapped, offset = self._locate(tensor, name, length)
+        data: Array = np.frombuffer(mapped, np.uint8, length, offset)
+        view = data if packed else data.view(dtype.numpy).reshape(type_.shape)
+        if not packed and type_.size <= SMALL:
+            return Constant.of(view.copy(), name)
+
+        def make() -> mx.array:
+            array = to_mlx(view)
+            # MLX has its own copy now, so the file's pages need not count against this process.
+            start = offset - offset % mmap.PAGESIZE
+            mapped.madvise(mmap.MADV_DONTNEED, start, offset + length - start)
+            if packed:
+                return unpack_nibbles(array, dtype)[: type_.size].reshape(type_.shape)
+            return array
+
+        return Constant(type_, make, name, None if packed else view)
+
+    def _locate(self, tensor: TensorProto, name: str, length: int) -> tuple[mmap.mmap, int]:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location, offset = entries.get("location", ""), int(entries.get("offset", 0))
+        where = f"the weights of {name!r} are in {location!r}"
+        if self._folder is None:
+            raise ModelError(f"{where}: load the model by its path, so that they can be found")
+        # The text of the path is checked, not its target: a model cache is a folder of symlinks.
+        if PurePath(location).is_absolute() or ".." in PurePath(location).parts:
+            raise ModelError(f"{where}, which is outside the model's folder")
+        path = self._folder / location
+        if offset < 0 or int(entries.get("length", length)) < length:
+            raise ValueError("the offset or length of its weights does not fit its shape")
+        try:
+            if not path.is_file():
+                raise ModelError(f"{where}, which is missing from {self._folder}")
+            if (size := path.stat().st_size) < offset + length:
+                raise ModelError(
+                    f"{where}, which is too short: {size:,} bytes, not {offset + length:,} or more"
+                    " (a partial download, or a Git LFS pointer?)"
+                )
+            if path not in self._maps:
+                with path.open("rb") as file:
+                    self._maps[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise ModelError(f"{where}, which cannot be read: {error.strerror}") from error
+        return self._maps[path], offset

@@ -1,0 +1,35 @@
+"""What frontends' own ops and the pass that expands them agree on.
+
+An expansion may return untyped nodes on top of the typed ones that it built. They are expanded
+in their turn, which is how branches, loops and function bodies unfold.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from mlx_kiln.ir.graph import Graph, Node
+
+MAX_NODES = 1_000_000
+"""The most nodes that a model may have, once its functions and loops are unfolded."""
+
+MAX_FOLDED = 2**26
+"""The most elements of a table, or of any other value, that is computed at compile time."""
+
+
+class ValuesNeededError(Exception):
+    """An op cannot expand until the contents of these operands are known."""
+
+    def __init__(self, *operands: Node) -> None:
+        super().__init__()
+        self.operands = operands
+
+
+def inline(graph: Graph, operands: Sequence[Node]) -> list[Node]:
+    """The outputs of a fresh copy of a dialect graph, applied to the operands."""
+    copies = dict(zip(graph.inputs, operands, strict=True))
+    for node in graph.nodes:
+        inputs = tuple(copies[operand] for operand in node.inputs)
+        copies[node] = replace(node, inputs=inputs)
+    return [copies[output] for output in graph.outputs]

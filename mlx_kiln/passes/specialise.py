@@ -1,0 +1,170 @@
+"""Gives every value a static type, and expands frontends' ops into the IR's own.
+
+This is partial evaluation. Where an op needs a value that depends on the data, the stage ends:
+what is left of the model stays untyped, and is specialised once that value has been computed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_kiln.errors import InputError, KilnError, ModelError
+from mlx_kiln.ir import Builder, Constant, Graph, Node, TensorType
+from mlx_kiln.ir.dialect import MAX_NODES, ValuesNeededError
+from mlx_kiln.ir.graph import ancestors, constant_node, input_node, result_node
+from mlx_kiln.ir.table import DIALECT_OPS
+from mlx_kiln.ir.types import require, to_numpy
+
+_CACHED_STAGES = 256
+_MAX_AXIS = 2**31 - 1  # MLX's limit
+_MAX_ELEMENTS = 2**40
+
+_Resume = Callable[["Rest", tuple[bytes, ...]], "Stage"]
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """A static graph. Without a `rest`, its outputs are the model's."""
+
+    graph: Graph
+    rest: Rest | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Rest:
+    """The part of a model that waits for values which the stage before it computes."""
+
+    graph: Graph
+    """Its inputs are that stage's outputs."""
+    needed: int
+    """How many of them, from the first, decide what the next stage is."""
+    waiting: tuple[str, ...]
+    """The names of the model's nodes that need them."""
+    _stage_for: _Resume
+
+    def resume(self, outputs: Sequence[mx.array]) -> tuple[Stage, list[mx.array]]:
+        """The next stage and its inputs. Values seen lately give the very same stage."""
+        contents = tuple(to_numpy(array).tobytes() for array in outputs[: self.needed])
+        return self._stage_for(self, contents), list(outputs[self.needed :])
+
+
+def specialise(graph: Graph, types: Mapping[str, TensorType]) -> Stage:
+    """The first stage of the model for inputs of these types."""
+
+    @lru_cache(_CACHED_STAGES)
+    def stage_for(rest: Rest, contents: tuple[bytes, ...]) -> Stage:
+        known = [
+            constant_node(Constant.of(np.frombuffer(data, node.dtype.numpy).reshape(node.shape)))
+            for node, data in zip(rest.graph.inputs, contents, strict=False)
+        ]
+        live = rest.graph.inputs[rest.needed :]
+        inputs = [input_node(f"live{index}", node.type) for index, node in enumerate(live)]
+        return _Specialiser(InputError).stage(rest.graph, [*known, *inputs], stage_for)
+
+    static = all(type_.is_static for type_ in graph.input_types.values())
+    inputs = [input_node(name, types[name]) for name in graph.input_types]
+    return _Specialiser(ModelError if static else InputError).stage(graph, inputs, stage_for)
+
+
+def _is_waiting(node: Node) -> bool:
+    return not node.types and node.op != "absent"
+
+
+class _Specialiser:
+    def __init__(self, blame: type[KilnError]) -> None:
+        self._blame = blame
+        self._builder = Builder()
+        self._results: dict[Node, Sequence[Node]] = {}
+        self._needed: dict[Node, tuple[str, ...]] = {}
+
+    def stage(self, graph: Graph, arguments: Sequence[Node], stage_for: _Resume) -> Stage:
+        for parameter, argument in zip(graph.inputs, arguments, strict=True):
+            self._results[parameter] = self._results[argument] = [argument]
+        self._resolve(graph.outputs)
+        inputs = tuple(node for node in arguments if not node.is_constant)
+        outputs = tuple(self._results[output][0] for output in graph.outputs)
+        if not any(map(_is_waiting, outputs)):
+            return Stage(Graph(inputs, outputs, graph.output_names))
+
+        left = [node for node in ancestors(outputs, inputs) if _is_waiting(node)]
+        read = dict.fromkeys((*(operand for node in left for operand in node.inputs), *outputs))
+        computed = [node for node in read if node.types and not node.is_constant]
+        needed = [node for node in computed if node in self._needed]
+        passed = (*needed, *(node for node in computed if node not in self._needed))
+        waiting = tuple(dict.fromkeys(name for node in needed for name in self._needed[node]))
+        rest = Rest(Graph(passed, outputs, graph.output_names), len(needed), waiting, stage_for)
+        names = tuple(f"live{index}" for index in range(len(passed)))
+        return Stage(Graph(inputs, passed, names), rest)
+
+    def _resolve(self, roots: Iterable[Node]) -> None:
+        """Find the results of each root. There is no recursion, as a loop unfolds to any depth."""
+        unfolding: dict[Node, Sequence[Node]] = {}
+        stack = list(roots)[::-1]
+        while stack:
+            node = stack[-1]
+            awaited = unfolding.get(node, node.inputs)
+            if node in self._results:
+                stack.pop()
+            elif missing := [other for other in awaited if other not in self._results]:
+                stack.extend(reversed(missing))
+            elif node in unfolding:
+                self._results[node] = [self._results[value][0] for value in unfolding.pop(node)]
+            else:
+                try:
+                    unfolding[node] = self._expand(node)
+                except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+                    raise self._blame(f"{_describe(node)}: {error}") from error
+                except KilnError as error:
+                    raise type(error)(f"{_describe(node)}: {error}") from error
+                if len(self._results) + len(stack) > MAX_NODES:
+                    raise self._blame(f"{_describe(node)}: it unfolds to over {MAX_NODES:,} nodes")
+
+    def _expand(self, node: Node) -> Sequence[Node]:
+        operands = tuple(self._results[operand][0] for operand in node.inputs)
+        if node.op == "absent":
+            return self._settled([node])
+        if node.op == "result":
+            results = self._results[node.inputs[0]]
+            require(node.attrs["index"] < len(results), "its operand has too few results")
+            return self._settled([results[node.attrs["index"]]])
+        if any(map(_is_waiting, operands)):
+            return self._postponed(node, operands)
+        if node.op not in DIALECT_OPS:
+            core = self._builder.rebuild(node, operands)
+            return self._settled([result_node(core, index) for index in range(len(core.types))])
+        try:
+            with self._builder.standing_for(node.sources):
+                results = [
+                    self._admit(x) for x in DIALECT_OPS[node.op](self._builder, node, operands)
+                ]
+        except ValuesNeededError as request:
+            self._needed.update(dict.fromkeys(request.operands, node.sources))
+            return self._postponed(node, operands)
+        self._settled([result for result in results if result.types and not result.is_constant])
+        return results
+
+    def _admit(self, value: Node) -> Node:
+        if not value.types:
+            return value
+        possible = value.size <= _MAX_ELEMENTS and all(0 <= n <= _MAX_AXIS for n in value.shape)
+        require(possible, f"a result of {value.type} is impossibly large")
+        return value if value.size else self._builder.constant(np.empty(value.shape), value.dtype)
+
+    def _postponed(self, node: Node, operands: tuple[Node, ...]) -> Sequence[Node]:
+        waiting = replace(node, inputs=operands, types=())
+        count = node.attrs.get("outputs", len(node.types) or 1)
+        return self._settled([result_node(waiting, index) for index in range(count)])
+
+    def _settled(self, values: Sequence[Node]) -> Sequence[Node]:
+        for value in values:
+            self._results.setdefault(value, [value])
+        return values
+
+
+def _describe(node: Node) -> str:
+    return f"node {', '.join(map(repr, node.sources))} ({node.op.removeprefix('onnx.')})"
