@@ -65,7 +65,7 @@ class _HostLauncher:
     def _run(self, inputs: list[Memory], targets: list[Bytes], reverse: bool) -> list[Memory]:
         launch = self._launch
         outputs = [
-            Memory.unwritten(name, result.dtype.itemsize, data)
+            Memory(name, result.dtype.itemsize, data, np.zeros(data.size, np.uint8))
             for name, result, data in zip(
                 launch.kernel.outputs, launch.results, targets, strict=True
             )

@@ -43,10 +43,6 @@ class Memory:
     start: int = 0
     """Where the bytes begin in their buffer. A Mac aligns the buffer, but not a slice of it."""
 
-    @staticmethod
-    def unwritten(name: str, itemsize: int, data: Bytes, per_group: bool = False) -> Memory:
-        return Memory(name, itemsize, data, np.zeros(data.size, np.uint8), per_group)
-
     def element(self, offset: int) -> str:
         return f"{self.name}[{offset // self.itemsize}] (of {self.data.size // self.itemsize})"
 
@@ -68,7 +64,7 @@ class Program:
             file.write(code)
             file.flush()
             self._library = ctypes.CDLL(file.name)
-        table = (ctypes.c_uint64 * 2 * len(variables)).in_dll(self._library, "kiln_variables")
+        table = (ctypes.c_uint64 * 3 * len(variables)).in_dll(self._library, "kiln_variables")
         self._variables = [
             _declared(Variable(*variable), *place)
             for variable, place in zip(variables, table, strict=True)
@@ -113,11 +109,12 @@ def _build(source: str, buffers: tuple[str, ...]) -> bytes:
     return f"{description}\n".encode() + toolchain.to_library(checked.ir)
 
 
-def _declared(variable: Variable, address: int, size: int) -> Memory:
-    data = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
-    if variable.in_threadgroup:
-        return Memory.unwritten(variable.name, variable.itemsize, data, per_group=True)
-    return Memory(variable.name, variable.itemsize, data)
+def _declared(variable: Variable, data: int, flags: int, size: int) -> Memory:
+    def view(address: int) -> Bytes:
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+
+    written = view(flags) if flags else None
+    return Memory(variable.name, variable.itemsize, view(data), written, per_group=bool(flags))
 
 
 @cache

@@ -26,7 +26,8 @@ _NATIVE = _PACKAGE / "native"
 # One instruction set for each architecture: results then agree between machines.
 _INSTRUCTION_SETS = {"x86_64": "x86-64-v3", "aarch64": "armv8-a"}
 
-_COMMON = "-fPIC -ffp-contract=off -fno-math-errno -fno-stack-protector -fomit-frame-pointer"
+_COMMON = """-fPIC -ffp-contract=off -fno-math-errno -fno-stack-protector -fomit-frame-pointer
+    -fno-unwind-tables -fno-asynchronous-unwind-tables"""
 _LANGUAGE = f"-x c++ -nostdinc -fno-exceptions -fno-rtti -fno-strict-aliasing {_COMMON}"
 _METAL = f"""{_LANGUAGE} -std=c++17 -fsigned-char -flax-vector-conversions=none
     -Xclang -cl-single-precision-constant -fno-strict-float-cast-overflow

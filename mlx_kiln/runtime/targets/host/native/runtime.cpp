@@ -66,6 +66,7 @@ struct Stop {
 };
 
 Dispatch dispatch;
+Region regions[1ul << (64 - REGION_SHIFT)];  // every address has one, and most are empty
 Fault fault;
 Context caller, scheduler, fibres[MAX_THREADS];
 Stop stops[LANES];
@@ -81,40 +82,40 @@ u32 exchanges[2][LANES], round;  // a lane may start one exchange while others s
 
 // Memory
 
-struct Access {
-  u64 index, offset;
-  explicit Access(Address address)
-      : index((address + (1ul << (REGION_SHIFT - 1))) >> REGION_SHIFT),
-        offset(address - (index << REGION_SHIFT)) {}
-  [[noreturn]] void fail(Problem problem) const { finish(problem, 0, index, offset); }
-};
+constexpr long ALL_WRITTEN[] = {-1, -1, -1, -1};
+constexpr u64 PREFETCH_BYTES = 128;
 
-[[gnu::always_inline]] const Region& checked(Access access, u64 bytes, u64 alignment, Problem beyond) {
-  if (access.index >= dispatch.region_count) finish(WILD_POINTER);
-  const Region& region = dispatch.regions[access.index];
-  if (long(access.offset) < 0 || access.offset + bytes > region.size) access.fail(beyond);
-  if ((access.offset + region.start) & (alignment - 1)) access.fail(MISALIGNED);
+u64 region_of(Address address) { return (address + (1ul << (REGION_SHIFT - 1))) >> REGION_SHIFT; }
+long offset_of(Address address) { return long(address << (64 - REGION_SHIFT)) >> (64 - REGION_SHIFT); }
+
+[[noreturn, gnu::cold, gnu::noinline]] void bad_access(Address address, Problem problem) {
+  if (region_of(address) >= dispatch.region_count) finish(WILD_POINTER);
+  finish(problem, 0, region_of(address), offset_of(address));
+}
+
+// The region of an access, once it is known to hold all of it.
+[[gnu::always_inline]] const Region& holder(Address address, long bytes, u64 alignment, Problem beyond) {
+  const Region& region = regions[region_of(address)];
+  long offset = offset_of(address);
+  if (offset < 0 || offset > long(region.size) - bytes) bad_access(address, beyond);
+  if ((offset + region.start) & (alignment - 1)) bad_access(address, MISALIGNED);
   return region;
 }
 
-constexpr long ALL_WRITTEN[] = {-1, -1, -1, -1};
-
 template <int BYTES>
 [[gnu::always_inline]] const char* readable(Address address, u64 alignment) {
-  Access access(address);
-  const Region& region = checked(access, BYTES, alignment, READ_OUT_OF_BOUNDS);
-  if (region.written && __builtin_memcmp(region.written + access.offset, ALL_WRITTEN, BYTES))
-    access.fail(READ_UNWRITTEN);
-  return region.data + access.offset;
+  const Region& region = holder(address, BYTES, alignment, READ_OUT_OF_BOUNDS);
+  if (region.written && __builtin_memcmp(region.written + offset_of(address), ALL_WRITTEN, BYTES))
+    bad_access(address, READ_UNWRITTEN);
+  return region.data + offset_of(address);
 }
 
 template <int BYTES>
 [[gnu::always_inline]] char* writable(Address address, u64 alignment) {
-  Access access(address);
-  const Region& region = checked(access, BYTES, alignment, WRITE_OUT_OF_BOUNDS);
-  if (!region.written) access.fail(WRITE_READ_ONLY);
-  char* data = region.data + access.offset;
-  __builtin_memset(region.written + access.offset, 0xff, BYTES);
+  const Region& region = holder(address, BYTES, alignment, WRITE_OUT_OF_BOUNDS);
+  if (!region.written) bad_access(address, WRITE_READ_ONLY);
+  char* data = region.data + offset_of(address);
+  __builtin_memset(region.written + offset_of(address), 0xff, BYTES);
   return data;
 }
 
@@ -204,7 +205,7 @@ void run_grid() {
     at.group_size =
         __builtin_elementwise_min(at.full_group_size, at.threads - at.group * at.full_group_size);
     for (u32 i = 0; i < dispatch.region_count; ++i) {
-      const Region& region = dispatch.regions[i];
+      const Region& region = regions[i];
       if (region.per_group) __builtin_memset(region.written, 0, region.size);
     }
     dispatch.cooperative ? run_cooperative_group() : run_independent_group();
@@ -216,9 +217,37 @@ void run_grid() {
 
 typedef float Row __attribute__((ext_vector_type(8), aligned(4)));
 
-void copy_transposed(float* to, const float* from) {
-  for (int row = 0; row < 8; ++row)
-    for (int column = 0; column < 8; ++column) to[column * 8 + row] = from[row * 8 + column];
+// One test for all eight rows. Where it fails, they are checked one by one to name the fault.
+[[gnu::always_inline]] bool plainly_readable(Address first, u64 pitch) {
+  using Flags = int __attribute__((ext_vector_type(8)));
+  const Region& region = regions[region_of(first)];
+  long offset = offset_of(first);
+  if (offset < 0 || offset % 4 || pitch > region.size) return false;
+  if (offset + 7 * pitch + sizeof(Row) > region.size) return false;
+  if (!region.written) return true;
+  Flags all = -1, flags;
+#pragma unroll
+  for (int row = 0; row < 8; ++row) {
+    __builtin_memcpy(&flags, region.written + offset + row * pitch, sizeof flags);
+    all &= flags;
+  }
+  return __builtin_reduce_and(all) == -1;
+}
+
+// Exchanges each bit of the row number with that bit of the column number.
+[[gnu::always_inline]] void transpose_in_place(Row (&rows)[8]) {
+#pragma unroll
+  for (int bit = 1; bit < 8; bit *= 2)
+#pragma unroll
+    for (int row = 0; row < 8; ++row) {
+      if (row & bit) continue;
+      const Row upper = rows[row], lower = rows[row + bit];
+#pragma unroll
+      for (int column = 0; column < 8; ++column) {
+        rows[row][column] = column & bit ? lower[column - bit] : upper[column];
+        rows[row + bit][column] = column & bit ? lower[column] : upper[column + bit];
+      }
+    }
 }
 
 // The start of every record that clang's sanitizers pass to a handler.
@@ -233,6 +262,7 @@ extern "C" {
 
 [[gnu::visibility("default")]] void kiln_run(const Dispatch* request, Fault* outcome) {
   dispatch = *request;
+  __builtin_memcpy(regions, dispatch.regions, dispatch.region_count * sizeof(Region));
   kiln_switch(&caller, start(stack_top(MAX_THREADS), run_grid));
   *outcome = fault;
 }
@@ -252,26 +282,28 @@ void kiln_matrix_fill(float* matrix, float value) {
   for (int i = 0; i < 64; ++i) matrix[i] = value;
 }
 
-void kiln_matrix_load(float* matrix, Address first, u64 stride, bool transpose, u64 mark) {
-  kiln_matrix_marks += mark;
-  float staged[64];
-  Row* rows = reinterpret_cast<Row*>(transpose ? staged : matrix);
-  for (int row = 0; row < 8; ++row)
-    rows[row] = *reinterpret_cast<const Row*>(readable<32>(first + row * stride * 4, 4));
-  if (transpose) copy_transposed(matrix, staged);
+void kiln_matrix_load(float* matrix, Address first, u64 stride, bool transpose) {
+  u64 pitch = stride * sizeof(float);
+  if (!plainly_readable(first, pitch))
+#pragma nounroll
+    for (int row = 0; row < 8; ++row) readable<sizeof(Row)>(first + row * pitch, alignof(Row));
+  const char* data = regions[region_of(first)].data + offset_of(first);
+  Row rows[8];
+#pragma unroll
+  for (int row = 0; row < 8; ++row) rows[row] = *reinterpret_cast<const Row*>(data + row * pitch);
+  if (transpose) transpose_in_place(rows);
+  __builtin_memcpy(matrix, rows, sizeof rows);
 }
 
-void kiln_matrix_store(const float* matrix, Address first, u64 stride, bool transpose, u64 mark) {
-  kiln_matrix_marks += mark;
-  float staged[64];
-  if (transpose) copy_transposed(staged, matrix);
-  const Row* rows = reinterpret_cast<const Row*>(transpose ? staged : matrix);
+void kiln_matrix_store(const float* matrix, Address first, u64 stride, bool transpose) {
+  Row rows[8];
+  __builtin_memcpy(rows, matrix, sizeof rows);
+  if (transpose) transpose_in_place(rows);
   for (int row = 0; row < 8; ++row)
     *reinterpret_cast<Row*>(writable<32>(first + row * stride * 4, 4)) = rows[row];
 }
 
-void kiln_matrix_multiply(float* d, const float* a, const float* b, const float* c, u64 mark) {
-  kiln_matrix_marks += mark;
+void kiln_matrix_multiply(float* d, const float* a, const float* b, const float* c) {
   Row sums[8];
   __builtin_memcpy(sums, c, sizeof sums);
 #pragma unroll
@@ -285,14 +317,21 @@ void kiln_matrix_multiply(float* d, const float* a, const float* b, const float*
 
 // instrument.py puts a call to one of these before each access, and before each signed `%`.
 
-#define ACCESSORS(BYTES)                                              \
-  const char* kiln_load_##BYTES(Address address, u64 alignment) {     \
-    return readable<BYTES>(address, alignment);                       \
-  }                                                                   \
-  char* kiln_store_##BYTES(Address address, u64 alignment) {          \
-    return writable<BYTES>(address, alignment);                       \
+#define ACCESSORS(BYTES)                                                                    \
+  const char* kiln_load_##BYTES(Address address, u64 alignment) {   \
+    const char* data = readable<BYTES>(address, alignment);                                 \
+    __builtin_prefetch(data + PREFETCH_BYTES);                                              \
+    return data;                                                                            \
+  }                                                                                         \
+  char* kiln_store_##BYTES(Address address, u64 alignment) {        \
+    return writable<BYTES>(address, alignment);                                             \
   }
 ACCESSORS(1) ACCESSORS(2) ACCESSORS(4) ACCESSORS(8) ACCESSORS(16) ACCESSORS(32)
+
+void kiln_bad_store(Address address, long bytes) {
+  holder(address, bytes, 1, WRITE_OUT_OF_BOUNDS);
+  bad_access(address, MISALIGNED);
+}
 
 void kiln_negative_remainder() { finish(NEGATIVE_REMAINDER); }
 

@@ -40,9 +40,9 @@ const void* kiln_exchange(u32 bits, Site site);
 [[noreturn]] void kiln_bad_lane(Site site);
 
 void kiln_matrix_fill(float* matrix, float value);
-void kiln_matrix_load(float* matrix, Address first, u64 stride, bool transpose, u64 mark);
-void kiln_matrix_store(const float* matrix, Address first, u64 stride, bool transpose, u64 mark);
-void kiln_matrix_multiply(float* d, const float* a, const float* b, const float* c, u64 mark);
+void kiln_matrix_load(float* matrix, Address first, u64 stride, bool transpose);
+void kiln_matrix_store(const float* matrix, Address first, u64 stride, bool transpose);
+void kiln_matrix_multiply(float* d, const float* a, const float* b, const float* c);
 }
 #pragma GCC visibility pop
 
