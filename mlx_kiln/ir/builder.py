@@ -55,6 +55,10 @@ class Builder:
         """A hook for subclasses, called once for each distinct node."""
         return node
 
+    def serial(self) -> int:
+        """A number that differs once another node has been made."""
+        return len(self._made)
+
     def _folded(self, node: Node) -> Node:
         function = stock_function(node)
         operands = tuple(operand.constant for operand in node.inputs)

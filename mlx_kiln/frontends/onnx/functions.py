@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache, partial
+from typing import Any
 
 from onnx import FunctionProto, TypeProto, defs, helper
 
@@ -26,7 +27,8 @@ _NEEDS_SEQUENCES = ("SequenceMap",)
 
 
 def register_standard_functions() -> None:
-    for schema in defs.get_all_schemas():
+    schemas: list[Any] = defs.get_all_schemas()
+    for schema in schemas:
         name = dialect_name(schema.domain, schema.name)
         has_body = schema.has_function or schema.has_context_dependent_function
         usable = not schema.domain and schema.name not in _NEEDS_SEQUENCES
@@ -35,7 +37,8 @@ def register_standard_functions() -> None:
             DIALECT_OPS[name] = expand_body
 
 
-def _schema(op_type: str, opset: int) -> defs.OpSchema:
+def _schema(op_type: str, opset: int) -> Any:
+    """Untyped, as onnx's stubs leave out all that concerns function bodies."""
     if not defs.has(op_type, opset):
         raise UnsupportedError(f"opset {opset}, which does not have it")
     return defs.get_schema(op_type, opset)

@@ -206,7 +206,7 @@ class _Importer:
         operands += [scope[value] for value in captures]
         if captures:
             attrs["captures"] = len(captures)
-        if op != "onnx.DequantizeLinear" and any(
+        if proto.op_type != "DequantizeLinear" and any(
             operand.is_constant and operand.constant in self._widened for operand in operands
         ):
             self._unsupported[f"{label} with a 4-bit input"].append(name)
@@ -227,7 +227,7 @@ class _Importer:
                         checked[key] = checked_attribute(key, value, signature.attributes[key])
                 except ModelError as error:
                     raise ModelError(f"node {name!r} ({label}): {error}") from error
-        return checked
+        return {key: value for key, value in checked.items() if value is not None}
 
     def _attribute(
         self, item: AttributeProto, owner: NodeProto, name: str, captures: list[str], frame: _Frame

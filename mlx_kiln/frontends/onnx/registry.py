@@ -1,6 +1,6 @@
 """The table of converters. A converter's signature is the whole declaration of its op.
 
-- A parameter annotated `Node` is an operand.
+- A parameter annotated `Node` is an operand, and one annotated `None` is not supported.
 - Any other positional parameter is a value that must be known at compile time. It may come from
   an operand or, as in older opsets, from the attribute of the same name.
 - A keyword-only parameter is an attribute, and a `Literal` lists the values that are supported.
@@ -29,6 +29,7 @@ Floats = tuple[float, ...]
 Results = Node | Sequence[Node]
 Function = TypeVar("Function", bound=Callable[..., Results])
 
+MICROSOFT = "com.microsoft"
 NOTED = ("opset", "outputs", "captures")
 
 
@@ -87,7 +88,7 @@ def checked_attribute(name: str, value: Any, annotation: Any) -> Any:
             raise UnsupportedError(f"{name}={value!r}")
         return value
     if annotation is DType and isinstance(value, int):
-        return dtype_of(value)
+        return dtype_of(value) if value else None  # zero is ONNX's "undefined"
     if get_origin(annotation) is None and isinstance(value, annotation):
         return value
     raise ModelError(f"attribute {name!r} has the wrong type")
@@ -98,13 +99,22 @@ def _parameters(function: Callable[..., Results]) -> list[inspect.Parameter]:
     """All but the builder, with evaluated annotations from which `| None` is dropped."""
     hints = get_type_hints(function)
 
+    def optional(item: inspect.Parameter) -> bool:
+        return NoneType in get_args(hints[item.name])
+
     def without_none(hint: Any) -> Any:
         if get_origin(hint) not in (Union, UnionType):
             return hint
         return next(option for option in get_args(hint) if option is not NoneType)
 
     parameters = list(inspect.signature(function).parameters.values())[1:]
-    return [item.replace(annotation=without_none(hints[item.name])) for item in parameters]
+    return [
+        item.replace(
+            annotation=without_none(hints[item.name]),
+            default=None if item.default is item.empty and optional(item) else item.default,
+        )
+        for item in parameters
+    ]
 
 
 @cache
@@ -112,7 +122,7 @@ def _signature(function: Callable[..., Results], bound: frozenset[str]) -> Signa
     attributes = [
         item
         for item in _parameters(function)
-        if item.annotation not in (Node, Array) and item.name not in (*NOTED, *bound)
+        if item.annotation not in (Node, Array, NoneType) and item.name not in (*NOTED, *bound)
     ]
     required = (x.name for x in attributes if x.kind is x.KEYWORD_ONLY and x.default is x.empty)
     return Signature({x.name: x.annotation for x in attributes}, frozenset(required), "converter")
@@ -143,6 +153,8 @@ def _convert(
             require(arguments[-1] is not item.empty, f"its input {item.name!r} is missing")
         elif item.annotation is Node:
             arguments.append(operand)
+        elif item.annotation is NoneType:
+            raise UnsupportedError(f"the input {item.name!r}")
         elif operand.is_constant:
             arguments.append(_contents(operand, item))
         else:

@@ -17,8 +17,8 @@ from mlx_kiln.ir.dialect import MAX_FOLDED
 from mlx_kiln.ir.types import DYNAMIC, to_mlx
 
 ONNX_CODES = {dtype: helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DType}
-_DTYPES = {code: dtype for dtype, code in ONNX_CODES.items()}
-NIBBLES = {TensorProto.INT4: DType.i8, TensorProto.UINT4: DType.u8}
+_DTYPES: dict[int, DType] = {code: dtype for dtype, code in ONNX_CODES.items()}
+NIBBLES: dict[int, DType] = {TensorProto.INT4: DType.i8, TensorProto.UINT4: DType.u8}
 """Four-bit weights, and the types that they are widened to."""
 
 

@@ -9,6 +9,7 @@ from mlx_kiln.ir.ops import (
     movement,
     norms,
     reductions,
+    special,
 )
 
 __all__ = [
@@ -20,4 +21,5 @@ __all__ = [
     "movement",
     "norms",
     "reductions",
+    "special",
 ]

@@ -9,13 +9,7 @@ from mlx_kiln.ir.ops.movement import with_size
 from mlx_kiln.ir.table import op
 from mlx_kiln.ir.types import DType, TensorType, require
 
-_COMBINERS = {
-    "add": "add",
-    "sub": "subtract",
-    "mul": "multiply",
-    "max": "maximum",
-    "min": "minimum",
-}
+_COMBINERS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
 @op("checked_index", lambda indices, **_: TensorType(DType.i32, indices.shape))
@@ -23,7 +17,7 @@ def checked_index(indices: mx.array, *, size: int, user: str) -> mx.array:
     """Count negative indices from the end, and refuse any outside. MLX checks no bounds itself."""
     indices = indices.astype(mx.int64)
     if indices.size:
-        for extreme in mx.stack([indices.min(), indices.max()]).tolist():
+        for extreme in (int(indices.min()), int(indices.max())):
             if not -size <= extreme < size:
                 raise InputError(
                     f"node {user!r}: index {extreme} is out of range for a size of {size}"

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 import mlx.core as mx
 
+from mlx_kiln.ir.graph import Node
 from mlx_kiln.ir.ops.elementwise import broadcast_shape
+from mlx_kiln.ir.settings import Settings
 from mlx_kiln.ir.table import Kind, op
 from mlx_kiln.ir.types import DType, Shape, TensorType, require
 
@@ -38,6 +42,18 @@ def matmul(x: mx.array, y: mx.array, bias: mx.array | None = None) -> mx.array:
         return x @ y if bias is None else mx.addmm(bias, x, y)
     product = (x[..., None] * y[..., None, :, :]).sum(-2).astype(x.dtype)  # MLX's is float-only
     return product if bias is None else product + bias
+
+
+@op("byte_matmul", lambda x, y: TensorType(DType.i32, _matmul_type(x, y).shape))
+def byte_matmul(x: mx.array, y: mx.array) -> mx.array:
+    """The exact product of integers that lie within 255 of zero."""
+    x, y = x.astype(mx.float32), y.astype(mx.float32)
+    run = 256  # float32 holds the sum of this many such products exactly
+    parts = [
+        (x[..., start : start + run] @ y[..., start : start + run, :]).astype(mx.int32)
+        for start in range(0, max(x.shape[-1], 1), run)
+    ]
+    return sum(parts[1:], parts[0])
 
 
 def _conv_type(
@@ -92,3 +108,24 @@ def conv(
         return convolve(x, weight, groups)
     pairs = zip(mx.split(x, groups, -1), mx.split(weight, groups), strict=True)  # MLX has no 3-D
     return mx.concatenate([convolve(*pair, 1) for pair in pairs], -1)
+
+
+def multiplies(node: Node) -> int:
+    """Those of a `conv` or a `matmul`, done directly."""
+    x, weight = node.inputs[:2]
+    return node.size * (math.prod(weight.shape[1:]) if node.op == "conv" else x.shape[-1])
+
+
+def reaches_winograd(node: Node, settings: Settings) -> bool:
+    """Whether MLX on Metal runs a `conv` by Winograd's F(6x6, 3x3), if its depth is not padded."""
+    x, weight = node.inputs
+    channels, outputs = x.shape[-1], weight.shape[0]
+    return (
+        settings.machine.stock_conv == "winograd"
+        and (x.rank == 4 or (x.rank == 5 and x.shape[0] == 1 and weight.shape[1] <= 7))
+        and weight.shape[-3:-1] == (3, 3)
+        and {*node.attrs["strides"], *node.attrs["dilations"], node.attrs["groups"]} == {1}
+        and channels % 32 == outputs % 32 == 0
+        and channels + outputs >= settings.threshold("conv.winograd_channels")
+        and x.size // channels >= settings.threshold("conv.winograd_positions")
+    )

@@ -1,29 +1,7 @@
 """The converters, by family. Importing this package registers them."""
 
-from mlx_kiln.frontends.onnx.ops import (
-    attention,
-    control,
-    conv,
-    elementwise,
-    indexing,
-    linear,
-    norms,
-    pooling,
-    reductions,
-    resize,
-    shapes,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "attention",
-    "control",
-    "conv",
-    "elementwise",
-    "indexing",
-    "linear",
-    "norms",
-    "pooling",
-    "reductions",
-    "resize",
-    "shapes",
-]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -82,13 +81,13 @@ def widen(b: Builder, x: Node) -> Node:
 def lowest(dtype: DType) -> float:
     if dtype.is_float:
         return -math.inf
-    return 0 if dtype is DType.bool else int(ml_dtypes.iinfo(dtype.numpy).min)
+    return 0 if dtype is DType.bool else int(np.iinfo(dtype.numpy).min)
 
 
 def highest(dtype: DType) -> float:
     if dtype.is_float:
         return math.inf
-    return 1 if dtype is DType.bool else int(ml_dtypes.iinfo(dtype.numpy).max)
+    return 1 if dtype is DType.bool else int(np.iinfo(dtype.numpy).max)
 
 
 def broadcast(b: Builder, x: Node, shape: Sequence[int]) -> Node:

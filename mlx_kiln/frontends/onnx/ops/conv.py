@@ -2,23 +2,43 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mlx_kiln.errors import UnsupportedError
-from mlx_kiln.frontends.onnx.ops.common import check_table, take
-from mlx_kiln.frontends.onnx.ops.windows import AutoPad, Slide, slides, split_padding
-from mlx_kiln.frontends.onnx.registry import Ints, converter
-from mlx_kiln.ir import Array, Builder, Node
+from mlx_kiln.frontends.onnx.ops.common import check_table, concat, part, take
+from mlx_kiln.frontends.onnx.ops.windows import AutoPad, Slide, kernel_of, slides, split_padding
+from mlx_kiln.frontends.onnx.registry import MICROSOFT, Ints, converter
+from mlx_kiln.ir import Array, Builder, DType, Node
 from mlx_kiln.ir.types import require
+
+
+def convolve_by_product(
+    b: Builder, op: str, x: Node, weight: Node, path: list[Slide], groups: int
+) -> Node:
+    """A channels-last convolution as a matrix product, `op`, with the gathered windows."""
+    fits = x.shape[-1] == weight.shape[-1] * groups and weight.shape[0] % groups == 0
+    require(fits, f"cannot convolve {x.type} with {weight.type}, both channels-last")
+    outer = (x.shape[0], *(slide.count() for slide in path))
+    x = b.pad(x, (0, *(slide.low for slide in path), 0), (0, *(slide.high for slide in path), 0))
+    views = []
+    for taps in itertools.product(*(range(slide.taps) for slide in path)):
+        view = x
+        for axis, (tap, slide) in enumerate(zip(taps, path, strict=True), 1):
+            view = part(b, view, axis, tap * slide.dilation, slide.count(), slide.stride)
+        views.append(b.reshape(view, (math.prod(outer), groups, weight.shape[-1])))
+    windows = b.transpose(concat(b, views, 2), (1, 0, 2))
+    filters = b.reshape(weight, (groups, weight.shape[0] // groups, windows.shape[2]))
+    y = b.emit(op, windows, b.transpose(filters, (0, 2, 1)))
+    return b.reshape(b.transpose(y, (1, 0, 2)), (*outer, weight.shape[0]))
 
 
 def _convolve(b: Builder, x: Node, weight: Node, path: list[Slide], groups: int) -> Node:
     require(x.dtype is weight.dtype, f"{x.type} and its weight {weight.type} differ in type")
-    if len(path) > 3:
-        raise UnsupportedError("more than 3 spatial axes")
+    if len(path) > 3 or x.dtype is DType.f64:  # MLX's convolution accumulates in float32
+        return convolve_by_product(b, "matmul", x, weight, path, groups)
     return b.emit(
         "conv",
         x,
@@ -39,15 +59,8 @@ def _biased(b: Builder, y: Node, bias: Node | None) -> Node:
     return b.emit("add", y, bias)
 
 
-def _kernel(taps: Ints, declared: Ints) -> Ints:
-    require(
-        declared in ((), taps), f"kernel_shape is {list(declared)}, but the weight's {list(taps)}"
-    )
-    return taps
-
-
 @converter("Conv", channels_first=True)
-@converter("NhwcConv", domain="com.microsoft", channels_first=False)
+@converter("NhwcConv", domain=MICROSOFT, channels_first=False)
 def conv(
     b: Builder,
     x: Node,
@@ -65,7 +78,7 @@ def conv(
     require(x.rank == weight.rank > 2, f"cannot convolve {x.type} with {weight.type}")
     if channels_first:
         x, weight = b.channels_last(x), b.channels_last(weight)
-    kernel = _kernel(weight.shape[1:-1], kernel_shape)
+    kernel = kernel_of(weight.shape[1:-1], kernel_shape)
     path = slides(x.shape[1:-1], kernel, strides, dilations, pads, auto_pad)
     y = _biased(b, _convolve(b, x, weight, path, group), bias)
     return b.channels_first(y) if channels_first else y
@@ -120,7 +133,7 @@ def conv_transpose(
 ) -> Node:
     fits = x.rank == weight.rank > 2 and x.shape[1] == weight.shape[0]
     require(fits and x.shape[1] % group == 0, f"cannot convolve {x.type} with {weight.type}")
-    rank, kernel = x.rank - 2, _kernel(weight.shape[2:], kernel_shape)
+    rank, kernel = x.rank - 2, kernel_of(weight.shape[2:], kernel_shape)
     path = slides(x.shape[2:], kernel, strides, dilations, pads, auto_pad)
     sizes, axes = [], []
     for axis, (slide, extra) in enumerate(zip(path, output_padding or (0,) * rank, strict=True)):

@@ -26,7 +26,6 @@ _UNARY = {
     "Expm1": "expm1",
     "Floor": "floor",
     "IsNaN": "is_nan",
-    "Log": "log",
     "Log1p": "log1p",
     "Neg": "neg",
     "Not": "not",

@@ -19,13 +19,14 @@ from mlx_kiln.frontends.onnx.ops.common import (
     take_each_axis,
     unsqueeze,
     where,
+    widen,
 )
 from mlx_kiln.frontends.onnx.registry import converter
 from mlx_kiln.ir import Array, Builder, DType, Node, Shape
 from mlx_kiln.ir.dialect import MAX_FOLDED
 from mlx_kiln.ir.types import require
 
-Reduction = Literal["none", "add", "sub", "mul", "max", "min"]
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
 
 def checked(b: Builder, indices: Node, size: int) -> Node:
@@ -121,6 +122,14 @@ def _separated(x: Node, indices: Node) -> dict[int, Array] | None:
 
 
 def scatter_rows(b: Builder, table: Node, rows: Node, updates: Node, how: str) -> Node:
+    if how == "mean":  # of the updates and the old value
+        wide = DType.i64 if not table.dtype.is_float else widen(b, table).dtype
+        total = scatter_rows(b, b.cast(table, wide), rows, b.cast(updates, wide), "add")
+        ones = b.full(table.shape[:1], 1, wide), rows, b.full(rows.shape, 1, wide)
+        count = along(b, scatter_rows(b, *ones, "add"), 0, table.rank)
+        if not wide.is_float:  # round down, where `div` would round towards zero
+            total = b.emit("sub", total, b.emit("mod", total, count))
+        return b.cast(b.emit("div", total, count), table.dtype)
     flat = b.reshape(updates, (rows.size, *table.shape[1:]))
     return b.emit("scatter", table, b.reshape(rows, (rows.size,)), flat, how=how)
 
@@ -145,7 +154,10 @@ def scatter_elements(
 def scatter_nd(
     b: Builder, x: Node, indices: Node, updates: Node, *, reduction: Reduction = "none"
 ) -> Node:
-    table, rows = _rows(b, x, indices, 0)
+    if indices.shape[-1]:
+        table, rows = _rows(b, x, indices, 0)
+    else:  # each empty index stands for the whole tensor
+        table, rows = unsqueeze(b, x, 0), b.full(indices.shape[:-1], 0, DType.i32)
     require(updates.shape == rows.shape + table.shape[1:], f"{updates.type} do not fit {x.type}")
     return b.reshape(scatter_rows(b, table, rows, updates, reduction), x.shape)
 

@@ -27,9 +27,14 @@ Labelled = tuple[Node, list[str]]
 
 @converter("MatMul")
 def matmul(b: Builder, x: Node, y: Node) -> Node:
+    return product_of(b, "matmul", x, y)
+
+
+def product_of(b: Builder, op: str, x: Node, y: Node) -> Node:
+    """A matrix product in which, as in NumPy, either side may be a vector."""
     left = unsqueeze(b, x, 0) if x.rank == 1 else x
     right = unsqueeze(b, y, 1) if y.rank == 1 else y
-    product = b.emit("matmul", left, right)
+    product = b.emit(op, left, right)
     added = [product.rank - 2] * (x.rank == 1) + [product.rank - 1] * (y.rank == 1)
     return squeeze(b, product, added)
 
@@ -46,9 +51,9 @@ def gemm(
     transA: bool = False,
     transB: bool = False,
 ) -> Node:
-    require(x.rank == y.rank == 2, f"{x.type} and {y.type} are not both matrices")
-    product = b.emit(
-        "matmul", b.transpose(x, (1, 0)) if transA else x, b.transpose(y, (1, 0)) if transB else y
+    require(x.rank and y.rank == 2, f"cannot multiply {x.type} by {y.type}")
+    product = matmul(
+        b, b.move_axis(x, -1, -2) if transA else x, b.transpose(y, (1, 0)) if transB else y
     )
     whole = x.dtype.is_float or (alpha % 1 == 0 and beta % 1 == 0)
     dtype = x.dtype if whole else DType.f64
@@ -57,6 +62,11 @@ def gemm(
         result = b.emit("add", result, scaled(b, b.cast(bias, dtype), beta))
         require(result.shape == product.shape, f"{bias.type} is no bias for {product.type}")
     return b.cast(result, x.dtype)
+
+
+@converter("Det")
+def determinant(b: Builder, x: Node) -> Node:
+    return b.emit("determinant", x)
 
 
 @converter("Einsum")

@@ -56,7 +56,7 @@ def _moments(b: Builder, x: Node, axes: list[int]) -> tuple[Node, Node]:
     return mean, reduced(b, b.emit("mul", centred, centred), "mean", *axes)
 
 
-def _inverse_root(b: Builder, variance: Node, eps: float) -> Node:
+def inverse_root(b: Builder, variance: Node, eps: float) -> Node:
     return apply(b, "div", 1, b.emit("sqrt", apply(b, "add", variance, eps)))
 
 
@@ -91,7 +91,7 @@ def layer_norm(
     if outputs == 1:
         return [y]
     mean, variance = _moments(b, x, list(range(axis, x.rank)))
-    return [y, b.cast(mean, stash_type), b.cast(_inverse_root(b, variance, epsilon), stash_type)]
+    return [y, b.cast(mean, stash_type), b.cast(inverse_root(b, variance, epsilon), stash_type)]
 
 
 @converter("RMSNormalization", "SimplifiedLayerNormalization")
@@ -135,7 +135,7 @@ def batch_norm(
             blend = b.emit("add", scaled(b, old, momentum), scaled(b, new, 1 - momentum))
             running.append(b.cast(blend, mean.dtype))
         statistics = measured
-    factor = b.emit("mul", b.cast(scale, wide), _inverse_root(b, statistics[1], epsilon))
+    factor = b.emit("mul", b.cast(scale, wide), inverse_root(b, statistics[1], epsilon))
     offset = b.emit("sub", b.cast(shift, wide), b.emit("mul", statistics[0], factor))
     if spatial:
         require(factor.shape == (x.shape[1:2] or (1,)), f"{scale.type} does not fit {x.type}")

@@ -7,6 +7,7 @@ from functools import reduce
 
 import numpy as np
 
+from mlx_kiln.errors import UnsupportedError
 from mlx_kiln.frontends.onnx.ops.common import (
     apply,
     check_table,
@@ -109,6 +110,11 @@ def average_pool(
     for slide in path:
         low, high = (slide.low, slide.high) if count_include_pad else (0, 0)
         read = slide.reads(ceil_mode)
+        if count_include_pad and slide.dilation > 1 and (read >= slide.size + high).any():
+            # onnx counts such taps and ONNX Runtime does not. Undilated, PyTorch settles it.
+            raise UnsupportedError(
+                "count_include_pad with a dilated window that overhangs the padding"
+            )
         corrections.append(
             slide.taps / ((read >= -low) & (read < slide.size + high)).sum(1).clip(1)
         )

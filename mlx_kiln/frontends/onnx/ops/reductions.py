@@ -21,6 +21,7 @@ from mlx_kiln.frontends.onnx.ops.common import (
 from mlx_kiln.frontends.onnx.ops.indexing import take_along
 from mlx_kiln.frontends.onnx.registry import Ints, converter
 from mlx_kiln.ir import Builder, DType, Node
+from mlx_kiln.ir.graph import sources_of
 from mlx_kiln.ir.types import require
 
 Reducer = Callable[[Builder, Node, Ints], Node]
@@ -62,7 +63,21 @@ def _log_sum_exp(b: Builder, x: Node, axes: Ints) -> Node:
     x = _real(b, x)
     top = reduced(b, x, "max", *axes)
     top = where(b, apply(b, "less", b.emit("abs", top), math.inf), top, 0)
-    return b.emit("add", _log_sum(b, b.emit("exp", b.emit("sub", x, top)), axes), top)
+    shifted = b.emit("sub", x, top)
+    # The largest term is exactly 1. It stays out of the sum, where it would swallow small ones.
+    largest = apply(b, "equal", shifted, 0)
+    others = reduced(b, where(b, largest, 0, b.emit("exp", shifted)), "sum", *axes)
+    ties = apply(b, "sub", reduced(b, b.cast(largest, x.dtype), "sum", *axes), 1)
+    return b.emit("add", b.emit("log1p", b.emit("add", others, ties)), top)
+
+
+@converter("Log")
+def log(b: Builder, x: Node) -> Node:
+    """A spelled-out log-sum-exp is computed as one, which neither overflows nor loses digits."""
+    if x.op == "reduce" and x.attrs["how"] == "sum" and x.inputs[0].op == "exp":
+        with b.standing_for(sources_of((x.inputs[0], x)) + b.sources):
+            return b.cast(_log_sum_exp(b, x.inputs[0].inputs[0], x.attrs["axes"]), x.dtype)
+    return b.emit("log", x)
 
 
 @converter("ReduceSum", reducer=_plain("sum"))
@@ -142,7 +157,7 @@ def _softmax(b: Builder, x: Node, axis: int) -> Node:
 def _log_softmax(b: Builder, x: Node, axis: int) -> Node:
     wide = widen(b, x)
     shifted = b.emit("sub", wide, reduced(b, wide, "max", axis))
-    return b.cast(b.emit("sub", shifted, _log_sum(b, b.emit("exp", shifted), (axis,))), x.dtype)
+    return b.cast(b.emit("sub", shifted, _log_sum_exp(b, shifted, (axis,))), x.dtype)
 
 
 def _hardmax(b: Builder, x: Node, axis: int) -> Node:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal
@@ -34,7 +35,7 @@ Coordinates = Literal[
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 Policy = Literal["stretch", "not_larger", "not_smaller"]
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[Rounding, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
     "floor": np.floor,
@@ -52,23 +53,22 @@ class _Axis:
     def sources(self, mode: Coordinates) -> Array:
         """Where each output lies among the inputs."""
         at, scale = positions(self.count), float(self.scale)
-        length = float(self.scale * self.size)  # the standard does not round it
         centred = (at + 0.5) / scale - 0.5
         match mode:
             case "half_pixel":
                 found = centred
             case "half_pixel_symmetric":
-                found = centred + self.size / 2 * (1 - self.count / length)
+                found = centred + self.size / 2 * (1 - self.count / (scale * self.size))
             case "pytorch_half_pixel":
                 found = centred * (self.count > 1)
             case "align_corners":
-                found = at * (self.size - 1) / (length - 1 or 1)
+                found = at * (self.size - 1) / max(self.count - 1, 1)
             case "asymmetric":
                 found = at / scale
             case "tf_half_pixel_for_nn":
                 found = centred + 0.5
             case "tf_crop_and_resize":
-                fraction = at / (length - 1) if self.count > 1 else at + 0.5
+                fraction = at / (self.count - 1) if self.count > 1 else at + 0.5
                 found = (self.crop[0] + fraction * (self.crop[1] - self.crop[0])) * (self.size - 1)
         exact: Array = np.round(found, 9)  # so that a tie is seen as one
         return exact
@@ -170,12 +170,12 @@ def resize(
             tables[axis] = _ROUNDINGS[nearest_mode](at).clip(0, x.shape[axis] - 1)
         y = take_each_axis(b, x, tables)
     else:
-        y = x if x.dtype.is_float else b.cast(x, DType.f32)
+        y = x if x.dtype.is_float else b.cast(x, DType.f64 if x.dtype.itemsize > 2 else DType.f32)
         for axis, at in sources.items():
             squeeze = min(float(plans[axis].scale), 1) if antialias else 1
             cubic_a = cubic_coeff_a if mode == "cubic" else None
             indices, weights = _taps(at, x.shape[axis], cubic_a, squeeze, exclude_outside)
-            precision = DType.f64 if x.dtype is DType.f64 else DType.f32
+            precision = DType.f64 if y.dtype is DType.f64 else DType.f32
             table = b.constant(indices, DType.i32), b.constant(weights, precision)
             y = b.emit("resample", y, *table, axis=axis)
         if not x.dtype.is_float:

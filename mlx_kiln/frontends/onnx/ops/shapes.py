@@ -87,9 +87,14 @@ def _diagonals(b: Builder, x: Node) -> Node:
     return b.emit("sub", iota(b, columns, DType.i64), iota(b, rows, DType.i64, 0, 2))
 
 
-@converter("Identity")
+@converter("Identity", "OptionalGetElement")
 def identity(b: Builder, x: Node) -> Node:
     return x
+
+
+@converter("OptionalHasElement")
+def is_present(b: Builder, x: Node | None = None) -> Node:
+    return b.constant(x is not None, DType.bool)
 
 
 @converter("Shape")
@@ -203,8 +208,13 @@ def pad(
     require(len(pads) == 2 * len(axes), f"{list(pads)} are no pads for {x.type}")
     low, high = [0] * x.rank, [0] * x.rank
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
-        low[axis], high[axis] = max(before, 0), max(after, 0)
-        x = part(b, x, axis, low[axis] - before, x.shape[axis] + min(before, 0) + min(after, 0))
+        size = x.shape[axis]
+        kept = max(size + min(before, 0) + min(after, 0), 0)
+        added = size + before + after - kept
+        require(added >= 0, f"{list(pads)} remove more than all of {x.type}")
+        low[axis] = min(max(before, 0), added)
+        high[axis] = added - low[axis]
+        x = part(b, x, axis, max(-before, 0), kept)
     if not any((*low, *high)):
         return x
     if mode == "constant":

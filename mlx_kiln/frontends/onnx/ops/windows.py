@@ -39,7 +39,13 @@ class Slide:
         """The position under each tap of each window, as [windows, taps]. Padding lies outside."""
         check_table(self.count(ceil_mode), self.taps)
         starts = positions(self.count(ceil_mode)) * self.stride - self.low
-        return starts[:, None] + positions(self.taps) * self.dilation
+        table: Array = starts[:, None] + positions(self.taps) * self.dilation
+        return table
+
+
+def kernel_of(taps: Ints, declared: Ints) -> Ints:
+    require(declared in ((), taps), f"kernel_shape is {list(declared)}, the weight's {list(taps)}")
+    return taps
 
 
 def split_padding(total: int, auto_pad: AutoPad) -> tuple[int, int]:
