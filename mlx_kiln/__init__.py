@@ -1,6 +1,17 @@
 """A graph compiler for MLX: ONNX in, fused Metal kernels out."""
 
 from mlx_kiln import _mlx_check  # noqa: F401
+from mlx_kiln.api import Model, compile, load
 from mlx_kiln.errors import InputError, KilnError, ModelError, UnsupportedError
+from mlx_kiln.ir import Graph
 
-__all__ = ["InputError", "KilnError", "ModelError", "UnsupportedError"]
+__all__ = [
+    "Graph",
+    "InputError",
+    "KilnError",
+    "Model",
+    "ModelError",
+    "UnsupportedError",
+    "compile",
+    "load",
+]

@@ -12,7 +12,7 @@ from mlx_kiln.codegen.kernel import Launch
 from mlx_kiln.codegen.norms import PARTIALS, NormLowering
 from mlx_kiln.ir import Graph, Node, Settings
 from mlx_kiln.ir.graph import ancestors, beneath_reshapes, result_node
-from mlx_kiln.ir.ops.fused import anchor_of
+from mlx_kiln.ir.ops.fused import anchor_of, normalised_operand
 
 
 @dataclass(frozen=True)
@@ -90,9 +90,8 @@ class _Lowering:
         elif variant == "fused":
             held = NormLowering(body, anchor, stored, self._settings).one_kernel()
         else:
-            given = variant == "given_moments"
-            x = beneath_reshapes(anchor.inputs[0])
-            partials = self._partials[beneath_reshapes(stored[x])] if given else None
+            index = normalised_operand(body) if variant == "given_moments" else None
+            partials = None if index is None else self._partials[beneath_reshapes(operands[index])]
             held = NormLowering(body, anchor, stored, self._settings).two_passes(partials)
         results = [held[output] for output in body.outputs]
         if PARTIALS in held:

@@ -82,6 +82,8 @@ class NormLowering:
             results = self._gather_partials()
             partials = results.pop(PARTIALS)
             self._stored |= {output: results[output] for output in self._early}
+        else:
+            self._late = list(self._body.outputs)
         return results | self._apply(self._finish(partials))
 
     def _gather_partials(self) -> dict[Node | str, Node]:

@@ -103,7 +103,9 @@ class KernelWriter:
         outputs = tuple(f"out{index}" for index in range(len(results)))
         kernel = Kernel(template, tuple(self._inputs.values()), outputs, _indented(body), header)
         types = tuple(operand.type for operand in operands)
-        launch = Launch(kernel, types, results, sizes, threadgroups * threads, threads, shared_bytes)
+        launch = Launch(
+            kernel, types, results, sizes, threadgroups * threads, threads, shared_bytes
+        )
         node = Node("launch", operands, {"launch": launch}, results)
         return {key: result_node(node, index) for index, key in enumerate(self._outputs)}
 

@@ -59,6 +59,7 @@ class Constant:
     def resident(self) -> mx.array:
         """The value in MLX's memory, where it stays for as long as a plan refers to it."""
         with mx.stream(mx.cpu if self.type.dtype is DType.f64 else mx.default_device()):
-            array = mx.contiguous(self.make())
+            # Padding by nothing copies, so the value starts a buffer of its own, on the device.
+            array = mx.pad(self.make().flatten(), (0, 0)).reshape(self.type.shape)
         mx.eval(array)
         return array

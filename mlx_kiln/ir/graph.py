@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -98,7 +98,11 @@ def beneath_reshapes(node: Node) -> Node:
     return node
 
 
-def ancestors(roots: Iterable[Node], known: Container[Node] = ()) -> Iterator[Node]:
+def ancestors(
+    roots: Iterable[Node],
+    known: Container[Node] = (),
+    operands_of: Callable[[Node], Iterable[Node]] = lambda node: node.inputs,
+) -> Iterator[Node]:
     """The roots and all that they depend on, operands first, without entering `known`."""
     seen: set[Node] = set()
     stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
@@ -107,7 +111,7 @@ def ancestors(roots: Iterable[Node], known: Container[Node] = ()) -> Iterator[No
         for operand in operands:
             if operand not in seen and operand not in known:
                 seen.add(operand)
-                stack.append((operand, iter(operand.inputs)))
+                stack.append((operand, iter(operands_of(operand))))
                 break
         else:
             stack.pop()

@@ -92,7 +92,9 @@ class _Reader:
         scope: dict[Any, Node] = {}
         for parameter in parameters.children:
             name, types = parameter.children
-            scope[name] = Node("input", (), {"name": _name(name)}, tuple(map(_type, types.children)))
+            scope[name] = Node(
+                "input", (), {"name": _name(name)}, tuple(map(_type, types.children))
+            )
         return self._block(block, scope)
 
     def _block(self, tree: Any, scope: dict[Any, Node]) -> Graph:

@@ -66,7 +66,9 @@ class _Printer:
 
     def _node(self, node: Node, indent: str) -> str:
         operands = [self._operand(operand) for operand in node.inputs]
-        attrs = {key: value for key, value in node.attrs.items() if (node.op, key) != ("fused", "body")}
+        attrs = {
+            key: value for key, value in node.attrs.items() if (node.op, key) != ("fused", "body")
+        }
         text = f"{node.op}({', '.join(operands)})"
         if attrs:
             pairs = (f"{key}={self._value(value, indent)}" for key, value in attrs.items())

@@ -1,1 +1,1 @@
-"""Graph to Graph."""
+"""Graph to Graph. `pipeline` has the ordered list."""

@@ -7,7 +7,7 @@ import mlx.core as mx
 from mlx_kiln.ir.graph import Graph, Node
 from mlx_kiln.ir.interpret import evaluate
 from mlx_kiln.ir.table import Kind, kind_of, op
-from mlx_kiln.ir.types import TensorType, require
+from mlx_kiln.ir.types import DType, TensorType, require
 
 
 def _fused_type(*operands: TensorType, body: Graph, moments: int = 0) -> tuple[TensorType, ...]:
@@ -25,3 +25,12 @@ def fused(*operands: mx.array, body: Graph, moments: int = 0) -> list[mx.array]:
 def anchor_of(body: Graph) -> Node | None:
     """The op around which a fused node was built; none for a purely elementwise one."""
     return next((inner for inner in body.nodes if kind_of(inner) is Kind.ANCHOR), None)
+
+
+def normalised_operand(body: Graph) -> int | None:
+    """Which operand the body's anchor reads with its values unchanged, if any."""
+    anchor = anchor_of(body)
+    x = anchor and anchor.inputs[0]
+    while x and (x.op == "reshape" or (x.op == "cast" and x.dtype is DType.f32)):
+        x = x.inputs[0]
+    return body.inputs.index(x) if x in body.inputs else None

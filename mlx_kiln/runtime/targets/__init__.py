@@ -1,1 +1,40 @@
-"""The three ways to run a kernel's text."""
+"""The three ways to run a kernel's text. Each module has `launchers(launches)`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import mlx.core as mx
+
+from mlx_kiln.codegen.kernel import Launch
+from mlx_kiln.errors import UnsupportedError
+from mlx_kiln.runtime.targets import cuda, host, metal
+from mlx_kiln.runtime.targets.metal import Launcher
+
+_MODULES = {"metal": metal, "cuda": cuda, "host": host}
+
+
+def available() -> list[str]:
+    """The targets that can run here, the best first."""
+    present = {"metal": mx.metal.is_available(), "cuda": mx.cuda.is_available(), "host": True}
+    return [name for name, is_present in present.items() if is_present]
+
+
+def launchers(target: str, launches: Sequence[Launch]) -> list[Launcher]:
+    if target not in available():
+        raise UnsupportedError(
+            f"this machine can plan for {target!r}, but can only run {' and '.join(available())}"
+        )
+    built: list[Launcher] = _MODULES[target].launchers(launches)
+    return built
+
+
+@contextmanager
+def running_on(target: str) -> Iterator[None]:
+    """Stock ops that are built and submitted in here run beside the kernels, in full float32."""
+    config = getattr(mx, "config", None)  # older MLX reads only the environment
+    exact = config.scoped_update(MLX_ENABLE_TF32=0) if config else nullcontext()
+    device = mx.cpu if target == "host" else mx.gpu
+    with exact, nullcontext() if mx.default_device() == device else mx.stream(device):
+        yield

@@ -1,0 +1,124 @@
+"""`load`, `compile` and `Model`: joins the stages."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import mlx.core as mx
+import onnx
+
+from mlx_kiln.errors import InputError
+from mlx_kiln.frontends.onnx import load_onnx
+from mlx_kiln.ir import Graph, Shape
+from mlx_kiln.ir.settings import Kernels, Precision
+from mlx_kiln.passes.pipeline import PassRecord
+from mlx_kiln.passes.specialise import Stage, specialise
+from mlx_kiln.report.dumps import write_dumps
+from mlx_kiln.report.plan import Plan
+from mlx_kiln.runtime.compiled import Compiled
+from mlx_kiln.runtime.inputs import as_arrays, by_name, static_types
+from mlx_kiln.runtime.options import Options, Target
+from mlx_kiln.runtime.plan import steps_of
+
+Source: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Graph"
+
+_CACHED_SHAPES = 16
+_CACHED_STAGES = 256
+
+
+def load(source: Source) -> Graph:
+    """Read a model into a graph. `print(graph)` shows the IR."""
+    if isinstance(source, Graph):
+        return source
+    if isinstance(source, onnx.ModelProto):
+        return load_onnx(source)
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"a model is a path, an onnx.ModelProto or a Graph, not {type(source)}")
+    return load_onnx(Path(source))
+
+
+def compile(
+    source: Source,
+    target: Target | None = None,
+    precision: Precision | None = None,
+    kernels: Kernels | None = None,
+    *,
+    thresholds: Mapping[str, int] | None = None,
+    disable: Iterable[str] | None = None,
+    dump_dir: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Prepare a model. It is specialised, and its kernels built, for each new set of shapes.
+
+    The options are described in docs/python.md. One that is `None` takes its default.
+    """
+    given: dict[str, Any] = {
+        "target": target,
+        "precision": precision,
+        "kernels": kernels,
+        "thresholds": None if thresholds is None else dict(thresholds),
+        "disable": (disable,) if isinstance(disable, str) else disable and tuple(disable),
+    }
+    options = Options(**{name: value for name, value in given.items() if value is not None})
+    model = Model(load(source), options, None if dump_dir is None else Path(dump_dir))
+    if dump_dir is not None and all(type_.is_static for type_ in model._types.values()):
+        model.plan()
+    return model
+
+
+class Model:
+    """A compiled model. `compile` makes one."""
+
+    def __init__(self, graph: Graph, options: Options, dump_dir: Path | None = None) -> None:
+        self._graph, self._options, self._dump_dir = graph, options, dump_dir
+        self._types = graph.input_types
+        self._dumps = 0
+        self._first_stage = lru_cache(_CACHED_SHAPES)(self._specialise)
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, mx.array]:
+        """Inputs by name to outputs by name, as in ONNX Runtime."""
+        return dict(zip(self._graph.output_names, self._run(inputs), strict=True))
+
+    def __call__(self, /, *positional: Any, **named: Any) -> mx.array | tuple[mx.array, ...]:
+        """The output, or a tuple of the outputs, as in MLX."""
+        outputs = self._run(by_name(positional, named, self._types))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def plan(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Plan:
+        """What would run for inputs of these shapes. Only dynamic inputs need be named."""
+        types = static_types(shapes or {}, self._types)
+        stage, compiled = self._first_stage(tuple(type_.shape for type_ in types.values()))
+        return Plan(
+            compiled.settings.machine.name,
+            steps_of(compiled.program, compiled.memory),
+            compiled.memory.peak_bytes,
+            compiled.memory.weight_bytes,
+            stage.rest.waiting if stage.rest else (),
+        )
+
+    def _run(self, inputs: Mapping[str, Any]) -> list[mx.array]:
+        arrays = as_arrays(inputs, self._types)
+        stage, compiled = self._first_stage(tuple(array.shape for array in arrays))
+        return compiled.run(arrays)
+
+    def _specialise(self, shapes: tuple[Shape, ...]) -> tuple[Stage, Compiled]:
+        types = static_types(dict(zip(self._types, shapes, strict=True)), self._types)
+        stage = specialise(self._graph, types)
+        return stage, self._compile(stage)
+
+    def _compile(self, stage: Stage) -> Compiled:
+        graphs = [("import", self._graph), ("specialise", stage.graph)]
+
+        def observe(record: PassRecord) -> None:
+            if self._dump_dir:
+                graphs.append((record.name, record.graph))
+
+        compiled = Compiled(stage.graph, self._options, observe)
+        if self._dump_dir:
+            self._dumps += 1
+            subfolder = f"plan_{self._dumps}" if self._dumps > 1 else ""
+            write_dumps(self._dump_dir / subfolder, graphs, compiled.program)
+        return compiled

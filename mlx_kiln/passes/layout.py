@@ -1,0 +1,163 @@
+"""Makes the graph channels-last.
+
+Convolutions, pools and norms are already channels-last, each between two transposes. Sinking a
+transpose below whatever commutes with it brings it to the next one, and the two cancel.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from mlx_kiln.ir import Graph, Node, Shape
+from mlx_kiln.ir.ops.movement import inverse, permuted
+from mlx_kiln.passes.patterns import ANY, Op, Value
+from mlx_kiln.passes.rewriter import Context, Rewriter, rewriting, rule
+from mlx_kiln.passes.simplify import ELEMENTWISE, TIDYING
+
+X = Value("x")
+_TRANSPOSED = Op("transpose", X, name="transpose")
+_BY_AXIS = ("low", "high", "factors", "shape")
+
+
+def _to_channels_first(rank: int) -> Shape:
+    return (0, rank - 1, *range(1, rank - 1))
+
+
+def _sunk(build: Rewriter, node: Node, operands: list[Node], perm: Shape) -> Node:
+    """The node applied to operands that are still to be permuted by `perm`."""
+    changes = {
+        key: permuted(node.attrs[key], inverse(perm)) for key in _BY_AXIS if key in node.attrs
+    }
+    moved = {"axis": perm[node.attrs["axis"]]} if "axis" in node.attrs else {}
+    if "axes" in node.attrs:
+        changes["axes"] = tuple(sorted(perm[axis] for axis in node.attrs["axes"]))
+    return build.transpose(build.rebuild(node, operands, **changes, **moved), perm)
+
+
+@rule(Op((*ELEMENTWISE, "concat")))
+def sink_below_combination(build: Rewriter, node: Node) -> Node | None:
+    variables = [x for x in node.inputs if not x.is_constant]
+    largest = max(x.size for x in variables) if variables and node.op != "concat" else 0
+    leading = [x for x in variables if x.size >= largest]
+    perms = [x.attrs["perm"] for x in leading if x.op == "transpose" and x.rank == node.rank]
+    if _to_channels_first(node.rank) in perms:
+        perm = _to_channels_first(node.rank)
+    elif perms and perms == [perms[0]] * len(leading):
+        perm = perms[0]
+    else:
+        return None
+    operands = [
+        build.transpose(build.with_rank(x, node.rank), inverse(perm)) if x.rank else x
+        for x in node.inputs
+    ]
+    return _sunk(build, node, operands, perm)
+
+
+@rule(Op(("pad", "slice", "upsample", "reduce", "broadcast"), _TRANSPOSED))
+def sink_below_unary(build: Rewriter, node: Node, transpose: Node, x: Node) -> Node | None:
+    return _sunk(build, node, [x], transpose.attrs["perm"]) if node.rank == x.rank else None
+
+
+@rule(Op(("take", "resample")))
+def sink_below_lookup(build: Rewriter, node: Node) -> Node | None:
+    x, *tables = node.inputs
+    if x.op != "transpose" or node.rank != x.rank:
+        return None
+    return _sunk(build, node, [x.inputs[0], *tables], x.attrs["perm"])
+
+
+def _regroupings(before: Shape, after: Shape) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of axes that a reshape turns into each other, leaving out unit axes."""
+    old, new = ([axis for axis, n in enumerate(shape) if n > 1] for shape in (before, after))
+    while old:
+        source, result = [old.pop(0)], [new.pop(0)]
+        while gap := math.prod(permuted(before, source)) - math.prod(permuted(after, result)):
+            if gap < 0:
+                source.append(old.pop(0))
+            else:
+                result.append(new.pop(0))
+        yield source, result
+
+
+@rule(Op("reshape", _TRANSPOSED))
+def sink_below_reshape(build: Rewriter, node: Node, transpose: Node, x: Node) -> Node | None:
+    """Possible if the axes that are merged are also neighbours, in order, before the transpose."""
+    if not node.size:
+        return None
+    places = {axis: i for i, axis in enumerate(a for a, n in enumerate(x.shape) if n > 1)}
+    runs = []
+    for source, result in _regroupings(transpose.shape, node.shape):
+        found = [places[transpose.attrs["perm"][axis]] for axis in source]
+        if found != list(range(found[0], found[0] + len(found))):
+            return None
+        runs.append((found[0], result))
+    order = [axis for _, result in sorted(runs) for axis in result]
+    # Unit axes may go anywhere: where channels-last would put them, or else where they are.
+    layout = inverse(_to_channels_first(node.rank)) if node.rank > 2 else ()
+    if not layout or [axis for axis in layout if node.shape[axis] > 1] != order:
+        layout = tuple(order.pop(0) if n > 1 else axis for axis, n in enumerate(node.shape))
+    return build.transpose(build.reshape(x, permuted(node.shape, layout)), inverse(layout))
+
+
+@rule(Op("transpose", X))
+def transpose_as_reshape(build: Rewriter, node: Node, x: Node) -> Node | None:
+    moved = [axis for axis in node.attrs["perm"] if x.shape[axis] != 1]
+    return build.reshape(x, node.shape) if moved == sorted(moved) else None
+
+
+@rule(Op("reshape", Op("upsample", X, name="upsample")))
+def sink_upsample(build: Rewriter, node: Node, upsample: Node, x: Node) -> Node | None:
+    """Brings an upsample nearer to the convolution that can absorb it."""
+    factors = [1] * node.rank
+    for source, result in _regroupings(upsample.shape, node.shape) if node.size else ():
+        *outer, inner = permuted(upsample.attrs["factors"], source)
+        if math.prod(outer) > 1 or node.shape[result[-1]] % inner:
+            return None
+        factors[result[-1]] = inner
+    if not node.size:
+        return None
+    small = [size // factor for size, factor in zip(node.shape, factors, strict=True)]
+    return build.rebuild(upsample, [build.reshape(x, small)], factors=tuple(factors))
+
+
+@rule(Op("concat"))
+def sink_upsample_below_concat(build: Rewriter, node: Node) -> Node | None:
+    if any(part.op != "upsample" for part in node.inputs):
+        return None
+    by_part = [part.attrs["factors"] for part in node.inputs]
+    common = tuple(math.gcd(*factors) for factors in zip(*by_part, strict=True))
+    if max(common) == 1:
+        return None
+    build.absorb(*node.inputs)
+    parts = [
+        build.rebuild(part, factors=tuple(a // b for a, b in zip(own, common, strict=True)))
+        for part, own in zip(node.inputs, by_part, strict=True)
+    ]
+    return build.emit("upsample", build.rebuild(node, parts), factors=common)
+
+
+@rule(Op("conv", Op("pad", X, name="pad"), ANY))
+def fold_zero_padding(build: Rewriter, node: Node, pad: Node, x: Node) -> Node | None:
+    sides = {side: pad.attrs[side] for side in ("low", "high")}
+    spatial_only = not any(widths[0] or widths[-1] for widths in sides.values())
+    if pad.attrs["mode"] != "constant" or pad.attrs["fill"] or not spatial_only or not x.size:
+        return None
+    build.absorb(pad)
+    wider = {
+        side: tuple(map(sum, zip(node.attrs[side], widths[1:-1], strict=True)))
+        for side, widths in sides.items()
+    }
+    return build.emit("conv", x, node.inputs[1], **{**node.attrs, **wider})
+
+
+_sink = rewriting(
+    *TIDYING, sink_below_combination, sink_below_unary, sink_below_lookup, sink_below_reshape
+)
+_settle = rewriting(
+    *TIDYING, transpose_as_reshape, sink_upsample, sink_upsample_below_concat, fold_zero_padding
+)
+
+
+def layout(graph: Graph, context: Context) -> Graph:
+    return _settle(_sink(graph, context), context)

@@ -1,0 +1,75 @@
+"""A convolution of a nearest upsample, as a convolution of the small image.
+
+Outputs that lie alike among the repeated pixels form a phase. Taps that read the same small pixel
+merge, so after a doubling, each of a 3x3 kernel's four phases has 2x2 taps.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlx_kiln.ir import Array, Builder, DType, Node, Shape
+
+
+@dataclass(frozen=True)
+class _Axis:
+    merging: Array
+    """[phase, merged tap, tap]: one where the tap falls on that small pixel."""
+    shifts: Shape
+    stride: int
+    low: int
+    high: int
+
+
+def _axis(conv: Node, axis: int, aligned: bool) -> _Axis:
+    upsample, weight = conv.inputs
+    factor, small = upsample.attrs["factors"][axis], upsample.inputs[0].shape[axis]
+    stride, gap, low = (conv.attrs[key][axis - 1] for key in ("strides", "dilations", "low"))
+    period = factor // math.gcd(factor, stride)
+    small_stride = period * stride // factor
+    reads = (
+        np.arange(period)[:, None] * stride - low + np.arange(weight.shape[axis]) * gap
+    ) // factor
+    first = int(reads[0, 0])
+    shifts = reads[:, 0] - first if small_stride == 1 and not aligned else np.zeros(period, int)
+    merged = reads - first - shifts[:, None]
+    taps = int(merged.max()) + 1
+    count = max(len(range(p, conv.shape[axis], period)) + int(by) for p, by in enumerate(shifts))
+    high = max(0, (count - 1) * small_stride + taps - small + first)
+    merging = merged[:, None, :] == np.arange(taps)[:, None]
+    return _Axis(merging, tuple(map(int, shifts)), small_stride, -first, high)
+
+
+def by_phases(build: Builder, conv: Node, *, aligned: bool) -> Node:
+    """An `interleave` of a `conv`. If `aligned`, all phases share one window, zeros and all."""
+    upsample, weight = conv.inputs
+    axes = [_axis(conv, axis, aligned) for axis in range(1, conv.rank - 1)]
+    merged = build.cast(weight, DType.f32)
+    for axis, along in enumerate(axes, 1):
+        shares = along.merging.reshape(-1, weight.shape[axis])
+        indices = build.constant(np.indices(shares.shape)[1], DType.i32)
+        merged = build.emit(
+            "resample", merged, indices, build.constant(shares, DType.f32), axis=axis
+        )
+    outputs, channels = weight.shape[0], weight.shape[-1]
+    split = (outputs, *(n for along in axes for n in along.merging.shape[:2]), channels)
+    phases_first = (*range(1, len(split) - 1, 2), *range(0, len(split) - 1, 2), len(split) - 1)
+    merged = build.transpose(build.reshape(merged, split), phases_first)
+    stacked = (outputs * math.prod(split[1:-1:2]), *split[2:-1:2], channels)
+    small = build.emit(
+        "conv",
+        upsample.inputs[0],
+        build.cast(build.reshape(merged, stacked), weight.dtype),
+        strides=tuple(along.stride for along in axes),
+        dilations=(1,) * len(axes),
+        low=tuple(along.low for along in axes),
+        high=tuple(along.high for along in axes),
+        groups=1,
+        dtype=conv.dtype,
+    )
+    shifts = tuple(along.shifts for along in axes)
+    with build.standing_for(()):
+        return build.emit("interleave", small, shifts=shifts, sizes=conv.shape[1:-1])

@@ -1,0 +1,95 @@
+"""Applies rules to a graph, operands first, and to whatever the rules build."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from mlx_kiln.ir import Builder, Graph, Node, Settings
+from mlx_kiln.ir.graph import ancestors, sources_of
+from mlx_kiln.passes.patterns import Op
+
+
+@dataclass(frozen=True)
+class Declined:
+    """A near miss that a user might wonder about."""
+
+    reason: str
+
+
+@dataclass
+class Context:
+    """What a pass is told, and what it tells."""
+
+    settings: Settings
+    fired: Counter[str] = field(default_factory=Counter)
+    declined: list[tuple[str, tuple[str, ...], str]] = field(default_factory=list)
+    """The rule, the source nodes, and the reason."""
+
+
+Replacement = Callable[..., "Node | Declined | None"]
+
+
+@dataclass(frozen=True)
+class Rule:
+    pattern: Op
+    replacement: Replacement
+
+
+def rule(pattern: Op) -> Callable[[Replacement], Rule]:
+    """The function takes the rewriter, the matched node, and the pattern's names as keywords."""
+    return lambda replacement: Rule(pattern, replacement)
+
+
+class Rewriter(Builder):
+    def __init__(self, graph: Graph, rules: Sequence[Rule], context: Context) -> None:
+        super().__init__()
+        self.settings = context.settings
+        self.consumers: Sequence[Node] = ()
+        """The users, in the old graph, of the node that is being rewritten."""
+        self._graph = graph
+        self._context = context
+        self._uses: Counter[Node] = Counter()
+        self._rules: dict[str, list[Rule]] = defaultdict(list)
+        for each in rules:
+            for op in each.pattern.ops:
+                self._rules[op].append(each)
+
+    def run(self) -> Graph:
+        new = {node: node for node in self._graph.inputs}
+        for node in self._graph.nodes:
+            self.consumers = self._graph.users[node]
+            new[node] = self.rebuild(node, [new[operand] for operand in node.inputs])
+            self._uses[new[node]] += self._graph.use_count(node)
+        return self._graph.with_outputs(new[output] for output in self._graph.outputs)
+
+    def is_shared(self, node: Node, uses: int = 1) -> bool:
+        """Whether replacing one user would leave the node to be computed all the same."""
+        return self._uses[node] > uses
+
+    def absorb(self, *nodes: Node) -> None:
+        """Let what the current rule builds also stand for these nodes."""
+        self.sources = tuple(dict.fromkeys(sources_of(nodes) + self.sources))
+
+    def absorb_between(self, root: Node, *leaves: Node) -> None:
+        self.absorb(*ancestors([root], leaves))
+
+    def improve(self, node: Node) -> Node:
+        for each in self._rules[node.op]:
+            name = each.replacement.__name__
+            for bound in each.pattern.matches(node, {}):
+                with self.standing_for(node.sources):
+                    outcome = each.replacement(self, node, **bound)
+                if isinstance(outcome, Declined):
+                    self._context.declined.append((name, node.sources, outcome.reason))
+                    break
+                if outcome is not None and outcome.type == node.type:
+                    self._context.fired[name] += 1
+                    return outcome
+        return node
+
+
+def rewriting(*rules: Rule) -> Callable[[Graph, Context], Graph]:
+    """The pass that applies these rules."""
+    return lambda graph, context: Rewriter(graph, rules, context).run()

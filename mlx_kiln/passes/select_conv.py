@@ -1,0 +1,105 @@
+"""Chooses between MLX's convolution and the generated one, and folds upsampling into either."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from mlx_kiln.ir import Builder, Choice, DType, Kind, Node, Settings, kind_of
+from mlx_kiln.ir.ops.linear import multiplies, reaches_winograd
+from mlx_kiln.passes.patterns import Op
+from mlx_kiln.passes.phases import by_phases
+from mlx_kiln.passes.rewriter import Declined, Rewriter, rewriting, rule
+from mlx_kiln.passes.simplify import TIDYING
+
+GENERATED = "implicit_gemm"
+_COPIES = ("upsample", "concat", "pad", "take")
+
+
+def _copy_read_by(conv: Node) -> Node | None:
+    """A tensor that only a stock convolution would need to have stored."""
+    x = conv.inputs[0]
+    while kind_of(x) is Kind.INDEX_MAP and x.op not in (*_COPIES, "interleave"):
+        x = x.inputs[0]
+    return x if x.op in _COPIES else None
+
+
+def _choose(conv: Node, settings: Settings) -> Choice:
+    x, weight = conv.inputs
+    if settings.kernels == "stock":
+        return Choice("stock", 'kernels="stock"')
+    if conv.attrs["groups"] > 1:
+        return Choice("stock", "no kernel is generated for grouped convolutions")
+    if conv.dtype is DType.f64 or not (x.size and weight.size):
+        return Choice("stock", "no kernel is generated for float64 or for empty tensors")
+    if settings.kernels == "generated":
+        return Choice(GENERATED, 'kernels="generated"')
+    if settings.machine.stock_conv == "cudnn":
+        return _choose_against_cudnn(conv, settings)
+    copy = _copy_read_by(conv)
+    if copy and copy.op == "upsample":
+        return Choice(GENERATED, "its gather reads the small image, so the large one is not stored")
+    if x.rank == 2:
+        return Choice("stock", "MLX's matrix product is at least as fast")
+    if reaches_winograd(conv, settings):
+        return Choice("winograd", "MLX runs wide 3x3 layers with a fifth of the multiplies")
+    return Choice(GENERATED, "MLX's Winograd does not apply, and this kernel takes an epilogue")
+
+
+def _choose_against_cudnn(conv: Node, settings: Settings) -> Choice:
+    x, weight = conv.inputs
+    if not (settings.machine.hopper and x.dtype.is_half and x.shape[-1] % 8 == 0):
+        return Choice("stock", "the tensor-core tile needs Hopper, and half channels in eights")
+    if x.dtype is not conv.dtype:
+        return Choice(GENERATED, "MLX has no half convolution with float32 results")
+    if copy := _copy_read_by(conv):
+        return Choice(GENERATED, f"its gather does the {copy.op}, which is then not stored")
+    depth, limit = math.prod(weight.shape[1:]), settings.threshold("conv.generated_depth")
+    if depth <= limit:
+        return Choice(GENERATED, f"{depth} products a result <= {limit}: the epilogue pays")
+    return Choice("stock", f"{depth} products a result > {limit}: cuDNN's rate pays")
+
+
+def _chosen(build: Builder, conv: Node, choice: Choice) -> Node:
+    if choice.variant != GENERATED:
+        # Widening the operands here lets the cast join the kernel before, and fold into weights.
+        with build.standing_for(()):
+            x, weight = (build.cast(operand, conv.dtype) for operand in conv.inputs)
+        conv = replace(conv, inputs=(x, weight))
+    if choice.variant == "winograd" and conv.rank == 5:
+        # MLX splits a 3-D convolution into 2-D ones only if it need not pad the depth itself.
+        sides = {side: conv.attrs[side] for side in ("low", "high")}
+        with build.standing_for(()):
+            padded = build.pad(conv.inputs[0], *((0, pads[0], 0, 0, 0) for pads in sides.values()))
+        attrs = {**conv.attrs, **{side: (0, *pads[1:]) for side, pads in sides.items()}}
+        conv = replace(conv, inputs=(padded, conv.inputs[1]), attrs=attrs)
+    return build.add(replace(conv, choice=choice))
+
+
+@rule(Op("conv", Op("upsample", name="upsample"), Op("constant")))
+def convolve_by_phases(build: Rewriter, node: Node, upsample: Node) -> Node | Declined | None:
+    factors, settings = upsample.attrs["factors"], build.settings
+    if node.choice or not node.size or not upsample.size or node.dtype is DType.f64:
+        return None
+    if factors[0] > 1 or factors[-1] > 1 or node.attrs["groups"] > 1:
+        return Declined("only a plain convolution of a spatial upsample has phases")
+    build.absorb(upsample)
+    draft = Builder()
+    draft.sources = build.sources
+    woven = by_phases(draft, node, aligned=True)
+    if _choose(woven.inputs[0], settings).variant != "winograd":
+        woven = by_phases(draft, node, aligned=False)
+    small = woven.inputs[0]
+    choice = _choose(small, settings)
+    if choice.variant == GENERATED and multiplies(small) >= multiplies(node):
+        return Declined("phases would save no multiplies, so the gather does the upsampling")
+    choice = replace(choice, reason=f"by phases on the small image; {choice.reason}")
+    return build.rebuild(woven, [_chosen(build, small, choice)])
+
+
+@rule(Op("conv"))
+def choose_convolution(build: Rewriter, node: Node) -> Node | None:
+    return None if node.choice else _chosen(build, node, _choose(node, build.settings))
+
+
+select_conv = rewriting(*TIDYING, convolve_by_phases, choose_convolution)

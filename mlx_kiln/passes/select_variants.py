@@ -1,0 +1,60 @@
+"""Chooses each fused node's kernel by size, and lets convolutions gather the next norm's moments."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from mlx_kiln.ir import Choice, Graph, Node, Settings
+from mlx_kiln.ir.graph import beneath_reshapes
+from mlx_kiln.ir.ops.fused import anchor_of, normalised_operand
+from mlx_kiln.passes.rewriter import Context
+
+
+def select_variants(graph: Graph, context: Context) -> Graph:
+    choices = {n: _choose(n, context.settings) for n in graph.nodes if n.op == "fused"}
+    moments: dict[Node, int] = {}
+    for node, choice in choices.items():
+        norm = anchor_of(node.attrs["body"])
+        if norm and choice.variant == "two_pass" and (producer := _convolution_before(node, norm)):
+            width = norm.shape[-1] // norm.attrs["groups"]
+            moments[producer] = math.gcd(moments.get(producer, 0), width)
+            reason = f"{choice.reason}; the convolution before it does the first pass"
+            choices[node] = Choice("given_moments", reason)
+    new = {node: node for node in graph.inputs}
+    for node in graph.nodes:
+        new[node] = replace(
+            node,
+            inputs=tuple(new[operand] for operand in node.inputs),
+            attrs={**node.attrs, "moments": moments[node]} if node in moments else node.attrs,
+            choice=choices.get(node, node.choice),
+        )
+    context.fired.update(choice.variant for choice in choices.values())
+    return graph.with_outputs(new[output] for output in graph.outputs)
+
+
+def _choose(node: Node, settings: Settings) -> Choice:
+    anchor = anchor_of(node.attrs["body"])
+    if anchor is None:
+        return Choice("fused", "one pass over memory for the whole chain")
+    if anchor.choice:
+        return anchor.choice
+    if anchor.op != "group_norm":
+        return Choice("fused", "a row's statistic and its use share one kernel")
+    elements = anchor.size // anchor.shape[0] // anchor.attrs["groups"]
+    limit = settings.threshold("group_norm.fused_elements")
+    if elements <= limit:
+        return Choice("fused", f"{elements} elements a group <= {limit}")
+    return Choice("two_pass", f"{elements} elements a group > {limit}")
+
+
+def _convolution_before(node: Node, norm: Node) -> Node | None:
+    """The generated convolution that stores the norm's operand, image for image."""
+    index = normalised_operand(node.attrs["body"])
+    producer = beneath_reshapes(node.inputs[index]) if index is not None else node
+    conv = anchor_of(producer.attrs["body"]) if producer.op == "fused" else None
+    if conv is None or conv.op != "conv":
+        return None
+    result = next((n for n in producer.attrs["body"].users[conv] if n.op == "interleave"), conv)
+    same = (result.shape[0], result.shape[-1]) == (norm.shape[0], norm.shape[-1])
+    return producer if same else None

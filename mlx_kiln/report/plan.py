@@ -1,0 +1,81 @@
+"""A plan, as a table and as plain data."""
+
+from __future__ import annotations
+
+import io
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from mlx_kiln.runtime.plan import Step
+
+
+def in_units(count: float, unit: str = "B") -> str:
+    base, prefixes = (1024, ("", "Ki", "Mi", "Gi", "Ti")) if unit == "B" else (1000, ("", *"kMGT"))
+    power = sum(count >= base**n for n in range(1, len(prefixes)))
+    return f"{count / base**power:.{1 if power else 0}f} {prefixes[power]}{unit}"
+
+
+def plain_table(columns: list[str], rows: list[list[str]]) -> str:
+    """Cells are text, never markup: they may hold names from a model file."""
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0))
+    for row in rows:
+        table.add_row(*map(Text, row))
+    page = io.StringIO()
+    Console(file=page, width=400, force_terminal=False, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a model will do for one set of input shapes."""
+
+    target: str
+    steps: list[Step]
+    peak_bytes: int
+    weight_bytes: int
+    waiting: tuple[str, ...] = ()
+    """Nodes whose shapes depend on data. What follows them is planned when the model runs."""
+
+    def to_dict(self) -> dict[str, Any]:
+        def listed(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {key: list(value) if isinstance(value, tuple) else value for key, value in pairs}
+
+        return asdict(self, dict_factory=listed)
+
+    def __str__(self) -> str:
+        columns = ["#", "step", "result", "kind", "variant", "launches", "work", "moved", "memory"]
+        rows = [[str(number), *_cells(step)] for number, step in enumerate(self.steps, 1)]
+        generated = sum(step.kind == "generated" for step in self.steps)
+        summary = (
+            f"{self.target}: {len(self.steps)} steps ({generated} generated), "
+            f"{sum(step.launches for step in self.steps)} launches, "
+            f"{in_units(sum(step.flops for step in self.steps), 'FLOP')}, "
+            f"peak {in_units(self.peak_bytes)} with {in_units(self.weight_bytes)} of weights"
+        )
+        if self.waiting:
+            summary += f"\nThe rest depends on data, at {', '.join(map(repr, self.waiting))}."
+        return f"{plain_table([*columns, 'reason'], rows)}\n{summary}"
+
+
+def label(step: Step) -> str:
+    ops = [op for op in step.ops if op != "reshape"] or list(step.ops)
+    return " ".join(ops if len(ops) <= 6 else [*ops[:5], f"+{len(ops) - 5}"])
+
+
+def _cells(step: Step) -> list[str]:
+    return [
+        label(step),
+        step.results[-1],
+        step.kind,
+        step.variant,
+        str(step.launches),
+        in_units(step.flops, "FLOP") if step.flops else "",
+        in_units(step.bytes_moved) if step.bytes_moved else "",
+        in_units(step.memory_bytes),
+        step.reason,
+    ]

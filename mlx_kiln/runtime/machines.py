@@ -1,0 +1,77 @@
+"""What the compiler assumes about each target, and the size thresholds by which it chooses."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlx_kiln.errors import InputError
+from mlx_kiln.ir import Machine
+
+MiB = 2**20
+
+
+@dataclass(frozen=True)
+class Threshold:
+    value: int
+    source: str
+
+
+_SHARED = {
+    "index.narrow_elements": Threshold(2**31 - 2**16, "exact: int32, less a threadgroup's reach"),
+}
+_METAL = {
+    **_SHARED,
+    "group_norm.fused_elements": Threshold(
+        32768, "modelled: a second read of this much comes from cache, and saves two launches"
+    ),
+    "group_norm.blocks": Threshold(512, "modelled: a dozen threadgroups for each of 40 cores"),
+    "group_norm.apply_steps": Threshold(8, "modelled: spreads the loads of the affine"),
+    "attention.score_bytes": Threshold(128 * MiB, "modelled: milliseconds of work in each launch"),
+    "conv.winograd_channels": Threshold(256, "exact: MLX's routing"),
+    "conv.winograd_positions": Threshold(4096, "exact: MLX's routing"),
+    "memory.window_bytes": Threshold(256 * MiB, "modelled: a wait costs under 1% of such a run"),
+}
+THRESHOLDS = {
+    "metal": _METAL,
+    "host": {**_METAL, "memory.window_bytes": Threshold(0, "exact: a launch runs at once")},
+    "cuda": {
+        **_SHARED,
+        "group_norm.fused_elements": Threshold(32768, "measured"),
+        "group_norm.blocks": Threshold(2048, "measured"),
+        "group_norm.apply_steps": Threshold(8, "measured"),
+        "attention.score_bytes": Threshold(256 * MiB, "measured"),
+        "conv.generated_depth": Threshold(0, "measured"),
+        "conv.tile_rows": Threshold(128, "measured"),
+        "conv.tile_columns": Threshold(128, "measured"),
+        "memory.window_bytes": Threshold(512 * MiB, "measured"),
+    },
+}
+
+
+def machine(target: str, overrides: Mapping[str, int]) -> Machine:
+    names = sorted({name for table in THRESHOLDS.values() for name in table})
+    for name, value in overrides.items():
+        if name not in names:
+            raise InputError(f"there is no threshold {name!r}; there are: {', '.join(names)}")
+        if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
+            raise InputError(f"the threshold {name!r} must be a number from 0 up, not {value!r}")
+    thresholds = {name: threshold.value for name, threshold in THRESHOLDS[target].items()}
+    thresholds |= {name: int(min(value, 2**62)) for name, value in overrides.items()}
+    thresholds["index.narrow_elements"] = min(
+        thresholds["index.narrow_elements"], _SHARED["index.narrow_elements"].value
+    )
+    if target == "cuda":
+        heads = tuple(range(8, 129, 8))
+        return Machine(target, thresholds, "cudnn", _is_hopper(), heads, ("f16", "bf16"))
+    has_72 = tuple(map(int, mx.__version__.split(".")[:3])) >= (0, 32, 5)
+    heads = (64, 72, 80, 96, 128) if has_72 else (64, 80, 128)
+    streaming = ("f16", "bf16", "f32") if target == "metal" else ()
+    return Machine(target, thresholds, "winograd", False, heads, streaming)
+
+
+def _is_hopper() -> bool:
+    """Without an NVIDIA GPU, plans are made for the one whose thresholds were measured."""
+    return not mx.cuda.is_available() or mx.device_info(mx.gpu)["compute_capability_major"] == 9

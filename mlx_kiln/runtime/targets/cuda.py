@@ -1,0 +1,113 @@
+"""Runs kernels on an NVIDIA GPU: the Metal text, behind `metal_on_cuda.h`, through NVRTC.
+
+`mx.fast.cuda_kernel` would compile MLX's own headers into each kernel, at ten times the cost.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_kiln.codegen.kernel import SIZES, Launch
+from mlx_kiln.errors import KernelError, UnsupportedError
+from mlx_kiln.ir import DType
+from mlx_kiln.runtime.cache import cached
+from mlx_kiln.runtime.targets.metal import Launcher
+
+_COMPATIBILITY = files(__package__).joinpath("metal_on_cuda.h").read_text(encoding="utf-8")
+_THREADGROUP_ARRAY = re.compile(r"\bthreadgroup (?=\w+ \w+\[)")
+_TYPES = {
+    DType.f32: "float",
+    DType.f16: "float16_t",
+    DType.bf16: "bfloat16_t",
+    DType.bool: "bool",
+    DType.i32: "int",
+}
+
+
+def complete_source(launch: Launch) -> str:
+    kernel = launch.kernel
+    pointers = zip(
+        (*kernel.inputs, *kernel.outputs), (*launch.operands, *launch.results), strict=True
+    )
+    sizes = [f"kiln_size{index}" for index in range(len(launch.sizes))]
+    parameters = [
+        f"{'const ' * (name in kernel.inputs)}{_TYPES[type_.dtype]}* __restrict__ {name}"
+        for name, type_ in pointers
+    ] + [f"int {size}" for size in sizes]
+    text = (
+        f"{kernel.header}\n"
+        f'extern "C" __global__ void __launch_bounds__({launch.threadgroup})\n'
+        f"{kernel.name}({', '.join(parameters)}) {{\n"
+        f"  const int {SIZES}[] = {{{', '.join([*sizes, '0'])}}};\n"
+        f"{_THREADGROUP_ARRAY.sub('__shared__ __align__(16) ', kernel.body)}}}\n"
+    )
+    text = re.sub(r"clang loop unroll_count\((\d+)\)", r"unroll \1", text)
+    return _COMPATIBILITY + text.replace("clang loop unroll(full)", "unroll")
+
+
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+    except ImportError as error:
+        raise UnsupportedError('the cuda target needs: pip install "mlx-kiln[cuda]"') from error
+    return nvrtc
+
+
+@cache
+def compile_source(source: str, architecture: str) -> bytes:
+    """A cubin. This needs NVRTC, but no GPU."""
+    nvrtc = _nvrtc()
+    options = [f"--gpu-architecture={architecture}", "--std=c++17", "-default-device"]
+    if "fp contract(off)" in source:
+        options.append("--fmad=false")
+
+    def build() -> bytes:
+        _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+        try:
+            (failed,) = nvrtc.nvrtcCompileProgram(
+                program, len(options), [*map(str.encode, options)]
+            )
+            if failed:
+                log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+                nvrtc.nvrtcGetProgramLog(program, log)
+                raise KernelError(f"a kernel failed to compile for CUDA:\n{log.decode()}")
+            cubin = b" " * nvrtc.nvrtcGetCUBINSize(program)[1]
+            nvrtc.nvrtcGetCUBIN(program, cubin)
+            return bytes(cubin)
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+    return cached("cuda", f"{nvrtc.nvrtcVersion()[1:]}{options}{source}", build)
+
+
+def _launcher(launch: Launch, cubin: bytes) -> Launcher:
+    arguments: dict[str, Any] = {
+        "name": launch.kernel.name,
+        "compiled_source": cubin,
+        "output_shapes": [result.shape for result in launch.results],
+        "output_dtypes": [result.dtype.mlx for result in launch.results],
+        "scalars": list(launch.sizes),
+        "grid": (launch.threads, 1, 1),
+        "threadgroup": (launch.threadgroup, 1, 1),
+        "shared_memory": launch.shared_bytes,
+        "ensure_row_contiguous": True,
+    }
+    return lambda *operands: mx.fast.precompiled_cuda_kernel(inputs=operands, **arguments)
+
+
+def launchers(launches: Sequence[Launch]) -> list[Launcher]:
+    info = mx.device_info(mx.gpu)
+    version = f"{info['compute_capability_major']}{info['compute_capability_minor']}"
+    architecture = "sm_90a" if version == "90" else f"sm_{version}"
+    sources = {launch.kernel.name: complete_source(launch) for launch in launches}
+    with ThreadPoolExecutor() as pool:
+        built = pool.map(lambda source: compile_source(source, architecture), sources.values())
+        cubins = dict(zip(sources, built, strict=True))
+    return [_launcher(launch, cubins[launch.kernel.name]) for launch in launches]
