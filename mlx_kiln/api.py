@@ -77,6 +77,7 @@ class Model:
         self._types = graph.input_types
         self._dumps = 0
         self._first_stage = lru_cache(_CACHED_SHAPES)(self._specialise)
+        self._later_stage = lru_cache(_CACHED_STAGES)(self._compile)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, mx.array]:
         """Inputs by name to outputs by name, as in ONNX Runtime."""
@@ -102,6 +103,9 @@ class Model:
     def _run(self, inputs: Mapping[str, Any]) -> list[mx.array]:
         arrays = as_arrays(inputs, self._types)
         stage, compiled = self._first_stage(tuple(array.shape for array in arrays))
+        while stage.rest:
+            stage, arrays = stage.rest.resume(compiled.run(arrays))
+            compiled = self._later_stage(stage)
         return compiled.run(arrays)
 
     def _specialise(self, shapes: tuple[Shape, ...]) -> tuple[Stage, Compiled]:
