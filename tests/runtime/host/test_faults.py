@@ -22,8 +22,10 @@ FAULTS = {
     "y[i] = x[1l << 56];": "pointer that belongs to no buffer",
     "const device float* p = nullptr; y[i] = p[i];": "out-of-bounds read of null[0]",
     "const_cast<device float*>(x)[i] = 0;": "write to read-only x[0]",
-    f"{TILE} threadgroup float next[64]; next[i] = 0; *(tile + i + 1) = 0;": "write to tile[64]",
+    f"{TILE} threadgroup float next[64]; next[i] = 0; tile[i + 1] = 0;": "write to tile[64]",
     f"{TILE} threadgroup float* p = tile; y[i] = p[i + 64];": "out-of-bounds read of tile[64]",
+    f"{TILE} tile[int(i) - 1] = 0;": "out-of-bounds write to tile[-1]",
+    "threadgroup float t[2]; *reinterpret_cast<threadgroup float4*>(t) = 0;": "write to t[0]",
     "threadgroup float t[8][8]; t[0][i] = 0;": "out-of-bounds index 8 into an array, in thread 8",
     f"{MATRIX} simdgroup_load(m, x, 9);": "out-of-bounds read of x[63]",
     f"{MATRIX} {TILE} simdgroup_store(m, tile + 8);": "out-of-bounds write to tile[64]",
@@ -34,6 +36,7 @@ FAULTS = {
     "*reinterpret_cast<device float4*>(y + 2) = 0;": "misaligned access to y[2]",
     f"{TILE} *reinterpret_cast<threadgroup float2*>(tile + i) = 0;": "misaligned access to tile[1]",
     "y[i] = int(i) * 1000000000;": "signed integer overflow, in thread 3 of threadgroup 0, at line",
+    "y[i] = abs(INT_MIN + int(i));": "signed integer overflow, in thread 0",
     "y[i] = 1 / i;": "division by zero",
     "y[i] = 1u << i;": "shift by",
     "y[i] = (int(i) - 1) % 3;": "`%` with a negative operand",
@@ -47,6 +50,7 @@ FAULTS = {
     "y[i] = i % 2 ? simd_sum(x[i]) : 0;": "divergent simd operation",
     "y[i] = simd_shuffle(x[i], 32);": "lane outside the simdgroup",
     f"{MATRIX} if (i != 40) simdgroup_multiply_accumulate(m, m, m, m);": "matrix operation",
+    f"{MATRIX} if (i != 32) simdgroup_load(m, x);": "divergent simdgroup matrix operation",
     f"{MATRIX} simdgroup_load(m, x + i % 2, 4);": "divergent simdgroup matrix operation",
     "y[i] = 0; y[0] = i;": "data race: y[0] (of 64) changes with thread order",
     f"{TILE} tile[i] = 0; {BARRIER} tile[i] = 1; y[i] = tile[63 - i];": "data race",
@@ -84,6 +88,11 @@ def test_cooperation_in_a_partial_group(run, operation, threads, group):
         run(f"{operation} y[i] = 0;", size=threads, threads=threads, group=group)
 
 
+def test_an_uninitialised_local_is_nan(run):
+    y = run("float v[2]; v[0] = 1; y[i] = v[i % 2];")
+    assert np.isnan(y).tolist() == [False, True] * 32
+
+
 def test_a_nan_counts_as_written(run):
     assert np.isnan(run("y[i] = as_type<float>(0xffffffffu);")).all()
 
@@ -93,3 +102,11 @@ def test_a_kernel_runs_again_after_a_fault(run):
     with pytest.raises(KernelError, match="out-of-bounds"):
         run(body, sizes=(40,))
     assert run(body, sizes=(0,)).tolist() == list(range(64))
+
+
+def test_a_divergent_matrix_operation_in_a_header_function(run):
+    header = (
+        "void kiln_f(thread simdgroup_float8x8& m) { simdgroup_multiply_accumulate(m, m, m, m); }"
+    )
+    with pytest.raises(KernelError, match="divergent simdgroup matrix operation"):
+        run(f"{MATRIX} if (i != 3) kiln_f(m);", header=header)

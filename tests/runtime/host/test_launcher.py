@@ -96,7 +96,6 @@ def test_complete_source_is_mlx_own_and_needs_no_compiler_or_memory(no_compiler,
 
 
 def test_the_runtime_compiles_for_the_other_architecture(monkeypatch):
-    toolchain.fingerprint()
     other, elf_machine = ("aarch64", 183) if platform.machine() == "x86_64" else ("x86_64", 62)
-    monkeypatch.setattr(platform, "machine", lambda: other)
+    monkeypatch.setattr(toolchain, "_machine", lambda: f"--target={other}-linux-gnu")
     assert toolchain._compile_runtime()[18] == elf_machine

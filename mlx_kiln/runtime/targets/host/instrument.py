@@ -29,6 +29,10 @@ _ACCESS = re.compile(
 )
 _DERIVED_POINTER = re.compile(r"  (%\S+) = getelementptr .*?, (ptr addrspace\(3\) .*)")
 _BASE = re.compile(r"ptr addrspace\(3\) (?:(%[\w.]+)|inttoptr \(i64 (\d+))")
+_BOUNDS_CHECK = re.compile(
+    r"br i1 [^,]+(, .*\n\n.*\n(?:  %.*\n)*"
+    r"  call void @__ubsan_handle_out_of_bounds_abort\(ptr (@\d+))"
+)
 
 _UNSUPPORTED = {
     r"call void @llvm\.mem\w+\.(p0\.)?p[1-3]|atomicrmw|cmpxchg": "a block copy or atomic access",
@@ -42,10 +46,6 @@ _REWRITES = {
     r"^(define (?:internal|linkonce_odr) .*) (#\d+)": r"\1 alwaysinline \2",
     # The reports quote no operands, so none needs to be kept alive for them.
     r"(@__ubsan_handle_\w+_overflow_abort\(ptr[^,]*),[^)]*": r"\1",
-    # Knowing this of them, LLVM keeps a lane's sum of marks in a register.
-    r"^declare .* @kiln_matrix_(?:load|multiply|fill)\(.*\)": (
-        r"\g<0> memory(read, argmem: readwrite, inaccessiblemem: readwrite)"
-    ),
 }
 
 _REMAINDER_CHECK = """
@@ -114,7 +114,7 @@ def instrument(ir: str, first_variable_region: int) -> Instrumented:
     for pattern, construct in _UNSUPPORTED.items():
         if re.search(pattern, ir):
             raise KernelError(f"host cannot simulate {construct}")
-    cooperative = bool(re.search(r"@kiln_(threadgroup_barrier|exchange|matrix_)", ir))
+    cooperative = bool(re.search(r"@kiln_(threadgroup_barrier|exchange|leads)", ir))
     variables, table, additions = [], [], list(_DECLARATIONS)
     for region, (symbol, space, held) in enumerate(_VARIABLE.findall(ir), first_variable_region):
         pointer, first = f"ptr addrspace({space})", region << REGION_SHIFT
@@ -132,9 +132,19 @@ def instrument(ir: str, first_variable_region: int) -> Instrumented:
         itemsize = _SCALAR_BYTES.get(re.findall(r"[\w.]+", held)[-1], 1)
         variables.append(Variable(_demangled(symbol), itemsize))
     additions.append(f"@kiln_variables = constant [{3 * len(table)} x i64] [{', '.join(table)}]")
+    ir = _without_repeated_bounds_checks(ir)
     for pattern, replacement in _REWRITES.items():
         ir = re.sub(pattern, replacement, ir, flags=re.MULTILINE)
     return Instrumented("\n".join([*_with_checks(ir), *additions]), variables, cooperative)
+
+
+def _without_repeated_bounds_checks(ir: str) -> str:
+    """Drops clang's check of a flat threadgroup array: ours is enough, and names the array."""
+    lengths = "|".join(re.findall(r"addrspace\(3\) global \[(\d+) x \w+\]", ir))
+    types = re.findall(rf"^(@\d+) = .*'threadgroup [^\[]*\[(?:{lengths})\]'", ir, re.MULTILINE)
+    records = re.findall(r"^(@\d+) = .*, ptr (@\d+), ptr @\d+ \}$", ir, re.MULTILINE)
+    repeated = {record for record, array_type in records if array_type in types}
+    return _BOUNDS_CHECK.sub(lambda c: f"br i1 true{c[1]}" if c[2] in repeated else c[0], ir)
 
 
 def _with_checks(ir: str) -> Iterator[str]:

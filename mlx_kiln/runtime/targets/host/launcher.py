@@ -13,11 +13,11 @@ import numpy as np
 
 from mlx_kiln.codegen.kernel import SIZES, Launch
 from mlx_kiln.errors import KernelError, UnsupportedError
+from mlx_kiln.ir.settings import MAX_BUFFERS
 from mlx_kiln.runtime.targets.host.program import MAX_THREADS, Bytes, Memory, Program
 from mlx_kiln.runtime.targets.host.source import complete_source
 from mlx_kiln.runtime.targets.metal import Launcher, sizes_buffer
 
-MAX_BUFFERS = 31
 MAX_GRID = 2**31 - 1
 
 _DLPACK_BYTE_OFFSET_FIELD = 40
@@ -139,7 +139,7 @@ def _evaluate(arrays: list[mx.array]) -> None:
 
 def _input(name: str, array: mx.array) -> Memory:
     """As on Metal, a strided array is copied and a contiguous slice is read where it lies."""
-    if not memoryview(array).c_contiguous:
+    if not _view(array).c_contiguous:
         array = mx.contiguous(array)
     return Memory(name, array.itemsize, _bytes_of(array), start=_byte_offset(array))
 
@@ -153,4 +153,8 @@ def _byte_offset(array: mx.array) -> int:
 
 def _bytes_of(array: mx.array) -> Bytes:
     """The array's own storage, not a copy."""
-    return np.frombuffer(memoryview(array), np.uint8)
+    return np.frombuffer(_view(array), np.uint8)
+
+
+def _view(array: mx.array) -> memoryview:
+    return memoryview(array)  # type: ignore[arg-type]  # MLX's stubs omit the buffer protocol

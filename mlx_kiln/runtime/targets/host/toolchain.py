@@ -23,8 +23,6 @@ FRAME_BYTES = 48 * 1024
 
 _PACKAGE = Path(__file__).parent
 _NATIVE = _PACKAGE / "native"
-# One instruction set for each architecture: results then agree between machines.
-_INSTRUCTION_SETS = {"x86_64": "x86-64-v3", "aarch64": "armv8-a"}
 
 _COMMON = """-fPIC -ffp-contract=off -fno-math-errno -fno-stack-protector -fomit-frame-pointer
     -fno-unwind-tables -fno-asynchronous-unwind-tables"""
@@ -37,8 +35,12 @@ _METAL = f"""{_LANGUAGE} -std=c++17 -fsigned-char -flax-vector-conversions=none
     -Wframe-larger-than={FRAME_BYTES}"""
 _CHECKS = """-fsanitize=signed-integer-overflow,integer-divide-by-zero,shift-exponent,array-bounds
     -fno-sanitize-recover=all -fstrict-flex-arrays=3"""
+# Local variables start as NaN. Matrices are larger, and only lane 0 should spend time on them.
+_POISON = "-ftrivial-auto-var-init=pattern -ftrivial-auto-var-init-max-size=255"
 _CODE = f"""-x ir -O1 {_COMMON} -Werror=frame-larger-than
     -fsanitize=local-bounds -fno-sanitize-trap=all -fno-sanitize-recover=all"""
+# Gives the lanes that only mark matrix operations a loop of their own.
+_UNSWITCH = "-mllvm -enable-nontrivial-unswitch -mllvm -unswitch-threshold=150"
 
 _IMPLICIT_BFLOAT = re.compile(
     r"ImplicitCastExpr .*'(__bf16|bfloat)' <(FloatingCast|IntegralToFloating)>$", re.MULTILINE
@@ -52,19 +54,20 @@ def fingerprint() -> str:
     _zig()
     files = sorted([*_PACKAGE.glob("*.py"), *_NATIVE.iterdir()])
     texts = (file.read_text(encoding="utf-8") for file in files)
-    return "\n".join([importlib.metadata.version("ziglang"), platform.machine(), *texts])
+    return "\n".join([importlib.metadata.version("ziglang"), _machine(), *texts])
 
 
 def to_ir(unit: str) -> str:
     """Checks the text as Metal, address spaces included, and returns unoptimised LLVM IR."""
-    ir = _clang(f"{_METAL} {_CHECKS} -O1 -Xclang -disable-llvm-passes -S -emit-llvm", unit).decode()
+    unoptimised = "-O1 -Xclang -disable-llvm-passes -S -emit-llvm"
+    ir = _clang(f"{_METAL} {_CHECKS} {_POISON} {unoptimised}", unit).decode()
     if re.search(r"\bbfloat\b", ir):
         _reject_implicit_bfloat(unit)
     return ir
 
 
 def to_library(ir: str) -> bytes:
-    code = _clang(f"{_CODE} -c", ir)
+    code = _clang(f"{_CODE} {_UNSWITCH if '@kiln_leads' in ir else ''} -c", ir)
     with _runtime_lock:
         runtime = _runtime()
     with tempfile.TemporaryDirectory() as folder:
@@ -95,9 +98,7 @@ def _compile_runtime() -> bytes:
 
 
 def _clang(flags: str, text: str) -> bytes:
-    machine = platform.machine()
-    target = [f"--target={machine}-linux-gnu", f"-march={_INSTRUCTION_SETS[machine]}"]
-    return _run(["clang", *target, *flags.split(), f"-I{_NATIVE}", "-", "-o", "-"], text)
+    return _run(["clang", *f"{_machine()} {flags}".split(), f"-I{_NATIVE}", "-", "-o", "-"], text)
 
 
 def _run(arguments: list[str], text: str = "") -> bytes:
@@ -108,11 +109,20 @@ def _run(arguments: list[str], text: str = "") -> bytes:
 
 
 @cache
+def _machine() -> str:
+    """Not -march=native, whose bfloat instructions flush denormals on some processors."""
+    if sys.platform == "linux" and platform.machine() == "aarch64":
+        return "--target=aarch64-linux-gnu"
+    if sys.platform == "linux" and platform.machine() == "x86_64":
+        features = Path("/proc/cpuinfo").read_text().split()
+        for feature, level in (("avx512vl", 4), ("avx2", 3)):
+            if feature in features:
+                return f"--target=x86_64-linux-gnu -march=x86-64-v{level}"
+    raise UnsupportedError('target="host" needs Linux, on AArch64 or on x86-64 with AVX2')
+
+
+@cache
 def _zig() -> Path:
-    if sys.platform != "linux" or platform.machine() not in _INSTRUCTION_SETS:
-        raise UnsupportedError('target="host" needs Linux on x86-64 or AArch64')
-    if platform.machine() == "x86_64" and "avx2" not in Path("/proc/cpuinfo").read_text().split():
-        raise UnsupportedError('target="host" needs a processor with AVX2')
     package = importlib.util.find_spec("ziglang")
     if package is None or package.origin is None:
         raise UnsupportedError(

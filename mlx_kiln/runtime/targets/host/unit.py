@@ -14,7 +14,7 @@ FIRST_BUFFER = 1
 
 TEXT_NAME = "kernel.metal"
 
-_SIGNATURE = re.compile(r"\[\[kernel\]\] void (\w+)\((.*?)\) \{\n", re.DOTALL)
+_SIGNATURE = re.compile(r"\[\[kernel\]\] void (\w+)\((.*?)\) \{", re.DOTALL)
 _PARAMETER = re.compile(r"\s*(.+?) (\w+) \[\[(?:buffer\((\d+)\)|\w+)\]\]")
 _THREADGROUP_VARIABLE = re.compile(r"\bthreadgroup\b(?=[\w\s:]+(?:<[^;]*?>\s*\w+\s*)?[\[;])")
 
@@ -44,22 +44,26 @@ def translation_unit(source: str, buffers: tuple[str, ...]) -> str:
     """`source` with its line numbers intact, then `kiln_thread`, which calls it for one thread."""
     signature = _SIGNATURE.search(source)
     assert signature, "MLX writes one kernel function"
-    arguments = [_argument(*found, buffers) for found in _PARAMETER.findall(signature[2])]
+    arguments = (_argument(parameter, buffers) for parameter in _PARAMETER.finditer(signature[2]))
+    header, body = source[: signature.start()], source[signature.end() :]
+    opening = re.sub(r"\[\[.*?\]\]", "", signature[0])
     # One copy serves all the fibres of a threadgroup.
-    body = _THREADGROUP_VARIABLE.sub("static threadgroup", source[signature.end() :])
-    text = source[: signature.start()] + re.sub(r"\[\[.*?\]\]", "", f"static {signature[0]}") + body
+    body = _THREADGROUP_VARIABLE.sub("static threadgroup", body)
+    text = f"{header}static {opening} KILN_HOST_PROLOGUE {body}"
     # Behind a comma clang cannot see the array, so it takes the alignment from the pointer's type.
     text = re.sub(r"reinterpret_cast\s*<[^;(]*>\s*\(", r"\g<0>void(), ", text)
-    return (
-        f'#include <metal_stdlib>\n#line 1 "{TEXT_NAME}"\n'
-        + text
-        + 'extern "C" void kiln_thread() {\n'
-        + "  const kiln_host::Position& at = kiln_host::kiln_position;\n"
-        + f"  {signature[1]}({', '.join(arguments)});\n}}\n"
-    )
+    return f"""#include <metal_stdlib>
+#line 1 "{TEXT_NAME}"
+{text}
+extern "C" void kiln_thread() {{
+  const kiln_host::Position& at = kiln_host::kiln_position;
+  {signature[1]}({", ".join(arguments)});
+}}
+"""
 
 
-def _argument(declared: str, name: str, slot: str, buffers: tuple[str, ...]) -> str:
+def _argument(parameter: re.Match[str], buffers: tuple[str, ...]) -> str:
+    declared, name, slot = parameter.groups()
     if name in _POSITIONS:
         return _POSITIONS[name]
     if name not in buffers:

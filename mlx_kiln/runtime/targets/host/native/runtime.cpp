@@ -254,6 +254,7 @@ typedef float Row __attribute__((ext_vector_type(8), aligned(4)));
 struct Location {
   const char* file;
   u32 line;
+  u32 line_in_kernel() const { return __builtin_strstr(file, "metal_stdlib") ? 0 : line; }
 };
 
 }  // namespace
@@ -338,7 +339,7 @@ void kiln_negative_remainder() { finish(NEGATIVE_REMAINDER); }
 // clang's own checks call these.
 
 #define HANDLER(NAME, PROBLEM) \
-  void __ubsan_handle_##NAME##_abort(const Location* where) { finish(PROBLEM, where->line); }
+  void __ubsan_handle_##NAME##_abort(const Location* where) { finish(PROBLEM, where->line_in_kernel()); }
 HANDLER(add_overflow, SIGNED_OVERFLOW)
 HANDLER(sub_overflow, SIGNED_OVERFLOW)
 HANDLER(mul_overflow, SIGNED_OVERFLOW)
@@ -346,7 +347,7 @@ HANDLER(negate_overflow, SIGNED_OVERFLOW)
 HANDLER(divrem_overflow, BAD_DIVISION)
 HANDLER(shift_out_of_bounds, BAD_SHIFT)
 void __ubsan_handle_out_of_bounds_abort(const Location* where, long index) {
-  finish(BAD_INDEX, where->line, 0, int(index));  // the index is not sign-extended
+  finish(BAD_INDEX, where->line_in_kernel(), 0, int(index));  // the index is not sign-extended
 }
 void __ubsan_handle_local_out_of_bounds_abort() { finish(LOCAL_OUT_OF_BOUNDS); }
 
