@@ -1,3 +1,5 @@
+import math
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ from mlx_kiln.codegen.kernel import Kernel, Launch
 from mlx_kiln.ir import DType, TensorType
 from mlx_kiln.ir.types import to_mlx, to_numpy
 from mlx_kiln.runtime.targets import host
+from mlx_kiln.runtime.targets.host import launcher, program
 
 PREAMBLE = "const uint i = thread_position_in_grid.x;\n"
 
@@ -19,8 +22,8 @@ def make_launch(body, x=None, *, header="", out=DType.f32, size=64, threads=64, 
 
 def run_kernel(body, x=None, **options):
     x = np.arange(64, dtype=np.float32) if x is None else x
-    (launcher,) = host.launchers([make_launch(body, x, **options)])
-    (y,) = launcher(x if isinstance(x, mx.array) else to_mlx(x))
+    (call,) = host.launchers([make_launch(body, x, **options)])
+    (y,) = call(x if isinstance(x, mx.array) else to_mlx(x))
     return to_numpy(y)
 
 
@@ -29,6 +32,9 @@ def launch_of():
     return make_launch
 
 
-@pytest.fixture
-def run():
+@pytest.fixture(params=[math.inf, 0], ids=["quick", "optimised"])
+def run(request, monkeypatch):
+    monkeypatch.setattr(program, "_OPTIMISE_AFTER_SECONDS", request.param)
+    monkeypatch.setattr(launcher, "_programs", {})
+    monkeypatch.setattr(launcher, "_order_checked", set())
     return run_kernel

@@ -1,6 +1,8 @@
 import importlib.util
+import itertools
 import platform
 import subprocess
+import time
 
 import mlx.core as mx
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 
 from mlx_kiln.errors import KernelError, KilnError
 from mlx_kiln.runtime.targets import host
-from mlx_kiln.runtime.targets.host import launcher, toolchain
+from mlx_kiln.runtime.targets.host import launcher, program, toolchain
 
 COPY = "y[i] = x[i];"
 
@@ -73,7 +75,16 @@ def test_launchers_can_be_made_under_mx_compile(launch_of):
         mx.compile(lambda x: host.launchers([launch_of(COPY)])[0](x))(mx.zeros(64))
 
 
-def test_a_built_kernel_comes_from_the_disk_cache(copy, run, monkeypatch):
+def test_the_optimised_build_takes_over_in_the_middle_of_a_grid(launch_of, monkeypatch):
+    monkeypatch.setattr(program, "_OPTIMISE_AFTER_SECONDS", 2)
+    monkeypatch.setattr(time, "thread_time", itertools.count().__next__)
+    launch = launch_of("y[i] = x[i] * 2;", group=4)
+    assert host.launchers([launch])[0](mx.arange(64.0))[0].tolist() == list(range(0, 128, 2))
+    assert launcher._programs[host.complete_source(launch)]._library.optimised
+
+
+def test_a_built_kernel_comes_from_the_disk_cache(run, monkeypatch):
+    run(COPY)
     monkeypatch.setattr(launcher, "_programs", {})
     monkeypatch.delattr(subprocess, "run")
     assert run(COPY).tolist() == list(range(64))

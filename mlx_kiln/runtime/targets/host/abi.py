@@ -37,16 +37,24 @@ class Region(Structure):
     )
 
 
+class Grid(Structure):
+    _fields_ = (
+        ("threads", c_uint32),
+        ("group_size", c_uint32),
+        ("start", c_uint32),
+        ("end", c_uint32),
+        ("reversed", c_uint32),
+    )
+
+
 class Dispatch(Structure):
     _fields_ = (
         ("regions", POINTER(Region)),
         ("stacks", c_void_p),
         ("region_count", c_uint32),
         ("stack_bytes", c_uint32),
-        ("threads", c_uint32),
-        ("group_size", c_uint32),
         ("cooperative", c_uint32),
-        ("reversed", c_uint32),
+        ("grid", Grid),
     )
 
 

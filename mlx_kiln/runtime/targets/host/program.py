@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import json
+import math
 import tempfile
 import threading
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property, partial
 
 import numpy as np
 import numpy.typing as npt
@@ -26,6 +28,7 @@ MAX_THREADS = 256
 """In a threadgroup. Register use can bring an Apple GPU's own limit down to 384."""
 THREADGROUP_BYTES = 32 * 1024
 
+_OPTIMISE_AFTER_SECONDS = 0.3
 # The odd number of cache lines keeps the fibres' frames from competing for the same cache sets.
 _STACK_BYTES = toolchain.FRAME_BYTES + 16 * 1024 + 5 * 64
 _stacks_lock = threading.Lock()
@@ -46,6 +49,7 @@ class Memory:
     def element(self, offset: int) -> str:
         return f"{self.name}[{offset // self.itemsize}] (of {self.data.size // self.itemsize})"
 
+    @cached_property
     def region(self) -> abi.Region:
         written = None if self.written is None else self.written.ctypes.data
         return abi.Region(
@@ -53,18 +57,46 @@ class Memory:
         )
 
 
+_NULL = Memory("null", 1, np.empty(0, np.uint8))
+
+
 class Program:
+    """Starts on a quick build, and moves to an optimised one once that would pay for itself.
+
+    Most kernels of a test or a small model take far longer to build than to run.
+    """
+
     def __init__(self, source: str, buffers: tuple[str, ...]) -> None:
-        key = toolchain.fingerprint() + source
-        entry = cached(toolchain.SHELF, key, lambda: _build(source, buffers))
+        self._build = partial(_Library, source, buffers)
+        self._library = self._build(optimised=False)
+        self._seconds = 0.0
+
+    def run(self, buffers: Sequence[Memory], threads: int, group_size: int, reverse: bool) -> None:
+        """Raises KernelError at the first fault."""
+        groups, done = math.ceil(threads / group_size), 0
+        while done < groups:
+            if not self._library.optimised and self._seconds >= _OPTIMISE_AFTER_SECONDS:
+                self._library = self._build(optimised=True)
+            end = groups if self._library.optimised else min(groups, 2 * done + 1)
+            start = time.thread_time()
+            self._library.run(buffers, abi.Grid(threads, group_size, done, end, reverse))
+            self._seconds += time.thread_time() - start
+            done = end
+
+
+class _Library:
+    def __init__(self, source: str, buffers: tuple[str, ...], optimised: bool) -> None:
+        self.optimised = optimised
+        key = f"{toolchain.fingerprint()}{optimised}{source}"
+        entry = cached(toolchain.SHELF, key, lambda: _compiled(source, buffers, optimised))
         description, code = entry.split(b"\n", 1)
         variables, self._cooperative = json.loads(description)
         self._lines = source.splitlines()
         with tempfile.NamedTemporaryFile(suffix=".so") as file:
             file.write(code)
             file.flush()
-            self._library = ctypes.CDLL(file.name)
-        table = (ctypes.c_uint64 * 3 * len(variables)).in_dll(self._library, "kiln_variables")
+            self._code = ctypes.CDLL(file.name)
+        table = (ctypes.c_uint64 * 3 * len(variables)).in_dll(self._code, "kiln_variables")
         self._variables = [
             _declared(Variable(*variable), *place)
             for variable, place in zip(variables, table, strict=True)
@@ -75,23 +107,16 @@ class Program:
                 f"{used} bytes of threadgroup memory; the limit is {THREADGROUP_BYTES}"
             )
 
-    def run(self, buffers: Sequence[Memory], threads: int, group_size: int, reverse: bool) -> None:
-        """Raises KernelError at the first fault."""
-        memories = [Memory("null", 1, np.empty(0, np.uint8)), *buffers, *self._variables]
-        regions = (abi.Region * len(memories))(*(memory.region() for memory in memories))
+    def run(self, buffers: Sequence[Memory], grid: abi.Grid) -> None:
+        memories = [_NULL, *buffers, *self._variables]
+        regions = (abi.Region * len(memories))(*(memory.region for memory in memories))
         fault = abi.Fault()
         with _stacks_lock:
+            stacks = _stacks().ctypes.data
             dispatch = abi.Dispatch(
-                regions=regions,
-                stacks=_stacks().ctypes.data,
-                region_count=len(regions),
-                stack_bytes=_STACK_BYTES,
-                threads=threads,
-                group_size=group_size,
-                cooperative=self._cooperative,
-                reversed=reverse,
+                regions, stacks, len(regions), _STACK_BYTES, self._cooperative, grid
             )
-            self._library.kiln_run(ctypes.byref(dispatch), ctypes.byref(fault))
+            self._code.kiln_run(ctypes.byref(dispatch), ctypes.byref(fault))
         if problem := abi.PROBLEMS[fault.problem]:
             element = memories[fault.region].element(fault.offset)
             message = problem.format(element=element, offset=fault.offset)
@@ -101,12 +126,12 @@ class Program:
             raise KernelError(message)
 
 
-def _build(source: str, buffers: tuple[str, ...]) -> bytes:
+def _compiled(source: str, buffers: tuple[str, ...], optimised: bool) -> bytes:
     lint(source)
     ir = toolchain.to_ir(translation_unit(source, buffers))
     checked = instrument(ir, FIRST_BUFFER + len(buffers))
     description = json.dumps([checked.variables, checked.cooperative])
-    return f"{description}\n".encode() + toolchain.to_library(checked.ir)
+    return f"{description}\n".encode() + toolchain.to_library(checked.ir, optimised)
 
 
 def _declared(variable: Variable, data: int, flags: int, size: int) -> Memory:

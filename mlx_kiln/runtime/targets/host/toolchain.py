@@ -39,8 +39,13 @@ _CHECKS = """-fsanitize=signed-integer-overflow,integer-divide-by-zero,shift-exp
 _POISON = "-ftrivial-auto-var-init=pattern -ftrivial-auto-var-init-max-size=255"
 _CODE = f"""-x ir -O1 {_COMMON} -Werror=frame-larger-than
     -fsanitize=local-bounds -fno-sanitize-trap=all -fno-sanitize-recover=all"""
+# Unlike -O0, this still promotes variables to registers, which the check of local arrays needs.
+_QUICK = """-mllvm -fast-isel -mllvm -optimize-regalloc=0 -mllvm -regalloc=fast -mllvm -disable-lsr
+    -mllvm -opt-disable=indvars,licm,loop-unroll,loop-unroll-full -Wno-pass-failed"""
 # Gives the lanes that only mark matrix operations a loop of their own.
-_UNSWITCH = "-mllvm -enable-nontrivial-unswitch -mllvm -unswitch-threshold=150"
+_OPTIMISED = "-mllvm -enable-nontrivial-unswitch -mllvm -unswitch-threshold=150"
+# Checked code is dense with branches, and Skylake decodes slowly those that cross such a boundary.
+_X86_BRANCHES = "-mbranches-within-32B-boundaries"
 
 _IMPLICIT_BFLOAT = re.compile(
     r"ImplicitCastExpr .*'(__bf16|bfloat)' <(FloatingCast|IntegralToFloating)>$", re.MULTILINE
@@ -66,8 +71,8 @@ def to_ir(unit: str) -> str:
     return ir
 
 
-def to_library(ir: str) -> bytes:
-    code = _clang(f"{_CODE} {_UNSWITCH if '@kiln_leads' in ir else ''} -c", ir)
+def to_library(ir: str, optimised: bool) -> bytes:
+    code = _clang(f"{_CODE} {_OPTIMISED if optimised else _QUICK} -c", ir)
     with _runtime_lock:
         runtime = _runtime()
     with tempfile.TemporaryDirectory() as folder:
@@ -117,7 +122,7 @@ def _machine() -> str:
         features = Path("/proc/cpuinfo").read_text().split()
         for feature, level in (("avx512vl", 4), ("avx2", 3)):
             if feature in features:
-                return f"--target=x86_64-linux-gnu -march=x86-64-v{level}"
+                return f"--target=x86_64-linux-gnu -march=x86-64-v{level} {_X86_BRANCHES}"
     raise UnsupportedError('target="host" needs Linux, on AArch64 or on x86-64 with AVX2')
 
 

@@ -14,10 +14,17 @@ struct Region {
   u64 per_group;
 };
 
+struct Grid {
+  u32 threads, group_size;
+  u32 start, end;  // the threadgroups to run now, counted in running order
+  u32 reversed;
+};
+
 struct Dispatch {
   const Region* regions;
   char* stacks;
-  u32 region_count, stack_bytes, threads, group_size, cooperative, reversed;
+  u32 region_count, stack_bytes, cooperative;
+  Grid grid;
 };
 
 enum Problem : u32 {
@@ -121,7 +128,7 @@ template <int BYTES>
 
 // Scheduling
 
-u32 in_order(u32 index, u32 count) { return dispatch.reversed ? count - 1 - index : index; }
+u32 in_order(u32 index, u32 count) { return dispatch.grid.reversed ? count - 1 - index : index; }
 
 [[gnu::always_inline]] void resume(u32 thread, Context* from) {
   kiln_position.local = thread;
@@ -135,7 +142,7 @@ u32 in_order(u32 index, u32 count) { return dispatch.reversed ? count - 1 - inde
   stops[thread % LANES] = {wait, site, kiln_matrix_marks};
   kiln_matrix_marks = 0;
   if (thread == last_thread) return kiln_switch(&fibres[thread], scheduler);
-  resume(dispatch.reversed ? thread - 1 : thread + 1, &fibres[thread]);
+  resume(dispatch.grid.reversed ? thread - 1 : thread + 1, &fibres[thread]);
 }
 
 void run_fibre() {
@@ -154,7 +161,7 @@ void require_same_place(Stop expected, Stop found, u32 thread) {
 // Runs the simdgroup to its next threadgroup barrier, or to its end.
 Stop run_simdgroup(u32 first) {
   u32 lanes = __builtin_elementwise_min(LANES, kiln_position.group_size - first);
-  bool partial = lanes < LANES || kiln_position.group_size < dispatch.group_size;
+  bool partial = lanes < LANES || kiln_position.group_size < dispatch.grid.group_size;
   last_thread = first + in_order(lanes - 1, lanes);
   do {
     round ^= 1;
@@ -196,11 +203,11 @@ void run_independent_group() {
 
 void run_grid() {
   Position& at = kiln_position;
-  at.threads = dispatch.threads;
-  at.full_group_size = __builtin_elementwise_min(dispatch.group_size, at.threads);
+  at.threads = dispatch.grid.threads;
+  at.full_group_size = __builtin_elementwise_min(dispatch.grid.group_size, at.threads);
   at.groups = (at.threads - 1) / at.full_group_size + 1;
   kiln_matrix_marks = 0;
-  for (u32 index = 0; index < at.groups; ++index) {
+  for (u32 index = dispatch.grid.start; index < dispatch.grid.end; ++index) {
     at.group = in_order(index, at.groups);
     at.group_size =
         __builtin_elementwise_min(at.full_group_size, at.threads - at.group * at.full_group_size);
