@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -101,12 +102,20 @@ class Model:
         )
 
     def _run(self, inputs: Mapping[str, Any]) -> list[mx.array]:
+        _, compiled, arrays = deque(self._stages(inputs), maxlen=1).pop()
+        return compiled.run(arrays)
+
+    def _stages(
+        self, inputs: Mapping[str, Any]
+    ) -> Iterator[tuple[Stage, Compiled, list[mx.array]]]:
+        """Each stage with its inputs. To reach one, it runs the one before."""
         arrays = as_arrays(inputs, self._types)
         stage, compiled = self._first_stage(tuple(array.shape for array in arrays))
+        yield stage, compiled, arrays
         while stage.rest:
             stage, arrays = stage.rest.resume(compiled.run(arrays))
             compiled = self._later_stage(stage)
-        return compiled.run(arrays)
+            yield stage, compiled, arrays
 
     def _specialise(self, shapes: tuple[Shape, ...]) -> tuple[Stage, Compiled]:
         types = static_types(dict(zip(self._types, shapes, strict=True)), self._types)

@@ -15,12 +15,15 @@ from mlx_kiln.ir.graph import ancestors, beneath_reshapes, result_node
 from mlx_kiln.ir.ops.fused import anchor_of, normalised_operand
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Lowered:
     """What runs for one node of the optimised graph, in order."""
 
     node: Node
     work: tuple[Node, ...]
+    operands: tuple[Node, ...]
+    results: tuple[Node, ...]
+    """What holds each of the node's results, and then any moments that it gathers."""
 
     @property
     def launches(self) -> list[Launch]:
@@ -43,10 +46,11 @@ def lower(graph: Graph, settings: Settings) -> Program:
         if node.op == "result":
             results[node] = [results[node.inputs[0]][node.attrs["index"]]]
             continue
-        results[node] = lowering.node(node, tuple(results[x][0] for x in node.inputs))
+        operands = tuple(results[x][0] for x in node.inputs)
+        results[node] = lowering.node(node, operands)
         work = tuple(ancestors(results[node], done))
         done.update(work)
-        steps.append(Lowered(node, work))
+        steps.append(Lowered(node, work, operands, tuple(results[node])))
     return Program(graph.inputs, tuple(steps), tuple(results[out][0] for out in graph.outputs))
 
 
@@ -56,7 +60,6 @@ class _Lowering:
         self._partials: dict[Node, Node] = {}
 
     def node(self, node: Node, operands: tuple[Node, ...]) -> Sequence[Node]:
-        """The nodes that hold the results; any further ones are only there to be scheduled."""
         variant = node.choice.variant if node.choice else "stock"
         if node.op == "fused" and variant == "stock":
             return self._inlined(node.attrs["body"], operands)

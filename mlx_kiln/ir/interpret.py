@@ -27,7 +27,11 @@ def stock_function(node: Node) -> Callable[..., Any]:
     return on_cpu
 
 
-def evaluate(graph: Graph, inputs: Sequence[mx.array]) -> list[mx.array]:
+def evaluate(
+    graph: Graph,
+    inputs: Sequence[mx.array],
+    observe: Callable[[Node, mx.array], None] = lambda node, value: None,
+) -> list[mx.array]:
     values: dict[Node, Sequence[mx.array]] = {
         node: [array] for node, array in zip(graph.inputs, inputs, strict=True)
     }
@@ -41,6 +45,7 @@ def evaluate(graph: Graph, inputs: Sequence[mx.array]) -> list[mx.array]:
         else:
             result = stock_function(node)(*(values[operand][0] for operand in node.inputs))
             values[node] = result if isinstance(result, list) else [result]
+        observe(node, values[node][0])
         for operand in node.inputs:
             reads_left[operand] -= 1
             if not reads_left[operand]:

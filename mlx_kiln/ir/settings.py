@@ -1,4 +1,4 @@
-"""The plain description of a target and of the user's options that passes and codegen are handed."""
+"""What passes and codegen are told of the target, and of the user's options."""
 
 from __future__ import annotations
 

@@ -31,7 +31,7 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class OpDef:
-    """An op. `infer` takes its operands' types and `meaning` their arrays; both take its attributes.
+    """`infer` takes the operands' types and `meaning` their arrays; both take the attributes.
 
     The meaning, in stock MLX ops, serves constant folding, the stock lowering and the gradient.
     """

@@ -1,4 +1,4 @@
-"""Chooses each fused node's kernel by size, and lets convolutions gather the next norm's moments."""
+"""Chooses each fused node's kernel by size, and has convolutions gather the next norm's moments."""
 
 from __future__ import annotations
 

@@ -40,7 +40,8 @@ class Executor:
         built = targets.launchers(target, [node.attrs["launch"] for node in launches])
         functions = dict(zip(launches, built, strict=True))
 
-        values = [(node, i) for node in (*program.inputs, *nodes) for i in range(len(node.types))]
+        values = [_slot(node) for node in program.inputs]
+        values += [(node, i) for node in nodes for i in range(len(node.types))]
         slots = {value: index for index, value in enumerate(values)}
         with targets.running_on(target):
             self._initial = [
@@ -58,7 +59,7 @@ class Executor:
             dying = tuple({*operands, *results} - needed)
             function = functions.get(node) or stock_function(node)
             self._instructions.append(_Instruction(function, operands, results, dying, live))
-            needed = (needed | made.intersection(operands)).difference(results)
+            needed = needed.union(operands).difference(results)
         self._instructions.reverse()
 
     def __call__(self, inputs: Sequence[mx.array]) -> list[mx.array]:

@@ -1,0 +1,28 @@
+"""The `kiln` command."""
+
+from __future__ import annotations
+
+import sys
+
+import typer
+
+from mlx_kiln.cli import bench, demo, inspect, run
+from mlx_kiln.errors import KilnError
+
+app = typer.Typer(
+    help="A graph compiler for MLX: ONNX in, fused Metal kernels out.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (demo.demo, run.run, inspect.inspect, bench.bench):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app()
+    except KilnError as error:
+        print(f"kiln: {error}", file=sys.stderr)
+        sys.exit(2)

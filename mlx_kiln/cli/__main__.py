@@ -1,0 +1,3 @@
+from mlx_kiln.cli import main
+
+main()

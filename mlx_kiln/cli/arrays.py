@@ -1,0 +1,100 @@
+"""Arrays in files, and seeded ones for when there are none. Nothing is unpickled."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import mlx.core as mx
+import numpy as np
+import typer
+
+from mlx_kiln.errors import InputError
+from mlx_kiln.files import replacing
+from mlx_kiln.ir import Shape, TensorType
+from mlx_kiln.ir.types import to_numpy
+from mlx_kiln.runtime.inputs import static_types
+
+InputFiles = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--inputs",
+        metavar="[NAME=]FILE",
+        help="A .npz or .safetensors file, or a .npy file for one input. Default: seeded noise.",
+    ),
+]
+_FORMATS = (".npz", ".npy", ".safetensors")
+
+
+def check_format(path: Path) -> str:
+    if path.suffix.lower() not in _FORMATS:
+        raise InputError(f"{path} should end in {', '.join(_FORMATS)}")
+    return path.suffix.lower()
+
+
+def _read(path: Path) -> Any:
+    is_safetensors = check_format(path) == ".safetensors"
+    try:
+        with path.open("rb") as file:
+            arrays = mx.load(file, "safetensors") if is_safetensors else np.load(file)
+            mx.eval(arrays if is_safetensors else [])
+            return arrays if isinstance(arrays, np.ndarray) else dict(arrays)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from error
+    except (ValueError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} is damaged, or holds something other than arrays") from error
+
+
+def gather_inputs(
+    files: Sequence[str] | None, shapes: Mapping[str, Shape], expected: Mapping[str, TensorType]
+) -> dict[str, Any]:
+    if not files:
+        return _seeded(static_types(shapes, expected))
+    inputs: dict[str, Any] = {}
+    for text in files:
+        name = next((name for name in expected if text.startswith(f"{name}=")), None)
+        path = Path(text.removeprefix(f"{name}=") if name else text)
+        arrays = _read(path)
+        if isinstance(arrays, dict):
+            if name and name not in arrays and len(arrays) != 1:
+                raise InputError(f"{path} holds no array named {name!r}")
+            inputs |= {name: arrays.get(name, *list(arrays.values())[:1])} if name else arrays
+        elif name or len(expected) == 1:
+            inputs[name or next(iter(expected))] = arrays
+        else:
+            raise InputError(f"say which input {path} is for: --inputs NAME={path}")
+    return inputs
+
+
+def _seeded(types: Mapping[str, TensorType]) -> dict[str, Any]:
+    """Integers are 0 or 1, which are valid as indices and as masks."""
+    random = np.random.default_rng(0)
+    return {
+        name: random.standard_normal(type_.shape, np.float32)
+        if type_.dtype.is_float
+        else random.integers(0, 2, type_.shape)
+        for name, type_ in types.items()
+    }
+
+
+def write_outputs(path: Path, outputs: Mapping[str, mx.array]) -> None:
+    """NumPy's formats have no bfloat16, so there it is written as float32."""
+    kind = check_format(path)
+    if kind == ".npy" and len(outputs) != 1:
+        raise InputError(f"a .npy file cannot hold {len(outputs)} outputs; use .npz")
+    plain = (
+        to_numpy(x.astype(mx.float32) if x.dtype == mx.bfloat16 else x) for x in outputs.values()
+    )
+    with replacing(path) as file:
+        if kind == ".safetensors":
+            mx.save_safetensors(file, dict(outputs))
+        elif kind == ".npy":
+            np.save(file, next(plain))
+        else:
+            with zipfile.ZipFile(file, "w") as archive:  # np.savez reserves some names
+                for name, array in zip(outputs, plain, strict=True):
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array)

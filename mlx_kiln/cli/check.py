@@ -1,0 +1,48 @@
+"""Compares a model's outputs with those of its unoptimised graph."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_kiln.api import Model
+from mlx_kiln.ir.interpret import evaluate
+from mlx_kiln.ir.ops.elementwise import widened
+from mlx_kiln.runtime import targets
+from mlx_kiln.runtime.diagnosis import first_departure, first_overflow, is_finite
+from mlx_kiln.runtime.reference import in_float32, relative_error, tolerance
+
+
+def check(model: Model, inputs: Mapping[str, Any]) -> bool:
+    """Print each output's error. The yardstick runs on stock ops, in float32 or wider."""
+    for stage, compiled, arrays in model._stages(inputs):
+        with targets.running_on(compiled.settings.machine.name):
+            expected = evaluate(in_float32(stage.graph), [widened(x) for x in arrays])
+            mx.eval(expected)
+        errors = list(map(relative_error, compiled.run(arrays), expected))
+        allowed = tolerance(compiled.graph.nodes)
+        passed = all(error <= allowed for error in errors)
+        if not passed or not stage.rest:
+            for name, error in zip(stage.graph.output_names, errors, strict=True):
+                verdict = "passed" if error <= allowed else "FAILED"
+                print(f"check {verdict}: {name!r} is off by {error:.1e} (allowed: {allowed:.0e})")
+        if not passed:
+            findings = (
+                first_departure(stage.graph, compiled, arrays),
+                first_overflow(compiled, arrays),
+            )
+            print(*filter(None, findings), sep="\n")
+            return False
+    return True
+
+
+def warn_if_not_finite(outputs: Mapping[str, mx.array]) -> None:
+    for name in (name for name, array in outputs.items() if not is_finite(array)):
+        print(
+            f"warning: the output {name!r} is not finite. If half precision overflowed, try "
+            "--precision mixed or --precision bfloat16; --check names the step.",
+            file=sys.stderr,
+        )

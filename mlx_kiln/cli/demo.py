@@ -1,0 +1,31 @@
+"""`kiln demo`."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import onnx
+import typer
+
+from mlx_kiln import api
+from mlx_kiln.cli.arrays import gather_inputs
+from mlx_kiln.cli.check import check
+from mlx_kiln.cli.demo_model import small_decoder
+from mlx_kiln.cli.options import with_compile_options
+
+
+@with_compile_options
+def demo(options: dict[str, Any]) -> None:
+    """Write a small decoder of Flux's shape as ONNX, then compile, run and check it."""
+    with tempfile.TemporaryDirectory() as folder:
+        path, decoder = Path(folder, "decoder.onnx"), small_decoder()
+        onnx.save(decoder, path)
+        print(
+            f"A decoder of Flux's shape, with seeded weights: {len(decoder.graph.node)} ONNX nodes.\n"
+        )
+        model = api.compile(path, **options)
+        print(model.plan(), "\n\nBuilding its kernels and running it...", flush=True)
+        if not check(model, gather_inputs(None, {}, model._types)):
+            raise typer.Exit(1)

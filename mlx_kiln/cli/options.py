@@ -1,0 +1,77 @@
+"""The options that commands share. They mirror the keywords of `compile`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mlx_kiln.errors import InputError
+from mlx_kiln.ir import Shape
+
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="The model's file or folder.")]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=1,16,64,64", help="The shape of a dynamic input."),
+]
+
+
+def _pairs(option: str, texts: list[str] | None, parse: Callable[[str], Any]) -> dict[str, Any]:
+    pairs = {}
+    for text in texts or ():
+        try:
+            name, value = text.rsplit("=", 1)
+            pairs[name] = parse(value)
+        except ValueError:
+            raise InputError(f"{option} takes NAME=whole numbers, not {text!r}") from None
+    return pairs
+
+
+def parse_shapes(texts: list[str] | None) -> dict[str, Shape]:
+    return _pairs("--shape", texts, lambda text: tuple(map(int, text.split(","))) if text else ())
+
+
+def _keywords(
+    target: Annotated[str | None, typer.Option(help="auto, metal, cuda or host.")] = None,
+    precision: Annotated[
+        str | None, typer.Option(help="source, mixed, float16 or bfloat16.")
+    ] = None,
+    kernels: Annotated[str | None, typer.Option(help="auto, generated or stock.")] = None,
+    threshold: Annotated[
+        list[str] | None,
+        typer.Option("--threshold", "--thresholds", metavar="NAME=N", help="Override a threshold."),
+    ] = None,
+    disable: Annotated[
+        list[str] | None, typer.Option(metavar="PASS", help="Leave a pass out.")
+    ] = None,
+    dump_dir: Annotated[
+        Path | None, typer.Option(help="Write the IR after each pass, and each kernel, here.")
+    ] = None,
+) -> dict[str, Any]:
+    return {
+        "target": target,
+        "precision": precision,
+        "kernels": kernels,
+        "thresholds": _pairs("--threshold", threshold, int) or None,
+        "disable": disable or None,
+        "dump_dir": dump_dir,
+    }
+
+
+def with_compile_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command those options. It receives them as the dict `options`."""
+    shared = inspect.signature(_keywords, eval_str=True).parameters
+    own = inspect.signature(command, eval_str=True).parameters
+    parameters = [*(p for name, p in own.items() if name != "options"), *shared.values()]
+
+    @wraps(command)
+    def with_options(**given: Any) -> None:
+        command(options=_keywords(**{name: given.pop(name) for name in shared}), **given)
+
+    with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_options.__annotations__ = {p.name: p.annotation for p in parameters}
+    return with_options

@@ -1,0 +1,45 @@
+"""`kiln run`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import mlx.core as mx
+import typer
+
+from mlx_kiln import api
+from mlx_kiln.cli.arrays import InputFiles, check_format, gather_inputs, write_outputs
+from mlx_kiln.cli.check import check, warn_if_not_finite
+from mlx_kiln.cli.options import ModelPath, Shapes, parse_shapes, with_compile_options
+from mlx_kiln.ir import DType, TensorType
+
+
+@with_compile_options
+def run(
+    path: ModelPath,
+    options: dict[str, Any],
+    files: InputFiles = None,
+    destination: Annotated[
+        Path | None, typer.Option("--outputs", help="A .npz, .npy or .safetensors file to write.")
+    ] = None,
+    shapes: Shapes = None,
+    checked: Annotated[
+        bool,
+        typer.Option("--check", help="Compare with the unoptimised graph; exit 1 if it differs."),
+    ] = False,
+) -> None:
+    """Compile a model and run it."""
+    if destination:
+        check_format(destination)
+    model = api.compile(path, **options)
+    inputs = gather_inputs(files, parse_shapes(shapes), model._types)
+    outputs = model.run(inputs)
+    mx.eval(outputs)
+    if destination:
+        write_outputs(destination, outputs)
+    for name, array in outputs.items():
+        print(f"{name!r}: {TensorType(DType.of(array), array.shape)}")
+    warn_if_not_finite(outputs)
+    if checked and not check(model, inputs):
+        raise typer.Exit(1)

@@ -1,0 +1,84 @@
+"""Runs a program one step at a time, for profiling, tuning and finding a wrong number."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import mlx.core as mx
+
+from mlx_kiln.codegen.lower import Lowered, Program
+from mlx_kiln.ir import Node
+from mlx_kiln.ir.interpret import stock_function
+from mlx_kiln.runtime import targets
+from mlx_kiln.runtime.executor import Executor
+
+_BATCH_SECONDS = 0.005
+_MAX_IN_A_ROW = 16
+_BATCHES = 3
+
+
+@dataclass(frozen=True)
+class Stepped:
+    """A step that has run, and can run again."""
+
+    step: Lowered
+    target: str
+    operands: list[mx.array]
+    results: list[mx.array]
+    again: Callable[[], object]
+
+    def stock(self) -> list[mx.array]:
+        """The same results, from MLX's own ops."""
+        with targets.running_on(self.target):
+            results = stock_function(self.step.node)(*self.operands)
+            mx.async_eval(results)
+        return results if isinstance(results, list) else [results]
+
+
+def step_through(program: Program, target: str, inputs: Sequence[mx.array]) -> Iterator[Stepped]:
+    targets.launchers(target, [x for step in program.steps for x in step.launches])  # in parallel
+    values: dict[Node, mx.array] = dict(zip(program.inputs, inputs, strict=True))
+    reads = {step: _reads(step) for step in program.steps}
+    reads_left = Counter(x for nodes in reads.values() for x in nodes)
+    for step in program.steps:
+        if not step.work:
+            continue
+        executor = Executor(Program(reads[step], (step,), step.results), target)
+        given = [values[x] for x in reads[step]]
+        results = executor(given)
+        mx.eval(results)
+        values.update(zip(step.results, results, strict=True))
+        if step.operands:
+            operands = [values[x] for x in step.operands]
+            own = results[: len(step.node.types)]
+            yield Stepped(step, target, operands, own, partial(executor, given))
+        reads_left.subtract(reads[step])
+        for x in reads[step]:
+            if not reads_left[x]:
+                del values[x]
+
+
+def _reads(step: Lowered) -> tuple[Node, ...]:
+    own = set(step.work)
+    read = (*step.operands, *(x for node in step.work for x in node.inputs))
+    return tuple(x for x in dict.fromkeys(read) if x not in own)
+
+
+def seconds(submit: Callable[[], object]) -> float:
+    """The time of one call that submits work. Several share a wait, as steps of a model do."""
+
+    def batch(count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count - 1):
+            submit()
+        mx.eval(submit())
+        return (time.perf_counter() - start) / count
+
+    batch(1)
+    count = max(1, min(_MAX_IN_A_ROW, int(_BATCH_SECONDS / batch(1))))
+    return statistics.median(batch(count) for _ in range(_BATCHES))
