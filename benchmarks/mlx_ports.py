@@ -19,7 +19,9 @@ def _layer(module):
             kind = nn.Conv2d if module.weight.ndim == 4 else nn.Conv3d
             layer = kind(1, 1, 1, module.stride, module.padding)
         case torch.nn.GroupNorm():
-            layer = nn.GroupNorm(module.num_groups, 1, module.eps, pytorch_compatible=True)
+            layer = nn.GroupNorm(
+                module.num_groups, module.num_channels, module.eps, pytorch_compatible=True
+            )
         case torch.nn.LayerNorm():
             layer = nn.LayerNorm(1, module.eps)
         case torch.nn.Linear():

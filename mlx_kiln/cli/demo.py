@@ -22,9 +22,7 @@ def demo(options: dict[str, Any]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         path, decoder = Path(folder, "decoder.onnx"), small_decoder()
         onnx.save(decoder, path)
-        print(
-            f"A decoder of Flux's shape, with seeded weights: {len(decoder.graph.node)} ONNX nodes.\n"
-        )
+        print(f"A Flux-shaped decoder with seeded weights: {len(decoder.graph.node)} ONNX nodes.\n")
         model = api.compile(path, **options)
         print(model.plan(), "\n\nBuilding its kernels and running it...", flush=True)
         if not check(model, gather_inputs(None, {}, model._types)):

@@ -22,6 +22,7 @@ from mlx_kiln.runtime.targets.metal import Launcher
 
 _COMPATIBILITY = files(__package__).joinpath("metal_on_cuda.h").read_text(encoding="utf-8")
 _THREADGROUP_ARRAY = re.compile(r"\bthreadgroup (?=\w+ \w+\[)")
+_SHARED_BYTES = 226 * 1024
 _TYPES = {
     DType.f32: "float",
     DType.f16: "float16_t",
@@ -41,9 +42,10 @@ def complete_source(launch: Launch) -> str:
         f"{'const ' * (name in kernel.inputs)}{_TYPES[type_.dtype]}* __restrict__ {name}"
         for name, type_ in pointers
     ] + [f"int {size}" for size in sizes]
+    resident = 2 if launch.shared_bytes <= _SHARED_BYTES // 2 else 1  # caps the registers
     text = (
         f"{kernel.header}\n"
-        f'extern "C" __global__ void __launch_bounds__({launch.threadgroup})\n'
+        f'extern "C" __global__ void __launch_bounds__({launch.threadgroup}, {resident})\n'
         f"{kernel.name}({', '.join(parameters)}) {{\n"
         f"  const int {SIZES}[] = {{{', '.join([*sizes, '0'])}}};\n"
         f"{_THREADGROUP_ARRAY.sub('__shared__ __align__(16) ', kernel.body)}}}\n"
