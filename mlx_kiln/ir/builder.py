@@ -11,10 +11,14 @@ import numpy as np
 import numpy.typing as npt
 
 from mlx_kiln.ir.constant import SMALL, Constant
+from mlx_kiln.ir.dialect import MAX_FOLDED
 from mlx_kiln.ir.graph import Node, constant_node
 from mlx_kiln.ir.interpret import stock_function
 from mlx_kiln.ir.table import infer_types
 from mlx_kiln.ir.types import DType, Shape
+
+_LONGEST_RECIPE = 100
+"""A constant that takes more steps than this is computed at once."""
 
 
 class Builder:
@@ -69,6 +73,10 @@ class Builder:
             lambda: function(*(operand.make() for operand in operands)),
             largest.name,
         )
+        if value.type.size > SMALL:
+            value.steps = _recipe_steps(node)
+        if value.steps > _LONGEST_RECIPE:
+            value = Constant.of(value.numpy(), value.name)
         return self.add(constant_node(value))
 
     def constant(self, value: npt.ArrayLike, dtype: DType) -> Node:
@@ -124,6 +132,13 @@ def _is_foldable(node: Node) -> bool:
     return all(operand.is_constant for operand in node.inputs) and not _inflates(node)
 
 
+def _recipe_steps(node: Node) -> int:
+    return 1 + sum(operand.constant.steps for operand in node.inputs)
+
+
 def _inflates(node: Node) -> bool:
-    """Whether folding would store a large tensor that only repeats a small one."""
-    return node.op == "broadcast" and node.size > max(SMALL**3, node.inputs[0].size)
+    """Whether folding would store a large tensor that is cheaper to describe."""
+    if node.op == "broadcast":
+        return node.size > max(SMALL**3, node.inputs[0].size)
+    grows = node.size > 8 * sum(operand.size for operand in node.inputs)  # more than unpacking does
+    return node.size > MAX_FOLDED and (grows or _recipe_steps(node) > _LONGEST_RECIPE)

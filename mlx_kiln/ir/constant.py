@@ -30,6 +30,8 @@ class Constant:
         self.name = name
         self.make = make
         self._known = known
+        self.steps = 1
+        """How many calls `make` makes in all, since a recipe keeps no intermediate value."""
 
     @staticmethod
     def of(array: Array, name: str = "") -> Constant:

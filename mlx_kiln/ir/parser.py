@@ -20,7 +20,7 @@ from mlx_kiln.ir.verify import verify
 _GRAMMAR = r"""
     graph: "graph" "(" parameters ")" block
     parameters: _list{parameter}?
-    parameter: VALUE types
+    parameter: VALUE type
     block: "{" nodes "return" _list{result} "}"
     nodes: node*
     result: operand ["as" STRING]
@@ -32,6 +32,7 @@ _GRAMMAR = r"""
     ?value: NUMBER | STRING | WORD | WEIGHT | literal | graph | sequence
     sequence: "[" _list{value}? "]"
     literal: TYPE "(" _list{value}? ")"
+    type: (":" TYPE)?
     types: (":" _list{TYPE})?
     choice: "using" WORD STRING
     sources: ("from" _list{STRING})?

@@ -9,28 +9,34 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import networkx as nx
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, defs
 
 from mlx_kiln.errors import ModelError, UnsupportedError
 from mlx_kiln.frontends.onnx.registry import SIGNATURES, checked_attribute, dialect_name
+from mlx_kiln.frontends.onnx.structure import (
+    NAMES_SHOWN,
+    captures_of,
+    check_nesting,
+    check_size,
+    function_table,
+    reads_of,
+    running_order,
+    weight_names,
+)
 from mlx_kiln.frontends.onnx.tensors import NIBBLES, TensorReader, type_of
 from mlx_kiln.ir import Constant, Graph, Node
-from mlx_kiln.ir.dialect import MAX_NODES
 from mlx_kiln.ir.graph import constant_node, input_node, result_node
 
 OLDEST_OPSET = 7
-MAX_NESTING = 32
-"""Of subgraphs and function calls together."""
 
 ABSENT = Node("absent")
-_NAMES_SHOWN = 5
 
 
 def import_model(model: onnx.ModelProto, folder: Path | None) -> Graph:
     if not model.graph.output:
         raise ModelError("the model has no outputs: it is empty, truncated or not an ONNX model")
+    check_size(model)
     importer = _Importer(TensorReader(folder), model.functions)
     graph = importer.model(model.graph, _Frame(_opsets(model.opset_import)))
     importer.report()
@@ -58,8 +64,7 @@ class _Frame:
     depth: int = 0
 
     def nested(self, name: str, **changes: Any) -> _Frame:
-        if self.depth >= MAX_NESTING:
-            raise ModelError(f"subgraphs and functions nest over {MAX_NESTING} deep, or recurse")
+        check_nesting(self.depth + 1)
         return replace(self, prefix=f"{name}/", depth=self.depth + 1, **changes)
 
     def resolved(self, attributes: Iterable[AttributeProto]) -> dict[str, AttributeProto]:
@@ -74,16 +79,15 @@ class _Frame:
 class _Importer:
     def __init__(self, tensors: TensorReader, functions: Iterable[FunctionProto]) -> None:
         self._tensors = tensors
-        self._functions = {(f.domain, f.name, f.overload): f for f in functions}
+        self._functions = function_table(functions)
         self._unsupported: dict[str, list[str]] = defaultdict(list)
         self._widened: set[Constant] = set()
-        self._count = 0
 
     def report(self) -> None:
         lines = []
         for problem, names in self._unsupported.items():
-            more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-            lines.append(f"\n  {problem}: {', '.join(map(repr, names[:_NAMES_SHOWN]))}{more}")
+            more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+            lines.append(f"\n  {problem}: {', '.join(map(repr, names[:NAMES_SHOWN]))}{more}")
         if lines:
             raise UnsupportedError(
                 f"the model uses what mlx-kiln does not support:{''.join(lines)}"
@@ -98,7 +102,7 @@ class _Importer:
             self._unsupported[f"{subject} with {error}"].append(name)
 
     def model(self, proto: GraphProto, frame: _Frame) -> Graph:
-        weights = set(_weight_names(proto))
+        weights = set(weight_names(proto))
         inputs: dict[str, Node] = {}
         for value in proto.input:
             if value.name not in weights:
@@ -157,16 +161,13 @@ class _Importer:
         return constant
 
     def _nodes(self, protos: Sequence[NodeProto], scope: dict[str, Node], frame: _Frame) -> None:
-        self._count += len(protos)
-        if self._count > MAX_NODES:
-            raise ModelError(f"the model has over {MAX_NODES:,} nodes")
         names = [
             frame.prefix + (_text(proto.name) or f"{proto.op_type}_{index}")
             for index, proto in enumerate(protos)
         ]
-        for index in _running_order(protos, names):
+        for index in running_order(protos, names):
             proto, name = protos[index], names[index]
-            for value in _reads(proto):
+            for value in reads_of(proto):
                 if value not in scope:
                     raise ModelError(f"node {name!r} reads {value!r}, which nothing defines")
             results = self._node(proto, name, scope, frame)
@@ -186,7 +187,7 @@ class _Importer:
             return self.call(function, proto.attribute, operands, frame, name)
 
         count = max(len(_trimmed(proto.output)), 1)
-        captures = _captures(proto)
+        captures = captures_of(proto)
         attrs: dict[str, Any] = {}
         label = op.removeprefix("onnx.")
         if op not in SIGNATURES:
@@ -298,44 +299,3 @@ def _opset(proto: NodeProto, name: str, frame: _Frame) -> int:
     ):
         raise UnsupportedError(f"opset {opset} (the oldest supported is {OLDEST_OPSET})")
     return opset
-
-
-def _weight_names(graph: GraphProto) -> Iterator[str]:
-    yield from (tensor.name for tensor in graph.initializer)
-    yield from (sparse.values.name for sparse in graph.sparse_initializer)
-
-
-def _captures(node: NodeProto) -> list[str]:
-    """The values that a node's subgraphs read from the graphs around them."""
-    free: dict[str, None] = {}
-    for graph in (item.g for item in node.attribute if item.type == AttributeProto.GRAPH):
-        own = {*_weight_names(graph), *(value.name for value in graph.input)}
-        own.update(value for inner in graph.node for value in inner.output)
-        reads = [value for inner in graph.node for value in _reads(inner)]
-        reads += [value.name for value in graph.output]
-        free.update((value, None) for value in reads if value not in own)
-    return list(free)
-
-
-def _reads(node: NodeProto) -> list[str]:
-    return [*filter(None, node.input), *_captures(node)]
-
-
-def _running_order(nodes: Sequence[NodeProto], names: Sequence[str]) -> list[int]:
-    producers = {value: index for index, node in enumerate(nodes) for value in node.output}
-    flow: nx.DiGraph[int] = nx.DiGraph()
-    flow.add_nodes_from(range(len(nodes)))
-    flow.add_edges_from(
-        (producers[value], index)
-        for index, node in enumerate(nodes)
-        for value in _reads(node)
-        if value in producers
-    )
-    try:
-        return list(nx.lexicographical_topological_sort(flow))
-    except nx.NetworkXUnfeasible:
-        cycle = next(
-            part for part in nx.strongly_connected_components(flow) if flow.subgraph(part).size()
-        )
-        members = ", ".join(repr(names[index]) for index in sorted(cycle)[:_NAMES_SHOWN])
-        raise ModelError(f"the graph has a cycle, through {members}") from None

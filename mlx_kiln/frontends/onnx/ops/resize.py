@@ -70,8 +70,8 @@ class _Axis:
             case "tf_crop_and_resize":
                 fraction = at / (self.count - 1) if self.count > 1 else at + 0.5
                 found = (self.crop[0] + fraction * (self.crop[1] - self.crop[0])) * (self.size - 1)
-        exact: Array = np.round(found, 9)  # so that a tie is seen as one
-        return exact
+        halves = np.round(found * 2) / 2  # rounding error must not decide a tie
+        return np.where(np.abs(found - halves) < 1e-9, halves, found)
 
 
 def _meant(scale: float) -> Fraction:

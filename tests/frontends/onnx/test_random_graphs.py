@@ -1,0 +1,18 @@
+"""Random graphs, through every pass and generated kernel, against onnxruntime."""
+
+import numpy as np
+import pytest
+
+import mlx_kiln as kiln
+from tests.frontends.onnx.graphs import random_graph
+from tests.frontends.onnx.support import assert_same, onnxruntime_outputs
+
+
+@pytest.mark.parametrize(
+    ("kernels", "seed"),
+    [*(("stock", seed) for seed in range(100)), *(("generated", seed) for seed in range(10))],
+)
+def test_random_graph_matches_onnxruntime(kernels, seed):
+    model, feeds = random_graph(seed)
+    results = kiln.compile(model, kernels=kernels).run(feeds)
+    assert_same([np.array(x) for x in results.values()], onnxruntime_outputs(model, feeds), 1e-4)
