@@ -1,5 +1,6 @@
 """Correct kernels give the values that NumPy does."""
 
+from dataclasses import replace
 from fractions import Fraction
 
 import ml_dtypes
@@ -9,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mlx_kiln.ir import DType
+from mlx_kiln.runtime.targets import host
 
 RANDOM = np.random.default_rng(0).standard_normal(256).astype(np.float32)
 
@@ -115,6 +117,13 @@ def test_only_fma_is_fused(run):
     x = RANDOM[:64]
     rounding = [float(Fraction(float(v)) ** 2 - Fraction(float(v * v))) for v in x]
     assert_array_equal(run(body, x, size=128), rounding + [0] * 64)
+
+
+def test_a_body_may_open_with_a_pragma(launch_of):
+    launch = launch_of("y[i] = -x[i];")
+    kernel = replace(launch.kernel, body="#pragma clang fp contract(off)\n" + launch.kernel.body)
+    (negate,) = host.launchers([replace(launch, kernel=kernel)])
+    assert_array_equal(negate(mx.array(RANDOM[:64]))[0], -RANDOM[:64])
 
 
 def test_functions(run):

@@ -46,10 +46,10 @@ def translation_unit(source: str, buffers: tuple[str, ...]) -> str:
     assert signature, "MLX writes one kernel function"
     arguments = (_argument(parameter, buffers) for parameter in _PARAMETER.finditer(signature[2]))
     header, body = source[: signature.start()], source[signature.end() :]
-    opening = re.sub(r"\[\[.*?\]\]", "", signature[0])
+    parameters = re.sub(r"\[\[.*?\]\]", "", signature[2])
     # One copy serves all the fibres of a threadgroup.
     body = _THREADGROUP_VARIABLE.sub("static threadgroup", body)
-    text = f"{header}static {opening} KILN_HOST_PROLOGUE {body}"
+    text = f"{header}static void {signature[1]}({parameters}, ulong& kiln_matrix_marks) {{{body}"
     # Behind a comma clang cannot see the array, so it takes the alignment from the pointer's type.
     text = re.sub(r"reinterpret_cast\s*<[^;(]*>\s*\(", r"\g<0>void(), ", text)
     return f"""#include <metal_stdlib>
@@ -57,7 +57,9 @@ def translation_unit(source: str, buffers: tuple[str, ...]) -> str:
 {text}
 extern "C" void kiln_thread() {{
   const kiln_host::Position& at = kiln_host::kiln_position;
-  {signature[1]}({", ".join(arguments)});
+  ulong marks = 0;
+  {signature[1]}({", ".join(arguments)}, marks);
+  kiln_matrix_marks += marks;
 }}
 """
 

@@ -12,7 +12,7 @@ extern "C" [[gnu::visibility("hidden")]] void kiln_switch(Context* from, Context
 
 constexpr int FRAME_WORDS = 8, RESUME_WORD = 6;
 
-// It ends in a jump because a return would be mispredicted: the next fibre waits at another barrier.
+// It ends in a jump, as a return would be mispredicted: the next fibre waits at another barrier.
 asm(R"(
   .text
 kiln_switch:

@@ -63,6 +63,7 @@ bool kiln_leads;
 namespace {
 
 constexpr u32 MAX_THREADS = 256;
+constexpr int REGION_BITS = 64 - REGION_SHIFT;
 
 enum Wait : u32 { EXIT, THREADGROUP, SIMDGROUP };
 
@@ -73,14 +74,15 @@ struct Stop {
 };
 
 Dispatch dispatch;
-Region regions[1ul << (64 - REGION_SHIFT)];  // every address has one, and most are empty
+Region regions[1ul << REGION_BITS];  // every address has one, and most are empty
 Fault fault;
 Context caller, scheduler, fibres[MAX_THREADS];
 Stop stops[LANES];
 u32 last_thread;  // of the simdgroup that is running
 u32 exchanges[2][LANES], round;  // a lane may start one exchange while others still read the last
 
-[[noreturn, gnu::cold]] void finish(Problem problem, u32 line = 0, u32 region = 0, long offset = 0) {
+[[noreturn, gnu::cold]]
+void finish(Problem problem, u32 line = 0, u32 region = 0, long offset = 0) {
   fault = {problem, kiln_position.group, kiln_position.local, line, region, offset};
   Context abandoned;
   kiln_switch(&abandoned, caller);
@@ -93,7 +95,7 @@ constexpr long ALL_WRITTEN[] = {-1, -1, -1, -1};
 constexpr u64 PREFETCH_BYTES = 128;
 
 u64 region_of(Address address) { return (address + (1ul << (REGION_SHIFT - 1))) >> REGION_SHIFT; }
-long offset_of(Address address) { return long(address << (64 - REGION_SHIFT)) >> (64 - REGION_SHIFT); }
+long offset_of(Address address) { return long(address << REGION_BITS) >> REGION_BITS; }
 
 [[noreturn, gnu::cold, gnu::noinline]] void bad_access(Address address, Problem problem) {
   if (region_of(address) >= dispatch.region_count) finish(WILD_POINTER);
@@ -101,7 +103,8 @@ long offset_of(Address address) { return long(address << (64 - REGION_SHIFT)) >>
 }
 
 // The region of an access, once it is known to hold all of it.
-[[gnu::always_inline]] const Region& holder(Address address, long bytes, u64 alignment, Problem beyond) {
+[[gnu::always_inline]]
+const Region& holder(Address address, long bytes, u64 alignment, Problem beyond) {
   const Region& region = regions[region_of(address)];
   long offset = offset_of(address);
   if (offset < 0 || offset > long(region.size) - bytes) bad_access(address, beyond);
@@ -183,7 +186,8 @@ char* stack_top(u32 index) { return dispatch.stacks + u64(index + 1) * dispatch.
 
 void run_cooperative_group() {
   u32 size = kiln_position.group_size, simdgroups = (size + LANES - 1) / LANES;
-  for (u32 thread = 0; thread < size; ++thread) fibres[thread] = start(stack_top(thread), run_fibre);
+  for (u32 thread = 0; thread < size; ++thread)
+    fibres[thread] = start(stack_top(thread), run_fibre);
   Stop reached;
   do {
     reached = run_simdgroup(in_order(0, simdgroups) * LANES);
@@ -345,8 +349,10 @@ void kiln_negative_remainder() { finish(NEGATIVE_REMAINDER); }
 
 // clang's own checks call these.
 
-#define HANDLER(NAME, PROBLEM) \
-  void __ubsan_handle_##NAME##_abort(const Location* where) { finish(PROBLEM, where->line_in_kernel()); }
+#define HANDLER(NAME, PROBLEM)                                \
+  void __ubsan_handle_##NAME##_abort(const Location* where) { \
+    finish(PROBLEM, where->line_in_kernel());                 \
+  }
 HANDLER(add_overflow, SIGNED_OVERFLOW)
 HANDLER(sub_overflow, SIGNED_OVERFLOW)
 HANDLER(mul_overflow, SIGNED_OVERFLOW)
