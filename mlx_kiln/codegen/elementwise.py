@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from mlx_kiln.codegen.writer import THREADS, KernelWriter, ceil_div
+from mlx_kiln.codegen.writer import KernelWriter
 from mlx_kiln.ir import Graph, Node, Settings
 
 
@@ -20,12 +20,6 @@ def lower_elementwise(
     for output in body.outputs:
         work.store(output, at)
     vectors = math.prod(shape) // lanes
-    threadgroups = ceil_div(vectors, THREADS)
-    return writer.launch(
-        "elementwise",
-        threadgroups,
-        {"last_group": threadgroups - 1, "last_thread": (vectors - 1) % THREADS},
-        columns=shape[-1] // lanes,
-        lanes=lanes,
-        work=work.code,
+    return writer.launch_each(
+        "elementwise", vectors, {}, columns=shape[-1] // lanes, lanes=lanes, work=work.code
     )

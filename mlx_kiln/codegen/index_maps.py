@@ -90,6 +90,14 @@ def _take(reader: Reader, node: Node, at: Position) -> list[Source]:
 
 
 @_index_map
+def _gather_rows(reader: Reader, node: Node, at: Position) -> list[Source]:
+    x, table = node.inputs
+    row = reader.code.let("int", f"{reader.buffer(table)}[{at.row}]")
+    where = reader.code.at_coords(x.shape, (row, at.column), at.lanes)
+    return [Source(x, where, f"{row} >= 0"), Source(node.attrs["fill"], at)]
+
+
+@_index_map
 def _concat(reader: Reader, node: Node, at: Position) -> list[Source]:
     axis, start, sources = node.attrs["axis"], 0, []
     for part in node.inputs:
@@ -143,7 +151,7 @@ def lane_limit(node: Node, leaves: Container[Node] = ()) -> int:
             operands = () if value in leaves or kind_of(value) is Kind.ANCHOR else value.inputs
             if kind_of(value) is Kind.ELEMENTWISE or value.op == "broadcast":
                 operands = tuple(x for x in operands if x.shape[-1:] == (width,))
-            elif value.op == "take":
+            elif value.op in ("take", "gather_rows"):
                 operands = operands[:1]
             limits[value] = math.gcd(width, _own_limit(value), *map(limit, operands))
         return limits[value]

@@ -6,13 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mlx_kiln.codegen.attention import lower_attention
+from mlx_kiln.codegen.cells import lower_cells
 from mlx_kiln.codegen.conv import ConvLowering
 from mlx_kiln.codegen.elementwise import lower_elementwise
 from mlx_kiln.codegen.kernel import Launch
 from mlx_kiln.codegen.norms import PARTIALS, NormLowering
+from mlx_kiln.codegen.row_pools import lower_row_pool
 from mlx_kiln.ir import Graph, Node, Settings
 from mlx_kiln.ir.graph import ancestors, beneath_reshapes, result_node
 from mlx_kiln.ir.ops.fused import anchor_of, normalised_operand
+from mlx_kiln.ir.ops.gathers import ROW_POOLS
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +71,8 @@ class _Lowering:
         node = replace(node, inputs=operands)
         if node.op == "attention" and variant in ("whole", "chunked"):
             return [lower_attention(node, self._settings, self._softmax)]
+        if variant == "sorted_keys":
+            return lower_cells(node, self._settings)
         return [result_node(node, index) for index in range(len(node.types))]
 
     def _inlined(self, body: Graph, operands: tuple[Node, ...]) -> list[Node]:
@@ -90,6 +95,8 @@ class _Lowering:
             held = lower_elementwise(body, stored, self._settings)
         elif anchor.op == "conv":
             held = ConvLowering(body, anchor, stored, self._settings).lower(moments or 0)
+        elif anchor.op in ROW_POOLS:
+            held = lower_row_pool(body, anchor, stored, self._settings)
         elif variant == "fused":
             held = NormLowering(body, anchor, stored, self._settings).one_kernel()
         else:

@@ -76,6 +76,14 @@ class KernelWriter:
         self._outputs[key] = type_
         return f"out{list(self._outputs).index(key)}"
 
+    def launch_each(
+        self, template: str, items: int, arguments: Mapping[str, int], **context: Any
+    ) -> dict[Node | str, Node]:
+        """Launch a thread for each item, of a template that includes `item.metal`."""
+        last_group, last_thread = divmod(items - 1, THREADS)
+        ends = {"last_group": last_group, "last_thread": last_thread}
+        return self.launch(template, last_group + 1, {**ends, **arguments}, **context)
+
     def launch(
         self,
         template: str,

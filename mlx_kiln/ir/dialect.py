@@ -19,11 +19,14 @@ MAX_FOLDED = 2**26
 
 
 class ValuesNeededError(Exception):
-    """An op cannot expand until the contents of these operands are known."""
+    """An op cannot expand until the contents of these operands are known.
 
-    def __init__(self, *operands: Node) -> None:
+    A plan, which runs nothing, goes on past the op if it may take them to be `assumed`.
+    """
+
+    def __init__(self, *operands: Node, assumed: int | None = None) -> None:
         super().__init__()
-        self.operands = operands
+        self.operands, self.assumed = operands, assumed
 
 
 def inline(graph: Graph, operands: Sequence[Node]) -> list[Node]:

@@ -9,7 +9,7 @@ from mlx_kiln.ir.graph import ancestors, input_node, result_node, sources_of
 from mlx_kiln.passes.grouping import Group, Grouping
 from mlx_kiln.passes.rewriter import Context
 
-_SEVERAL_STOCK_KERNELS = ("silu", "gelu", "gelu_tanh", "upsample", "interleave")
+_SEVERAL_STOCK_KERNELS = ("silu", "gelu", "gelu_tanh", "upsample", "interleave", "gather_rows")
 
 
 def fuse(graph: Graph, context: Context) -> Graph:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 from mlx_kiln.ir import OPS, DType, Graph, Kind, Node, kind_of
 from mlx_kiln.ir.graph import ancestors
+from mlx_kiln.ir.ops.gathers import ROW_POOLS
 from mlx_kiln.ir.settings import MAX_BUFFERS
 from mlx_kiln.passes.select_conv import GENERATED
 
@@ -86,7 +87,8 @@ class Grouping:
         return operand if operand.size == node.size and operand in self.group_of else None
 
     def _groups_to_join(self, node: Node) -> list[Group]:
-        streamed = {"conv": 0}.get(node.op, 1) if kind_of(node) is Kind.ANCHOR else len(node.inputs)
+        gathers = node.op in ("conv", *ROW_POOLS)
+        streamed = int(not gathers) if kind_of(node) is Kind.ANCHOR else len(node.inputs)
         direct = [
             self._in_step(node, x) if i < streamed else None for i, x in enumerate(node.inputs)
         ]
@@ -144,7 +146,7 @@ def _widens(node: Node) -> bool:
 
 def _has_kernel(node: Node) -> bool:
     kind = kind_of(node)
-    data = node.inputs[:1] if node.op == "take" else node.inputs
+    data = node.inputs[:1] if node.op in ("take", "gather_rows", *ROW_POOLS) else node.inputs
     if kind is Kind.OPAQUE or not all(x.size and x.dtype in _KERNEL_TYPES for x in (node, *data)):
         return False
     match node.op:

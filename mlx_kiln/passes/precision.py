@@ -57,12 +57,13 @@ class _Retyper(Builder):
         return self.reshape(y, node.shape)
 
 
-@rule(Op("cast", Op(("upsample", "pad", "concat"), name="copy")))
+@rule(Op("cast", Op(("upsample", "pad", "concat", "gather_rows"), name="copy")))
 def cast_before_copying(build: Rewriter, node: Node, copy: Node) -> Node | None:
     """The cast can then join the kernel before it, and the copy the kernel after it."""
     if not (node.dtype in _ADJUSTABLE and copy.dtype in _ADJUSTABLE) or copy.attrs.get("fill"):
         return None
-    return build.rebuild(copy, [build.cast(x, node.dtype) for x in copy.inputs])
+    operands = [build.cast(x, node.dtype) if x.dtype.is_float else x for x in copy.inputs]
+    return build.rebuild(copy, operands)
 
 
 _tidy = rewriting(*TIDYING, cast_before_copying)

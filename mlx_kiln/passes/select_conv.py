@@ -34,6 +34,8 @@ def _choose(conv: Node, settings: Settings) -> Choice:
         return Choice("stock", "no kernel is generated for float64 or for empty tensors")
     if settings.kernels == "generated":
         return Choice(GENERATED, 'kernels="generated"')
+    if x.op == "gather_rows":
+        return Choice(GENERATED, "its gather is the neighbour map, so the taps are not stored")
     if settings.machine.stock_conv == "cudnn":
         return _choose_against_cudnn(conv, settings)
     copy = _copy_read_by(conv)

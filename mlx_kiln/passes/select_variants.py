@@ -7,7 +7,9 @@ from dataclasses import replace
 
 from mlx_kiln.ir import Choice, Graph, Node, Settings
 from mlx_kiln.ir.graph import beneath_reshapes
+from mlx_kiln.ir.ops.cells import CELL_KERNELS
 from mlx_kiln.ir.ops.fused import anchor_of, normalised_operand
+from mlx_kiln.ir.ops.gathers import ROW_POOLS
 from mlx_kiln.passes.rewriter import Context
 
 
@@ -21,6 +23,9 @@ def select_variants(graph: Graph, context: Context) -> Graph:
             moments[producer] = math.gcd(moments.get(producer, 0), width)
             reason = f"{choice.reason}; the convolution before it does the first pass"
             choices[node] = Choice("given_moments", reason)
+    if context.settings.kernels != "stock":
+        by_keys = Choice("sorted_keys", "one kernel, where MLX would store every step in int64")
+        choices |= {node: by_keys for node in graph.nodes if node.op in CELL_KERNELS}
     new = {node: node for node in graph.inputs}
     for node in graph.nodes:
         new[node] = replace(
@@ -39,6 +44,8 @@ def _choose(node: Node, settings: Settings) -> Choice:
         return Choice("fused", "one pass over memory for the whole chain")
     if anchor.choice:
         return anchor.choice
+    if anchor.op in ROW_POOLS:
+        return Choice("gather_reduce", "rows are pooled as they are read, so none is stored")
     if anchor.op != "group_norm":
         return Choice("fused", "a row's statistic and its use share one kernel")
     elements = anchor.size // anchor.shape[0] // anchor.attrs["groups"]

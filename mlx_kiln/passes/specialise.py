@@ -46,6 +46,15 @@ class Rest:
     waiting: tuple[str, ...]
     """The names of the model's nodes that need them."""
     _stage_for: _Resume
+    _assumed: tuple[int | None, ...]
+
+    def assumed_stage(self) -> Stage | None:
+        """The next stage as a plan shows it, if every needed value may be assumed."""
+        if None in self._assumed:
+            return None
+        pairs = zip(self.graph.inputs, self._assumed, strict=False)
+        contents = (np.full(node.shape, value, node.dtype.numpy).tobytes() for node, value in pairs)
+        return self._stage_for(self, tuple(contents))
 
     def resume(self, outputs: Sequence[mx.array]) -> tuple[Stage, list[mx.array]]:
         """The next stage and its inputs. Values seen lately give the very same stage."""
@@ -81,6 +90,7 @@ class _Specialiser:
         self._builder = Builder()
         self._results: dict[Node, Sequence[Node]] = {}
         self._needed: dict[Node, tuple[str, ...]] = {}
+        self._assumed: dict[Node, int | None] = {}
 
     def stage(self, graph: Graph, arguments: Sequence[Node], stage_for: _Resume) -> Stage:
         for parameter, argument in zip(graph.inputs, arguments, strict=True):
@@ -97,7 +107,9 @@ class _Specialiser:
         needed = [node for node in computed if node in self._needed]
         passed = (*needed, *(node for node in computed if node not in self._needed))
         waiting = tuple(dict.fromkeys(name for node in needed for name in self._needed[node]))
-        rest = Rest(Graph(passed, outputs, graph.output_names), len(needed), waiting, stage_for)
+        assumed = tuple(self._assumed[node] for node in needed)
+        later = Graph(passed, outputs, graph.output_names)
+        rest = Rest(later, len(needed), waiting, stage_for, assumed)
         names = tuple(f"live{index}" for index in range(len(passed)))
         return Stage(Graph(inputs, passed, names), rest)
 
@@ -144,6 +156,7 @@ class _Specialiser:
                 ]
         except ValuesNeededError as request:
             self._needed.update(dict.fromkeys(request.operands, node.sources))
+            self._assumed.update(dict.fromkeys(request.operands, request.assumed))
             return self._postponed(node, operands)
         self._settled([result for result in results if result.types and not result.is_constant])
         return results

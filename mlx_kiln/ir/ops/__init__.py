@@ -2,8 +2,10 @@
 
 from mlx_kiln.ir.ops import (
     attention,
+    cells,
     elementwise,
     fused,
+    gathers,
     indexing,
     linear,
     movement,
@@ -14,8 +16,10 @@ from mlx_kiln.ir.ops import (
 
 __all__ = [
     "attention",
+    "cells",
     "elementwise",
     "fused",
+    "gathers",
     "indexing",
     "linear",
     "movement",

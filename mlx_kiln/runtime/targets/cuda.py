@@ -29,6 +29,7 @@ _TYPES = {
     DType.bf16: "bfloat16_t",
     DType.bool: "bool",
     DType.i32: "int",
+    DType.i64: "long",
 }
 
 
