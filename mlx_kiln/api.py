@@ -13,6 +13,7 @@ import mlx.core as mx
 import onnx
 
 from mlx_kiln.errors import InputError
+from mlx_kiln.frontends.lattice import load_lattice
 from mlx_kiln.frontends.onnx import load_onnx
 from mlx_kiln.ir import Graph, Shape
 from mlx_kiln.ir.settings import Kernels, Precision
@@ -39,7 +40,8 @@ def load(source: Source) -> Graph:
         return load_onnx(source)
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a model is a path, an onnx.ModelProto or a Graph, not {type(source)}")
-    return load_onnx(Path(source))
+    path = Path(source)
+    return load_lattice(path) if path.is_dir() or path.suffix == ".mlir" else load_onnx(path)
 
 
 def compile(
@@ -93,12 +95,18 @@ class Model:
         """What would run for inputs of these shapes. Only dynamic inputs need be named."""
         types = static_types(shapes or {}, self._types)
         stage, compiled = self._first_stage(tuple(type_.shape for type_ in types.values()))
+        parts = [compiled]
+        while stage.rest and (following := stage.rest.assumed_stage()):
+            stage = following
+            parts.append(self._later_stage(stage))
+        weight_bytes = sum(part.memory.weight_bytes for part in parts)
         return Plan(
             compiled.settings.machine.name,
-            steps_of(compiled.program, compiled.memory),
-            compiled.memory.peak_bytes,
-            compiled.memory.weight_bytes,
+            [step for part in parts for step in steps_of(part.program, part.memory)],
+            weight_bytes + max(part.memory.peak_bytes - part.memory.weight_bytes for part in parts),
+            weight_bytes,
             stage.rest.waiting if stage.rest else (),
+            len(parts),
         )
 
     def _run(self, inputs: Mapping[str, Any]) -> list[mx.array]:

@@ -40,6 +40,8 @@ class Plan:
     weight_bytes: int
     waiting: tuple[str, ...] = ()
     """Nodes whose shapes depend on data. What follows them is planned when the model runs."""
+    stages: int = 1
+    """Between stages, the model waits for checks or sizes. The plan assumes how they turn out."""
 
     def to_dict(self) -> dict[str, Any]:
         def listed(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -57,6 +59,8 @@ class Plan:
             f"{in_units(sum(step.flops for step in self.steps), 'FLOP')}, "
             f"peak {in_units(self.peak_bytes)} with {in_units(self.weight_bytes)} of weights"
         )
+        if self.stages > 1:
+            summary += f"\nIt has {self.stages} stages. Sizes that depend on data are assumed."
         if self.waiting:
             summary += f"\nThe rest depends on data, at {', '.join(map(repr, self.waiting))}."
         return f"{plain_table([*columns, 'reason'], rows)}\n{summary}"
