@@ -21,7 +21,7 @@ def expect_features(x: Tensor) -> None:
     require(x.channels, "the features have no channels")
 
 
-def bias_for(weight: Weight, bias: Weight | None) -> Node | None:
+def bias_for(weight: Weight, bias: Weight | None = None) -> Node | None:
     if bias:
         bias.expect(weight.node.shape[0])
     return bias.node if bias else None

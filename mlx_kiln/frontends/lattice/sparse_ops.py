@@ -84,7 +84,8 @@ def _note_disputes(scope: Scope, op: str, geometry: Geometry) -> None:
 
 
 def _convolution(op: str, scope: Scope, x: Sparse, *operands: Any, **attrs: Any) -> Sparse:
-    target, weight, bias = (*(() if op.startswith("target") else (None,)), *operands, None)[:3]
+    target = operands[0] if op.startswith("target") else None
+    weight, *bias = operands[1:] if target else operands
     geometry = Geometry(**{key: attrs[key] for key in _ALL if key in attrs})
     taps, eps = geometry.kernel_size, attrs.get("eps")
     weight.expect(DYNAMIC, *((math.prod(taps),) if weight.group else taps), x.features.channels)
@@ -95,7 +96,7 @@ def _convolution(op: str, scope: Scope, x: Sparse, *operands: Any, **attrs: Any)
     place = _transposed if "transpose" in op else _forward
     sites, window = place(scope, x.sites, target, geometry)
     table = scope.rows_in(x.sites, sites, window)
-    inputs = (x.features.node, table, weight.node, bias_for(weight, bias))
+    inputs = (x.features.node, table, weight.node, bias_for(weight, *bias))
     outputs = weight.node.shape[0]
     return Sparse(sites, scope.features(outputs, "convolve", *inputs, group=weight.group, eps=eps))
 

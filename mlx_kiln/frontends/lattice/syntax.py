@@ -132,7 +132,8 @@ def parse(data: bytes) -> list[Operation]:
         raise ModelError(f"the text is over the limit of {MAX_BYTES >> 20} MiB")
     try:
         text = re.sub("\r\n?", "\n", data.decode("utf-8-sig"))
-        parser, depth, token = _parser().parse_interactive(text), 0, None
+        parser: Any = _parser().parse_interactive(text)
+        depth, token = 0, None
         for token in parser.iter_parse():
             depth += (token in ("(", "[", "{", "<")) - (token in (")", "]", "}", ">"))
             if depth > MAX_NESTING:

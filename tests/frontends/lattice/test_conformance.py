@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
+import mlx.core as mx
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 
 import mlx_kiln as kiln
 
@@ -23,6 +23,10 @@ STORED_IN_CELL_UNITS = {
 }
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch-lattice")
+
+
+def load_file(path):
+    return {name: np.array(array) for name, array in mx.load(str(path)).items()}
 
 
 def by_coordinate(coords, features):
