@@ -51,6 +51,7 @@ def compile(
     kernels: Kernels | None = None,
     *,
     thresholds: Mapping[str, int] | None = None,
+    tune: bool | None = None,
     disable: Iterable[str] | None = None,
     dump_dir: str | os.PathLike[str] | None = None,
 ) -> Model:
@@ -63,6 +64,7 @@ def compile(
         "precision": precision,
         "kernels": kernels,
         "thresholds": None if thresholds is None else dict(thresholds),
+        "tune": tune,
         "disable": (disable,) if isinstance(disable, str) else disable and tuple(disable),
     }
     options = Options(**{name: value for name, value in given.items() if value is not None})
@@ -75,7 +77,14 @@ def compile(
 class Model:
     """A compiled model. `compile` makes one."""
 
-    def __init__(self, graph: Graph, options: Options, dump_dir: Path | None = None) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        options: Options,
+        dump_dir: Path | None = None,
+        tuning: Mapping[str, str] | None = None,
+    ) -> None:
+        self._tuning = dict(tuning or {})
         self._graph, self._options, self._dump_dir = graph, options, dump_dir
         self._types = graph.input_types
         self._dumps = 0
@@ -137,7 +146,7 @@ class Model:
             if self._dump_dir:
                 graphs.append((record.name, record.graph))
 
-        compiled = Compiled(stage.graph, self._options, observe)
+        compiled = Compiled(stage.graph, self._options, observe, self._tuning)
         if self._dump_dir:
             self._dumps += 1
             subfolder = f"plan_{self._dumps}" if self._dumps > 1 else ""

@@ -19,3 +19,7 @@ class InputError(KilnError):
 
 class KernelError(KilnError):
     """A generated kernel failed to compile, or broke one of Metal's rules."""
+
+
+class FallbackWarning(RuntimeWarning):
+    """A generated kernel failed its check on this device, so stock MLX runs in its place."""

@@ -45,6 +45,9 @@ def _keywords(
         list[str] | None,
         typer.Option("--threshold", "--thresholds", metavar="NAME=N", help="Override a threshold."),
     ] = None,
+    tune: Annotated[
+        bool | None, typer.Option(help="Time each step's candidates on this device.")
+    ] = None,
     disable: Annotated[
         list[str] | None, typer.Option(metavar="PASS", help="Leave a pass out.")
     ] = None,
@@ -57,6 +60,7 @@ def _keywords(
         "precision": precision,
         "kernels": kernels,
         "thresholds": _pairs("--threshold", threshold, int) or None,
+        "tune": tune,
         "disable": disable or None,
         "dump_dir": dump_dir,
     }

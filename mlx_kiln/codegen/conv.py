@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 
 from mlx_kiln.codegen.expressions import Expressions
@@ -29,7 +28,10 @@ class ConvLowering:
         self._result = next((u for u in body.users[conv] if u.op == "interleave"), conv)
         self._on_hopper = settings.machine.hopper and all(map(self._is_copyable, conv.inputs))
         outputs = conv.shape[-1]
-        self._tile = hopper_tile(outputs, settings) if self._on_hopper else simdgroup_tile(outputs)
+        self._depth = self._weight.size // outputs
+        self._tile = (
+            hopper_tile(outputs, self._depth) if self._on_hopper else simdgroup_tile(outputs)
+        )
 
     def lower(self, group_channels: int) -> dict[Node | str, Node]:
         """With `group_channels`, also gather the first output's partial moments for such groups."""
@@ -59,13 +61,17 @@ class ConvLowering:
             lanes=lanes,
             window=self._weight.shape[1:-1],
             in_channels=self._x.shape[-1],
-            depth=math.prod(self._weight.shape[1:]),
+            depth=self._depth,
             outputs=conv.shape[-1],
             channels=channels,
             origin=self._origin(lanes),
             gather=self._gather(lanes),
             weights=self._weights(lanes),
-            aligned=all(map(writer.is_aligned, self._reads(*conv.inputs))),
+            views=[
+                writer.input(self._stored[x])
+                for x in self._reads(*conv.inputs)
+                if x.dtype.is_float and not writer.is_aligned(x)
+            ],
             sweep=sweep,
             epilogue=epilogue,
             unit=unit,
@@ -111,7 +117,7 @@ class ConvLowering:
     def _weights(self, lanes: int) -> Snippet:
         work = self._writer.expressions()
         outputs = self._weight.shape[0]
-        flat = Position((outputs, self._weight.size // outputs), ("o", "k"), "kiln_index(o)", lanes)
+        flat = Position((outputs, self._depth), ("o", "k"), "kiln_index(o)", lanes)
         with work.code.block(f"if (live && o < {outputs})"):
             stored = self._weight in self._stored  # then its offset needs no coordinates
             self._stage(

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mlx_kiln.ir import Settings
+_DEEP = 2048
+"""Products a result from which a 256-wide tile is faster, as measured on an H200: it loads less,
+but fills a whole SM, so that nothing hides its epilogue."""
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,9 @@ def simdgroup_tile(outputs: int) -> Tile:
     return Tile("simdgroup", rows, columns, depth, 128, columns + 4, (rows + columns) * (depth + 4))
 
 
-def hopper_tile(outputs: int, settings: Settings) -> Tile:
-    widest = settings.threshold("conv.tile_columns")
-    columns = _columns(outputs, widest if outputs % widest == 0 else min(widest, 128))
-    rows = settings.threshold("conv.tile_rows") if columns <= 128 else 128
-    depth = 64
-    stages = 4 if rows * columns > 128 * 128 else 3  # three leave room for two threadgroups an SM
+def hopper_tile(outputs: int, products: int) -> Tile:
+    is_wide = outputs % 256 == 0 and products >= _DEEP
+    rows, columns, depth = 128, 256 if is_wide else _columns(outputs, 128), 64
+    stages = 3 if columns == 128 else 4  # at 128, three leave room for two threadgroups an SM
     staging = stages * (rows + columns) * depth // 2
     return Tile("hopper", rows, columns, depth, 2 * rows, columns + 8, staging, stages)

@@ -33,6 +33,13 @@ def ceil_div(count: int, each: int) -> int:
     return -(-count // each)
 
 
+def starts_buffer(holder: Node) -> bool:
+    """Whether vectors of it are aligned. A caller's array, or a view, may start anywhere."""
+    while holder.op in ("reshape", "transpose", "result"):
+        holder = holder.inputs[0]
+    return holder.attrs.get("aligned") or holder.op in ("launch", "constant", "conv", "matmul")
+
+
 class KernelWriter:
     """`stored` maps each value of `body` that is in memory to the node that holds it there."""
 
@@ -60,11 +67,7 @@ class KernelWriter:
         return node.dtype.is_half and (self._rounds_all or node in self._body.outputs)
 
     def is_aligned(self, node: Node) -> bool:
-        """Whether the value starts its buffer. A caller's array, or a view, may start anywhere."""
-        holder = self.stored[node]
-        while holder.op in ("reshape", "transpose", "result"):
-            holder = holder.inputs[0]
-        return holder.op in ("launch", "constant", "conv", "matmul")
+        return starts_buffer(self.stored[node])
 
     def input(self, holder: Node) -> str:
         return self._inputs.setdefault(holder, f"in{len(self._inputs)}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Precision = Literal["source", "mixed", "float16", "bfloat16"]
@@ -34,6 +34,8 @@ class Settings:
     machine: Machine
     precision: Precision = "source"
     kernels: Kernels = "auto"
+    verdicts: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    """The variant that was timed as fastest, by a node's signature."""
 
     def threshold(self, name: str) -> int:
         return self.machine.thresholds[name]

@@ -2,6 +2,9 @@
 
 Outputs that lie alike among the repeated pixels form a phase. Taps that read the same small pixel
 merge, so after a doubling, each of a 3x3 kernel's four phases has 2x2 taps.
+
+With no upsample, the same algebra makes each block of neighbouring outputs one position with more
+channels, which suits a convolution that has too few to fill a tile.
 """
 
 from __future__ import annotations
@@ -24,11 +27,17 @@ class _Axis:
     high: int
 
 
-def _axis(conv: Node, axis: int, aligned: bool) -> _Axis:
-    upsample, weight = conv.inputs
-    factor, small = upsample.attrs["factors"][axis], upsample.inputs[0].shape[axis]
+def _small_image(conv: Node) -> Node:
+    x = conv.inputs[0]
+    return x.inputs[0] if x.op == "upsample" else x
+
+
+def _axis(conv: Node, axis: int, aligned: bool, block: int) -> _Axis:
+    x, weight = conv.inputs
+    small = _small_image(conv).shape[axis]
+    factor = x.shape[axis] // small
     stride, gap, low = (conv.attrs[key][axis - 1] for key in ("strides", "dilations", "low"))
-    period = factor // math.gcd(factor, stride)
+    period = factor // math.gcd(factor, stride) * (block if weight.shape[axis] > 1 else 1)
     small_stride = period * stride // factor
     reads = (
         np.arange(period)[:, None] * stride - low + np.arange(weight.shape[axis]) * gap
@@ -43,10 +52,10 @@ def _axis(conv: Node, axis: int, aligned: bool) -> _Axis:
     return _Axis(merging, tuple(map(int, shifts)), small_stride, -first, high)
 
 
-def by_phases(build: Builder, conv: Node, *, aligned: bool) -> Node:
+def by_phases(build: Builder, conv: Node, *, aligned: bool = False, block: int = 1) -> Node:
     """An `interleave` of a `conv`. If `aligned`, all phases share one window, zeros and all."""
-    upsample, weight = conv.inputs
-    axes = [_axis(conv, axis, aligned) for axis in range(1, conv.rank - 1)]
+    weight = conv.inputs[1]
+    axes = [_axis(conv, axis, aligned, block) for axis in range(1, conv.rank - 1)]
     merged = build.cast(weight, DType.f32)
     for axis, along in enumerate(axes, 1):
         shares = along.merging.reshape(-1, weight.shape[axis])
@@ -61,7 +70,7 @@ def by_phases(build: Builder, conv: Node, *, aligned: bool) -> Node:
     stacked = (outputs * math.prod(split[1:-1:2]), *split[2:-1:2], channels)
     small = build.emit(
         "conv",
-        upsample.inputs[0],
+        _small_image(conv),
         build.cast(build.reshape(merged, stacked), weight.dtype),
         strides=tuple(along.stride for along in axes),
         dilations=(1,) * len(axes),

@@ -9,6 +9,7 @@ from mlx_kiln.ir.ops.attention import score_bytes
 from mlx_kiln.passes.patterns import Op
 from mlx_kiln.passes.rewriter import Rewriter, rewriting, rule
 from mlx_kiln.passes.simplify import TIDYING
+from mlx_kiln.passes.verdicts import TIMED, signature
 
 _FEW_QUERIES = 8
 """Up to here MLX takes another kernel, which has fewer head sizes."""
@@ -24,13 +25,16 @@ def choose_attention(build: Rewriter, node: Node) -> Node | None:
     fused_head = next((size for size in machine.attention_heads if head <= size <= 2 * head), None)
     streams = node.dtype.name in machine.streaming_attention and q.shape[1] > _FEW_QUERIES
     size, limit = score_bytes(node), build.settings.threshold("attention.score_bytes")
-    if fused_head and (streams or size <= limit):
+    verdict = build.settings.verdicts.get(signature(node))
+    if fused_head and (streams or size <= limit) and verdict != "products":
         return _fused(build, node, fused_head, streams)
     choice = (
         Choice("whole", f"{size} bytes of scores <= {limit}")
         if size <= limit
         else Choice("chunked", f"{size} bytes of scores > {limit}")
     )
+    if verdict:
+        choice = replace(choice, reason=f"{TIMED}; {choice.reason}")
     return build.add(replace(node, choice=choice))
 
 

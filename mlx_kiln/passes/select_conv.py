@@ -7,35 +7,50 @@ from dataclasses import replace
 
 from mlx_kiln.ir import Builder, Choice, DType, Kind, Node, Settings, kind_of
 from mlx_kiln.ir.ops.linear import multiplies, reaches_winograd
-from mlx_kiln.passes.patterns import Op
+from mlx_kiln.passes.patterns import ANY, Op
 from mlx_kiln.passes.phases import by_phases
 from mlx_kiln.passes.rewriter import Declined, Rewriter, rewriting, rule
 from mlx_kiln.passes.simplify import TIDYING
+from mlx_kiln.passes.verdicts import COPIES, TIMED, signature
 
 GENERATED = "implicit_gemm"
-_COPIES = ("upsample", "concat", "pad", "take")
+_WIDE_INPUT = 32
 
 
 def _copy_read_by(conv: Node) -> Node | None:
     """A tensor that only a stock convolution would need to have stored."""
     x = conv.inputs[0]
-    while kind_of(x) is Kind.INDEX_MAP and x.op not in (*_COPIES, "interleave"):
+    while kind_of(x) is Kind.INDEX_MAP and x.op not in (*COPIES, "interleave"):
         x = x.inputs[0]
-    return x if x.op in _COPIES else None
+    return x if x.op in COPIES else None
 
 
-def _choose(conv: Node, settings: Settings) -> Choice:
-    x, weight = conv.inputs
+def _without_kernel(conv: Node, settings: Settings) -> str | None:
     if settings.kernels == "stock":
-        return Choice("stock", 'kernels="stock"')
+        return 'kernels="stock"'
     if conv.attrs["groups"] > 1:
-        return Choice("stock", "no kernel is generated for grouped convolutions")
-    if conv.dtype is DType.f64 or not (x.size and weight.size):
-        return Choice("stock", "no kernel is generated for float64 or for empty tensors")
+        return "no kernel is generated for grouped convolutions"
+    if conv.dtype is DType.f64 or not all(x.size for x in conv.inputs):
+        return "no kernel is generated for float64 or for empty tensors"
+    return None
+
+
+def _too_slow_on_cuda(conv: Node, settings: Settings) -> bool:
+    x, machine = conv.inputs[0], settings.machine
+    has_tile = machine.hopper and x.dtype.is_half and x.shape[-1] % 8 == 0
+    return machine.stock_conv == "cudnn" and not has_tile
+
+
+def _choose(conv: Node, settings: Settings, original: Node) -> Choice:
+    """`original` is the convolution as the model has it, of which `conv` may be another form."""
+    x = conv.inputs[0]
+    if reason := _without_kernel(conv, settings):
+        return Choice("stock", reason)
     if settings.kernels == "generated":
         return Choice(GENERATED, 'kernels="generated"')
-    if x.op == "gather_rows":
-        return Choice(GENERATED, "its gather is the neighbour map, so the taps are not stored")
+    if verdict := settings.verdicts.get(signature(original)):
+        is_winograd = verdict == "stock" and reaches_winograd(conv, settings)
+        return Choice("winograd" if is_winograd else verdict, TIMED)
     if settings.machine.stock_conv == "cudnn":
         return _choose_against_cudnn(conv, settings)
     copy = _copy_read_by(conv)
@@ -50,7 +65,7 @@ def _choose(conv: Node, settings: Settings) -> Choice:
 
 def _choose_against_cudnn(conv: Node, settings: Settings) -> Choice:
     x, weight = conv.inputs
-    if not (settings.machine.hopper and x.dtype.is_half and x.shape[-1] % 8 == 0):
+    if _too_slow_on_cuda(conv, settings):
         return Choice("stock", "the tensor-core tile needs Hopper, and half channels in eights")
     if x.dtype is not conv.dtype:
         return Choice(GENERATED, "MLX has no half convolution with float32 results")
@@ -78,6 +93,12 @@ def _chosen(build: Builder, conv: Node, choice: Choice) -> Node:
     return build.add(replace(conv, choice=choice))
 
 
+def _in_phases(build: Rewriter, woven: Node, choice: Choice, how: str) -> Node:
+    small = replace(woven.inputs[0], sources=build.sources)
+    choice = replace(choice, reason=f"{how}; {choice.reason}")
+    return build.rebuild(woven, [_chosen(build, small, choice)])
+
+
 @rule(Op("conv", Op("upsample", name="upsample"), Op("constant")))
 def convolve_by_phases(build: Rewriter, node: Node, upsample: Node) -> Node | Declined | None:
     factors, settings = upsample.attrs["factors"], build.settings
@@ -86,22 +107,35 @@ def convolve_by_phases(build: Rewriter, node: Node, upsample: Node) -> Node | De
     if factors[0] > 1 or factors[-1] > 1 or node.attrs["groups"] > 1:
         return Declined("only a plain convolution of a spatial upsample has phases")
     build.absorb(upsample)
-    draft = Builder()
-    draft.sources = build.sources
-    woven = by_phases(draft, node, aligned=True)
-    if _choose(woven.inputs[0], settings).variant != "winograd":
-        woven = by_phases(draft, node, aligned=False)
-    small = woven.inputs[0]
-    choice = _choose(small, settings)
-    if choice.variant == GENERATED and multiplies(small) >= multiplies(node):
+    woven = by_phases(Builder(), node, aligned=True)
+    if _choose(woven.inputs[0], settings, node).variant != "winograd":
+        woven = by_phases(Builder(), node)
+    choice = _choose(woven.inputs[0], settings, node)
+    if choice.variant == GENERATED and multiplies(woven.inputs[0]) >= multiplies(node):
         return Declined("phases would save no multiplies, so the gather does the upsampling")
-    choice = replace(choice, reason=f"by phases on the small image; {choice.reason}")
-    return build.rebuild(woven, [_chosen(build, small, choice)])
+    return _in_phases(build, woven, choice, "by phases on the small image")
+
+
+@rule(Op("conv", ANY, Op("constant")))
+def convolve_by_blocks(build: Rewriter, node: Node) -> Node | None:
+    """With few output channels the gather is the whole cost, and a block's windows overlap."""
+    (x, weight), settings = node.inputs, build.settings
+    is_thin = (
+        node.shape[-1] <= settings.threshold("conv.few_outputs") and x.shape[-1] >= _WIDE_INPUT
+    )
+    is_dense = {*node.attrs["strides"], *node.attrs["dilations"], node.attrs["groups"]} == {1}
+    overlaps = max(weight.shape[1:-1], default=1) > 1 and x.op != "upsample"
+    if node.choice or not (is_thin and is_dense and overlaps) or _without_kernel(node, settings):
+        return None
+    if settings.verdicts.get(signature(node)) == "stock" or _too_slow_on_cuda(node, settings):
+        return None
+    choice = Choice(GENERATED, f"{node.shape[-1]} output channels would not fill a tile")
+    return _in_phases(build, by_phases(Builder(), node, block=2), choice, "by blocks")
 
 
 @rule(Op("conv"))
 def choose_convolution(build: Rewriter, node: Node) -> Node | None:
-    return None if node.choice else _chosen(build, node, _choose(node, build.settings))
+    return None if node.choice else _chosen(build, node, _choose(node, build.settings, node))
 
 
-select_conv = rewriting(*TIDYING, convolve_by_phases, choose_convolution)
+select_conv = rewriting(*TIDYING, convolve_by_phases, convolve_by_blocks, choose_convolution)

@@ -11,6 +11,7 @@ from mlx_kiln.ir.ops.cells import CELL_KERNELS
 from mlx_kiln.ir.ops.fused import anchor_of, normalised_operand
 from mlx_kiln.ir.ops.gathers import ROW_POOLS
 from mlx_kiln.passes.rewriter import Context
+from mlx_kiln.passes.verdicts import TIMED, signature
 
 
 def select_variants(graph: Graph, context: Context) -> Graph:
@@ -40,6 +41,8 @@ def select_variants(graph: Graph, context: Context) -> Graph:
 
 def _choose(node: Node, settings: Settings) -> Choice:
     anchor = anchor_of(node.attrs["body"])
+    if settings.verdicts and (verdict := settings.verdicts.get(signature(node))):
+        return Choice(verdict, TIMED)
     if anchor is None:
         return Choice("fused", "one pass over memory for the whole chain")
     if anchor.choice:

@@ -20,6 +20,7 @@ class Threshold:
 
 
 _SHARED = {
+    "conv.few_outputs": Threshold(4, "modelled: half of the narrowest tile"),
     "index.narrow_elements": Threshold(2**31 - 2**16, "exact: int32, less a threadgroup's reach"),
 }
 _METAL = {
@@ -39,14 +40,12 @@ THRESHOLDS = {
     "host": {**_METAL, "memory.window_bytes": Threshold(0, "exact: a launch runs at once")},
     "cuda": {
         **_SHARED,
-        "group_norm.fused_elements": Threshold(32768, "measured"),
-        "group_norm.blocks": Threshold(2048, "measured"),
-        "group_norm.apply_steps": Threshold(8, "measured"),
-        "attention.score_bytes": Threshold(256 * MiB, "measured"),
-        "conv.generated_depth": Threshold(0, "measured"),
-        "conv.tile_rows": Threshold(128, "measured"),
-        "conv.tile_columns": Threshold(128, "measured"),
-        "memory.window_bytes": Threshold(512 * MiB, "measured"),
+        "group_norm.fused_elements": Threshold(65536, "measured: the variants cross near 130,000"),
+        "group_norm.blocks": Threshold(2048, "measured: no faster at half or at twice this"),
+        "group_norm.apply_steps": Threshold(8, "measured: no faster at half or at twice this"),
+        "attention.score_bytes": Threshold(256 * MiB, "measured: larger chunks are no faster"),
+        "conv.generated_depth": Threshold(512, "measured: faster at 512, and slower at 1,152"),
+        "memory.window_bytes": Threshold(512 * MiB, "measured: as fast as never waiting"),
     },
 }
 

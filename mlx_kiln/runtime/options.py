@@ -23,6 +23,7 @@ class Options:
     precision: Precision = "source"
     kernels: Kernels = "auto"
     thresholds: Mapping[str, int] = field(default_factory=dict)
+    tune: bool = False
     disable: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:

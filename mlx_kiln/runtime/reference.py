@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import mlx.core as mx
 
 from mlx_kiln.ir import Builder, DType, Graph, Node, TensorType
-from mlx_kiln.ir.graph import input_node
+from mlx_kiln.ir.graph import input_node, result_node
 
 _TOLERANCES = {DType.bf16: 5e-2, DType.f16: 1e-2}
 
@@ -17,6 +17,8 @@ def in_float32(graph: Graph) -> Graph:
     """The same graph with no half-precision value, so that it neither rounds nor overflows."""
 
     def wide(value: object) -> object:
+        if isinstance(value, Graph):
+            return in_float32(value)
         return DType.f32 if isinstance(value, DType) and value.is_half else value
 
     build = Builder()
@@ -27,6 +29,8 @@ def in_float32(graph: Graph) -> Graph:
     for node in graph.nodes:
         if node.is_constant:
             new[node] = build.cast(node, DType.f32) if node.dtype.is_half else node
+        elif node.op == "result":
+            new[node] = result_node(new[node.inputs[0]], node.attrs["index"])
         else:
             attrs = {name: wide(value) for name, value in node.attrs.items()}
             new[node] = build.rebuild(node, [new[x] for x in node.inputs], **attrs)

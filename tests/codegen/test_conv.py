@@ -148,3 +148,18 @@ def test_wide_indices():
     (x, x64), (w, w64) = g.input(2, 5, 6, 8), g.weight(8, 3, 3, 8)
     (y,), _ = g.run(g.conv(x, w, **SAME), thresholds={"index.narrow_elements": 0})
     assert_close(y, support.conv(x64, w64, **SAME), ROUNDING[DType.f16])
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "attrs"),
+    [
+        ((2, 7, 9, 32), (3, 3, 3), SAME),
+        ((1, 4, 5, 6, 32), (1, 3, 1, 3), {"low": (2, 0, 0), "high": (0, 0, 1)}),
+    ],
+)
+def test_few_output_channels_run_by_blocks(shape, window, attrs):
+    g = Sketch(DType.f16)
+    (x, x64), (w, w64) = g.input(*shape), g.weight(*window, 32, deviation=0.1)
+    (y,), (step,) = g.run(g.conv(x, w, **attrs), kernels="auto")
+    assert_close(y, support.conv(x64, w64, **attrs), ROUNDING[DType.f16])
+    assert step.reason.startswith("by blocks")

@@ -8,13 +8,16 @@ inline float* kiln_shared_memory() {
 }
 
 // Copies 16 bytes, or writes zeros if there is no source. The instruction wants an address anyway.
-template <bool ALIGNED, typename T>
-inline void kiln_copy(uint to, const T* source, const void* any_address) {
-  if (ALIGNED || reinterpret_cast<ulong>(source) % 16 == 0) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :: "r"(to), "l"(source ? source : any_address), "r"(source ? 16 : 0));
-  } else {
-    KILN_EACH(e, 8) asm volatile("st.shared.b16 [%0], %1;" :: "r"(to + 2 * e), "h"(source[e].bits));
+inline void kiln_copy(uint to, const void* source, const void* any_address) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :: "r"(to), "l"(source ? source : any_address), "r"(source ? 16 : 0));
+}
+
+// The same from a view that starts off a 16-byte boundary. That is rare, so the code is kept small.
+template <typename T>
+inline void kiln_copy_packed(uint to, const T* source, const void*) {
+  _Pragma("clang loop unroll_count(1)") for (int e = 0; e < 8; ++e) {
+    asm volatile("st.shared.b16 [%0], %1;" :: "r"(to + 2 * e), "h"(source ? source[e].bits : ushort(0)));
   }
 }
 

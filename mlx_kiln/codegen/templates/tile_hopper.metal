@@ -5,12 +5,23 @@
 {# With four stages, one multiply stays in flight while the next is set up. #}
 %% set in_flight = 1 if tile.stages > 3 else 0
 %% set ahead = tile.stages - 1 - in_flight
-%% macro load_stage()
+%% macro copy_stage(copy)
 %% call(load, row) stage()
 const device {{ types[dtype] }}* source = nullptr;
 {{ load }}
-kiln_copy<{{ aligned | lower }}>(own_piece + filling * {{ stage_bytes }} + ({{ row }}) * 128, source, in0);
+{{ copy }}(own_piece + filling * {{ stage_bytes }} + ({{ row }}) * 128, source, in0);
 %% endcall
+%% endmacro
+%% macro load_stage()
+%% if views
+if ((ulong({{ views | join(") | ulong(") }})) % 16 == 0) {
+  {{ copy_stage("kiln_copy") | trim }}
+} else {
+  {{ copy_stage("kiln_copy_packed") | trim }}
+}
+%% else
+{{ copy_stage("kiln_copy") | trim }}
+%% endif
 filling = filling == {{ tile.stages - 1 }} ? 0 : filling + 1;
 %% endmacro
 float* const tile = kiln_shared_memory();

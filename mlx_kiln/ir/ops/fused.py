@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mlx.core as mx
 
-from mlx_kiln.ir.graph import Graph, Node
+from mlx_kiln.ir.graph import Graph, Node, beneath_reshapes
 from mlx_kiln.ir.interpret import evaluate
 from mlx_kiln.ir.table import Kind, kind_of, op
 from mlx_kiln.ir.types import DType, TensorType, require
@@ -34,3 +34,10 @@ def normalised_operand(body: Graph) -> int | None:
     while x and (x.op == "reshape" or (x.op == "cast" and x.dtype is DType.f32)):
         x = x.inputs[0]
     return body.inputs.index(x) if x in body.inputs else None
+
+
+def moments_source(node: Node) -> Node | None:
+    """The step that gathers the moments which this one is given."""
+    is_given = node.choice is not None and node.choice.variant == "given_moments"
+    index = normalised_operand(node.attrs["body"]) if is_given else None
+    return None if index is None else beneath_reshapes(node.inputs[index])

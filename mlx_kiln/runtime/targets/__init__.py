@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
@@ -19,6 +20,12 @@ def available() -> list[str]:
     """The targets that can run here, the best first."""
     present = {"metal": mx.metal.is_available(), "cuda": mx.cuda.is_available(), "host": True}
     return [name for name, is_present in present.items() if is_present]
+
+
+def device_identity(target: str) -> str:
+    """What a remembered timing or verdict holds for."""
+    device = "CPU" if target == "host" else mx.device_info().get("device_name")
+    return f"{target} on {device}, {platform.platform()}, MLX {mx.__version__}"
 
 
 def launchers(target: str, launches: Sequence[Launch]) -> list[Launcher]:

@@ -1,0 +1,91 @@
+"""Shrinks a few steps to a size at which they are quick to check, keeping their kernels' text.
+
+Kernels take all sizes but the channels as arguments, so only those are shrunk. Equal sizes stay
+equal, and what the ops make of the new sizes is learnt as they are rebuilt.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from mlx_kiln.ir import Builder, Graph, Node, Shape, TensorType
+from mlx_kiln.ir.graph import ancestors
+from mlx_kiln.ir.ops.fused import anchor_of
+from mlx_kiln.ir.ops.movement import with_size
+
+_SMALL = 16
+
+
+def miniature(graph: Graph) -> Graph | None:
+    """None if the sizes are tied together in a way that this cannot follow."""
+    if not all(x.dtype.is_float for x in graph.inputs):  # indices would point past the end
+        return None
+    try:
+        return _Shrinker().graph(graph, {})
+    except (ValueError, LookupError):
+        return None
+
+
+class _Shrinker(Builder):
+    def __init__(self) -> None:
+        super().__init__()
+        self._sizes: dict[int, int] = {}
+
+    def graph(self, graph: Graph, given: dict[Node, Node], first: Sequence[Node] = ()) -> Graph:
+        """An input takes its size at its first use, and so those of `first` decide the others."""
+        new = dict(given)
+        for node in ancestors((*first, *graph.outputs), {*graph.inputs}):
+            if node.op == "fused":
+                new[node] = self._fused(node, new)
+            else:
+                for x in (x for x in node.inputs if x not in new):
+                    new[x] = _resized(x, self._operand_shape(node, x))
+                new[node] = self._node(node, [new[x] for x in node.inputs])
+            self._learn(node.shape, new[node].shape)
+        inputs = tuple(new[x] for x in graph.inputs)
+        return Graph(inputs, tuple(new[output] for output in graph.outputs))
+
+    def _operand_shape(self, node: Node, x: Node) -> Shape:
+        if node.op == "attention":  # the number of keys is in its softmax's text
+            axis = 1 if x is node.inputs[0] else 2 if x in node.inputs[3:] else None
+            return with_size(x.shape, axis, min(x.shape[axis], _SMALL)) if axis else x.shape
+        return x.shape if node.op == "conv" and x is node.inputs[1] else self._shape(x.shape)
+
+    def _learn(self, old: Shape, new: Shape) -> None:
+        for start in range(len(old) - 1):
+            for end in range(start + 1, len(old)):
+                self._sizes.setdefault(math.prod(old[start:end]), math.prod(new[start:end]))
+
+    def _shape(self, shape: Shape) -> Shape:
+        for size in shape[:-1]:
+            fresh = _SMALL + 1 + 2 * len([n for n in self._sizes if n > _SMALL])
+            self._sizes.setdefault(size, min(size, fresh))
+        small = (*(self._sizes[size] for size in shape[:-1]), *shape[-1:])
+        self._learn(shape, small)
+        return small
+
+    def _node(self, node: Node, operands: list[Node]) -> Node:
+        if node.op == "interleave":
+            lost = (a - b for a, b in zip(node.inputs[0].shape, operands[0].shape, strict=True))
+            axes = zip(node.shape[1:-1], node.attrs["shifts"], list(lost)[1:-1], strict=True)
+            sizes = tuple(size - len(shifts) * fewer for size, shifts, fewer in axes)
+            return self.rebuild(node, operands, sizes=sizes)
+        if "shape" in node.attrs:
+            return self.rebuild(node, operands, shape=self._shape(node.shape))
+        return self.rebuild(node, operands)
+
+    def _fused(self, node: Node, new: dict[Node, Node]) -> Node:
+        body: Graph = node.attrs["body"]
+        pairs = list(zip(body.inputs, node.inputs, strict=True))
+        given = {inner: _resized(inner, new[x].shape) for inner, x in pairs if x in new}
+        anchor = anchor_of(body)
+        small = self.graph(body, given, [anchor] if anchor else [])
+        for x, inner in zip(node.inputs, small.inputs, strict=True):
+            new.setdefault(x, _resized(x, inner.shape))
+        return self.rebuild(node, [new[x] for x in node.inputs], body=small)
+
+
+def _resized(node: Node, shape: Shape) -> Node:
+    return replace(node, types=(TensorType(node.dtype, shape),))

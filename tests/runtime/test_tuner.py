@@ -1,0 +1,57 @@
+import pytest
+
+import mlx_kiln as kiln
+from mlx_kiln.runtime import tuner
+from tests import support
+from tests.support import Sketch, assert_close
+
+SAME = {"low": (1, 1), "high": (1, 1)}
+
+
+@pytest.fixture
+def remembered(monkeypatch):
+    entries = {}
+
+    def remember(shelf, key, make):
+        return entries[key] if key in entries else entries.setdefault(key, make())
+
+    monkeypatch.setattr(tuner, "cached", remember)
+    return entries
+
+
+def block():
+    g = Sketch()
+    (x, x64), (w, w64), (affine, affine64) = g.input(1, 5, 6, 8), g.weight(8, 3, 3, 8), g.weight(8)
+    y = g.emit(
+        "silu", g.emit("group_norm", g.conv(x, w, **SAME), affine, affine, groups=2, eps=1e-5)
+    )
+    normal = support.group_norm(support.conv(x64, w64, **SAME), affine64, affine64, 2, 1e-5)
+    return g, y, support.silu(normal)
+
+
+@pytest.mark.parametrize(
+    ("times", "variants"),
+    [
+        ([1, 2, 1, 2, 3], ["stock", "stock"]),
+        ([2, 1, 3, 1, 2], ["implicit_gemm", "fused"]),
+        ([1, 2, 3, 2, 1], ["stock", "two_pass"]),
+    ],
+)
+def test_the_fastest_candidate_wins_and_is_remembered(remembered, monkeypatch, times, variants):
+    clock = iter(times)
+    monkeypatch.setattr(tuner, "seconds", lambda run: run() and next(clock))
+    g, y, expected = block()
+    for _ in range(2):  # the clock has run out by the second time
+        (result,), steps = g.run(y, kernels="auto", tune=True)
+        assert_close(result, expected, 1e-5)
+        assert [step.variant for step in steps] == variants
+        assert all("timed" in step.reason for step in steps)
+
+
+def test_real_timings_are_kept_by_device_and_version(remembered, capsys):
+    g, y, expected = block()
+    model = kiln.compile(g.graph(y), tune=True)
+    assert_close(model(**g.arrays), expected, 1e-5)
+    assert len(model._tuning) == len(remembered) == 2
+    assert all("MLX 0." in key for key in remembered)
+    assert "Tuning" in capsys.readouterr().err
