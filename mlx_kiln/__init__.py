@@ -4,6 +4,7 @@ from mlx_kiln import _mlx_check  # noqa: F401
 from mlx_kiln.api import Model, compile, load
 from mlx_kiln.errors import InputError, KilnError, ModelError, UnsupportedError
 from mlx_kiln.ir import Graph
+from mlx_kiln.resizing import resize
 
 __all__ = [
     "Graph",
@@ -14,4 +15,5 @@ __all__ = [
     "UnsupportedError",
     "compile",
     "load",
+    "resize",
 ]

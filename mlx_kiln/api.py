@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -12,6 +13,7 @@ from typing import Any, TypeAlias
 import mlx.core as mx
 import onnx
 
+from mlx_kiln.codegen.lower import Program
 from mlx_kiln.errors import InputError
 from mlx_kiln.frontends.lattice import load_lattice
 from mlx_kiln.frontends.onnx import load_onnx
@@ -25,6 +27,7 @@ from mlx_kiln.runtime.compiled import Compiled
 from mlx_kiln.runtime.inputs import as_arrays, by_name, static_types
 from mlx_kiln.runtime.options import Options, Target
 from mlx_kiln.runtime.plan import steps_of
+from mlx_kiln.runtime.transforms import frozen_floats
 
 Source: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Graph"
 
@@ -119,18 +122,21 @@ class Model:
         )
 
     def _run(self, inputs: Mapping[str, Any]) -> list[mx.array]:
-        _, compiled, arrays = deque(self._stages(inputs), maxlen=1).pop()
-        return compiled.run(arrays)
+        frozen: list[mx.array] = []
+        _, compiled, arrays = deque(self._stages(inputs, frozen.extend), maxlen=1).pop()
+        return mx.depends(compiled.run(arrays), frozen) if frozen else compiled.run(arrays)
 
     def _stages(
-        self, inputs: Mapping[str, Any]
+        self, inputs: Mapping[str, Any], freeze: Callable[[list[mx.array]], None] = lambda _: None
     ) -> Iterator[tuple[Stage, Compiled, list[mx.array]]]:
         """Each stage with its inputs. To reach one, it runs the one before."""
         arrays = as_arrays(inputs, self._types)
         stage, compiled = self._first_stage(tuple(array.shape for array in arrays))
         yield stage, compiled, arrays
-        while stage.rest:
-            stage, arrays = stage.rest.resume(compiled.run(arrays))
+        while rest := stage.rest:
+            outputs = compiled.run(arrays)
+            freeze(frozen_floats(outputs[: rest.needed], rest.waiting))
+            stage, arrays = rest.resume(outputs)
             compiled = self._later_stage(stage)
             yield stage, compiled, arrays
 
@@ -146,7 +152,13 @@ class Model:
             if self._dump_dir:
                 graphs.append((record.name, record.graph))
 
-        compiled = Compiled(stage.graph, self._options, observe, self._tuning)
+        def observe_backward(graph: Graph, program: Program) -> None:
+            if self._dump_dir:
+                prefix = f"backward_{next(backward_dumps)}_"
+                write_dumps(self._dump_dir / subfolder, [("resample", graph)], program, prefix)
+
+        backward_dumps = itertools.count(1)
+        compiled = Compiled(stage.graph, self._options, observe, self._tuning, observe_backward)
         if self._dump_dir:
             self._dumps += 1
             subfolder = f"plan_{self._dumps}" if self._dumps > 1 else ""

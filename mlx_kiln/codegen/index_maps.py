@@ -36,7 +36,7 @@ def _index_map(function: IndexMap) -> IndexMap:
     return function
 
 
-def _moved(code: Snippet, operand: Node, at: Position, changes: dict[int, str]) -> Position:
+def moved(code: Snippet, operand: Node, at: Position, changes: dict[int, str]) -> Position:
     if set(changes) == {operand.rank - 1}:
         return code.at_row(operand.shape, at.row, changes[operand.rank - 1], at.lanes)
     coords = [changes.get(axis, coord) for axis, coord in enumerate(at.coords)]
@@ -44,7 +44,7 @@ def _moved(code: Snippet, operand: Node, at: Position, changes: dict[int, str]) 
 
 
 def _only(reader: Reader, node: Node, at: Position, changes: dict[int, str]) -> list[Source]:
-    return [Source(node.inputs[0], _moved(reader.code, node.inputs[0], at, changes))]
+    return [Source(node.inputs[0], moved(reader.code, node.inputs[0], at, changes))]
 
 
 def chosen(index: str, options: tuple[int, ...]) -> str:
@@ -104,7 +104,7 @@ def _concat(reader: Reader, node: Node, at: Position) -> list[Source]:
         along = f"{at.coords[axis]} - {at.extent(axis, start)}" if start else at.coords[axis]
         start += part.shape[axis]
         condition = f"{at.coords[axis]} < {at.extent(axis, start)}"
-        where = _moved(reader.code, part, at, {axis: along})
+        where = moved(reader.code, part, at, {axis: along})
         sources.append(Source(part, where, condition if start < node.shape[axis] else ""))
     return sources
 
@@ -123,7 +123,7 @@ def _pad(reader: Reader, node: Node, at: Position) -> list[Source]:
                 if mode == "reflect"
                 else f"metal::clamp({shifted}, 0, {last})"
             )
-    where = _moved(reader.code, x, at, changes)
+    where = moved(reader.code, x, at, changes)
     if mode != "constant":
         return [Source(x, where)]
     return [Source(x, where, " && ".join(tests)), Source(node.attrs["fill"], at)]

@@ -11,8 +11,10 @@ from mlx_kiln.codegen.conv import ConvLowering
 from mlx_kiln.codegen.elementwise import lower_elementwise
 from mlx_kiln.codegen.kernel import Launch
 from mlx_kiln.codegen.norms import PARTIALS, NormLowering
+from mlx_kiln.codegen.resample import ResampleLowering
 from mlx_kiln.codegen.row_pools import lower_row_pool
 from mlx_kiln.ir import Graph, Node, Settings
+from mlx_kiln.ir.dialect import inline
 from mlx_kiln.ir.graph import ancestors, beneath_reshapes, result_node
 from mlx_kiln.ir.ops.fused import anchor_of, normalised_operand
 from mlx_kiln.ir.ops.gathers import ROW_POOLS
@@ -65,7 +67,7 @@ class _Lowering:
     def node(self, node: Node, operands: tuple[Node, ...]) -> Sequence[Node]:
         variant = node.choice.variant if node.choice else "stock"
         if node.op == "fused" and variant == "stock":
-            return self._inlined(node.attrs["body"], operands)
+            return inline(node.attrs["body"], operands)
         if node.op == "fused":
             return self._generated(node.attrs["body"], operands, variant, node.attrs.get("moments"))
         node = replace(node, inputs=operands)
@@ -75,15 +77,9 @@ class _Lowering:
             return lower_cells(node, self._settings)
         return [result_node(node, index) for index in range(len(node.types))]
 
-    def _inlined(self, body: Graph, operands: tuple[Node, ...]) -> list[Node]:
-        outer = dict(zip(body.inputs, operands, strict=True))
-        for inner in body.nodes:
-            outer[inner] = replace(inner, inputs=tuple(outer[x] for x in inner.inputs))
-        return [outer[output] for output in body.outputs]
-
     def _softmax(self, body: Graph, operands: tuple[Node, ...]) -> Node:
         if self._settings.kernels == "stock":
-            return self._inlined(body, operands)[0]
+            return inline(body, operands)[0]
         return self._generated(body, operands, "fused")[0]
 
     def _generated(
@@ -97,6 +93,9 @@ class _Lowering:
             held = ConvLowering(body, anchor, stored, self._settings).lower(moments or 0)
         elif anchor.op in ROW_POOLS:
             held = lower_row_pool(body, anchor, stored, self._settings)
+        elif anchor.op == "resample":
+            lowering = ResampleLowering(body, anchor, stored, self._settings)
+            held = lowering.one_kernel() if variant == "fused" else lowering.separable()
         elif variant == "fused":
             held = NormLowering(body, anchor, stored, self._settings).one_kernel()
         else:

@@ -6,16 +6,26 @@ in their turn, which is how branches, loops and function bodies unfold.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from mlx_kiln.ir.graph import Graph, Node
+from mlx_kiln.ir.types import require
 
 MAX_NODES = 1_000_000
 """The most nodes that a model may have, once its functions and loops are unfolded."""
 
 MAX_FOLDED = 2**26
 """The most elements of a table, or of any other value, that is computed at compile time."""
+
+
+def check_table(*sizes: int) -> None:
+    """Refuse to compute a table that is too large, before any memory is taken."""
+    fits = min(sizes, default=0) >= 0 and math.prod(sizes) <= MAX_FOLDED
+    require(
+        fits, f"it needs a constant of shape {list(sizes)}; the limit is {MAX_FOLDED:,} elements"
+    )
 
 
 class ValuesNeededError(Exception):
@@ -30,7 +40,7 @@ class ValuesNeededError(Exception):
 
 
 def inline(graph: Graph, operands: Sequence[Node]) -> list[Node]:
-    """The outputs of a fresh copy of a dialect graph, applied to the operands."""
+    """The outputs of a fresh copy of a graph, applied to the operands."""
     copies = dict(zip(graph.inputs, operands, strict=True))
     for node in graph.nodes:
         inputs = tuple(copies[operand] for operand in node.inputs)

@@ -31,6 +31,7 @@ def evaluate(
     graph: Graph,
     inputs: Sequence[mx.array],
     observe: Callable[[Node, mx.array], None] = lambda node, value: None,
+    function_of: Callable[[Node], Callable[..., Any]] = stock_function,
 ) -> list[mx.array]:
     values: dict[Node, Sequence[mx.array]] = {
         node: [array] for node, array in zip(graph.inputs, inputs, strict=True)
@@ -43,7 +44,7 @@ def evaluate(
         elif node.op == "result":
             values[node] = [values[node.inputs[0]][node.attrs["index"]]]
         else:
-            result = stock_function(node)(*(values[operand][0] for operand in node.inputs))
+            result = function_of(node)(*(values[operand][0] for operand in node.inputs))
             values[node] = result if isinstance(result, list) else [result]
         observe(node, values[node][0])
         for operand in node.inputs:

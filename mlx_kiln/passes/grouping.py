@@ -87,7 +87,7 @@ class Grouping:
         return operand if operand.size == node.size and operand in self.group_of else None
 
     def _groups_to_join(self, node: Node) -> list[Group]:
-        gathers = node.op in ("conv", *ROW_POOLS)
+        gathers = node.op in ("conv", "resample", *ROW_POOLS)
         streamed = int(not gathers) if kind_of(node) is Kind.ANCHOR else len(node.inputs)
         direct = [
             self._in_step(node, x) if i < streamed else None for i, x in enumerate(node.inputs)
@@ -146,7 +146,8 @@ def _widens(node: Node) -> bool:
 
 def _has_kernel(node: Node) -> bool:
     kind = kind_of(node)
-    data = node.inputs[:1] if node.op in ("take", "gather_rows", *ROW_POOLS) else node.inputs
+    has_tables = node.op in ("take", "resample", "gather_rows", *ROW_POOLS)
+    data = node.inputs[:1] if has_tables else node.inputs
     if kind is Kind.OPAQUE or not all(x.size and x.dtype in _KERNEL_TYPES for x in (node, *data)):
         return False
     match node.op:

@@ -31,7 +31,8 @@ def _sunk(build: Rewriter, node: Node, operands: list[Node], perm: Shape) -> Nod
     }
     moved = {"axis": perm[node.attrs["axis"]]} if "axis" in node.attrs else {}
     if "axes" in node.attrs:
-        changes["axes"] = tuple(sorted(perm[axis] for axis in node.attrs["axes"]))
+        axes = permuted(perm, node.attrs["axes"])
+        changes["axes"] = axes if node.op == "resample" else tuple(sorted(axes))
     return build.transpose(build.rebuild(node, operands, **changes, **moved), perm)
 
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlx_kiln.ir import Array, Builder, DType, Node, Shape
+from mlx_kiln.ir.taps import Taps, resampled
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,11 @@ def by_phases(build: Builder, conv: Node, *, aligned: bool = False, block: int =
     """An `interleave` of a `conv`. If `aligned`, all phases share one window, zeros and all."""
     weight = conv.inputs[1]
     axes = [_axis(conv, axis, aligned, block) for axis in range(1, conv.rank - 1)]
-    merged = build.cast(weight, DType.f32)
+    by_axis = {}
     for axis, along in enumerate(axes, 1):
-        shares = along.merging.reshape(-1, weight.shape[axis])
-        indices = build.constant(np.indices(shares.shape)[1], DType.i32)
-        merged = build.emit(
-            "resample", merged, indices, build.constant(shares, DType.f32), axis=axis
-        )
+        shares = along.merging.reshape(-1, weight.shape[axis]).T
+        by_axis[axis] = Taps(np.indices(shares.shape)[0], shares, weight.shape[axis])
+    merged = resampled(build, build.cast(weight, DType.f32), by_axis)
     outputs, channels = weight.shape[0], weight.shape[-1]
     split = (outputs, *(n for along in axes for n in along.merging.shape[:2]), channels)
     phases_first = (*range(1, len(split) - 1, 2), *range(0, len(split) - 1, 2), len(split) - 1)

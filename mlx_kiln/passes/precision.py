@@ -32,7 +32,7 @@ class _Retyper(Builder):
                 return self.cast(self.rebuild(node, operands, scores=self._stream), self._stream)
             if node.op == "cast" and node.dtype.is_half and not operands[0].is_constant:
                 return self.rebuild(node, operands, dtype=self._stream)
-        if kind_of(node) is not Kind.ANCHOR and node.op != "resample":
+        if kind_of(node) is not Kind.ANCHOR:
             # Operands that had one type must still have one.
             pairs = list(zip(node.inputs, operands, strict=True))
             changed = {old.dtype: new.dtype for old, new in pairs if old.dtype is not new.dtype}

@@ -49,6 +49,8 @@ def _choose(node: Node, settings: Settings) -> Choice:
         return anchor.choice
     if anchor.op in ROW_POOLS:
         return Choice("gather_reduce", "rows are pooled as they are read, so none is stored")
+    if anchor.op == "resample":
+        return _choose_resample(anchor, settings)
     if anchor.op != "group_norm":
         return Choice("fused", "a row's statistic and its use share one kernel")
     elements = anchor.size // anchor.shape[0] // anchor.attrs["groups"]
@@ -56,6 +58,17 @@ def _choose(node: Node, settings: Settings) -> Choice:
     if elements <= limit:
         return Choice("fused", f"{elements} elements a group <= {limit}")
     return Choice("two_pass", f"{elements} elements a group > {limit}")
+
+
+def _choose_resample(node: Node, settings: Settings) -> Choice:
+    elements = max(node.size, node.inputs[0].size)
+    limit = settings.threshold("resize.fused_elements")
+    if elements > limit:
+        return Choice("separable", f"{elements} elements > {limit}")
+    taps = math.prod(indices.shape[0] for indices in node.inputs[1::2])
+    if taps > (most := settings.threshold("resize.fused_taps")):
+        return Choice("separable", f"{taps} taps a result > {most}")
+    return Choice("fused", f"{elements} elements <= {limit}")
 
 
 def _convolution_before(node: Node, norm: Node) -> Node | None:

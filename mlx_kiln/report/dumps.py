@@ -11,7 +11,9 @@ from mlx_kiln.ir import Graph
 from mlx_kiln.runtime.targets.host import complete_source
 
 
-def write_dumps(folder: Path, graphs: Sequence[tuple[str, Graph]], program: Program) -> None:
+def write_dumps(
+    folder: Path, graphs: Sequence[tuple[str, Graph]], program: Program, prefix: str = ""
+) -> None:
     files = {f"{number:02}_{name}.kir": str(graph) for number, (name, graph) in enumerate(graphs)}
     for launch in (launch for step in program.steps for launch in step.launches):
         name = f"{launch.kernel.name}.metal"
@@ -23,6 +25,6 @@ def write_dumps(folder: Path, graphs: Sequence[tuple[str, Graph]], program: Prog
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
-            (folder / name).write_text(text, encoding="utf-8")
+            (folder / (prefix + name)).write_text(text, encoding="utf-8")
     except OSError as error:
         raise InputError(f"cannot write dumps into {folder}: {error.strerror}") from error

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 
 from mlx_kiln.codegen.lower import lower
 from mlx_kiln.ir import Graph, Settings
-from mlx_kiln.ir.interpret import evaluate
 from mlx_kiln.passes.pipeline import PassRecord, optimise
 from mlx_kiln.runtime import safety, targets
 from mlx_kiln.runtime.executor import Executor
+from mlx_kiln.runtime.gradients import Gradient
 from mlx_kiln.runtime.memory import footprint
 from mlx_kiln.runtime.options import Options
+from mlx_kiln.runtime.resampler import BackwardObserver
 from mlx_kiln.runtime.transforms import Function, differentiable
 from mlx_kiln.runtime.tuner import tune
 
@@ -26,8 +27,10 @@ class Compiled:
         options: Options,
         observe: Callable[[PassRecord], None],
         tuning: dict[str, str],
+        observe_backward: BackwardObserver,
     ) -> None:
         self.settings: Settings = options.settings
+        self._observe_backward = observe_backward
         if options.tune and options.kernels == "auto":
             self.settings = tune(graph, self.settings, options.disable, tuning)
         self._adopt(optimise(graph, self.settings, options.disable, observe))
@@ -43,4 +46,4 @@ class Compiled:
             self._adopt(safety.vetted(self.graph, self.program, self.settings))
         lag = self.settings.threshold("memory.window_bytes") > 0
         executor = Executor(self.program, self.settings.machine.name, self.memory.checkpoints, lag)
-        return differentiable(executor, partial(evaluate, self.graph))
+        return differentiable(executor, Gradient(self.graph, self.settings, self._observe_backward))

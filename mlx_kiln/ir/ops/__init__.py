@@ -11,6 +11,7 @@ from mlx_kiln.ir.ops import (
     movement,
     norms,
     reductions,
+    resample,
     special,
 )
 
@@ -25,5 +26,6 @@ __all__ = [
     "movement",
     "norms",
     "reductions",
+    "resample",
     "special",
 ]

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import mlx.core as mx
 
+from mlx_kiln.ir.dialect import inline
 from mlx_kiln.ir.graph import Graph, Node, beneath_reshapes
 from mlx_kiln.ir.interpret import evaluate
 from mlx_kiln.ir.table import Kind, kind_of, op
@@ -20,6 +23,20 @@ def _fused_type(*operands: TensorType, body: Graph, moments: int = 0) -> tuple[T
 def fused(*operands: mx.array, body: Graph, moments: int = 0) -> list[mx.array]:
     """`moments` asks the kernel to also gather statistics for groups of that many channels."""
     return evaluate(body, operands)
+
+
+def unfused(graph: Graph) -> Graph:
+    """The graph with each fused node replaced by its body."""
+    new = {node: [node] for node in graph.inputs}
+    for node in graph.nodes:
+        operands = tuple(new[operand][0] for operand in node.inputs)
+        if node.op == "fused":
+            new[node] = inline(node.attrs["body"], operands)
+        elif node.op == "result" and node.inputs[0].op == "fused":
+            new[node] = [new[node.inputs[0]][node.attrs["index"]]]
+        else:
+            new[node] = [replace(node, inputs=operands)]
+    return graph.with_outputs(new[output][0] for output in graph.outputs)
 
 
 def anchor_of(body: Graph) -> Node | None:

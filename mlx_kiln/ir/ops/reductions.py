@@ -1,4 +1,4 @@
-"""Reductions over whole axes, over sliding windows, and over tables of taps."""
+"""Reductions over whole axes and over sliding windows."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import mlx.core as mx
 
 from mlx_kiln.ir.ops.elementwise import widened
 from mlx_kiln.ir.ops.linear import window_counts
-from mlx_kiln.ir.ops.movement import with_size
 from mlx_kiln.ir.table import op
 from mlx_kiln.ir.types import Shape, TensorType, require
 
@@ -54,21 +53,3 @@ def pool(x: mx.array, *, how: str, window: Shape, strides: Shape, dilations: Sha
     if how == "max":
         return functools.reduce(mx.maximum, taps)
     return (functools.reduce(mx.add, map(widened, taps)) / len(taps)).astype(x.dtype)
-
-
-def _resample_type(
-    x: TensorType, indices: TensorType, weights: TensorType, *, axis: int
-) -> TensorType:
-    require(indices.shape == weights.shape, "the tables of indices and weights differ in shape")
-    return TensorType(x.dtype, with_size(x.shape, axis, indices.shape[0]))
-
-
-@op("resample", _resample_type)
-def resample(x: mx.array, indices: mx.array, weights: mx.array, *, axis: int) -> mx.array:
-    """Along one axis, output i is the sum over t of weights[i, t] * x[indices[i, t]]."""
-    along = with_size((1,) * x.ndim, axis, indices.shape[0])
-    terms = (
-        widened(mx.take(x, indices[:, tap], axis)) * weights[:, tap].reshape(along)
-        for tap in range(indices.shape[1])
-    )
-    return functools.reduce(mx.add, terms).astype(x.dtype)

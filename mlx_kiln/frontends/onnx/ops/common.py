@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from mlx_kiln.ir import Array, Builder, DType, Node, Shape
-from mlx_kiln.ir.dialect import MAX_FOLDED
+from mlx_kiln.ir.dialect import check_table
 from mlx_kiln.ir.ops.movement import with_size
 from mlx_kiln.ir.types import require
 
@@ -24,14 +24,6 @@ def axes_of(axes: Iterable[int], rank: int) -> Shape:
     result = tuple(axis_of(axis, rank) for axis in axes)
     require(len(set(result)) == len(result), f"the axes {list(result)} repeat")
     return result
-
-
-def check_table(*sizes: int) -> None:
-    """Refuse to compute a table that is too large, before any memory is taken."""
-    fits = min(sizes, default=0) >= 0 and math.prod(sizes) <= MAX_FOLDED
-    require(
-        fits, f"it needs a constant of shape {list(sizes)}; the limit is {MAX_FOLDED:,} elements"
-    )
 
 
 def positions(count: int) -> Array:
@@ -156,6 +148,8 @@ def take_each_axis(b: Builder, x: Node, tables: dict[int, Array]) -> Node:
         factor = len(table) // max(x.shape[axis], 1)
         if factor and np.array_equal(table, np.arange(x.shape[axis] * factor) // factor):
             factors[axis] = factor
+        elif len(table) == 1:
+            x = part(b, x, axis, int(table[0]), 1)
         else:
             x = take(b, x, table, axis)
     return b.emit("upsample", x, factors=tuple(factors)) if max(factors, default=1) > 1 else x

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mlx_kiln.frontends.onnx.ops.common import check_table, concat, part, take
+from mlx_kiln.frontends.onnx.ops.common import concat, part, take
 from mlx_kiln.frontends.onnx.ops.windows import AutoPad, Slide, kernel_of, slides, split_padding
 from mlx_kiln.frontends.onnx.registry import MICROSOFT, Ints, converter
 from mlx_kiln.ir import Array, Builder, DType, Node
+from mlx_kiln.ir.dialect import check_table
 from mlx_kiln.ir.types import require
 
 

@@ -10,7 +10,6 @@ import numpy as np
 from mlx_kiln.errors import UnsupportedError
 from mlx_kiln.frontends.onnx.ops.common import (
     apply,
-    check_table,
     iota,
     lowest,
     reduced,
@@ -23,6 +22,7 @@ from mlx_kiln.frontends.onnx.ops.indexing import checked, scatter_rows, take_alo
 from mlx_kiln.frontends.onnx.ops.windows import AutoPad, Slide, slides
 from mlx_kiln.frontends.onnx.registry import Ints, converter
 from mlx_kiln.ir import Array, Builder, DType, Node
+from mlx_kiln.ir.dialect import check_table
 from mlx_kiln.ir.types import require
 
 

@@ -13,7 +13,6 @@ import numpy as np
 from mlx_kiln.frontends.onnx.ops.common import (
     along,
     axes_of,
-    check_table,
     positions,
     saturate,
     take_each_axis,
@@ -21,6 +20,7 @@ from mlx_kiln.frontends.onnx.ops.common import (
 )
 from mlx_kiln.frontends.onnx.registry import Floats, Ints, converter
 from mlx_kiln.ir import Array, Builder, DType, Node
+from mlx_kiln.ir.taps import LINEAR, cubic, resampled
 from mlx_kiln.ir.types import require
 
 Coordinates = Literal[
@@ -97,27 +97,6 @@ def _geometry(
     return [(int(n * scale + Fraction(1, 2)), scale) for n in shape]
 
 
-def _cubic(distance: Array, a: float) -> Array:
-    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-    far = a * (((distance - 5) * distance + 8) * distance - 4)
-    return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
-
-
-def _taps(
-    at: Array, size: int, cubic_a: float | None, squeeze: float, exclude_outside: bool
-) -> tuple[Array, Array]:
-    """Indices and weights, [outputs, taps]. A `squeeze` below 1 widens the filter."""
-    reach = math.ceil((1 if cubic_a is None else 2) / squeeze)
-    check_table(len(at), 2 * reach)
-    indices = np.floor(at)[:, None] + np.arange(1 - reach, reach + 1)
-    distance = np.abs(indices - at[:, None]) * squeeze
-    weights = (1 - distance).clip(0) if cubic_a is None else _cubic(distance, cubic_a)
-    if exclude_outside:
-        weights = weights * ((indices >= 0) & (indices < size))
-    total = weights.sum(1, keepdims=True)
-    return indices.clip(0, size - 1), weights / np.where(total == 0, 1, total)
-
-
 @converter("Resize")
 def resize(
     b: Builder,
@@ -171,13 +150,12 @@ def resize(
         y = take_each_axis(b, x, tables)
     else:
         y = x if x.dtype.is_float else b.cast(x, DType.f64 if x.dtype.itemsize > 2 else DType.f32)
+        filter_ = cubic(cubic_coeff_a) if mode == "cubic" else LINEAR
+        by_axis = {}
         for axis, at in sources.items():
             squeeze = min(float(plans[axis].scale), 1) if antialias else 1
-            cubic_a = cubic_coeff_a if mode == "cubic" else None
-            indices, weights = _taps(at, x.shape[axis], cubic_a, squeeze, exclude_outside)
-            precision = DType.f64 if y.dtype is DType.f64 else DType.f32
-            table = b.constant(indices, DType.i32), b.constant(weights, precision)
-            y = b.emit("resample", y, *table, axis=axis)
+            by_axis[axis] = filter_.taps(at, x.shape[axis], squeeze, exclude_outside)
+        y = resampled(b, y, by_axis)
         if not x.dtype.is_float:
             y = saturate(b, y, x.dtype)
     for axis, at in sources.items() if cropping else ():

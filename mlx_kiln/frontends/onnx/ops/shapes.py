@@ -12,7 +12,6 @@ from mlx_kiln.frontends.onnx.ops.common import (
     axes_of,
     axis_of,
     broadcast,
-    check_table,
     chunks,
     concat,
     iota,
@@ -25,6 +24,7 @@ from mlx_kiln.frontends.onnx.ops.common import (
 )
 from mlx_kiln.frontends.onnx.registry import Floats, Ints, converter
 from mlx_kiln.ir import Array, Builder, Constant, DType, Node
+from mlx_kiln.ir.dialect import check_table
 from mlx_kiln.ir.graph import constant_node
 from mlx_kiln.ir.ops.elementwise import broadcast_shape
 from mlx_kiln.ir.types import require

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from mlx_kiln.frontends.onnx.ops.common import check_table, positions
+from mlx_kiln.frontends.onnx.ops.common import positions
 from mlx_kiln.frontends.onnx.registry import Ints
 from mlx_kiln.ir import Array
+from mlx_kiln.ir.dialect import check_table
 from mlx_kiln.ir.types import require
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]

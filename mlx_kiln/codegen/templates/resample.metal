@@ -1,0 +1,32 @@
+{# One loop for each axis. Rows are innermost, so that their loads are in flight together. #}
+%% macro summed(depth)
+%% set innermost = depth + 1 == terms | length
+float sum{{ depth }}[{{ own_rows }}][{{ lanes }}];
+KILN_EACH(r, {{ own_rows }}) KILN_EACH(e, {{ lanes }}) sum{{ depth }}[r][e] = -0.0f;
+{{ "KILN_UNROLL " if unrolled }}for (int tap{{ depth }} = 0; tap{{ depth }} < {{ taps[depth] }}; ++tap{{ depth }}) {
+  %% if not innermost
+  {{ summed(depth + 1) | trim }}
+  %% endif
+  KILN_EACH(r, {{ own_rows }}) {
+    const kiln_index row = first_row + metal::min(r, rows - 1);
+    {{ terms[depth] }}
+    KILN_EACH(e, {{ lanes }}) sum{{ depth }}[r][e] += weight * {{ "x[e]" if innermost else "sum%d[r][e]" % (depth + 1) }};
+  }
+}
+%% endmacro
+const int worker = int(thread_position_in_threadgroup.x);
+const int job = int(threadgroup_position_in_grid.x);
+if (job == last_group && worker > last_thread) return;
+const kiln_index item = kiln_index(job) * {{ threads }} + worker;
+const kiln_index last_item = kiln_index(last_group) * {{ threads }} + last_thread;
+const kiln_index first_row = item / {{ columns }} * {{ own_rows }};
+const int column = int(item % {{ columns }}) * {{ lanes }};
+// Rows past the end repeat the last one, and are not stored.
+const int rows = last_item - item < {{ columns }} ? last_rows : {{ own_rows }};
+
+{{ summed(0) }}
+KILN_EACH(r, {{ own_rows }}) if (r < rows) {
+  const kiln_index row = first_row + r;
+  float y[{{ lanes }}]; KILN_EACH(e, {{ lanes }}) y[e] = sum0[r][e];
+  {{ epilogue }}
+}

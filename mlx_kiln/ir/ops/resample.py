@@ -1,0 +1,37 @@
+"""Resampling by tables of taps."""
+
+from __future__ import annotations
+
+import functools
+
+import mlx.core as mx
+
+from mlx_kiln.ir.ops.elementwise import widened
+from mlx_kiln.ir.ops.movement import with_size
+from mlx_kiln.ir.table import Kind, op
+from mlx_kiln.ir.types import DType, Shape, TensorType, require
+
+
+def _resample_type(x: TensorType, *tables: TensorType, axes: Shape) -> TensorType:
+    require(x.dtype.is_float, f"cannot resample {x}")
+    require(axes and len(set(axes)) * 2 == len(tables), "it needs two tables for each axis")
+    shape = x.shape
+    for axis, indices, weights in zip(axes, tables[::2], tables[1::2], strict=True):
+        fits = indices.dtype is DType.i32 and indices.shape == weights.shape
+        require(fits and len(indices.shape) == 2, f"{indices} and {weights} are no table of taps")
+        shape = with_size(shape, axis, indices.shape[1])
+    return TensorType(x.dtype, shape)
+
+
+@op("resample", _resample_type, Kind.ANCHOR)
+def resample(x: mx.array, *tables: mx.array, axes: Shape) -> mx.array:
+    """Each axis has a table of indices and one of weights, as in `Taps`. It rounds once."""
+    y = widened(x)
+    for axis, indices, weights in zip(axes, tables[::2], tables[1::2], strict=True):
+        along = with_size((1,) * x.ndim, axis, indices.shape[1])
+        terms = [
+            mx.take(y, indices[tap], axis) * weights[tap].reshape(along)
+            for tap in range(indices.shape[0])
+        ]
+        y = functools.reduce(mx.add, terms)
+    return y.astype(x.dtype)

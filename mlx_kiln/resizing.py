@@ -1,0 +1,59 @@
+"""`resize`: the resampling kernels, without a model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_kiln.errors import InputError
+from mlx_kiln.frontends.interpolate import Interpolation, Mode
+from mlx_kiln.ir import DType, Settings, TensorType
+from mlx_kiln.ir.types import TypeMismatchError
+from mlx_kiln.runtime.inputs import as_array
+from mlx_kiln.runtime.options import Options
+from mlx_kiln.runtime.resampler import Resampler
+
+_CACHED_RESIZES = 64
+_FLOATS = {
+    spelling: dtype for dtype in DType if dtype.is_float for spelling in (dtype.mlx, dtype.numpy)
+}
+
+
+def resize(
+    x: Any,
+    size: int | Sequence[int] | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: Mode = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> mx.array:
+    """PyTorch's `interpolate`, on an MLX or NumPy array of floats. It is differentiable.
+
+    The axes of `x` are the batch, the channels, and one to three spatial axes.
+    """
+    if not isinstance(x, mx.array | np.ndarray):
+        raise InputError(f"resize takes an MLX or NumPy array, not {type(x).__name__}")
+    dtype = _FLOATS.get(x.dtype)
+    if dtype is None:
+        raise InputError(f"resize takes floats, not {x.dtype}")
+    request = Interpolation.checked(
+        x.shape, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
+    )
+    return _cached_resampler(request, dtype)(as_array(x, dtype, "x"))
+
+
+def resampler(request: Interpolation, dtype: DType, settings: Settings) -> Resampler:
+    try:
+        return Resampler(TensorType(dtype, request.shape), request.taps(), settings)
+    except TypeMismatchError as error:
+        raise InputError(f"cannot resize to {list(request.sizes)}: {error}") from error
+
+
+@lru_cache(_CACHED_RESIZES)
+def _cached_resampler(request: Interpolation, dtype: DType) -> Resampler:
+    return resampler(request, dtype, Options().settings)

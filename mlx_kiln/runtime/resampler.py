@@ -1,0 +1,61 @@
+"""A resize whose gradient is another resize, by the transposed tables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+
+import mlx.core as mx
+
+from mlx_kiln.codegen.lower import Program, lower
+from mlx_kiln.errors import UnsupportedError
+from mlx_kiln.ir import Builder, Graph, Settings, TensorType
+from mlx_kiln.ir.graph import input_node
+from mlx_kiln.ir.taps import Taps, resampled
+from mlx_kiln.ir.types import TypeMismatchError
+from mlx_kiln.passes.pipeline import optimise
+from mlx_kiln.runtime.executor import Executor
+from mlx_kiln.runtime.transforms import Function, differentiable
+
+BackwardObserver = Callable[[Graph, Program], None]
+
+
+class Resampler:
+    """Each direction is compiled when it is first used. `observe` is shown the backward one."""
+
+    def __init__(
+        self,
+        type_: TensorType,
+        by_axis: Mapping[int, Taps],
+        settings: Settings,
+        observe: BackwardObserver = lambda graph, program: None,
+    ) -> None:
+        self._by_axis, self._settings, self._observe = by_axis, settings, observe
+        x = input_node("x", type_)
+        self._source = Graph((x,), (resampled(Builder(), x, by_axis),))
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return self._run([x])[0]
+
+    @cached_property
+    def graph(self) -> Graph:
+        return optimise(self._source, self._settings)
+
+    @cached_property
+    def program(self) -> Program:
+        return lower(self.graph, self._settings)
+
+    @cached_property
+    def adjoint(self) -> Resampler:
+        try:
+            transposed = {axis: taps.transposed() for axis, taps in self._by_axis.items()}
+        except TypeMismatchError as error:
+            raise UnsupportedError(f"the gradient of a resize is too large: {error}") from error
+        adjoint = Resampler(self._source.outputs[0].type, transposed, self._settings)
+        self._observe(adjoint.graph, adjoint.program)
+        return adjoint
+
+    @cached_property
+    def _run(self) -> Function:
+        executor = Executor(self.program, self._settings.machine.name)
+        return differentiable(executor, lambda _, cotangents: [self.adjoint(cotangents[0])])
