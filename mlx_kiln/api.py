@@ -27,7 +27,7 @@ from mlx_kiln.runtime.compiled import Compiled
 from mlx_kiln.runtime.inputs import as_arrays, by_name, static_types
 from mlx_kiln.runtime.options import Options, Target
 from mlx_kiln.runtime.plan import steps_of
-from mlx_kiln.runtime.transforms import frozen_floats
+from mlx_kiln.runtime.transforms import frozen_inputs, reading_values
 
 Source: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Graph"
 
@@ -123,7 +123,8 @@ class Model:
 
     def _run(self, inputs: Mapping[str, Any]) -> list[mx.array]:
         frozen: list[mx.array] = []
-        _, compiled, arrays = deque(self._stages(inputs, frozen.extend), maxlen=1).pop()
+        with reading_values():
+            _, compiled, arrays = deque(self._stages(inputs, frozen.extend), maxlen=1).pop()
         return mx.depends(compiled.run(arrays), frozen) if frozen else compiled.run(arrays)
 
     def _stages(
@@ -133,10 +134,9 @@ class Model:
         arrays = as_arrays(inputs, self._types)
         stage, compiled = self._first_stage(tuple(array.shape for array in arrays))
         yield stage, compiled, arrays
-        while rest := stage.rest:
-            outputs = compiled.run(arrays)
-            freeze(frozen_floats(outputs[: rest.needed], rest.waiting))
-            stage, arrays = rest.resume(outputs)
+        while stage.rest:
+            freeze(frozen_inputs(stage.graph, arrays, stage.rest))
+            stage, arrays = stage.rest.resume(compiled.run(arrays))
             compiled = self._later_stage(stage)
             yield stage, compiled, arrays
 

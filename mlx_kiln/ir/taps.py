@@ -91,7 +91,8 @@ def cubic(a: float) -> Filter:
     def weight_at(distance: Array) -> Array:
         near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
         far = a * (((distance - 5) * distance + 8) * distance - 4)
-        return np.where(distance <= 1, near, far)
+        weights: Array = np.where(distance <= 1, near, far)
+        return weights
 
     return Filter(2, weight_at)
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import mlx.core as mx
 
 from mlx_kiln.errors import UnsupportedError
+from mlx_kiln.ir import Graph, Node
+from mlx_kiln.ir.graph import ancestors
+from mlx_kiln.passes.specialise import Rest
 
 Function = Callable[[Sequence[mx.array]], list[mx.array]]
 Pullback = Callable[[Sequence[mx.array], Sequence[mx.array]], list[mx.array]]
@@ -38,16 +42,35 @@ def differentiable(forward: Function, pullback: Pullback) -> Function:
     return apply
 
 
-def frozen_floats(values: Sequence[mx.array], readers: Sequence[str]) -> list[mx.array]:
-    """The floats among values that are compiled into a later stage as constants.
+@contextmanager
+def reading_values() -> Iterator[None]:
+    """For code that may need an array's contents, which a traced array does not have."""
+    try:
+        yield
+    except ValueError as error:
+        if "function transformations" not in str(error):
+            raise
+        raise UnsupportedError(
+            "this call cannot run under mx.compile or mx.vmap, since it reads values: "
+            "a shape depends on the data, or an input's type has to be converted"
+        ) from error
+
+
+def frozen_inputs(graph: Graph, inputs: Sequence[mx.array], rest: Rest) -> list[mx.array]:
+    """A stage's inputs from which floats come that are compiled into the `rest` as constants.
 
     With the model's outputs made to depend on these, a gradient that needs them raises.
     """
 
+    def floats(values: Sequence[Node]) -> list[Node]:
+        return [x for x in values if any(type_.dtype.is_float for type_ in x.types)]
+
     def refuse(primals: Any, cotangents: Any) -> NoReturn:
         raise UnsupportedError(
-            f"there is no gradient through {', '.join(map(repr, readers))}: "
+            f"there is no gradient through {', '.join(map(repr, rest.waiting))}: "
             "the rest of the model is compiled for the values that are read there"
         )
 
-    return differentiable(list, refuse)([x for x in values if mx.issubdtype(x.dtype, mx.floating)])
+    sources = set(ancestors(floats(graph.outputs[: rest.needed]), (), lambda x: floats(x.inputs)))
+    frozen = [array for node, array in zip(graph.inputs, inputs, strict=True) if node in sources]
+    return differentiable(list, refuse)(frozen)
