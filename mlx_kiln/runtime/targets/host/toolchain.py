@@ -37,12 +37,13 @@ _CHECKS = """-fsanitize=signed-integer-overflow,integer-divide-by-zero,shift-exp
     -fno-sanitize-recover=all -fstrict-flex-arrays=3"""
 # Local variables start as NaN. Matrices are larger, and only lane 0 should spend time on them.
 _POISON = "-ftrivial-auto-var-init=pattern -ftrivial-auto-var-init-max-size=255"
+# Not -O2, which gains 3%, and whose loop vectoriser drops terms of simd_max in clang 22.
 _CODE = f"""-x ir -O1 {_COMMON} -Werror=frame-larger-than
     -fsanitize=local-bounds -fno-sanitize-trap=all -fno-sanitize-recover=all"""
 # Unlike -O0, this still promotes variables to registers, which the check of local arrays needs.
-_QUICK = """-mllvm -fast-isel -mllvm -optimize-regalloc=0 -mllvm -regalloc=fast -mllvm -disable-lsr
-    -mllvm -opt-disable=indvars,licm,loop-unroll,loop-unroll-full -Wno-pass-failed"""
-# Gives the lanes that only mark matrix operations a loop of their own.
+_QUICK = """-mllvm -fast-isel -mllvm -optimize-regalloc=0 -mllvm -regalloc=fast
+    -mllvm -disable-lsr -mllvm -opt-disable=indvars,licm,loop-unroll,loop-unroll-full -Wno-pass-failed"""
+# Unswitching gives the lanes that only mark matrix operations a loop of their own.
 _OPTIMISED = "-mllvm -enable-nontrivial-unswitch -mllvm -unswitch-threshold=150"
 # Checked code is dense with branches, and Skylake decodes slowly those that cross such a boundary.
 _X86_BRANCHES = "-mbranches-within-32B-boundaries"

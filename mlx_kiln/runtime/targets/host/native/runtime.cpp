@@ -245,20 +245,22 @@ typedef float Row __attribute__((ext_vector_type(8), aligned(4)));
   return __builtin_reduce_and(all) == -1;
 }
 
-// Exchanges each bit of the row number with that bit of the column number.
+// Two rounds of interleaving transpose each 4x4 quarter; then two quarters change places.
 [[gnu::always_inline]] void transpose_in_place(Row (&rows)[8]) {
-#pragma unroll
-  for (int bit = 1; bit < 8; bit *= 2)
-#pragma unroll
-    for (int row = 0; row < 8; ++row) {
-      if (row & bit) continue;
-      const Row upper = rows[row], lower = rows[row + bit];
-#pragma unroll
-      for (int column = 0; column < 8; ++column) {
-        rows[row][column] = column & bit ? lower[column - bit] : upper[column];
-        rows[row + bit][column] = column & bit ? lower[column] : upper[column + bit];
-      }
+  for (int pass = 0; pass < 2; ++pass) {
+    Row woven[8];
+    for (int pair = 0; pair < 4; ++pair) {
+      const Row a = rows[pair / 2 * 4 + pair % 2], b = rows[pair / 2 * 4 + pair % 2 + 2];
+      woven[2 * pair] = __builtin_shufflevector(a, b, 0, 8, 1, 9, 4, 12, 5, 13);
+      woven[2 * pair + 1] = __builtin_shufflevector(a, b, 2, 10, 3, 11, 6, 14, 7, 15);
     }
+    __builtin_memcpy(rows, woven, sizeof woven);
+  }
+  for (int row = 0; row < 4; ++row) {
+    const Row upper = rows[row], lower = rows[row + 4];
+    rows[row] = __builtin_shufflevector(upper, lower, 0, 1, 2, 3, 8, 9, 10, 11);
+    rows[row + 4] = __builtin_shufflevector(upper, lower, 4, 5, 6, 7, 12, 13, 14, 15);
+  }
 }
 
 // The start of every record that clang's sanitizers pass to a handler.
