@@ -15,6 +15,7 @@ import onnx
 
 from mlx_kiln.codegen.lower import Program
 from mlx_kiln.errors import InputError
+from mlx_kiln.frontends.artifact import SUFFIX, Artifact, load_artifact, save_artifact
 from mlx_kiln.frontends.lattice import load_lattice
 from mlx_kiln.frontends.onnx import load_onnx
 from mlx_kiln.ir import Graph, Shape
@@ -27,6 +28,7 @@ from mlx_kiln.runtime.compiled import Compiled
 from mlx_kiln.runtime.inputs import as_arrays, by_name, static_types
 from mlx_kiln.runtime.options import Options, Target
 from mlx_kiln.runtime.plan import steps_of
+from mlx_kiln.runtime.saved_options import from_saved, to_saved
 from mlx_kiln.runtime.transforms import frozen_inputs, reading_values
 
 Source: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Graph"
@@ -37,14 +39,20 @@ _CACHED_STAGES = 256
 
 def load(source: Source) -> Graph:
     """Read a model into a graph. `print(graph)` shows the IR."""
+    return _read(source).graph
+
+
+def _read(source: Source) -> Artifact:
     if isinstance(source, Graph):
-        return source
+        return Artifact(source)
     if isinstance(source, onnx.ModelProto):
-        return load_onnx(source)
+        return Artifact(load_onnx(source))
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a model is a path, an onnx.ModelProto or a Graph, not {type(source)}")
     path = Path(source)
-    return load_lattice(path) if path.is_dir() or path.suffix == ".mlir" else load_onnx(path)
+    if path.is_dir() or path.suffix == ".mlir":
+        return Artifact(load_lattice(path))
+    return load_artifact(path) if path.suffix == SUFFIX else Artifact(load_onnx(path))
 
 
 def compile(
@@ -60,7 +68,8 @@ def compile(
 ) -> Model:
     """Prepare a model. It is specialised, and its kernels built, for each new set of shapes.
 
-    The options are described in docs/python.md. One that is `None` takes its default.
+    The options are described in docs/python.md. One that is left out takes the value that a
+    .kiln source was saved with, or else its default.
     """
     given: dict[str, Any] = {
         "target": target,
@@ -70,8 +79,10 @@ def compile(
         "tune": tune,
         "disable": (disable,) if isinstance(disable, str) else disable and tuple(disable),
     }
-    options = Options(**{name: value for name, value in given.items() if value is not None})
-    model = Model(load(source), options, None if dump_dir is None else Path(dump_dir))
+    given = {name: value for name, value in given.items() if value is not None}
+    saved = _read(source)
+    options = Options(**from_saved(saved.options) | given)
+    model = Model(saved.graph, options, None if dump_dir is None else Path(dump_dir), saved.tuning)
     if dump_dir is not None and all(type_.is_static for type_ in model._types.values()):
         model.plan()
     return model
@@ -120,6 +131,10 @@ class Model:
             stage.rest.waiting if stage.rest else (),
             len(parts),
         )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a .kiln file, which takes every shape that this model does, on every target."""
+        save_artifact(Path(path), Artifact(self._graph, to_saved(self._options), self._tuning))
 
     def _run(self, inputs: Mapping[str, Any]) -> list[mx.array]:
         frozen: list[mx.array] = []

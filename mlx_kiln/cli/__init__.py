@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from mlx_kiln.cli import bench, demo, doctor, inspect, run
+from mlx_kiln.cli import bench, compile, demo, doctor, inspect, run
 from mlx_kiln.errors import KilnError
 
 app = typer.Typer(
@@ -16,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo.demo, run.run, inspect.inspect, bench.bench, doctor.doctor):
+for command in (demo.demo, run.run, compile.compile, inspect.inspect, bench.bench, doctor.doctor):
     app.command()(command)
 
 

@@ -21,7 +21,7 @@ _GRAMMAR = r"""
     graph: "graph" "(" parameters ")" block
     parameters: _list{parameter}?
     parameter: VALUE type
-    block: "{" nodes "return" _list{result} "}"
+    block: "{" nodes "return" _list{result}? "}"
     nodes: node*
     result: operand ["as" STRING]
     node: VALUE "=" WORD "(" operands ")" attrs types [choice] ["of" block] sources

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -24,12 +25,22 @@ def named_weights(graph: Graph) -> dict[str, Constant]:
     return {name: value for value, name in _Printer(graph).weights.items()}
 
 
+def without_constants(graph: Graph) -> tuple[str, dict[str, Constant]]:
+    """Text that spells out no constant, and the constants, each as `NUMBER.ITS_NAME`.
+
+    This form loses nothing: not the bits of a NaN, nor which of two equal constants is which.
+    """
+    printer = _Printer(graph, numbered=True)
+    return printer.text, {name: value for value, name in printer.weights.items()}
+
+
 def _spell(name: str) -> str:
     return name if _BARE_NAME.fullmatch(name) else json.dumps(name)
 
 
 class _Printer:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, numbered: bool = False) -> None:
+        self._numbered = numbered
         self.weights: dict[Constant, str] = {}
         self._names: dict[Node, str] = {}
         self._taken: set[str] = set()
@@ -95,7 +106,9 @@ class _Printer:
         return "_" if node.op == "absent" else self._names[node]
 
     def _constant(self, value: Constant) -> str:
-        if value.type.size <= _INLINE_ELEMENTS:
+        if self._numbered:
+            self.weights.setdefault(value, f"{len(self.weights)}.{value.name}")
+        elif value.type.size <= _INLINE_ELEMENTS:
             array = value.numpy().ravel()
             exact = array.astype(float) if value.type.dtype.name == "bf16" else array
             return f"{value.type}({', '.join(str(element).lower() for element in exact)})"
@@ -107,6 +120,8 @@ class _Printer:
         match value:
             case bool() | str() | None:
                 return json.dumps(value)
+            case float() if math.isnan(value) and math.copysign(1, value) < 0:
+                return "-nan"
             case Constant():
                 return self._constant(value)
             case Graph():

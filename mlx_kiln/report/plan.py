@@ -52,6 +52,9 @@ class Plan:
     def __str__(self) -> str:
         columns = ["#", "step", "result", "kind", "variant", "launches", "work", "moved", "memory"]
         rows = [[str(number), *_cells(step)] for number, step in enumerate(self.steps, 1)]
+        return f"{plain_table([*columns, 'reason'], rows)}\n{self.summary()}"
+
+    def summary(self) -> str:
         generated = sum(step.kind == "generated" for step in self.steps)
         summary = (
             f"{self.target}: {len(self.steps)} steps ({generated} generated), "
@@ -63,7 +66,7 @@ class Plan:
             summary += f"\nIt has {self.stages} stages. Sizes that depend on data are assumed."
         if self.waiting:
             summary += f"\nThe rest depends on data, at {', '.join(map(repr, self.waiting))}."
-        return f"{plain_table([*columns, 'reason'], rows)}\n{summary}"
+        return summary
 
 
 def label(step: Step) -> str:

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
 
 from mlx_kiln.ir import Builder, DType, Node
+from mlx_kiln.ir.ops.cells import Window
 from mlx_kiln.ir.table import DIALECT_OPS
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 
 def expansion(function: _Function) -> _Function:
     """The function takes a builder, the operands (`None` if absent) and the attributes.
 
-    A node that has the attribute `dtype` yields features, which are cast to it.
+    A node that has the attribute `dtype` yields features, which are cast to it. Saved models hold
+    these nodes, so an op's name, operands, attributes and meaning may be added to but not changed.
     """
 
     def expand(build: Builder, node: Node, operands: Sequence[Node]) -> Sequence[Node]:
@@ -26,8 +31,21 @@ def expansion(function: _Function) -> _Function:
             made = build.cast(made, node.attrs["dtype"])
         return [made] if isinstance(made, Node) else list(made)
 
-    DIALECT_OPS[f"lattice.{function.__name__}"] = expand
+    name = f"lattice.{function.__name__}"
+    DIALECT_OPS[name], _FUNCTIONS[name] = expand, function
     return function
+
+
+@cache
+def attributes_of(op: str) -> dict[str, Any]:
+    """The type of each attribute that the op takes, when it is not `None`."""
+    types: dict[str, Any] = {"outputs": int, "dtype": DType}
+    for item in inspect.signature(_FUNCTIONS[op], eval_str=True).parameters.values():
+        if item.kind is item.VAR_KEYWORD:
+            types |= dict.fromkeys(Window._fields, item.annotation)
+        elif item.kind is item.KEYWORD_ONLY:
+            types[item.name] = float if item.annotation == float | None else item.annotation
+    return types
 
 
 def integers(build: Builder, count: int, start: int = 0) -> Node:

@@ -11,10 +11,10 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from mlx_kiln.errors import ModelError, UnsupportedError
-from mlx_kiln.ir import Array, Constant, DType, TensorType
-from mlx_kiln.ir.constant import SMALL
+from mlx_kiln.frontends.mapped import mapped_constant
+from mlx_kiln.ir import Constant, DType, TensorType
 from mlx_kiln.ir.dialect import MAX_FOLDED
-from mlx_kiln.ir.types import DYNAMIC, to_mlx
+from mlx_kiln.ir.types import DYNAMIC
 
 ONNX_CODES = {dtype: helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DType}
 _DTYPES: dict[int, DType] = {code: dtype for dtype, code in ONNX_CODES.items()}
@@ -91,21 +91,14 @@ class TensorReader:
         if length == 0:
             return Constant.of(np.empty(type_.shape, dtype.numpy), name)
         mapped, offset = self._locate(tensor, name, length)
-        data: Array = np.frombuffer(mapped, np.uint8, length, offset)
-        view = data if packed else data.view(dtype.numpy).reshape(type_.shape)
-        if not packed and type_.size <= SMALL:
-            return Constant.of(view.copy(), name)
+        if not packed:
+            return mapped_constant(mapped, offset, type_, name)
+        pairs = mapped_constant(mapped, offset, TensorType(DType.u8, (length,)), name)
 
         def make() -> mx.array:
-            array = to_mlx(view)
-            # MLX has its own copy now, so the file's pages need not count against this process.
-            start = offset - offset % mmap.PAGESIZE
-            mapped.madvise(mmap.MADV_DONTNEED, start, offset + length - start)
-            if packed:
-                return unpack_nibbles(array, dtype)[: type_.size].reshape(type_.shape)
-            return array
+            return unpack_nibbles(pairs.make(), dtype)[: type_.size].reshape(type_.shape)
 
-        return Constant(type_, make, name, None if packed else view)
+        return Constant(type_, make, name)
 
     def _locate(self, tensor: TensorProto, name: str, length: int) -> tuple[mmap.mmap, int]:
         entries = {entry.key: entry.value for entry in tensor.external_data}

@@ -1,0 +1,32 @@
+"""`kiln compile`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mlx_kiln import api
+from mlx_kiln.cli.options import ModelPath, Shapes, parse_shapes, with_compile_options
+from mlx_kiln.frontends.artifact import check_destination
+from mlx_kiln.report.plan import in_units
+
+
+@with_compile_options
+def compile(
+    path: ModelPath,
+    options: dict[str, Any],
+    destination: Annotated[Path, typer.Option("--output", "-o", help="The .kiln file to write.")],
+    shapes: Shapes = None,
+) -> None:
+    """Save a model with its options, as one file that runs on every target."""
+    check_destination(destination)
+    model = api.compile(path, **options)
+    # Planning finds what cannot be compiled now, rather than on the machine that it is shipped to.
+    if shapes or all(type_.is_static for type_ in model._types.values()):
+        print(model.plan(parse_shapes(shapes)).summary())
+    else:
+        print("The inputs are dynamic, so nothing was planned. --shape plans for one size.")
+    model.save(destination)
+    print(f"saved {destination} ({in_units(destination.stat().st_size)})")
