@@ -41,8 +41,8 @@ _POISON = "-ftrivial-auto-var-init=pattern -ftrivial-auto-var-init-max-size=255"
 _CODE = f"""-x ir -O1 {_COMMON} -Werror=frame-larger-than
     -fsanitize=local-bounds -fno-sanitize-trap=all -fno-sanitize-recover=all"""
 # Unlike -O0, this still promotes variables to registers, which the check of local arrays needs.
-_QUICK = """-mllvm -fast-isel -mllvm -optimize-regalloc=0 -mllvm -regalloc=fast
-    -mllvm -disable-lsr -mllvm -opt-disable=indvars,licm,loop-unroll,loop-unroll-full -Wno-pass-failed"""
+_QUICK = """-mllvm -fast-isel -mllvm -optimize-regalloc=0 -mllvm -regalloc=fast -Wno-pass-failed
+    -mllvm -disable-lsr -mllvm -opt-disable=indvars,licm,loop-unroll,loop-unroll-full"""
 # Unswitching gives the lanes that only mark matrix operations a loop of their own.
 _OPTIMISED = "-mllvm -enable-nontrivial-unswitch -mllvm -unswitch-threshold=150"
 # Checked code is dense with branches, and Skylake decodes slowly those that cross such a boundary.
