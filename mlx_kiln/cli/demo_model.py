@@ -76,10 +76,12 @@ class _Writer:
         return self.op("Resize", x, "", scales, **modes)
 
 
-def small_decoder() -> onnx.ModelProto:
+def small_decoder(extra_blocks: int = 0) -> onnx.ModelProto:
     write, channels = _Writer(), _WIDTHS[0]
     x = write.residual_block(write.conv("latent", _LATENT[1], channels), channels, channels)
-    x = write.residual_block(write.attention_block(x, channels), channels, channels)
+    x = write.attention_block(x, channels)
+    for _ in range(1 + extra_blocks):
+        x = write.residual_block(x, channels, channels)
     for width in _WIDTHS[1:]:
         x = write.residual_block(write.conv(write.upsample(x), channels, channels), channels, width)
         channels = width

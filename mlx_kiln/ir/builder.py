@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -45,8 +44,13 @@ class Builder:
         if operands == node.inputs and not changes:
             return self.add(node)
         attrs = {**node.attrs, **changes}
-        types = node.types if node.op == "result" else infer_types(node.op, operands, attrs)
-        return self.add(replace(node, inputs=operands, attrs=attrs, types=types))
+        if node.op == "result":
+            types = (operands[0].types[attrs["index"]],)
+        elif changes or [x.types for x in operands] != [x.types for x in node.inputs]:
+            types = infer_types(node.op, operands, attrs)
+        else:
+            types = node.types
+        return self.add(Node(node.op, operands, attrs, types, node.sources, node.choice))
 
     def add(self, node: Node) -> Node:
         """Admit a node, and return the one to use in its place."""

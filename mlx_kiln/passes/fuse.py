@@ -20,7 +20,7 @@ class _Fuser:
     def __init__(self, graph: Graph, context: Context) -> None:
         self._graph, self._context = graph, context
         self._grouping = Grouping(graph)
-        self._new = {node: node for node in graph.inputs}
+        self._new = {x: x for x in (*graph.inputs, *graph.nodes) if not x.inputs}
         self._exported = set(self._grouping.reads(graph.outputs))
         homes = self._grouping.group_of
         for node in graph.nodes:
@@ -37,7 +37,8 @@ class _Fuser:
         return self._graph.with_outputs(map(self._stored, self._graph.outputs))
 
     def _keep(self, node: Node) -> None:
-        self._new[node] = replace(node, inputs=tuple(map(self._stored, node.inputs)))
+        if node.inputs:
+            self._new[node] = replace(node, inputs=tuple(map(self._stored, node.inputs)))
 
     def _stored(self, node: Node) -> Node:
         """The new node that holds a value in memory. A floating one is only now given a step."""

@@ -20,7 +20,7 @@ from mlx_kiln.passes.select_conv import GENERATED
 
 _KERNEL_TYPES = (DType.f32, DType.f16, DType.bf16, DType.bool)
 _MAX_MEMBERS = 48
-_MAX_FLOATING = 16
+_MAX_FLOATING = 24
 """Index maps and loads behind one operand. It bounds the text of a kernel."""
 _SPARE_BUFFERS = 3
 """For the sizes, and for moments coming in and going out."""

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 
 from mlx_kiln.ir import Graph, Node, Shape
-from mlx_kiln.ir.ops.movement import inverse, permuted
+from mlx_kiln.ir.ops.movement import copies_behind, inverse, permuted
 from mlx_kiln.passes.patterns import ANY, Op, Value
 from mlx_kiln.passes.rewriter import Context, Rewriter, rewriting, rule
 from mlx_kiln.passes.simplify import ELEMENTWISE, TIDYING
@@ -24,16 +24,27 @@ def _to_channels_first(rank: int) -> Shape:
     return (0, rank - 1, *range(1, rank - 1))
 
 
-def _sunk(build: Rewriter, node: Node, operands: list[Node], perm: Shape) -> Node:
-    """The node applied to operands that are still to be permuted by `perm`."""
-    changes = {
-        key: permuted(node.attrs[key], inverse(perm)) for key in _BY_AXIS if key in node.attrs
+def _relaid(build: Rewriter, node: Node, operands: list[Node], order: Shape) -> Node:
+    """The node for operands whose axes have been put in this order."""
+    places = inverse(order)
+    changes: dict[str, object] = {
+        key: permuted(node.attrs[key], order) for key in _BY_AXIS if key in node.attrs
     }
-    moved = {"axis": perm[node.attrs["axis"]]} if "axis" in node.attrs else {}
+    if "axis" in node.attrs:
+        changes["axis"] = places[node.attrs["axis"]]
     if "axes" in node.attrs:
-        axes = permuted(perm, node.attrs["axes"])
+        axes = permuted(places, node.attrs["axes"])
         changes["axes"] = axes if node.op == "resample" else tuple(sorted(axes))
-    return build.transpose(build.rebuild(node, operands, **changes, **moved), perm)
+    if node.op not in ("take", "resample") and len(operands) > 1:
+        # An operand may have just gained a transpose. Were that to sink too, the rule would cycle.
+        attrs = {**node.attrs, **changes}
+        types = infer_types(node.op, operands, attrs)
+        return replace(node, inputs=tuple(operands), attrs=attrs, types=types)
+    return build.rebuild(node, operands, **changes)
+
+
+def _sunk(build: Rewriter, node: Node, operands: list[Node], perm: Shape) -> Node:
+    return build.transpose(_relaid(build, node, operands, inverse(perm)), perm)
 
 
 @rule(Op((*ELEMENTWISE, "concat")))
@@ -101,6 +112,18 @@ def sink_below_reshape(build: Rewriter, node: Node, transpose: Node, x: Node) ->
     return build.transpose(build.reshape(x, permuted(node.shape, layout)), inverse(layout))
 
 
+@rule(Op("transpose", Op(("upsample", "pad", "concat", "slice", "take", "cast"), name="copy")))
+def hoist_above_copy(build: Rewriter, node: Node, copy: Node) -> Node | None:
+    """Copies of a graph's input have no transpose above them to sink, but can be gathered too."""
+    perm = node.attrs["perm"]
+    data = copy.inputs if copy.op == "concat" else copy.inputs[:1]
+    is_layout = perm == inverse(_to_channels_first(node.rank)) and data[0].rank == node.rank
+    if not (is_layout and copies_behind(data[0] if copy.op == "cast" else copy)):
+        return None
+    operands = [*(build.transpose(x, perm) for x in data), *copy.inputs[len(data) :]]
+    return _relaid(build, copy, operands, perm)
+
+
 @rule(Op("transpose", X))
 def transpose_as_reshape(build: Rewriter, node: Node, x: Node) -> Node | None:
     moved = [axis for axis in node.attrs["perm"] if x.shape[axis] != 1]
@@ -156,7 +179,12 @@ _sink = rewriting(
     *TIDYING, sink_below_combination, sink_below_unary, sink_below_lookup, sink_below_reshape
 )
 _settle = rewriting(
-    *TIDYING, transpose_as_reshape, sink_upsample, sink_upsample_below_concat, fold_zero_padding
+    *TIDYING,
+    hoist_above_copy,
+    transpose_as_reshape,
+    sink_upsample,
+    sink_upsample_below_concat,
+    fold_zero_padding,
 )
 
 

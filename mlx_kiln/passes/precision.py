@@ -8,8 +8,9 @@ first of them, such as a timestep's sinusoids, keeps the source's types.
 from __future__ import annotations
 
 from mlx_kiln.ir import Builder, DType, Graph, Kind, Node, kind_of
+from mlx_kiln.ir.ops.movement import copies_behind
 from mlx_kiln.passes.merge_products import is_linear_layer
-from mlx_kiln.passes.patterns import Op
+from mlx_kiln.passes.patterns import Op, Value
 from mlx_kiln.passes.rewriter import Context, Rewriter, rewriting, rule
 from mlx_kiln.passes.simplify import TIDYING
 
@@ -57,13 +58,16 @@ class _Retyper(Builder):
         return self.reshape(y, node.shape)
 
 
-@rule(Op("cast", Op(("upsample", "pad", "concat", "gather_rows"), name="copy")))
-def cast_before_copying(build: Rewriter, node: Node, copy: Node) -> Node | None:
+@rule(Op("cast", Value("x")))
+def cast_before_copying(build: Rewriter, node: Node, x: Node) -> Node | None:
     """The cast can then join the kernel before it, and the copy the kernel after it."""
-    if not (node.dtype in _ADJUSTABLE and copy.dtype in _ADJUSTABLE) or copy.attrs.get("fill"):
+    if node.dtype not in _ADJUSTABLE or x.dtype not in _ADJUSTABLE or x.attrs.get("fill"):
         return None
-    operands = [build.cast(x, node.dtype) if x.dtype.is_float else x for x in copy.inputs]
-    return build.rebuild(copy, operands)
+    if not copies_behind(x) and not (node.dtype.is_half and x.op in ("reshape", "slice")):
+        return None
+    return build.rebuild(
+        x, [build.cast(y, node.dtype) if y.dtype is x.dtype else y for y in x.inputs]
+    )
 
 
 _tidy = rewriting(*TIDYING, cast_before_copying)

@@ -5,24 +5,17 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from mlx_kiln.ir import Builder, Choice, DType, Kind, Node, Settings, kind_of
+from mlx_kiln.ir import Builder, Choice, DType, Node, Settings
 from mlx_kiln.ir.ops.linear import multiplies, reaches_winograd
+from mlx_kiln.ir.ops.movement import copies_behind
 from mlx_kiln.passes.patterns import ANY, Op
 from mlx_kiln.passes.phases import by_phases
 from mlx_kiln.passes.rewriter import Declined, Rewriter, rewriting, rule
 from mlx_kiln.passes.simplify import TIDYING
-from mlx_kiln.passes.verdicts import COPIES, TIMED, signature
+from mlx_kiln.passes.verdicts import TIMED, signature
 
 GENERATED = "implicit_gemm"
 _WIDE_INPUT = 32
-
-
-def _copy_read_by(conv: Node) -> Node | None:
-    """A tensor that only a stock convolution would need to have stored."""
-    x = conv.inputs[0]
-    while kind_of(x) is Kind.INDEX_MAP and x.op not in (*COPIES, "interleave"):
-        x = x.inputs[0]
-    return x if x.op in COPIES else None
 
 
 def _without_kernel(conv: Node, settings: Settings) -> str | None:
@@ -53,10 +46,9 @@ def _choose(conv: Node, settings: Settings, original: Node) -> Choice:
         return Choice("winograd" if is_winograd else verdict, TIMED)
     if settings.machine.stock_conv == "cudnn":
         return _choose_against_cudnn(conv, settings)
-    copy = _copy_read_by(conv)
-    if copy and copy.op == "upsample":
+    if {"upsample", "take"} & {*copies_behind(x)}:
         return Choice(GENERATED, "its gather reads the small image, so the large one is not stored")
-    if x.rank == 2:
+    if x.rank == 2 and x.dtype is conv.dtype:
         return Choice("stock", "MLX's matrix product is at least as fast")
     if reaches_winograd(conv, settings):
         return Choice("winograd", "MLX runs wide 3x3 layers with a fifth of the multiplies")
@@ -69,8 +61,8 @@ def _choose_against_cudnn(conv: Node, settings: Settings) -> Choice:
         return Choice("stock", "the tensor-core tile needs Hopper, and half channels in eights")
     if x.dtype is not conv.dtype:
         return Choice(GENERATED, "MLX has no half convolution with float32 results")
-    if copy := _copy_read_by(conv):
-        return Choice(GENERATED, f"its gather does the {copy.op}, which is then not stored")
+    if copies := copies_behind(x):
+        return Choice(GENERATED, f"its gather does the {copies[-1]}, which is then not stored")
     depth, limit = math.prod(weight.shape[1:]), settings.threshold("conv.generated_depth")
     if depth <= limit:
         return Choice(GENERATED, f"{depth} products a result <= {limit}: the epilogue pays")

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from mlx_kiln.ir import Graph, Node
+from mlx_kiln.ir.ops.movement import copies_behind
 
 TIMED = "timed as the fastest on this device"
-COPIES = ("upsample", "concat", "pad", "take")
-"""The index maps that a stock op needs to have stored."""
 
 
 def signature(node: Node) -> str:
@@ -16,6 +15,6 @@ def signature(node: Node) -> str:
         for name, value in node.attrs.items()
         if name not in ("value", "moments")
     )
-    gather = node.inputs[0].op if node.op == "conv" and node.inputs[0].op in COPIES else ""
+    gather = copies_behind(node.inputs[0]) if node.op == "conv" else ""
     operands = ", ".join(str(x.type) for x in node.inputs)
     return f"{node.op}({gather}{operands}; {attrs}) -> {len(node.types)}"

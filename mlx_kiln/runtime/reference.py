@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import mlx.core as mx
 
 from mlx_kiln.ir import Builder, DType, Graph, Node, TensorType
-from mlx_kiln.ir.graph import input_node, result_node
+from mlx_kiln.ir.graph import input_node
 
 _TOLERANCES = {DType.bf16: 5e-2, DType.f16: 1e-2}
 
@@ -29,8 +29,6 @@ def in_float32(graph: Graph) -> Graph:
     for node in graph.nodes:
         if node.is_constant:
             new[node] = build.cast(node, DType.f32) if node.dtype.is_half else node
-        elif node.op == "result":
-            new[node] = result_node(new[node.inputs[0]], node.attrs["index"])
         else:
             attrs = {name: wide(value) for name, value in node.attrs.items()}
             new[node] = build.rebuild(node, [new[x] for x in node.inputs], **attrs)

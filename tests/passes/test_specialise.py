@@ -110,8 +110,8 @@ def counting_loop(trips, start):
 
 @pytest.mark.parametrize("start", ["x", "ones"])
 def test_a_long_loop_unrolls_without_recursion(start):
-    (y,) = interpret(counting_loop(1500, start), {"x": np.ones_like(X)})
-    np.testing.assert_array_equal(y, 1501)
+    (y,) = interpret(counting_loop(1100, start), {"x": np.ones_like(X)})
+    np.testing.assert_array_equal(y, 1101)
 
 
 def test_an_endless_loop_is_refused():

@@ -8,8 +8,9 @@ from collections.abc import Iterable
 
 import mlx.core as mx
 
+from mlx_kiln.ir.graph import Node, ancestors
 from mlx_kiln.ir.ops.elementwise import broadcast_shape
-from mlx_kiln.ir.table import Kind, op
+from mlx_kiln.ir.table import OPS, Kind, kind_of, op
 from mlx_kiln.ir.types import Shape, TensorType, require
 
 
@@ -23,6 +24,16 @@ def permuted(values: Shape, perm: Iterable[int]) -> Shape:
 
 def inverse(perm: Shape) -> Shape:
     return tuple(sorted(range(len(perm)), key=perm.__getitem__))
+
+
+def copies_behind(node: Node) -> list[str]:
+    """The index maps that lead straight to this value, and that stock ops would have to store."""
+
+    def is_map(x: Node) -> bool:
+        return kind_of(x) is Kind.INDEX_MAP and x.op != "interleave"
+
+    maps = ancestors(filter(is_map, [node]), operands_of=lambda x: filter(is_map, x.inputs))
+    return [x.op for x in maps if not OPS[x.op].view]
 
 
 def _reshape_type(x: TensorType, *, shape: Shape) -> TensorType:

@@ -1,0 +1,169 @@
+"""Random graphs mean the same after the passes, and again after codegen."""
+
+import math
+
+import numpy as np
+import pytest
+
+import mlx_kiln as kiln
+from mlx_kiln.ir import DType
+from mlx_kiln.ir.interpret import evaluate
+from mlx_kiln.ir.parser import parse_graph
+from mlx_kiln.ir.printer import named_weights
+from mlx_kiln.ir.types import to_mlx
+from mlx_kiln.passes.pipeline import optimise
+from mlx_kiln.runtime.options import Options
+from tests.support import EVERYTHING, Sketch, assert_close
+
+
+class RandomGraph(Sketch):
+    """Channels-first, as an importer would make it. Values stay near 1, so errors do not grow."""
+
+    def __init__(self, seed, length):
+        super().__init__(DType.f32, seed)
+        shape = (self.pick(1, 2), self.pick(4, 6, 8), *(self.pick(1, 3, 4, 6) for _ in "hw"))
+        self.values = [self.input(*shape)[0]]
+        moves = [getattr(self, name) for name in dir(self) if name.startswith("add_")]
+        while len(self.values) <= length:
+            x = self.values[-1] if self.random.random() < 0.8 else self.pick(*self.values)
+            y = self.pick(*moves)(x)
+            if y is not None and y.size <= 4000:
+                self.values.append(y)
+        self.outputs = (self.values[-1], self.pick(*self.values))
+
+    def pick(self, *options):
+        return options[self.random.integers(len(options))]
+
+    def axis(self, x):
+        return int(self.random.integers(x.rank))
+
+    def divisor(self, n):
+        return self.pick(*(d for d in range(1, n + 1) if n % d == 0))
+
+    def add_unary(self, x):
+        return self.emit(self.pick("tanh", "neg", "abs", "sigmoid", "gelu"), x)
+
+    def add_silu(self, x):
+        return self.emit("mul", x, self.emit("sigmoid", x))
+
+    def add_binary(self, x):
+        twin = self.pick(*(y for y in [x, *self.values] if y.shape == x.shape))
+        return self.emit(self.pick("add", "sub", "maximum"), *self.pick((x, twin), (twin, x)))
+
+    def add_broadcast_operand(self, x):
+        shape = [self.pick(1, n) for n in x.shape][self.axis(x) :]
+        other, _ = self.pick(self.weight, self.weight, self.input)(*shape)
+        return self.emit(self.pick("add", "mul"), *self.pick((x, other), (other, x)))
+
+    def add_affine(self, x):
+        shape = (x.shape[1], *(1,) * (x.rank - 2))
+        return self.emit("add", self.emit("mul", x, self.weight(*shape)[0]), self.weight(*shape)[0])
+
+    def add_transpose(self, x):
+        return self.transpose(x, tuple(map(int, self.random.permutation(x.rank))))
+
+    def add_reshape(self, x):
+        shape, axis = list(x.shape), self.axis(x)
+        if x.rank < 5 and (x.rank == 3 or self.pick(True, False)):
+            first = self.divisor(shape[axis])
+            shape[axis : axis + 1] = first, shape[axis] // first
+        else:
+            shape[axis : axis + 2] = [math.prod(shape[axis : axis + 2])]
+        return self.reshape(x, shape)
+
+    def add_slice(self, x):
+        axis = self.axis(x)
+        size = x.shape[axis]
+        options = (size - 1, size, -1), (0, (size + 1) // 2, 2), (size // 2, size - size // 2, 1)
+        return self.slice(x, axis, *self.pick(*options))
+
+    def add_concat(self, x):
+        twin = self.pick(*(y for y in [x, *self.values] if y.shape == x.shape))
+        return self.emit("concat", x, twin, axis=self.axis(x))
+
+    def add_pad(self, x):
+        low, high = (tuple(self.pick(0, 0, 1) * (n > 1) for n in x.shape) for _ in "lh")
+        mode = self.pick("constant", "constant", "edge", "reflect")
+        fill = self.pick(0.0, 0.5) * (mode == "constant")
+        return self.emit("pad", x, low=low, high=high, mode=mode, fill=fill)
+
+    def add_upsample(self, x):
+        factors = (1, self.pick(1, 1, 1, 2), *(self.pick(1, 2, 3) for _ in x.shape[2:]))
+        y = self.emit("upsample", x, factors=factors)
+        return self.pick(y, self.add_conv(y))
+
+    def add_reduce(self, x):
+        return self.emit("sub", x, self.emit("reduce", x, how="max", axes=(self.axis(x),)))
+
+    def add_conv(self, x):
+        def each(*options):
+            return tuple(self.pick(*options) for _ in x.shape[2:])
+
+        window = tuple(self.pick(1, min(n, 2), min(n, 3)) for n in x.shape[2:])
+        deviation = (x.shape[1] * math.prod(window)) ** -0.5
+        weight, _ = self.weight(self.pick(3, 4, 8), *window, x.shape[1], deviation=deviation)
+        attrs = {"strides": self.pick(each(1), each(1, 2), window)}
+        attrs |= self.pick({}, {"low": each(0, 1), "high": each(0, 1, 2)})
+        y = self.conv(self.channels_last(x), weight, **attrs)
+        return self.channels_first(self.emit("add", y, self.weight(y.shape[-1])[0]))
+
+    def add_group_norm(self, x):
+        groups = self.divisor(x.shape[1])
+        flat = self.channels_last(
+            self.reshape(x, (x.shape[0], groups, x.size // x.shape[0] // groups))
+        )
+        affine = (self.weight(groups)[0] for _ in "ab")
+        normal = self.emit("group_norm", flat, *affine, groups=groups, eps=0.1)
+        return self.reshape(self.channels_first(normal), x.shape)
+
+    def add_spelt_out_norm(self, x):
+        mean = {"how": "mean", "axes": (self.axis(x),)}
+        x = self.pick(x, self.emit("sub", x, self.emit("reduce", x, **mean)))
+        variance = self.emit("reduce", self.emit("pow", x, self.scalar(2, x)), **mean)
+        return self.emit(
+            "div", x, self.emit("sqrt", self.emit("add", variance, self.scalar(0.1, x)))
+        )
+
+    def add_linear(self, x):
+        weight, _ = self.weight(x.shape[-1], x.shape[-1], deviation=x.shape[-1] ** -0.5)
+        return self.emit("add", self.emit("matmul", x, weight), self.weight(x.shape[-1])[0])
+
+    def add_attention(self, x):
+        q, k, v = (self.add_linear(x) for _ in "qkv")
+        scores = self.emit("matmul", q, self.move_axis(k, -1, -2))
+        for op in self.pick(["mul"], ["mul", "add"], ["add", "mul"], ["add", "add"]):
+            other = self.scalar(0.3, x) if op == "mul" else self.weight(*scores.shape[-2:])[0]
+            scores = self.emit(op, scores, other)
+        return self.emit("matmul", self.emit("softmax", scores), v)
+
+
+def options(seed):
+    limit = EVERYTHING if seed % 2 else 0
+    names = ("group_norm.fused_elements", "attention.score_bytes")
+    kernels = "generated" if seed // 2 % 2 else "auto"
+    return {"kernels": kernels, "thresholds": dict.fromkeys(names, limit)}
+
+
+def check(results, graph, inputs):
+    for result, expected in zip(results, evaluate(graph, inputs), strict=True):
+        # Against values near 1, since a sum may cancel to almost nothing.
+        assert_close(*(np.append(np.array(x), 1) for x in (result, expected)), 1e-4)
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_passes_and_text_form_keep_the_meaning(seed):
+    g = RandomGraph(seed, 10)
+    graph, inputs = g.graph(*g.outputs), [to_mlx(array) for array in g.arrays.values()]
+    optimised = optimise(graph, Options(**options(seed)).settings)
+    reread = parse_graph(str(optimised), named_weights(optimised))
+    assert str(reread) == str(optimised)
+    check(evaluate(reread, inputs), graph, inputs)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 200))]
+)
+def test_kernels_keep_the_meaning(seed):
+    g = RandomGraph(1000 + seed, 7)
+    graph, inputs = g.graph(*g.outputs), [to_mlx(array) for array in g.arrays.values()]
+    check(kiln.compile(graph, **options(seed))(*inputs), graph, inputs)
