@@ -22,8 +22,6 @@ STORED_IN_CELL_UNITS = {
     "pool_transpose": "source_coords",
 }
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch-lattice")
-
 
 def load_file(path):
     return {name: np.array(array) for name, array in mx.load(str(path)).items()}
