@@ -98,6 +98,10 @@ class Level:
     def __init__(self, keys):
         self.keys = keys
 
+    @classmethod
+    def of(cls, coords):
+        return cls((coords[:, 1:] * torch.tensor(cls.PLACES, device=coords.device)).sum(1))
+
     @functools.cached_property
     def same(self):
         """Half of the taps are searched and the others mirror them. The centre needs no map."""
@@ -127,9 +131,7 @@ class InTorch:
         self.dtype, self.at_once, self.folded = dtype, at_once, {}
 
     def run(self, coords, features, widths):
-        places = torch.tensor(Level.PLACES, device=coords.device)
-        keys = (coords[:, 1:] * places).sum(1)
-        return unet(self, (Level(keys), features.to(self.dtype)), widths)[1]
+        return unet(self, (Level.of(coords), features.to(self.dtype)), widths)[1]
 
     def weights(self, name, *shape):
         if name not in self.folded:

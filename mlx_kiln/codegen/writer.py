@@ -106,7 +106,9 @@ class KernelWriter:
         body, sizes = _with_sizes(_render(f"{template}.metal", context), arguments)
         operands = tuple(map(_at_least_1d, self._inputs))
         results = tuple(self._outputs.values())
-        largest = max(value.size for value in (*operands, *results, *self._body.nodes))
+        # A gather's elements are found by their row of its table, and never by their own offset.
+        indexed = (node for node in self._body.nodes if node.op != "gather_rows")
+        largest = max(value.size for value in (*operands, *results, *indexed))
         wide = largest > self._settings.threshold("index.narrow_elements")
         math_needed = ("math.h",) if re.search(r"kiln_(sig|soft|gelu|erf|m..imum)", body) else ()
         context["index"] = "long" if wide else "int"

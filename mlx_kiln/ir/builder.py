@@ -131,7 +131,7 @@ class Builder:
 
 
 def _is_foldable(node: Node) -> bool:
-    if not node.inputs or node.op in ("fused", "result", "launch"):
+    if not node.inputs or len(node.types) > 1 or node.op in ("fused", "result", "launch"):
         return False
     return all(operand.is_constant for operand in node.inputs) and not _inflates(node)
 

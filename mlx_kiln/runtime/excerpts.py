@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from mlx_kiln.ir import Graph, Node, TensorType
+from mlx_kiln.ir import Graph, Node
 from mlx_kiln.ir.graph import ancestors, result_node
 
 
@@ -36,13 +36,16 @@ def excerpt(nodes: Sequence[Node], aligned: Mapping[Node, bool] | None = None) -
 
 
 def seeded_inputs(graph: Graph) -> list[mx.array]:
-    """Floats are noise. Integers are zero, which is always a valid index."""
+    """Floats are noise. Integers are zero, which is always a valid index, or a permutation."""
+    permutations = [node.inputs[2] for node in graph.nodes if node.op == "find_repeats"]
 
-    def draw(seed: int, type_: TensorType) -> mx.array:
-        if not type_.dtype.is_float:
-            return mx.zeros(type_.shape, type_.dtype.mlx)
-        return mx.random.normal(type_.shape, key=mx.random.key(seed)).astype(type_.dtype.mlx)
+    def draw(seed: int, x: Node) -> mx.array:
+        if x in permutations:
+            return mx.arange(x.size)
+        if not x.dtype.is_float:
+            return mx.zeros(x.shape, x.dtype.mlx)
+        return mx.random.normal(x.shape, key=mx.random.key(seed)).astype(x.dtype.mlx)
 
-    arrays = [draw(seed, node.type) for seed, node in enumerate(graph.inputs)]
+    arrays = [draw(seed, node) for seed, node in enumerate(graph.inputs)]
     mx.eval(arrays)
     return arrays

@@ -20,8 +20,8 @@ _SMALL = 16
 
 def miniature(graph: Graph) -> Graph | None:
     """None if the sizes are tied together in a way that this cannot follow."""
-    if not all(x.dtype.is_float for x in graph.inputs):  # indices would point past the end
-        return None
+    if any(x.is_constant and not x.dtype.is_float for x in graph.nodes):
+        return None  # a table's indices would point past the end
     try:
         return _Shrinker().graph(graph, {})
     except (ValueError, LookupError):

@@ -73,6 +73,8 @@ def _product_contests(graph: Graph) -> Iterator[_Contest]:
     for node in graph.nodes:
         if node.op == "attention":
             yield node, [node], ("fused", "products")
+        elif node.op == "conv" and node.inputs[0].op == "gather_rows":
+            continue  # stock MLX would store a row for each tap, and no real map is at hand
         elif node.op == "conv" and node.attrs["groups"] == 1:
             yield node, _with_neighbours(graph, node), ("stock", GENERATED)
 

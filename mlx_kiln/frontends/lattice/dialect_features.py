@@ -138,7 +138,7 @@ def global_pool(build: Builder, x: Node, order: Node, edges: Node, *, how: str) 
 
     combine = "max" if how == "max" else "sum"
     order = build.pad(order, (0,), (int(not order.size),))
-    partial = _pooled(build, "pool_runs", _wide(build, x), order, bounds, how=combine)
+    partial = _pooled(build, "pool_runs", x, order, bounds, how=combine)
     by_batch = build.reshape(partial, (batches, parts, channels))
     y = build.reshape(build.emit("reduce", by_batch, how=combine, axes=(1,)), (batches, channels))
     if how != "mean":

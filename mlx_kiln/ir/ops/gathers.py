@@ -50,16 +50,19 @@ def _pool_runs_type(
     x: TensorType, order: TensorType, bounds: TensorType, *, how: str
 ) -> TensorType:
     _, channels = _gather_type(x, order).shape
-    return TensorType(x.dtype, (bounds.size - 1, channels))
+    return TensorType(DType.f32, (bounds.size - 1, channels))
 
 
 @op("pool_runs", _pool_runs_type, Kind.ANCHOR)
 def pool_runs(x: mx.array, order: mx.array, bounds: mx.array, *, how: str) -> mx.array:
-    """As `pool_rows`, with row i taken over the rows `order[bounds[i]:bounds[i + 1]]`."""
+    """As `pool_rows`, with row i taken over the rows `order[bounds[i]:bounds[i + 1]]`.
+
+    The result is float32, since the sum of a long run would overflow a half.
+    """
     run = mx.searchsorted(bounds, mx.arange(order.size), side="right")
     values = widened(x)[order]
     start = mx.full((bounds.size + 1, x.shape[1]), -mx.inf if how == "max" else 0.0)
     with mx.stream(mx.cpu):  # the GPU's float atomics do not repeat bit for bit
         pooled = start.at[run].maximum(values) if how == "max" else start.at[run].add(values)
     counts = mx.maximum(bounds[1:] - bounds[:-1], 1)[:, None] if how == "mean" else 1
-    return (pooled[1:-1] / counts).astype(x.dtype)
+    return pooled[1:-1] / counts

@@ -1,5 +1,7 @@
 """What the compiler makes of a whole network: a UNet of two levels."""
 
+import warnings
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -7,9 +9,12 @@ import torch
 
 import mlx_kiln as kiln
 from benchmarks.measure import TORCH_DEVICE
-from benchmarks.sparse import INPUTS, InTorch, Written, scene, unet
+from benchmarks.sparse import INPUTS, InTorch, Level, Written, scene, unet
+from mlx_kiln.errors import FallbackWarning
+from mlx_kiln.ir.ops.fused import unfused
 from mlx_kiln.ir.parser import parse_graph
 from mlx_kiln.ir.printer import named_weights
+from mlx_kiln.runtime import safety
 from tests.support import assert_close
 
 WIDTHS = (8, 8)
@@ -62,7 +67,7 @@ def test_a_new_point_count_needs_no_new_kernel(graph):
     def kernels(rows):
         return {name for step in plan(graph, rows).steps for name in step.kernels}
 
-    assert kernels(8) == kernels(27) == kernels(64) == kernels(200_003)
+    assert kernels(8) == kernels(27) == kernels(64) == kernels(20_000_003)
 
 
 def test_a_similar_scene_reuses_the_plan(graph, tmp_path):
@@ -71,3 +76,33 @@ def test_a_similar_scene_reuses_the_plan(graph, tmp_path):
     dumps = set(tmp_path.rglob("*"))
     model(coords + np.int32([0, 2, 4, 6]), features, active - 1)
     assert set(tmp_path.rglob("*")) == dumps != set()
+
+
+def test_the_gradient_matches_pytorchs(tmp_path):
+    model = Written("f32")
+    coarse = model.layer("first", "down", model.sparse_input("x", INPUTS), INPUTS, 4)
+    y = model.layer("second", "same", model.relu(coarse), 4, 4)
+    y = model.op("global_pool", y, result=model.dense, mode="sum", batch_size=1)
+    compiled, (coords, features, active) = kiln.compile(model.save(tmp_path, y=y)), inputs(60)
+    gradient = mx.grad(lambda x: compiled(coords, x, active).sum())(mx.array(features, mx.float32))
+
+    x = torch.tensor(features, device=TORCH_DEVICE).float().requires_grad_()
+    net, level = InTorch(torch.float32, at_once=False), Level.of(torch.tensor(coords).to(x.device))
+    coarse = net.relu(net.layer("first", "down", (level, x), INPUTS, 4))
+    net.layer("second", "same", coarse, 4, 4)[1].sum().backward()
+    assert_close(gradient, x.grad.cpu(), 1e-5)
+
+
+def test_first_use_checks_accept_every_kernel_on_few_rows(graph, monkeypatch):
+    monkeypatch.setattr(safety, "UNTRIED_TARGETS", {"metal", "cuda", "host"})
+    monkeypatch.setattr(safety, "cached", lambda kind, key, make: make())
+    deviation, rows = safety.deviation, []
+
+    def observed(trial, *arrays):
+        rows.extend(x.shape[0] for x in unfused(trial).nodes if x.op == "conv")
+        return deviation(trial, *arrays)
+
+    monkeypatch.setattr(safety, "deviation", observed)
+    with warnings.catch_warnings(action="error", category=FallbackWarning):
+        kiln.compile(graph)(*inputs(300))
+    assert 0 < max(rows) < 64

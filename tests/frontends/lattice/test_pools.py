@@ -131,3 +131,15 @@ def test_points(setup):
         unit = torch.tensor((at + REACH) / (REACH - 0.5) - 1).flip(1).expand(2, 1, 1, 80, 3)
         sampled = F.grid_sample(x.grid(), unit, align_corners=True)[batch, :, 0, 0, np.arange(80)]
         assert_close(outputs[how], F.pad(sampled, (0, 0, 0, 10)), TOLERANCE[model.dtype])
+
+
+def test_a_mean_in_half_precision_does_not_overflow(tmp_path):
+    model, x = Artifact(), cloud(150)
+    x.features = 1000 + x.features
+    source, identity = model.sparse_input("x", 8), np.eye(8).reshape(8, *ONES, 8)
+    y = model.op(
+        "subm_conv3d", source, model.weight("conv3d", identity), kernel_size=ONES, dilation=ONES
+    )
+    y = model.op("global_pool", y, result=model.dense, mode="avg", batch_size=2)
+    outputs = run(model.save(tmp_path, y=y), x.inputs("x"), precision="float16")
+    assert_close(outputs["y"], [x.features[x.cells[:, 0] == b].mean(0) for b in (0, 1)], 1e-3)
