@@ -41,6 +41,8 @@ def _choose(conv: Node, settings: Settings, original: Node) -> Choice:
         return Choice("stock", reason)
     if settings.kernels == "generated":
         return Choice(GENERATED, 'kernels="generated"')
+    if x.op == "gather_rows":
+        return Choice(GENERATED, "its gather is the neighbour map, so the taps are not stored")
     if verdict := settings.verdicts.get(signature(original)):
         is_winograd = verdict == "stock" and reaches_winograd(conv, settings)
         return Choice("winograd" if is_winograd else verdict, TIMED)

@@ -92,12 +92,12 @@ def convolve(
         weight,
         **{"strides": one, "dilations": one, "low": none, "high": none},
         groups=1,
-        dtype=x.dtype,
+        dtype=x.dtype if eps is None else DType.f32,
     )
     y = build.reshape(y, (rows, outputs))
     if eps is not None:
         total = build.emit("add", _energy(build, weight, table), build.constant(eps, DType.f32))
-        y = build.emit("div", _wide(build, y), build.emit("sqrt", total))
+        y = build.emit("div", y, build.emit("sqrt", total))
     return _biased(build, y, bias)
 
 

@@ -63,6 +63,15 @@ def test_maps_are_shared_and_each_layer_is_one_kernel(graph, target, precision):
     assert on_features == layers
 
 
+@pytest.mark.parametrize("target", ["metal", "cuda"])
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+def test_a_layer_with_a_map_is_generated_by_default(tmp_path, target, dtype):
+    model = Written(dtype)
+    y = model.layer("only", "same", model.sparse_input("x", INPUTS), INPUTS, 256)
+    steps = plan(model.save(tmp_path, y=y), 1000, target=target).steps
+    assert [step.kind for step in steps if step.op in ("conv", "gather_rows")] == ["generated"]
+
+
 def test_a_new_point_count_needs_no_new_kernel(graph):
     def kernels(rows):
         return {name for step in plan(graph, rows).steps for name in step.kernels}
