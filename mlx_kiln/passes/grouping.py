@@ -95,10 +95,10 @@ class Grouping:
         others = tuple(x for x, found in zip(node.inputs, direct, strict=True) if found is None)
         self._seal_reads(others)
         near = list(dict.fromkeys(self.group_of[x] for x in direct if x is not None))
-        able = [g for g in near if not (g.anchor and kind_of(node) is Kind.ANCHOR)]
+        able = [g for g in reversed(near) if not (g.anchor and kind_of(node) is Kind.ANCHOR)]
         joined: list[Group] = []
         # A norm's epilogue comes before a convolution's, since it saves a whole pass over memory.
-        for group in sorted(able[::-1], key=lambda g: not g.anchor or g.anchor.op == "conv"):
+        for group in sorted(able, key=lambda g: not g.anchor or g.anchor.op == "conv"):
             clash = group.sealed or (group.anchor and any(other.anchor for other in joined))
             if not clash and self._fits(node, [*joined, group]):
                 joined.append(group)

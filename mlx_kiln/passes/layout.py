@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from mlx_kiln.ir import Graph, Node, Shape
 from mlx_kiln.ir.ops.movement import copies_behind, inverse, permuted
+from mlx_kiln.ir.table import infer_types
 from mlx_kiln.passes.patterns import ANY, Op, Value
 from mlx_kiln.passes.rewriter import Context, Rewriter, rewriting, rule
 from mlx_kiln.passes.simplify import ELEMENTWISE, TIDYING
