@@ -41,6 +41,9 @@ def _keywords(
         str | None, typer.Option(help="source, mixed, float16 or bfloat16.")
     ] = None,
     kernels: Annotated[str | None, typer.Option(help="auto, generated or stock.")] = None,
+    memory_limit: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Bytes, or like 1.5GiB; weights included.")
+    ] = None,
     threshold: Annotated[
         list[str] | None,
         typer.Option("--threshold", "--thresholds", metavar="NAME=N", help="Override a threshold."),
@@ -59,6 +62,7 @@ def _keywords(
         "target": target,
         "precision": precision,
         "kernels": kernels,
+        "memory_limit": memory_limit,
         "thresholds": _pairs("--threshold", threshold, int) or None,
         "tune": tune,
         "disable": disable or None,

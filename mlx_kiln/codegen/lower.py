@@ -10,7 +10,7 @@ from mlx_kiln.codegen.cells import lower_cells
 from mlx_kiln.codegen.conv import ConvLowering
 from mlx_kiln.codegen.elementwise import lower_elementwise
 from mlx_kiln.codegen.kernel import Launch
-from mlx_kiln.codegen.norms import PARTIALS, NormLowering
+from mlx_kiln.codegen.norms import PARTIALS, NormLowering, lower_merge_moments
 from mlx_kiln.codegen.resample import ResampleLowering
 from mlx_kiln.codegen.row_pools import lower_row_pool
 from mlx_kiln.ir import Graph, Node, Settings
@@ -75,6 +75,8 @@ class _Lowering:
             return [lower_attention(node, self._settings, self._softmax)]
         if variant == "sorted_keys":
             return lower_cells(node, self._settings)
+        if variant == "merged_moments":
+            return lower_merge_moments(node, self._settings)
         return [result_node(node, index) for index in range(len(node.types))]
 
     def _softmax(self, body: Graph, operands: tuple[Node, ...]) -> Node:

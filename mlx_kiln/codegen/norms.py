@@ -44,11 +44,12 @@ class NormLowering:
         self._body, self._norm, self._settings = body, norm, settings
         self._stored = dict(stored)
         self._x = norm.inputs[0]
-        self._channels = norm.shape[-1]
+        self._channels = self._x.shape[-1]
         self._groups = norm.attrs.get("groups", 1)
         self._width = self._channels // self._groups
-        self._images = norm.shape[0] if norm.op == "group_norm" else norm.size // self._channels
-        self._rows = norm.size // self._channels // self._images
+        rows = self._x.size // self._channels
+        self._images = self._x.shape[0] if "groups" in norm.attrs else rows
+        self._rows = rows // self._images
         self._late = [out for out in body.outputs if norm in ancestors([out])]
         self._early = [out for out in body.outputs if out not in self._late]
 
@@ -84,6 +85,8 @@ class NormLowering:
             self._stored |= {output: results[output] for output in self._early}
         else:
             self._late = list(self._body.outputs)
+        if self._norm.op == "moments":
+            return results | {self._norm: self._finish(partials)}
         return results | self._apply(self._finish(partials))
 
     def _gather_partials(self) -> dict[Node | str, Node]:
@@ -111,14 +114,16 @@ class NormLowering:
     def _finish(self, partials: Node) -> Node:
         writer = self._writer()
         segments = self._images * self._groups
+        is_strip = self._norm.op == "moments"
+        statistics = self._norm.type if is_strip else TensorType(DType.f32, (segments, 2))
         return writer.launch(
             "finish_moments",
             segments,
             {"count": partials.size // 3 // segments},
             headers=("moments.h",),
-            eps=self._norm.attrs["eps"],
+            eps=self._norm.attrs.get("eps"),
             partials=writer.input(partials),
-            statistics=writer.output("statistics", TensorType(DType.f32, (segments, 2))),
+            statistics=writer.output("statistics", statistics),
         )["statistics"]
 
     def _apply(self, statistics: Node) -> dict[Node | str, Node]:
@@ -170,3 +175,23 @@ class NormLowering:
         for output in self._late:
             work.store(output, at)
         return work.code
+
+
+def lower_merge_moments(node: Node, settings: Settings) -> list[Node]:
+    parts, scale = node.inputs
+    count, images, groups, _ = parts.shape
+    writer = KernelWriter(Graph((), ()), {}, settings)
+    held = writer.launch(
+        "merge_moments",
+        ceil_div(node.size, THREADS),
+        {"count": count, "images": images},
+        headers=("moments.h",),
+        eps=node.attrs["eps"],
+        groups=groups,
+        channels=scale.size,
+        parts=writer.input(parts),
+        scale=writer.input(scale),
+        centre=writer.output("centre", node.type),
+        gain=writer.output("gain", node.type),
+    )
+    return list(held.values())

@@ -84,7 +84,8 @@ class Grouping:
         """The value whose i-th element is what `node` reads for its own i-th, if there is one."""
         while operand in self.floating and (operand.op == "reshape" or _widens(operand)):
             operand = operand.inputs[0]
-        return operand if operand.size == node.size and operand in self.group_of else None
+        streamed = node.inputs[0] if node.op == "moments" else node
+        return operand if operand.size == streamed.size and operand in self.group_of else None
 
     def _groups_to_join(self, node: Node) -> list[Group]:
         gathers = node.op in ("conv", "resample", *ROW_POOLS)

@@ -57,7 +57,18 @@ def optimise(
     """Run the passes on a specialised graph."""
     for name, run in PASSES.items():
         if name not in disable:
-            context, start = Context(settings), time.perf_counter()
-            graph = run(graph, context)
-            observe(PassRecord(name, graph, time.perf_counter() - start, context))
+            graph = run_pass(name, run, graph, settings, observe)
+    return graph
+
+
+def run_pass(
+    name: str,
+    run: Callable[[Graph, Context], Graph],
+    graph: Graph,
+    settings: Settings,
+    observe: Callable[[PassRecord], None],
+) -> Graph:
+    context, start = Context(settings), time.perf_counter()
+    graph = run(graph, context)
+    observe(PassRecord(name, graph, time.perf_counter() - start, context))
     return graph

@@ -20,13 +20,15 @@ def select_variants(graph: Graph, context: Context) -> Graph:
     for node, choice in choices.items():
         norm = anchor_of(node.attrs["body"])
         if norm and choice.variant == "two_pass" and (producer := _convolution_before(node, norm)):
-            width = norm.shape[-1] // norm.attrs["groups"]
+            width = norm.inputs[0].shape[-1] // norm.attrs["groups"]
             moments[producer] = math.gcd(moments.get(producer, 0), width)
             reason = f"{choice.reason}; the convolution before it does the first pass"
             choices[node] = Choice("given_moments", reason)
     if context.settings.kernels != "stock":
         by_keys = Choice("sorted_keys", "one kernel, where MLX would store every step in int64")
         choices |= {node: by_keys for node in graph.nodes if node.op in CELL_KERNELS}
+        merged = Choice("merged_moments", "the strips' statistics make the whole image's")
+        choices |= {node: merged for node in graph.nodes if node.op == "merge_moments"}
     new = {node: node for node in graph.inputs}
     for node in graph.nodes:
         new[node] = replace(
@@ -51,6 +53,8 @@ def _choose(node: Node, settings: Settings) -> Choice:
         return Choice("gather_reduce", "rows are pooled as they are read, so none is stored")
     if anchor.op == "resample":
         return _choose_resample(anchor, settings)
+    if anchor.op == "moments":
+        return Choice("two_pass", "the statistics of one strip")
     if anchor.op != "group_norm":
         return Choice("fused", "a row's statistic and its use share one kernel")
     elements = anchor.size // anchor.shape[0] // anchor.attrs["groups"]
@@ -79,5 +83,6 @@ def _convolution_before(node: Node, norm: Node) -> Node | None:
     if conv is None or conv.op != "conv":
         return None
     result = next((n for n in producer.attrs["body"].users[conv] if n.op == "interleave"), conv)
-    same = (result.shape[0], result.shape[-1]) == (norm.shape[0], norm.shape[-1])
+    shape = norm.inputs[0].shape
+    same = (result.shape[0], result.shape[-1]) == (shape[0], shape[-1])
     return producer if same else None

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cached_property
 
-from mlx_kiln.codegen.lower import lower
+from mlx_kiln.codegen.lower import Program
 from mlx_kiln.ir import Graph, Settings
-from mlx_kiln.passes.pipeline import PassRecord, optimise
+from mlx_kiln.passes.pipeline import PassRecord
 from mlx_kiln.runtime import safety, targets
 from mlx_kiln.runtime.executor import Executor
+from mlx_kiln.runtime.fitting import fit, program_of
 from mlx_kiln.runtime.gradients import Gradient
 from mlx_kiln.runtime.memory import footprint
 from mlx_kiln.runtime.options import Options
@@ -30,20 +31,23 @@ class Compiled:
         observe_backward: BackwardObserver,
     ) -> None:
         self.settings: Settings = options.settings
-        self._observe_backward = observe_backward
+        self._observe_backward, self._limit = observe_backward, options.limit_bytes
         if options.tune and options.kernels == "auto":
             self.settings = tune(graph, self.settings, options.disable, tuning)
-        self._adopt(optimise(graph, self.settings, options.disable, observe))
+        fitted = fit(graph, self.settings, options, observe)
+        self._whole = fitted.whole
+        self._adopt(fitted.graph, fitted.program)
 
-    def _adopt(self, graph: Graph) -> None:
-        self.graph = graph
-        self.program = lower(graph, self.settings)
-        self.memory = footprint(self.program, self.settings)
+    def _adopt(self, graph: Graph, program: Program) -> None:
+        self.graph, self.program = graph, program
+        self.memory = footprint(program, self.settings, self._limit)
 
     @cached_property
     def run(self) -> Function:
-        if self.settings.machine.name in safety.UNTRIED_TARGETS & {*targets.available()}:
-            self._adopt(safety.vetted(self.graph, self.program, self.settings))
-        lag = self.settings.threshold("memory.window_bytes") > 0
-        executor = Executor(self.program, self.settings.machine.name, self.memory.checkpoints, lag)
-        return differentiable(executor, Gradient(self.graph, self.settings, self._observe_backward))
+        settings = self.settings
+        if settings.machine.name in safety.UNTRIED_TARGETS & {*targets.available()}:
+            graph = safety.vetted(self.graph, self.program, settings)
+            if graph is not self.graph:
+                self._adopt(graph, program_of(graph, len(self.program.outputs), settings))
+        executor = Executor(self.program, settings.machine.name, self.memory.checkpoints)
+        return differentiable(executor, Gradient(self._whole, settings, self._observe_backward))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -11,8 +13,12 @@ from mlx_kiln.codegen.lower import Program
 from mlx_kiln.ir import Node
 from mlx_kiln.ir.interpret import stock_function
 from mlx_kiln.runtime import targets
+from mlx_kiln.runtime.memory import Checkpoint, buffer_of
 
-_Slot = tuple[Node, int]
+progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress", default=None)
+"""Is told, at each checkpoint, how many have been passed and how many there are."""
+
+_PATIENCE_SECONDS = 0.001
 
 
 class _Instruction(NamedTuple):
@@ -20,71 +26,80 @@ class _Instruction(NamedTuple):
     operands: tuple[int, ...]
     results: tuple[int, ...]
     last_reads: tuple[int, ...]
-    live: tuple[int, ...] | None
-    """At a checkpoint, the values to submit."""
-
-
-def _slot(node: Node) -> _Slot:
-    return (node.inputs[0], node.attrs["index"]) if node.op == "result" else (node, 0)
+    checkpoint: Checkpoint | None
 
 
 class Executor:
     def __init__(
-        self, program: Program, target: str, checkpoints: Collection[Node] = (), lag: bool = True
+        self, program: Program, target: str, checkpoints: Mapping[Node, Checkpoint] | None = None
     ) -> None:
-        """With `lag`, a checkpoint waits for the window before, and not for its own."""
-        self._target, self._lag = target, lag
+        checkpoints = checkpoints or {}
+        self._target, self._windows = target, len(checkpoints)
         nodes = [node for step in program.steps for node in step.work if node.op != "result"]
         work = [node for node in nodes if not node.is_constant]
         launches = [node for node in work if node.op == "launch"]
         built = targets.launchers(target, [node.attrs["launch"] for node in launches])
         functions = dict(zip(launches, built, strict=True))
 
-        values = [_slot(node) for node in program.inputs]
+        values = [buffer_of(node) for node in program.inputs]
         values += [(node, i) for node in nodes for i in range(len(node.types))]
         slots = {value: index for index, value in enumerate(values)}
+        self._initial: list[mx.array | None] = [None] * len(values)
         with targets.running_on(target):
-            self._initial = [
-                node.constant.resident if node.is_constant else None for node, _ in values
-            ]
-        self._outputs = [slots[_slot(output)] for output in program.outputs]
+            # Repacking takes scratch in proportion, so the largest go while memory is emptiest.
+            for node in sorted(nodes, key=lambda node: -node.size):
+                if node.is_constant:
+                    self._initial[slots[node, 0]] = node.constant.resident
+        self._outputs = [slots[buffer_of(output)] for output in program.outputs]
 
         needed = set(self._outputs)
-        made = {slots[node, i] for node in work for i in range(len(node.types))}
         self._instructions: list[_Instruction] = []
         for node in reversed(work):
-            operands = tuple(slots[_slot(operand)] for operand in node.inputs)
+            operands = tuple(slots[buffer_of(operand)] for operand in node.inputs)
             results = tuple(slots[node, i] for i in range(len(node.types)))
-            live = tuple(needed & made) if node in checkpoints else None
             dying = tuple({*operands, *results} - needed)
             function = functions.get(node) or stock_function(node)
-            self._instructions.append(_Instruction(function, operands, results, dying, live))
-            needed = needed.union(operands).difference(results)
+            checkpoint = checkpoints.get(node)
+            self._instructions.append(_Instruction(function, operands, results, dying, checkpoint))
+            needed.update(operands)
         self._instructions.reverse()
 
     def __call__(self, inputs: Sequence[mx.array]) -> list[mx.array]:
         """The work is submitted, unless a transform is tracing it, but not waited for."""
         values: list[Any] = [*inputs, *self._initial[len(inputs) :]]
+        fresh: list[int] = []
         awaited: Any = None
+        before, passed, report = mx.get_active_memory(), 0, progress.get()
         with targets.running_on(self._target):
-            for function, operands, results, last_reads, live in self._instructions:
+            for function, operands, results, last_reads, checkpoint in self._instructions:
                 result = function(*[values[slot] for slot in operands])
                 if isinstance(result, list):
-                    for slot, array in zip(results, result, strict=True):
-                        values[slot] = array
+                    values[results[0] : results[-1] + 1] = result
                 else:
                     values[results[0]] = result
+                fresh += results
                 for slot in last_reads:
                     values[slot] = None
-                if live is not None and _submit([values[slot] for slot in live]):
-                    mx.eval(awaited if self._lag else result)
-                    awaited = result if self._lag else None
+                if checkpoint and _submit([result, *(values[slot] for slot in fresh)]):
+                    mx.eval(result if checkpoint.drains else awaited)
+                    awaited = None if checkpoint.drains else values[results[0]]
+                    fresh, result, passed = [], None, passed + 1
+                    _await_release(before + checkpoint.room)
+                    if report:
+                        report(passed, self._windows)
             outputs = [values[slot] for slot in self._outputs]
             _submit(outputs)
         return outputs
 
 
-def _submit(arrays: list[mx.array]) -> bool:
+def _await_release(ceiling: int) -> None:
+    """MLX frees on another thread, a moment after the wait for the work has ended."""
+    deadline = time.perf_counter() + _PATIENCE_SECONDS
+    while mx.get_active_memory() > ceiling and time.perf_counter() < deadline:
+        pass
+
+
+def _submit(arrays: list[Any]) -> bool:
     try:
         mx.async_eval(arrays)
     except ValueError as error:

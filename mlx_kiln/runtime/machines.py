@@ -11,6 +11,7 @@ from mlx_kiln.errors import InputError
 from mlx_kiln.ir import Machine
 
 MiB = 2**20
+_UNLIMITED = 2**62
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,11 @@ _SHARED = {
     "index.narrow_elements": Threshold(2**31 - 2**16, "exact: int32, less a threadgroup's reach"),
     "resize.fused_elements": Threshold(2**20, "modelled: below this, a launch costs most"),
     "resize.fused_taps": Threshold(4096, "modelled: longer loops leave few threads busy"),
+    "memory.working_set_bytes": Threshold(_UNLIMITED, "exact: the device's own, if it is present"),
+    "memory.buffer_bytes": Threshold(_UNLIMITED, "exact: the device's own, if it is present"),
+    "memory.page_bytes": Threshold(16384, "exact: MLX's allocator"),
+    "memory.workspace_bytes": Threshold(0, "exact: only NVIDIA's libraries take one"),
+    "launch.flops": Threshold(_UNLIMITED, "exact: only macOS has a watchdog"),
 }
 _METAL = {
     **_SHARED,
@@ -36,10 +42,15 @@ _METAL = {
     "conv.winograd_channels": Threshold(256, "exact: MLX's routing"),
     "conv.winograd_positions": Threshold(4096, "exact: MLX's routing"),
     "memory.window_bytes": Threshold(256 * MiB, "modelled: a wait costs under 1% of such a run"),
+    "launch.flops": Threshold(10**12, "modelled: half a second on a base M1"),
 }
 THRESHOLDS = {
     "metal": _METAL,
-    "host": {**_METAL, "memory.window_bytes": Threshold(0, "exact: a launch runs at once")},
+    "host": {
+        **_METAL,
+        "memory.window_bytes": Threshold(0, "exact: a launch runs at once"),
+        "memory.page_bytes": Threshold(4096, "exact: MLX's allocator"),
+    },
     "cuda": {
         **_SHARED,
         "group_norm.fused_elements": Threshold(65536, "measured: the variants cross near 130,000"),
@@ -48,6 +59,7 @@ THRESHOLDS = {
         "attention.score_bytes": Threshold(256 * MiB, "measured: larger chunks are no faster"),
         "conv.generated_depth": Threshold(512, "measured: faster at 512, and slower at 1,152"),
         "memory.window_bytes": Threshold(512 * MiB, "measured: as fast as never waiting"),
+        "memory.workspace_bytes": Threshold(4 * MiB, "modelled: a bound for cuDNN and cuBLAS"),
     },
 }
 
@@ -60,7 +72,8 @@ def machine(target: str, overrides: Mapping[str, int]) -> Machine:
         if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
             raise InputError(f"the threshold {name!r} must be a number from 0 up, not {value!r}")
     thresholds = {name: threshold.value for name, threshold in THRESHOLDS[target].items()}
-    thresholds |= {name: int(min(value, 2**62)) for name, value in overrides.items()}
+    thresholds |= _device_limits(target)
+    thresholds |= {name: int(min(value, _UNLIMITED)) for name, value in overrides.items()}
     thresholds["index.narrow_elements"] = min(
         thresholds["index.narrow_elements"], _SHARED["index.narrow_elements"].value
     )
@@ -71,6 +84,17 @@ def machine(target: str, overrides: Mapping[str, int]) -> Machine:
     heads = (64, 72, 80, 96, 128) if has_72 else (64, 80, 128)
     streaming = ("f16", "bf16", "f32") if target == "metal" else ()
     return Machine(target, thresholds, "winograd", False, heads, streaming)
+
+
+def _device_limits(target: str) -> dict[str, int]:
+    if target == "metal" and mx.metal.is_available():
+        info = mx.device_info(mx.gpu)
+        return {
+            "memory.working_set_bytes": int(info["max_recommended_working_set_size"]),
+            "memory.buffer_bytes": int(info["max_buffer_length"]),
+        }
+    is_here = target == "host" or (target == "cuda" and mx.cuda.is_available())
+    return {"memory.working_set_bytes": mx.get_memory_limit()} if is_here else {}
 
 
 def _is_hopper() -> bool:

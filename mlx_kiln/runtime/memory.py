@@ -1,21 +1,35 @@
 """When each buffer lives, where the executor waits for the device, and the peak that results.
 
 MLX frees a buffer only once the work that reads it has finished. So the executor submits a window
-of work at a time, and waits for the window before: at most two windows' buffers exist at once.
+of work at a time, and waits for the window before: at most two windows' dead buffers exist at once.
+Near a limit the windows shrink, until each piece of work is waited for.
 """
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
+from typing import NamedTuple
 
+from mlx_kiln.codegen.kernel import MIN_ELEMENTS
 from mlx_kiln.codegen.lower import Program
-from mlx_kiln.ir import OPS, Node, Settings
-from mlx_kiln.ir.ops.linear import reaches_winograd
+from mlx_kiln.ir import OPS, Kind, Node, Settings, kind_of
+from mlx_kiln.runtime.scratch import scratch_bytes
 
-_WINOGRAD_GROWTH = (8 / 6) ** 2
+Buffer = tuple[Node, int]
+"""A node, and which of its results."""
+
+_WINDOWS_IN_SPARE_MEMORY = 3
+
+
+class Checkpoint(NamedTuple):
+    drains: bool
+    """Whether it waits for its own window, and not only for the one before."""
+    room: int
+    """The next window fits under the peak once the run's own buffers are down to this."""
 
 
 @dataclass(frozen=True)
@@ -23,18 +37,94 @@ class Footprint:
     weight_bytes: int
     during: dict[Node, int]
     """The most that is allocated, weights and inputs too, while each piece of work runs."""
-    checkpoints: frozenset[Node]
-    """The last piece of work of each window."""
+    checkpoints: dict[Node, Checkpoint]
+    """By the last piece of work of each window."""
+    views: frozenset[Node]
+    """The work that moves no data."""
 
     @property
     def peak_bytes(self) -> int:
         return max(self.during.values(), default=self.weight_bytes)
 
 
-def is_view(node: Node) -> bool:
-    if node.op == "reshape":
-        return _only_splits(node) or is_contiguous(node.inputs[0])
-    return node.op == "result" or (node.op in OPS and OPS[node.op].view)
+def buffer_of(node: Node) -> Buffer:
+    return (node.inputs[0], node.attrs["index"]) if node.op == "result" else (node, 0)
+
+
+class Lifetimes:
+    """What each piece of a program's work allocates, and which buffers it reads."""
+
+    def __init__(self, program: Program, settings: Settings) -> None:
+        self._settings = settings
+        self._page = settings.threshold("memory.page_bytes")
+        self._strided: set[Node] = set()
+        self._owners: dict[Node, Buffer] = {}
+        self.views: set[Node] = set()
+        self.sizes: dict[Buffer, int] = {}
+        """Of the buffers that the program makes."""
+        self.scratch: dict[Node, int] = {}
+        """For each piece of work that moves data."""
+        work = [node for step in program.steps for node in step.work]
+        for node in work:
+            self._place(node)
+        self.kept = {self.owner(node) for node in program.outputs}
+        weights = {node.constant for node in work if node.is_constant}
+        self.weight_bytes = sum(weight.type.nbytes for weight in weights)
+        launches = (node.attrs["launch"] for node in work if node.op == "launch")
+        arguments = [4 * max(MIN_ELEMENTS, len(launch.sizes)) for launch in launches]
+        given = [value.type.nbytes for value in (*weights, *program.inputs)]
+        self.fixed_bytes = sum(map(self._allocation, (*given, *arguments)))
+
+    def owner(self, node: Node) -> Buffer:
+        """The buffer that a value lies in."""
+        return self._owners.get(node) or buffer_of(node)
+
+    def made_by(self, node: Node) -> list[Buffer]:
+        return [(node, index) for index in range(len(node.types)) if (node, index) in self.sizes]
+
+    def read_by(self, node: Node) -> set[Buffer]:
+        operands = () if node.op == "result" else node.inputs
+        return {buffer for buffer in map(self.owner, operands) if buffer in self.sizes}
+
+    def _allocation(self, size: int) -> int:
+        """A GPU's allocator rounds up, and any may hand out a cached buffer that is larger."""
+        if self._settings.machine.name != "host":
+            size += -size % self._page if size > self._page else size
+        return min(2 * size, size + 2 * self._page)
+
+    def _place(self, node: Node) -> None:
+        if self._is_strided(node):
+            self._strided.add(node)
+        if self._is_view(node):
+            self.views.add(node)
+            if node.op != "result":
+                self._owners[node] = self.owner(node.inputs[0])
+        elif not node.is_constant:
+            for index, type_ in enumerate(node.types):
+                self.sizes[node, index] = self._allocation(type_.nbytes)
+            copies = [x.type.nbytes for x in node.inputs if x in self._strided]
+            takes_strides = kind_of(node) in (Kind.ELEMENTWISE, Kind.INDEX_MAP)
+            own = 0 if node.op == "reshape" else scratch_bytes(node, self._settings)
+            self.scratch[node] = sum(
+                map(self._allocation, [own, *([] if takes_strides else copies)])
+            )
+
+    def _is_view(self, node: Node) -> bool:
+        if node.op == "reshape":
+            return node.inputs[0] not in self._strided or _only_splits(node)
+        return node.op == "result" or (node.op in OPS and OPS[node.op].view)
+
+    def _is_strided(self, node: Node) -> bool:
+        inherits = any(x in self._strided and x.size >= node.size for x in node.inputs)
+        match node.op:
+            case "reshape":
+                return inherits and _only_splits(node)
+            case "slice":
+                leading = math.prod(node.shape[: node.attrs["axis"]])
+                return inherits or not leading == node.attrs["step"] == 1
+            case "transpose" | "broadcast" | "attention" | "interleave":
+                return True
+        return inherits and kind_of(node) is Kind.ELEMENTWISE  # MLX keeps the operand's order
 
 
 def _only_splits(reshape: Node) -> bool:
@@ -42,64 +132,35 @@ def _only_splits(reshape: Node) -> bool:
     return before <= after
 
 
-def is_contiguous(node: Node) -> bool:
-    if node.op == "reshape":
-        return not _only_splits(node) or is_contiguous(node.inputs[0])
-    if node.op == "slice":
-        leading = node.shape[: node.attrs["axis"]]
-        return math.prod(leading) == node.attrs["step"] == 1 and is_contiguous(node.inputs[0])
-    return node.op not in ("transpose", "broadcast")
-
-
-def _owner(node: Node) -> Node:
-    """The value whose buffer a view lies in."""
-    while node.op != "result" and is_view(node):
-        node = node.inputs[0]
-    return node
-
-
-def scratch_bytes(node: Node, settings: Settings) -> int:
-    """What MLX allocates for a piece of work, besides its results."""
-    if is_view(node) or node.is_constant:
-        return 0
-    copies = sum(x.type.nbytes for x in node.inputs if not is_contiguous(x))
-    if node.op == "launch":
-        return copies
-    if node.op != "conv":
-        return copies if node.op in ("matmul", "attention") else 0
-    x, weight = node.inputs
-    if settings.machine.name == "host":
-        windows = node.size // node.shape[-1] * math.prod(weight.shape[1:-1]) * x.shape[-1]
-        return copies + 4 * (windows + 2 * x.size + weight.size + node.size)
-    if reaches_winograd(node, settings):
-        transformed = _WINOGRAD_GROWTH * (x.type.nbytes + node.type.nbytes)
-        return copies + x.type.nbytes + int(transformed + 64 / 9 * weight.type.nbytes)
-    return copies
-
-
-def footprint(program: Program, settings: Settings) -> Footprint:
+def footprint(program: Program, settings: Settings, limit: float = math.inf) -> Footprint:
+    """The peak is above `limit` only if no waiting can help. A limit of 0 gives the lowest peak."""
+    lives = Lifetimes(program, settings)
     work = [node for step in program.steps for node in step.work]
-    weights = sum(node.type.nbytes for node in work if node.is_constant)
-    last_read = {_owner(x): node for node in work for x in node.inputs if node.op != "result"}
-    for kept in (*program.inputs, *program.outputs):
-        last_read.pop(_owner(kept), None)
-    freed_by = dict.fromkeys(work, 0)
-    for buffer, reader in last_read.items():
-        freed_by[reader] += 0 if buffer.is_constant else buffer.type.nbytes
-
+    reads_left = Counter(buffer for node in work for buffer in lives.read_by(node))
     window_bytes = settings.threshold("memory.window_bytes")
-    held = weights + sum(node.type.nbytes for node in program.inputs)
-    during, checkpoints = {}, set()
-    window = pending = pending_before = 0
+    during: dict[Node, int] = {}
+    ends: list[tuple[Node, bool, int]] = []
+    last: Node | None = None
+    live, window, dead, dead_before = lives.fixed_bytes, 0, 0, 0
     for node in work:
-        is_new = not (is_view(node) or node.is_constant)
-        scratch = scratch_bytes(node, settings)
-        allocated = scratch + is_new * sum(type_.nbytes for type_ in node.types)
-        during[node] = held = held + allocated
-        window += allocated
-        pending += scratch + freed_by[node]
-        if is_new and window >= window_bytes:
-            checkpoints.add(node)
-            held -= pending_before if window_bytes else pending
-            window, pending, pending_before = 0, 0, pending
-    return Footprint(weights, during, frozenset(checkpoints))
+        made, read = lives.made_by(node), lives.read_by(node)
+        allocated = lives.scratch.get(node, 0) + sum(lives.sizes[buffer] for buffer in made)
+        spare = limit - live - allocated
+        is_full = window >= window_bytes or _WINDOWS_IN_SPARE_MEMORY * dead >= spare
+        if last and node in lives.scratch and (is_full or dead + dead_before > spare):
+            drains = dead > spare or not window_bytes
+            ends.append((last, drains, window))
+            window, dead, dead_before = 0, 0, 0 if drains else dead
+        during[node] = live + allocated + dead + dead_before
+        reads_left.subtract(read)
+        dying = [x for x in (*made, *read) if not reads_left[x] and x not in lives.kept]
+        freed = lives.scratch.get(node, 0) + sum(lives.sizes[buffer] for buffer in dying)
+        live, window, dead = live + allocated - freed, window + allocated, dead + freed
+        last = node if node in lives.scratch else last
+    own_peak = max(during.values(), default=0) - lives.fixed_bytes
+    next_windows = [*(size for _, _, size in ends), window][1:]
+    checkpoints = {
+        end: Checkpoint(drains, own_peak - size)
+        for (end, drains, _), size in zip(ends, next_windows, strict=True)
+    }
+    return Footprint(lives.weight_bytes, during, checkpoints, frozenset(lives.views))

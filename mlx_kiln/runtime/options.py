@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,12 +18,20 @@ from mlx_kiln.runtime.machines import machine
 
 Target = Literal["auto", "metal", "cuda", "host"]
 
+_UNITS = {"b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+_SIZE = re.compile(rf"(?P<number>(\d+\.?\d*|\.\d+)(e\+?\d+)?) *(?P<unit>{'|'.join(_UNITS)})?")
+
 
 @dataclass(frozen=True)
 class Options:
     target: Target = "auto"
     precision: Precision = "source"
     kernels: Kernels = "auto"
+    memory_limit: int | str | None = None
     thresholds: Mapping[str, int] = field(default_factory=dict)
     tune: bool = False
     disable: tuple[str, ...] = ()
@@ -31,12 +41,26 @@ class Options:
             _require_one_of(name, getattr(self, name), get_args(kind))
         for name in self.disable:
             _require_one_of("a pass to disable", name, tuple(PASSES))
-        _ = self.settings  # checks the thresholds
+        _ = self.settings, self.limit_bytes  # checks the thresholds and the limit
 
     @cached_property
     def settings(self) -> Settings:
         target = targets.available()[0] if self.target == "auto" else self.target
         return Settings(machine(target, self.thresholds), self.precision, self.kernels)
+
+    @cached_property
+    def limit_bytes(self) -> int:
+        if self.memory_limit is None:
+            return self.settings.threshold("memory.working_set_bytes")
+        return _in_bytes(self.memory_limit)
+
+
+def _in_bytes(limit: object) -> int:
+    found = _SIZE.fullmatch(str(limit).strip().lower())
+    count = found and float(found["number"]) * _UNITS[found["unit"] or "b"]
+    if not count or not 1 <= count < math.inf:
+        raise InputError(f'memory_limit is a number of bytes, or like "1.5GiB"; not {limit!r}')
+    return int(count)
 
 
 def _require_one_of(what: str, value: object, allowed: tuple[str, ...]) -> None:

@@ -9,7 +9,7 @@ from mlx_kiln.codegen.lower import Lowered, Program
 from mlx_kiln.ir import Node
 from mlx_kiln.ir.ops.fused import anchor_of
 from mlx_kiln.ir.ops.linear import multiplies
-from mlx_kiln.runtime.memory import Footprint, is_view
+from mlx_kiln.runtime.memory import Footprint
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def bytes_moved(work: Node) -> int:
 
 def describe(step: Lowered, memory: Footprint) -> Step:
     node = step.node
-    moving = [work for work in step.work if work.inputs and not is_view(work)]
+    moving = [work for work in step.work if work.inputs and work not in memory.views]
     anchor = anchor_of(node.attrs["body"]) if node.op == "fused" else node
     variant, reason = "stock", "MLX's own op"
     if node.choice and (step.launches or node.choice.variant != "implicit_gemm"):

@@ -74,6 +74,8 @@ def _fault(together: list[Lowered], settings: Settings) -> bytes:
     graph, target = trial_graph(together, settings), settings.machine.name
     with targets.running_on(target):
         inputs = seeded_inputs(graph)
+        if together[-1].node.op == "merge_moments":  # counts and squares are never negative
+            inputs = list(map(mx.abs, inputs))
         try:
             results = Executor(lower(graph, settings), target)(inputs)
             mx.eval(results)

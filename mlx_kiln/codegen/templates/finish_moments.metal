@@ -12,6 +12,10 @@ for (int part = worker; part < count; part += {{ threads }}) {
 }
 {{ reductions.merge_team(threads, threads) }}
 if (worker == 0) {
+  %% if eps is none
+  KILN_EACH(f, 3) {{ statistics }}[3 * segment + f] = statistic[f];
+  %% else
   {{ statistics }}[2 * segment] = statistic[1];
   {{ statistics }}[2 * segment + 1] = metal::precise::rsqrt(kiln_variance(statistic) + {{ eps | literal }});
+  %% endif
 }

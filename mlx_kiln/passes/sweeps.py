@@ -1,0 +1,113 @@
+"""Divides a graph into sweeps, each of which makes one tensor a strip at a time.
+
+A tensor that is *stored* is made once, by its own sweep. Any other is computed again by each strip
+that reads it, with just the halo that that strip needs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+from mlx_kiln.ir import OPS, Graph, Kind, Node, kind_of
+from mlx_kiln.ir.graph import ancestors
+from mlx_kiln.passes.locality import Part, Rows, all_rows, part_of
+
+COSTLY = ("conv", "matmul", "attention", "pool", "resample", "reduce")
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    nodes: tuple[Node, ...]
+    """What it computes, operands first. The last is its target."""
+    reads: tuple[Node, ...]
+    """The stored tensors that it starts from."""
+    axis: int | None
+    """None if it cannot be divided, or moves no data."""
+
+    @property
+    def target(self) -> Node:
+        return self.nodes[-1]
+
+    def parts(self, rows: Rows) -> dict[Node, tuple[Rows, Part]]:
+        """What each node contributes to these rows of the target."""
+        wanted, parts = {self.target: rows}, {}
+        for node in reversed(self.nodes):
+            part = part_of(node, wanted[node])
+            assert part is not None
+            parts[node] = wanted[node], part
+            for index, read in part.reads.items():
+                so_far = wanted.get(node.inputs[index], read)
+                start, stop = min(read.start, so_far.start), max(read.stop, so_far.stop)
+                wanted[node.inputs[index]] = Rows(read.axis, start, stop)
+        return parts
+
+
+def divided(rows: Rows, count: int) -> list[Rows]:
+    """Nearly equal strips. Even edges suit the phases of an upsampling convolution."""
+    count = min(count, rows.height)
+    grain = 2 if rows.height >= 4 * count else 1
+    edges = [(rows.start + rows.height * i // count) // grain * grain for i in range(1, count)]
+    return [Rows(rows.axis, *ends) for ends in pairwise([rows.start, *edges, rows.stop])]
+
+
+class Sweeps:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.axes: dict[Node, int] = {}
+        self.joined = {*graph.inputs, *graph.outputs}
+        """The tensors that must be in one piece."""
+        self._choose_axes()
+        ends = {self._end_of_epilogue(node) for node in graph.nodes if node.op in COSTLY}
+        self.optional = frozenset(ends - self.joined)
+        """The tensors that are better stored, but could be computed again."""
+
+    def of(self, target: Node, stored: Container[Node]) -> Sweep:
+        nodes = tuple(ancestors([target], (), lambda n: [x for x in n.inputs if x not in stored]))
+        reads = dict.fromkeys(x for node in nodes for x in node.inputs if x in stored)
+        only_views = all(node.op in OPS and OPS[node.op].view for node in nodes)
+        is_free = only_views and target in self.joined
+        return Sweep(nodes, tuple(reads), None if is_free else self.axes.get(target))
+
+    def stored(self, recomputed: frozenset[Node]) -> set[Node]:
+        return self.joined | (self.optional - recomputed)
+
+    def _choose_axes(self) -> None:
+        """Users first, so that a tensor is divided as they read it."""
+        asked: dict[Node, list[int]] = {}
+        for node in reversed(self.graph.nodes):
+            wishes = asked.get(node, [])
+            choices = (
+                (*_own_axes(node), *wishes) if node.op == "conv" else (*wishes, *_own_axes(node))
+            )
+            parts = ((axis, part_of(node, all_rows(node, axis))) for axis in choices)
+            axis, part = next((found for found in parts if found[1]), (-1, None))
+            if part:
+                self.axes[node] = axis
+            if not part or any(wish != axis for wish in wishes):
+                self.joined.add(node)
+            for index, operand in enumerate(node.inputs):
+                if part and index in part.reads:
+                    asked.setdefault(operand, []).append(part.reads[index].axis)
+                else:
+                    self.joined.add(operand)
+
+    def _end_of_epilogue(self, node: Node) -> Node:
+        while node not in self.joined and len(users := self.graph.users[node]) == 1:
+            user = users[0]
+            follows = kind_of(user) is Kind.ELEMENTWISE and user.size == node.size
+            if not (follows or user.op in ("interleave", "reshape")) or user not in self.axes:
+                break
+            node = user
+        return node
+
+
+def _own_axes(node: Node) -> Iterator[int]:
+    """The outermost spatial axis, whose strips are contiguous, unless it is far the shorter."""
+    if node.op == "transpose":
+        yield from map(node.attrs["perm"].index, _own_axes(node.inputs[0]))
+    axes = range(node.rank > 2, node.rank - 1)
+    longest = max((node.shape[axis] for axis in axes), default=0)
+    yield from sorted(axes, key=lambda axis: 3 * node.shape[axis] < longest)
+    yield from range(node.rank > 2)
