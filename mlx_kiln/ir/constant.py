@@ -8,10 +8,12 @@ from weakref import WeakValueDictionary
 
 import mlx.core as mx
 
-from mlx_kiln.ir.types import Array, DType, TensorType, to_mlx, to_numpy
+from mlx_kiln.ir.types import Array, DType, Shape, TensorType, to_mlx, to_numpy
 
 SMALL = 64
-"""Up to this many elements, a constant is computed at once and identified by its contents."""
+"""Up to this many elements, a constant is identified by its contents, and one of integers is
+computed at once."""
+_VECTOR = 2**14
 
 _interned: WeakValueDictionary[Hashable, Constant] = WeakValueDictionary()
 
@@ -46,10 +48,21 @@ class Constant:
         recipe: Hashable, type_: TensorType, make: Callable[[], mx.array], name: str
     ) -> Constant:
         """The result of `make`, which `recipe` must identify."""
-        if type_.size > SMALL:
+        if type_.size > (1 if type_.dtype.is_float else SMALL):
             return _interned.setdefault(recipe, Constant(type_, make, name))
         with mx.stream(mx.cpu):
             return Constant.of(to_numpy(make()), name)
+
+    @property
+    def is_known(self) -> bool:
+        return self._known is not None
+
+    def reshaped(self, shape: Shape) -> Constant | None:
+        """A view of a known vector. Unlike a recipe, it can be read without a trip through MLX."""
+        if self._known is None or self.type.size > _VECTOR:
+            return None
+        view = Constant.of(self._known.reshape(shape), self.name)
+        return view if view.type.size <= SMALL else _interned.setdefault((self, shape), view)
 
     def numpy(self) -> Array:
         if self._known is not None:

@@ -50,7 +50,7 @@ def _signature(op_type: str, opset: int) -> Signature:
     return Signature(
         {name: _ANNOTATIONS.get(item.type.name, Graph) for name, item in attributes.items()},
         frozenset(name for name, item in attributes.items() if item.required),
-        "function",
+        known=None,
     )
 
 

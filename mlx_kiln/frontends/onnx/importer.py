@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -221,7 +222,7 @@ class _Importer:
         checked = {}
         for key, value in attrs.items():
             with self._noting(label, name):
-                if key not in signature.attributes:
+                if key not in signature.attributes or not _is_standard(op, opset, key):
                     raise UnsupportedError(f"attribute {key!r}")
                 try:
                     if value is not None:
@@ -276,6 +277,13 @@ def _trimmed(names: Iterable[str]) -> list[str]:
     while kept and not kept[-1]:
         kept.pop()
     return kept
+
+
+@cache
+def _is_standard(op: str, opset: int, attribute: str) -> bool:
+    """False if the standard has the op, but not with this attribute in this opset."""
+    op_type = op.removeprefix("onnx.")
+    return not defs.has(op_type, opset) or attribute in defs.get_schema(op_type, opset).attributes
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:

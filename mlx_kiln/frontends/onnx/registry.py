@@ -16,6 +16,8 @@ from functools import cache, partial
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
+from onnx import defs
+
 from mlx_kiln.errors import ModelError, UnsupportedError
 from mlx_kiln.frontends.onnx.tensors import dtype_of
 from mlx_kiln.ir import Array, Builder, DType, Node
@@ -40,7 +42,8 @@ class Signature:
     attributes: Mapping[str, Any]
     """The annotation of each."""
     required: frozenset[str]
-    lowering: str
+    known: tuple[str, ...] | None
+    """The inputs that must be known at compile time; `None` if a function body decides."""
 
 
 SIGNATURES: dict[str, Callable[[int], Signature]] = {}
@@ -125,7 +128,30 @@ def _signature(function: Callable[..., Results], bound: frozenset[str]) -> Signa
         if item.annotation not in (Node, Array, NoneType) and item.name not in (*NOTED, *bound)
     ]
     required = (x.name for x in attributes if x.kind is x.KEYWORD_ONLY and x.default is x.empty)
-    return Signature({x.name: x.annotation for x in attributes}, frozenset(required), "converter")
+    known = (
+        item.name
+        for item in _parameters(function)
+        if item.kind is item.POSITIONAL_OR_KEYWORD and item.annotation not in (Node, NoneType)
+    )
+    return Signature({x.name: x.annotation for x in attributes}, frozenset(required), tuple(known))
+
+
+def _kind(type_name: str) -> str:
+    return next((kind for kind in ("bool", "int") if kind in type_name), "float")
+
+
+@cache
+def _allowed_kinds(op: str) -> list[set[str]]:
+    """For each input of a standard op. Widths are not checked: exporters outrun the standard."""
+    op_type = op.removeprefix("onnx.")
+    inputs = defs.get_schema(op_type).inputs if defs.has(op_type) else []
+    return [{_kind(name) for name in item.types if "string" not in name} for item in inputs]
+
+
+def _check_kinds(op: str, operands: Sequence[Node]) -> None:
+    for index, (operand, kinds) in enumerate(zip(operands, _allowed_kinds(op), strict=False)):
+        if operand.types and operand.size and _kind(operand.dtype.numpy.name) not in kinds:
+            raise ValueError(f"its input {index} cannot be {operand.type}")
 
 
 def _convert(
@@ -135,6 +161,7 @@ def _convert(
     node: Node,
     operands: Sequence[Node],
 ) -> Sequence[Node]:
+    _check_kinds(node.op, operands)
     given = {**node.attrs, **bound, "node": node}
     remaining = [None if operand.op == "absent" else operand for operand in operands]
     arguments: list[Any] = []

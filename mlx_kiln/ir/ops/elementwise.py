@@ -9,7 +9,7 @@ from functools import wraps
 import mlx.core as mx
 
 from mlx_kiln.ir.table import OPS, Kind, OpDef, TypeRule
-from mlx_kiln.ir.types import DType, Shape, TensorType, require
+from mlx_kiln.ir.types import DType, Shape, TensorType, TypeMismatchError, require
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
@@ -17,14 +17,15 @@ def broadcast_shape(*shapes: Shape) -> Shape:
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
             if size != 1:
-                require(result[axis] in (1, size), f"shapes {shapes} do not broadcast")
+                if result[axis] not in (1, size):
+                    raise TypeMismatchError(f"shapes {shapes} do not broadcast")
                 result[axis] = size
     return tuple(result)
 
 
 def _same(*operands: TensorType) -> TensorType:
-    dtypes = [str(operand.dtype) for operand in operands]
-    require(len(set(dtypes)) == 1, f"operands have different types: {', '.join(dtypes)}")
+    if any(operand.dtype is not operands[0].dtype for operand in operands):
+        raise TypeMismatchError(f"operands have different types: {', '.join(map(str, operands))}")
     return TensorType(operands[0].dtype, broadcast_shape(*(x.shape for x in operands)))
 
 
@@ -79,7 +80,10 @@ def _divide(x: mx.array, y: mx.array) -> mx.array:
 
 
 def _fmod(x: mx.array, y: mx.array) -> mx.array:
-    return mx.remainder(mx.abs(x), mx.abs(y)) * mx.sign(x)
+    if mx.issubdtype(x.dtype, mx.floating):
+        return mx.remainder(mx.abs(x), mx.abs(y)) * mx.sign(x)
+    floored = mx.remainder(x, y)  # the lowest integer has no absolute value
+    return mx.where((floored != 0) & ((x < 0) != (y < 0)), floored - y, floored)
 
 
 def _shift_left(x: mx.array, by: mx.array) -> mx.array:

@@ -143,6 +143,7 @@ def test_a_file_cut_anywhere(tmp_path):
         ("y = Concat(x, x)", "lacks the attribute 'axis'"),
         ('y = Concat<axis="first">(x, x)', "'axis' has the wrong type"),
         ("y = Add(x)", "'Add_0'.*'y' is missing"),
+        ("b = IsNaN(x) y = Neg(b)", r"input 0 cannot be bool\[2,3\]"),
         ("y = MatMul(x, x)", r"'MatMul_0'.*cannot multiply f32\[2,3\]"),
         ("s = Constant<value_ints=[4,-1]>() y = Reshape(x, s)", "cannot reshape"),
         ("s = Constant<value_ints=[2000000000,2000000000]>() y = ConstantOfShape(s)", "impossibly"),
@@ -195,6 +196,11 @@ def test_one_error_lists_all_that_is_unsupported():
         "Resize with attribute 'sharpen': 'second'",
         "Cast with element type FLOAT8E4M3FN: 'third'",
     }
+
+
+def test_an_attribute_from_another_opset_is_not_ignored():
+    with pytest.raises(kiln.UnsupportedError, match="Dropout with attribute 'ratio'"):
+        kiln.load(parse("g (float[2] x) => (y) { y = Dropout<ratio=0.5>(x) }"))
 
 
 @pytest.mark.parametrize("opset", [6, onnx.defs.onnx_opset_version() + 1])

@@ -50,7 +50,8 @@ GROWING = """g (float[3,4] x) => (y) {
 }"""
 SCAN = """g (float[3,4] x, float[3] start) => (last, all) {
     last, all = Scan(start, x) <num_scan_inputs=1, scan_input_axes=[1], scan_input_directions=[1],
-            scan_output_axes=[-1], body = b (float[3] s, float[3] item) => (float[3] t, float[3] o) {
+            scan_output_axes=[-1],
+            body = b (float[3] s, float[3] item) => (float[3] t, float[3] o) {
         t = Add(s, item)
         o = Mul(t, start)
     }>
@@ -147,6 +148,13 @@ def test_int64_keeps_every_digit():
     y = s.op("Pad", y, [1, 0], np.int64(2**60 + 1))
     s.op("Max", y, np.int64(-(2**62) - 1))
     assert_same(run(s.model(), s.feeds), [np.array([2**60 + 1, *(x + 2**40 + 1)])])
+
+
+@pytest.mark.parametrize(("op", "attrs"), [("Div", {}), ("Mod", {"fmod": 1})])
+def test_the_lowest_integer_divides_towards_zero(op, attrs):
+    s = Sketch()
+    s.op(op, s.input(np.int32([-(2**31)] * 2)), np.int32([7, -7]), **attrs)
+    assert_same(run(s.model(), s.feeds), onnxruntime_outputs(s.model(), s.feeds))
 
 
 def test_float64_keeps_every_digit():

@@ -103,6 +103,6 @@ def attention(
     if is_causal:
         allowed = causal(b, q.shape[1], keys, past_key.shape[2] if past_key else 0)
         mask = plus(b, additive(b, allowed, (mask or q).dtype), mask)
-    scores = DType.f32 if softmax_precision is DType.f32 else q.dtype
+    scores = q.dtype if softmax_precision in (None, q.dtype) else DType.f32
     y = attend(b, q, swap(b, k), swap(b, v), mask, scale, scores)
     return [merge_heads(b, y) if packed else swap(b, y), k, v]

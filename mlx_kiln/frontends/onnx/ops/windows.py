@@ -63,6 +63,7 @@ def slides(
     fits = rank and len(kernel) == len(strides) == len(dilations) == len(pads) / 2 == rank
     require(fits, f"its window does not have the input's {rank} spatial axes")
     require(min(*kernel, *strides, *dilations) > 0, "a window attribute is below 1")
+    require(max(*kernel, *strides, *dilations) < 2**31, "a window attribute is impossibly large")
     require(min(pads) >= 0, "the padding is negative")
     result = []
     for size, taps, stride, dilation, low, high in zip(
