@@ -19,7 +19,7 @@ from mlx_kiln.frontends.artifact import SUFFIX, Artifact, load_artifact, save_ar
 from mlx_kiln.frontends.lattice import load_lattice
 from mlx_kiln.frontends.onnx import load_onnx
 from mlx_kiln.ir import Graph, Shape
-from mlx_kiln.ir.settings import Kernels, Precision
+from mlx_kiln.ir.settings import Kernels, Numerics, Precision
 from mlx_kiln.passes.pipeline import PassRecord
 from mlx_kiln.passes.specialise import Stage, specialise
 from mlx_kiln.report.dumps import write_dumps
@@ -60,6 +60,7 @@ def compile(
     target: Target | None = None,
     precision: Precision | None = None,
     kernels: Kernels | None = None,
+    numerics: Numerics | None = None,
     *,
     memory_limit: int | str | None = None,
     thresholds: Mapping[str, int] | None = None,
@@ -76,6 +77,7 @@ def compile(
         "target": target,
         "precision": precision,
         "kernels": kernels,
+        "numerics": numerics,
         "memory_limit": memory_limit,
         "thresholds": None if thresholds is None else dict(thresholds),
         "tune": tune,

@@ -33,7 +33,9 @@ def bench(
                 rates = (f"{amount / ours / 1e9:.0f}" for amount in (step.flops, step.bytes_moved))
                 names = [str(number), label(step), step.results[-1], step.variant]
                 rows.append([*names, *_comparison(ours, stock), *rates])
-    stock_model = api.compile(path, **options | {"kernels": "stock", "dump_dir": None})
+    stock_model = api.compile(
+        path, **options | {"kernels": "stock", "numerics": "fast", "dump_dir": None}
+    )
     whole = (seconds(partial(each.run, inputs)) for each in (model, stock_model))
     rows.append(["", "whole model", "", "", *_comparison(*whole), "", ""])
     columns = ["#", "step", "result", "variant", "ms", "stock ms", "speed-up", "GFLOP/s", "GB/s"]

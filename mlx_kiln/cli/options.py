@@ -41,6 +41,7 @@ def _keywords(
         str | None, typer.Option(help="source, mixed, float16 or bfloat16.")
     ] = None,
     kernels: Annotated[str | None, typer.Option(help="auto, generated or stock.")] = None,
+    numerics: Annotated[str | None, typer.Option(help="fast, torch-x86_64 or torch-arm64.")] = None,
     memory_limit: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Bytes, or like 1.5GiB; weights included.")
     ] = None,
@@ -62,6 +63,7 @@ def _keywords(
         "target": target,
         "precision": precision,
         "kernels": kernels,
+        "numerics": numerics,
         "memory_limit": memory_limit,
         "thresholds": _pairs("--threshold", threshold, int) or None,
         "tune": tune,

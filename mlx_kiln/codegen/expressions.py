@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from mlx_kiln.codegen.exact_silu import silu_table
 from mlx_kiln.codegen.index_maps import INDEX_MAPS, Source
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
 from mlx_kiln.codegen.snippet import Position, Snippet
@@ -98,6 +99,9 @@ class Expressions:
             lane = self._follow(node, at)
             if not self._writer.must_round(node):
                 return lane
+        elif self._writer.is_exact and (node.op, node.dtype) == ("silu", DType.f16):
+            bits = f"as_type<ushort>(float16_t({self.value(node.inputs[0], at)}))"
+            lane = f"float({self._writer.input(silu_table())}[{bits}])"
         else:
             operands = (self.value(x, self.code.broadcast_from(at, x.shape)) for x in node.inputs)
             lane = OPS[node.op].formula.format(*operands)

@@ -9,6 +9,8 @@ from mlx_kiln.codegen.attention import lower_attention
 from mlx_kiln.codegen.cells import lower_cells
 from mlx_kiln.codegen.conv import ConvLowering
 from mlx_kiln.codegen.elementwise import lower_elementwise
+from mlx_kiln.codegen.exact_conv import lower_exact_conv
+from mlx_kiln.codegen.exact_norm import ExactNormLowering
 from mlx_kiln.codegen.kernel import Launch
 from mlx_kiln.codegen.norms import PARTIALS, NormLowering, lower_merge_moments
 from mlx_kiln.codegen.resample import ResampleLowering
@@ -91,6 +93,11 @@ class _Lowering:
         anchor = anchor_of(body)
         if anchor is None:
             held = lower_elementwise(body, stored, self._settings)
+        elif variant == "torch_order":
+            held = lower_exact_conv(body, anchor, stored, self._settings)
+        elif variant in ("torch_vector", "torch_scalar"):
+            norm = ExactNormLowering(body, anchor, stored, self._settings)
+            held = norm.lower(vectorised=variant == "torch_vector")
         elif anchor.op == "conv":
             held = ConvLowering(body, anchor, stored, self._settings).lower(moments or 0)
         elif anchor.op in ROW_POOLS:

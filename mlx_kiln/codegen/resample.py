@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mlx_kiln.codegen.index_maps import moved
 from mlx_kiln.codegen.snippet import Snippet, size
-from mlx_kiln.codegen.writer import THREADS, KernelWriter, ceil_div
+from mlx_kiln.codegen.writer import KernelWriter, ceil_div
 from mlx_kiln.ir import DType, Graph, Node, Settings, TensorType
 from mlx_kiln.ir.ops.movement import with_size
 
@@ -67,20 +67,14 @@ class ResampleLowering:
         own_rows = (_ROWS_OF_VECTORS if lanes > 1 else _ROWS_OF_SCALARS) if streaming else 1
         unrolled = streaming and axes[0].taps <= _UNROLLED_TAPS
         rows, columns = y.size // y.shape[-1], y.shape[-1] // lanes
-        items = ceil_div(rows, own_rows) * columns
-        threadgroups = ceil_div(items, THREADS)
         epilogue = writer.expressions({y: "y"})
         at = epilogue.code.at_row(y.shape, "row", "column", lanes)
         for output in outputs:
             epilogue.store(output, at)
-        return writer.launch(
+        return writer.launch_each(
             "resample",
-            threadgroups,
-            {
-                "last_group": threadgroups - 1,
-                "last_thread": (items - 1) % THREADS,
-                "last_rows": (rows - 1) % own_rows + 1,
-            },
+            ceil_div(rows, own_rows) * columns,
+            {"last_rows": (rows - 1) % own_rows + 1},
             columns=columns,
             lanes=lanes,
             own_rows=own_rows,

@@ -50,7 +50,10 @@ class KernelWriter:
         self._settings = settings
         self._inputs: dict[Node, str] = {}
         self._outputs: dict[Node | str, TensorType] = {}
-        self._rounds_all = any(node.op in OPS and not OPS[node.op].smooth for node in body.nodes)
+        self.is_exact = settings.is_exact
+        self._rounds_all = self.is_exact or any(
+            node.op in OPS and not OPS[node.op].smooth for node in body.nodes
+        )
 
     def expressions(self, given: Mapping[Node, str] | None = None) -> Expressions:
         return Expressions(self, given or {})
@@ -113,6 +116,7 @@ class KernelWriter:
         math_needed = ("math.h",) if re.search(r"kiln_(sig|soft|gelu|erf|m..imum)", body) else ()
         context["index"] = "long" if wide else "int"
         header = "".join(_render(name, context) for name in ("access.h", *math_needed, *headers))
+        header = "#pragma clang fp contract(off)\n" * self.is_exact + header
         outputs = tuple(f"out{index}" for index in range(len(results)))
         kernel = Kernel(template, tuple(self._inputs.values()), outputs, _indented(body), header)
         types = tuple(operand.type for operand in operands)

@@ -8,6 +8,7 @@ from typing import Literal
 
 Precision = Literal["source", "mixed", "float16", "bfloat16"]
 Kernels = Literal["auto", "generated", "stock"]
+Numerics = Literal["fast", "torch-x86_64", "torch-arm64"]
 
 MAX_BUFFERS = 31
 """Metal's limit on the inputs and outputs of one kernel."""
@@ -34,8 +35,14 @@ class Settings:
     machine: Machine
     precision: Precision = "source"
     kernels: Kernels = "auto"
+    numerics: Numerics = "fast"
     verdicts: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     """The variant that was timed as fastest, by a node's signature."""
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether results must have PyTorch's bits: no sum is reordered, and every op rounds."""
+        return self.numerics != "fast"
 
     def threshold(self, name: str) -> int:
         return self.machine.thresholds[name]

@@ -21,8 +21,10 @@ from mlx_kiln.passes.select_attention import select_attention
 from mlx_kiln.passes.select_conv import select_conv
 from mlx_kiln.passes.select_variants import select_variants
 from mlx_kiln.passes.simplify import simplify
+from mlx_kiln.passes.torch_ops import raise_torch_ops
 
 PASSES: dict[str, Callable[[Graph, Context], Graph]] = {
+    "raise_torch_ops": raise_torch_ops,
     "simplify": simplify,
     "raise_norms": raise_norms,
     "raise_activations": raise_activations,
@@ -37,6 +39,8 @@ PASSES: dict[str, Callable[[Graph, Context], Graph]] = {
     "fuse": fuse,
     "select_variants": select_variants,
 }
+_INEXACT = ("patches", "fold_affine", "merge_products")
+"""These reorder sums, or round where the model does not."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ def optimise(
 ) -> Graph:
     """Run the passes on a specialised graph."""
     for name, run in PASSES.items():
-        if name not in disable:
+        if name not in disable and not (settings.is_exact and name in _INEXACT):
             graph = run_pass(name, run, graph, settings, observe)
     return graph
 

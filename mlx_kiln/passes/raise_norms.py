@@ -17,10 +17,10 @@ def _reduced_square(operand: Pattern) -> Op:
 
 _ROOT_MEAN_SQUARE = Op("sqrt", Op("add", _reduced_square(X), _EPS))
 _LENGTH = Op("maximum", maybe_cast(Op("sqrt", maybe_cast(_reduced_square(Value("y"))))), _EPS)
-_INSTANCE_NORM = Op("transpose", Op("group_norm", name="norm"), name="back")
+INSTANCE_NORM = Op("transpose", Op("group_norm", name="norm"), name="back")
 
 
-@rule(Op("reshape", maybe_cast(_INSTANCE_NORM)))
+@rule(Op("reshape", maybe_cast(INSTANCE_NORM)))
 def group_norm(build: Rewriter, node: Node, back: Node, norm: Node) -> Node | Declined | None:
     """An instance norm over [batch, groups, rest] is a group norm of the shape that it is given."""
     x, scale, shift = norm.inputs

@@ -12,6 +12,7 @@ from mlx_kiln.passes.patterns import ANY, Op
 from mlx_kiln.passes.phases import by_phases
 from mlx_kiln.passes.rewriter import Declined, Rewriter, rewriting, rule
 from mlx_kiln.passes.simplify import TIDYING
+from mlx_kiln.passes.torch_ops import exact_choice
 from mlx_kiln.passes.verdicts import TIMED, signature
 
 GENERATED = "implicit_gemm"
@@ -128,8 +129,19 @@ def convolve_by_blocks(build: Rewriter, node: Node) -> Node | None:
 
 
 @rule(Op("conv"))
+def keep_torchs_order(build: Rewriter, node: Node) -> Node | None:
+    if node.choice or not build.settings.is_exact:
+        return None
+    if choice := exact_choice(node, build.settings):
+        return build.add(replace(node, choice=choice))
+    return _chosen(build, node, _choose(node, build.settings, node))
+
+
+@rule(Op("conv"))
 def choose_convolution(build: Rewriter, node: Node) -> Node | None:
     return None if node.choice else _chosen(build, node, _choose(node, build.settings, node))
 
 
-select_conv = rewriting(*TIDYING, convolve_by_phases, convolve_by_blocks, choose_convolution)
+select_conv = rewriting(
+    *TIDYING, keep_torchs_order, convolve_by_phases, convolve_by_blocks, choose_convolution
+)

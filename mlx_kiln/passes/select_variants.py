@@ -11,6 +11,8 @@ from mlx_kiln.ir.ops.cells import CELL_KERNELS
 from mlx_kiln.ir.ops.fused import anchor_of, normalised_operand
 from mlx_kiln.ir.ops.gathers import ROW_POOLS
 from mlx_kiln.passes.rewriter import Context
+from mlx_kiln.passes.select_conv import GENERATED
+from mlx_kiln.passes.torch_ops import exact_choice
 from mlx_kiln.passes.verdicts import TIMED, signature
 
 
@@ -47,8 +49,8 @@ def _choose(node: Node, settings: Settings) -> Choice:
         return Choice(verdict, TIMED)
     if anchor is None:
         return Choice("fused", "one pass over memory for the whole chain")
-    if anchor.choice:
-        return anchor.choice
+    if choice := anchor.choice or exact_choice(anchor, settings):
+        return choice
     if anchor.op in ROW_POOLS:
         return Choice("gather_reduce", "rows are pooled as they are read, so none is stored")
     if anchor.op == "resample":
@@ -80,7 +82,7 @@ def _convolution_before(node: Node, norm: Node) -> Node | None:
     index = normalised_operand(node.attrs["body"])
     producer = beneath_reshapes(node.inputs[index]) if index is not None else node
     conv = anchor_of(producer.attrs["body"]) if producer.op == "fused" else None
-    if conv is None or conv.op != "conv":
+    if conv is None or conv.choice is None or conv.choice.variant != GENERATED:
         return None
     result = next((n for n in producer.attrs["body"].users[conv] if n.op == "interleave"), conv)
     shape = norm.inputs[0].shape

@@ -8,7 +8,7 @@ from functools import cached_property
 from mlx_kiln.codegen.lower import Program
 from mlx_kiln.ir import Graph, Settings
 from mlx_kiln.passes.pipeline import PassRecord
-from mlx_kiln.runtime import safety, targets
+from mlx_kiln.runtime import safety
 from mlx_kiln.runtime.executor import Executor
 from mlx_kiln.runtime.fitting import fit, program_of
 from mlx_kiln.runtime.gradients import Gradient
@@ -32,7 +32,7 @@ class Compiled:
     ) -> None:
         self.settings: Settings = options.settings
         self._observe_backward, self._limit = observe_backward, options.limit_bytes
-        if options.tune and options.kernels == "auto":
+        if options.tune and options.kernels == "auto" and not self.settings.is_exact:
             self.settings = tune(graph, self.settings, options.disable, tuning)
         fitted = fit(graph, self.settings, options, observe)
         self._whole = fitted.whole
@@ -45,7 +45,7 @@ class Compiled:
     @cached_property
     def run(self) -> Function:
         settings = self.settings
-        if settings.machine.name in safety.UNTRIED_TARGETS & {*targets.available()}:
+        if safety.needs_vetting(settings):
             graph = safety.vetted(self.graph, self.program, settings)
             if graph is not self.graph:
                 self._adopt(graph, program_of(graph, len(self.program.outputs), settings))

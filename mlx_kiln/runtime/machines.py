@@ -23,6 +23,7 @@ class Threshold:
 _SHARED = {
     "conv.few_outputs": Threshold(4, "modelled: half of the narrowest tile"),
     "index.narrow_elements": Threshold(2**31 - 2**16, "exact: int32, less a threadgroup's reach"),
+    "group_norm.vector_positions": Threshold(4096, "modelled: fewer would leave threads idle"),
     "resize.fused_elements": Threshold(2**20, "modelled: below this, a launch costs most"),
     "resize.fused_taps": Threshold(4096, "modelled: longer loops leave few threads busy"),
     "memory.working_set_bytes": Threshold(_UNLIMITED, "exact: the device's own, if it is present"),

@@ -11,7 +11,7 @@ from typing import Literal, get_args
 
 from mlx_kiln.errors import InputError
 from mlx_kiln.ir import Settings
-from mlx_kiln.ir.settings import Kernels, Precision
+from mlx_kiln.ir.settings import Kernels, Numerics, Precision
 from mlx_kiln.passes.pipeline import PASSES
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.machines import machine
@@ -31,14 +31,21 @@ class Options:
     target: Target = "auto"
     precision: Precision = "source"
     kernels: Kernels = "auto"
+    numerics: Numerics = "fast"
     memory_limit: int | str | None = None
     thresholds: Mapping[str, int] = field(default_factory=dict)
     tune: bool = False
     disable: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        for name, kind in {"target": Target, "precision": Precision, "kernels": Kernels}.items():
+        kinds = {"target": Target, "precision": Precision, "kernels": Kernels, "numerics": Numerics}
+        for name, kind in kinds.items():
             _require_one_of(name, getattr(self, name), get_args(kind))
+        if self.numerics != "fast" and (self.precision != "source" or self.kernels == "stock"):
+            raise InputError(
+                f"numerics={self.numerics!r} needs generated kernels and precision='source': "
+                "export the model in float16"
+            )
         for name in self.disable:
             _require_one_of("a pass to disable", name, tuple(PASSES))
         _ = self.settings, self.limit_bytes  # checks the thresholds and the limit
@@ -46,7 +53,9 @@ class Options:
     @cached_property
     def settings(self) -> Settings:
         target = targets.available()[0] if self.target == "auto" else self.target
-        return Settings(machine(target, self.thresholds), self.precision, self.kernels)
+        return Settings(
+            machine(target, self.thresholds), self.precision, self.kernels, self.numerics
+        )
 
     @cached_property
     def limit_bytes(self) -> int:

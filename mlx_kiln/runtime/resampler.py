@@ -14,6 +14,7 @@ from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.taps import Taps, resampled
 from mlx_kiln.ir.types import TypeMismatchError
 from mlx_kiln.passes.pipeline import optimise
+from mlx_kiln.runtime import safety
 from mlx_kiln.runtime.executor import Executor
 from mlx_kiln.runtime.transforms import Function, differentiable
 
@@ -57,5 +58,8 @@ class Resampler:
 
     @cached_property
     def _run(self) -> Function:
-        executor = Executor(self.program, self._settings.machine.name)
+        program = self.program
+        if safety.needs_vetting(self._settings):
+            program = lower(safety.vetted(self.graph, program, self._settings), self._settings)
+        executor = Executor(program, self._settings.machine.name)
         return differentiable(executor, lambda _, cotangents: [self.adjoint(cotangents[0])])

@@ -28,6 +28,10 @@ _MARGIN = 4
 """Noise is a harsher input than a model's own values, and a broken kernel is not subtle."""
 
 
+def needs_vetting(settings: Settings) -> bool:
+    return settings.machine.name in UNTRIED_TARGETS & {*targets.available()}
+
+
 def vetted(graph: Graph, program: Program, settings: Settings) -> Graph:
     """The graph, with each step whose kernels fail their check left to stock MLX."""
     device = targets.device_identity(settings.machine.name)

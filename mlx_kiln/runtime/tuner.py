@@ -103,6 +103,8 @@ def _fused_contests(graph: Graph) -> Iterator[_Contest]:
             continue
         anchor = anchor_of(node.attrs["body"])
         # A norm that is given its moments was timed together with the convolution that gives them.
-        if node.choice.variant in ("fused", "two_pass"):
+        if anchor is not None and anchor.op == "resample":
+            yield node, [node], ("fused", "separable")
+        elif node.choice.variant in ("fused", "two_pass"):
             has_two = anchor is not None and anchor.op == "group_norm"
             yield node, [node], ("stock", "fused", "two_pass") if has_two else ("stock", "fused")

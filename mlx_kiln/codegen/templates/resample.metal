@@ -14,10 +14,7 @@ KILN_EACH(r, {{ own_rows }}) KILN_EACH(e, {{ lanes }}) sum{{ depth }}[r][e] = -0
   }
 }
 %% endmacro
-const int worker = int(thread_position_in_threadgroup.x);
-const int job = int(threadgroup_position_in_grid.x);
-if (job == last_group && worker > last_thread) return;
-const kiln_index item = kiln_index(job) * {{ threads }} + worker;
+%% include "item.metal"
 const kiln_index last_item = kiln_index(last_group) * {{ threads }} + last_thread;
 const kiln_index first_row = item / {{ columns }} * {{ own_rows }};
 const int column = int(item % {{ columns }}) * {{ lanes }};

@@ -22,6 +22,7 @@ from mlx_kiln.runtime.targets.metal import Launcher
 
 _COMPATIBILITY = files(__package__).joinpath("metal_on_cuda.h").read_text(encoding="utf-8")
 _THREADGROUP_ARRAY = re.compile(r"\bthreadgroup (?=\w+ \w+\[)")
+_PACKED_LOAD = re.compile(r"kiln_fetch_packed\(\w+, (\w+)")
 _SHARED_BYTES = 226 * 1024
 _TYPES = {
     DType.f32: "float",
@@ -31,6 +32,19 @@ _TYPES = {
     DType.i32: "int",
     DType.i64: "long",
 }
+
+
+def _with_wide_loads(body: str) -> str:
+    """CUDA reads packed floats one by one, so aligned arrays get a copy of the body to themselves.
+
+    A test before each load would keep the loads from being in flight together.
+    """
+    buffers = dict.fromkeys(_PACKED_LOAD.findall(body))
+    if not buffers or "threadgroup_barrier" in body:
+        return body
+    addresses = " | ".join(f"reinterpret_cast<ulong>({name})" for name in buffers)
+    aligned = body.replace("kiln_fetch_packed", "kiln_fetch")
+    return f"if (({addresses}) % 16 == 0) {{\n{aligned}}} else {{\n{body}}}\n"
 
 
 def complete_source(launch: Launch) -> str:
@@ -49,7 +63,7 @@ def complete_source(launch: Launch) -> str:
         f'extern "C" __global__ void __launch_bounds__({launch.threadgroup}, {resident})\n'
         f"{kernel.name}({', '.join(parameters)}) {{\n"
         f"  const int {SIZES}[] = {{{', '.join([*sizes, '0'])}}};\n"
-        f"{_THREADGROUP_ARRAY.sub('__shared__ __align__(16) ', kernel.body)}}}\n"
+        f"{_THREADGROUP_ARRAY.sub('__shared__ __align__(16) ', _with_wide_loads(kernel.body))}}}\n"
     )
     text = re.sub(r"clang loop unroll_count\((\d+)\)", r"unroll \1", text)
     return _COMPATIBILITY + text.replace("clang loop unroll(full)", "unroll")
