@@ -68,6 +68,10 @@ class Builder:
         return len(self._made)
 
     def _folded(self, node: Node) -> Node:
+        if node.op == "reshape" and (view := node.inputs[0].constant.reshaped(node.shape)):
+            return self.add(constant_node(view))
+        if node.op == "transpose" and node.size == max(node.shape, default=0):
+            return self.reshape(node.inputs[0], node.shape)
         function = stock_function(node)
         operands = tuple(operand.constant for operand in node.inputs)
         largest = max(operands, key=lambda operand: operand.type.size)
@@ -77,7 +81,7 @@ class Builder:
             lambda: function(*(operand.make() for operand in operands)),
             largest.name,
         )
-        if value.type.size > SMALL:
+        if not value.is_known:
             value.steps = _recipe_steps(node)
         if value.steps > _LONGEST_RECIPE:
             value = Constant.of(value.numpy(), value.name)
@@ -132,6 +136,8 @@ class Builder:
 
 def _is_foldable(node: Node) -> bool:
     if not node.inputs or len(node.types) > 1 or node.op in ("fused", "result", "launch"):
+        return False
+    if node.inputs[0].op != "constant":  # the usual case, and this runs for every node
         return False
     return all(operand.is_constant for operand in node.inputs) and not _inflates(node)
 

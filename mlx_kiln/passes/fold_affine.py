@@ -20,8 +20,9 @@ def _per_channel(build: Rewriter, vector: Node, x: Node) -> Node | None:
         return None
     if vector.size != 1 and not vector.size == vector.shape[-1] == x.shape[-1]:
         return None
-    flat = build.cast(build.reshape(vector, (vector.size,)), DType.f32)
-    return flat if np.isfinite(flat.constant.numpy()).all() else None
+    if not np.isfinite(vector.constant.numpy()).all():
+        return None
+    return build.cast(build.reshape(vector, (vector.size,)), DType.f32)
 
 
 def _combined(build: Rewriter, op: str, constant: Node, vector: Node) -> Node:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mlx_kiln.ir import Graph, Node, Shape
+from mlx_kiln.ir import Builder, Graph, Node, Shape
 from mlx_kiln.ir.ops.movement import copies_behind, inverse, permuted
 from mlx_kiln.ir.table import infer_types
 from mlx_kiln.passes.patterns import ANY, Op, Value
@@ -26,7 +26,7 @@ def _to_channels_first(rank: int) -> Shape:
     return (0, rank - 1, *range(1, rank - 1))
 
 
-def _relaid(build: Rewriter, node: Node, operands: list[Node], order: Shape) -> Node:
+def _relaid(build: Builder, node: Node, operands: list[Node], order: Shape) -> Node:
     """The node for operands whose axes have been put in this order."""
     places = inverse(order)
     changes: dict[str, object] = {
@@ -65,7 +65,10 @@ def sink_below_combination(build: Rewriter, node: Node) -> Node | None:
         build.transpose(build.with_rank(x, node.rank), inverse(perm)) if x.rank else x
         for x in node.inputs
     ]
-    return _sunk(build, node, operands, perm)
+    if len(operands) == 1:
+        return _sunk(build, node, operands, perm)
+    # No rule may see the new node: an operand's fresh transpose would sink below it, without end.
+    return build.transpose(_relaid(Builder(), node, operands, inverse(perm)), perm)
 
 
 @rule(Op(("pad", "slice", "upsample", "reduce", "broadcast"), _TRANSPOSED))

@@ -58,11 +58,14 @@ class Rewriter(Builder):
 
     def run(self) -> Graph:
         new = {node: node for node in self._graph.inputs}
+        outputs = set(self._graph.outputs)
         for node in self._graph.nodes:
             self.consumers = self._graph.users[node]
             new[node] = self.rebuild(node, [new[operand] for operand in node.inputs])
-            self._uses[new[node]] += self._graph.use_count(node)
-        return self._graph.with_outputs(new[output] for output in self._graph.outputs)
+            self._uses[new[node]] += len(self.consumers) + (node in outputs)
+        results = tuple(new[output] for output in self._graph.outputs)
+        # An unchanged graph keeps its order and its users, which are dear to find again.
+        return self._graph if results == self._graph.outputs else self._graph.with_outputs(results)
 
     def is_shared(self, node: Node, uses: int = 1) -> bool:
         """Whether replacing one user would leave the node to be computed all the same."""
