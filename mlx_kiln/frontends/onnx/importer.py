@@ -293,10 +293,10 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 def _opset(proto: NodeProto, name: str, frame: _Frame) -> int:
     """The opset in force, if the node's op has a meaning there that the converters know."""
     domain = dialect_name(proto.domain, "")
-    if (opset := frame.opsets.get(domain)) is None:
-        raise ModelError(f"the model names no opset for the domain of node {name!r}")
     if domain != "onnx.":
-        return opset
+        return frame.opsets.get(domain, 1)  # ONNX Runtime's optimisers do not declare their domain
+    if (opset := frame.opsets.get(domain)) is None:
+        raise ModelError(f"the model names no opset, so node {name!r} has no meaning")
     if opset > defs.onnx_opset_version():
         raise UnsupportedError(
             f"opset {opset} (the installed onnx knows {defs.onnx_opset_version()})"

@@ -73,16 +73,28 @@ def _rounded_once(function: Callable[[mx.array], mx.array]) -> Callable[[mx.arra
     return wraps(function)(lambda x: function(widened(x)).astype(x.dtype))
 
 
+def _harmless(divisor: mx.array) -> mx.array:
+    """1 in place of 0 and -1, on which an x86 processor's integer division may end the process."""
+    signed = mx.issubdtype(divisor.dtype, mx.signedinteger)
+    return mx.where((divisor == 0) | (signed and divisor == -1), 1, divisor)
+
+
 def _divide(x: mx.array, y: mx.array) -> mx.array:
+    """Integers round towards zero, and give 0 for a divisor of 0."""
     if mx.issubdtype(x.dtype, mx.floating):
         return x / y
-    return mx.floor_divide(x - _fmod(x, y), y)  # integer division rounds towards zero
+    divisor = _harmless(y)
+    return mx.where(divisor == y, mx.floor_divide(x - _fmod(x, y), divisor), x * y)
+
+
+def _mod(x: mx.array, y: mx.array) -> mx.array:
+    return mx.remainder(x, y if mx.issubdtype(x.dtype, mx.floating) else _harmless(y))
 
 
 def _fmod(x: mx.array, y: mx.array) -> mx.array:
     if mx.issubdtype(x.dtype, mx.floating):
         return mx.remainder(mx.abs(x), mx.abs(y)) * mx.sign(x)
-    floored = mx.remainder(x, y)  # the lowest integer has no absolute value
+    floored = _mod(x, y)  # the lowest integer has no absolute value
     return mx.where((floored != 0) & ((x < 0) != (y < 0)), floored - y, floored)
 
 
@@ -115,7 +127,7 @@ _declare("sub", _same, mx.subtract, "{0} - {1}")
 _declare("mul", _same, mx.multiply, "{0} * {1}")
 _declare("div", _same, _divide, "metal::precise::divide({0}, {1})")
 _declare("pow", _same, mx.power, "metal::precise::pow({0}, {1})")
-_declare("mod", _same, mx.remainder, "")
+_declare("mod", _same, _mod, "")
 _declare("fmod", _same, _fmod, "")
 _declare("maximum", _same, mx.maximum, "kiln_maximum({0}, {1})")
 _declare("minimum", _same, mx.minimum, "kiln_minimum({0}, {1})")

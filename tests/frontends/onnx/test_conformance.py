@@ -60,10 +60,11 @@ def compare(actual, expected, case):
         np.testing.assert_array_equal(actual, expected)
 
 
-def test_node_cases_pass_or_are_refused():
-    counts = Counter(
-        outcome(case, kernels="stock") for case in node_cases() if case.name not in HALF_ROUNDED
-    )
+@pytest.mark.parametrize("kernels", ["stock", pytest.param("auto", marks=pytest.mark.slow)])
+def test_node_cases_pass_or_are_refused(kernels):
+    cases = [case for case in node_cases() if case.name not in HALF_ROUNDED]
+    counts = Counter(outcome(case, kernels=kernels) for case in cases)
+    print(counts)
     assert set(counts) == {"passed", "random", "unsupported"}
     assert counts["passed"] >= 1940
 

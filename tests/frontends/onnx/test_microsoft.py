@@ -155,6 +155,14 @@ def test_channels_last_block_matches_pytorch_and_fuses(skip_shape):
     assert any({"group_norm", "silu"} <= set(ops) for ops in steps)
 
 
+def test_the_domain_need_not_be_declared():
+    s = Sketch()
+    gelus(Draw(0), s)
+    model = s.model()
+    del model.opset_import[1]
+    assert_same(interpret(model, s.feeds), onnxruntime_outputs(model, s.feeds))
+
+
 def test_bias_split_gelu_and_bias_add_match_pytorch():
     d, s = Draw(0), Sketch()
     x, bias, skip = d.normal(2, 3, 8), d.normal(8), d.normal(2, 3, 4)

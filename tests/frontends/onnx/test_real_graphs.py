@@ -157,6 +157,14 @@ def test_the_lowest_integer_divides_towards_zero(op, attrs):
     assert_same(run(s.model(), s.feeds), onnxruntime_outputs(s.model(), s.feeds))
 
 
+@pytest.mark.parametrize(("op", "function"), [("Div", np.floor_divide), ("Mod", np.mod)])
+def test_integer_division_never_ends_the_process(op, function):
+    s, x, y = Sketch(), np.int32([5, 5, -(2**31)]), np.int32([0, -1, -1])
+    s.op(op, s.input(x), s.input(y))
+    with np.errstate(all="ignore"):
+        assert_same(run(s.model(), s.feeds), [function(x, y)])
+
+
 def test_float64_keeps_every_digit():
     rng, s = np.random.default_rng(0), Sketch()
     x, weight, vector = (
