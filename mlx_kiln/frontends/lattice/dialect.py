@@ -52,10 +52,17 @@ def integers(build: Builder, count: int, start: int = 0) -> Node:
     return build.constant(np.arange(start, start + count), DType.i32)
 
 
-def masked(build: Builder, live: Node, rows: Node) -> Node:
-    """A table with -1 in the rows that are not live."""
-    by_row = build.reshape(live, live.shape + (1,) * (rows.rank - 1))
-    return build.emit("where", by_row, rows, build.scalar(-1, rows))
+def column(build: Builder, values: Node) -> Node:
+    return build.reshape(values, (values.size, 1))
+
+
+def flat(build: Builder, values: Node) -> Node:
+    return build.reshape(values, (values.size,))
+
+
+def masked(build: Builder, live: Node, table: Node) -> Node:
+    """The table with -1 in the rows that are not live."""
+    return build.emit("where", live, table, build.scalar(-1, table))
 
 
 def runs(build: Builder, labels: Node, count: int) -> tuple[Node, Node]:

@@ -12,7 +12,15 @@ import math
 import numpy as np
 
 from mlx_kiln.errors import InputError
-from mlx_kiln.frontends.lattice.dialect import expansion, integers, masked, run_lengths, runs
+from mlx_kiln.frontends.lattice.dialect import (
+    column,
+    expansion,
+    flat,
+    integers,
+    masked,
+    run_lengths,
+    runs,
+)
 from mlx_kiln.ir import Builder, DType, Node, Shape
 from mlx_kiln.ir.dialect import ValuesNeededError
 from mlx_kiln.ir.graph import result_node
@@ -47,6 +55,8 @@ def _known(value: Node, assumed: int | None) -> int:
 def _highest(build: Builder, values: Node, floor: int) -> Node:
     if not values.size:
         return build.constant([floor], DType.i32)
+    if values.size == 1:
+        return values
     return build.emit("reduce", values, how="max", axes=(0,))
 
 
@@ -54,7 +64,9 @@ def _fault(build: Builder, wrong: Node, kind: Fault, first_row: int = 0) -> Node
     """The code for the last row that is wrong, or zero."""
     rows = np.arange(first_row, first_row + wrong.size).clip(max=2**ROW_BITS - 1)
     codes = build.constant(rows + (kind << ROW_BITS), DType.i32)
-    return _highest(build, build.emit("where", wrong, codes, build.scalar(0, codes)), 0)
+    return _highest(
+        build, build.emit("where", flat(build, wrong), codes, build.scalar(0, codes)), 0
+    )
 
 
 @expansion
@@ -75,7 +87,7 @@ def live(build: Builder, rows: Node, active: Node) -> list[Node]:
     count = rows.shape[0]
     unsigned = build.emit("bitcast", active, dtype=DType.u32)
     wrong = build.emit("less", build.scalar(count, unsigned), unsigned)
-    mask = build.emit("less", integers(build, count), active)
+    mask = build.emit("less", column(build, integers(build, count)), active)
     return [mask, _fault(build, wrong, Fault.ACTIVE, count)]
 
 
@@ -90,7 +102,7 @@ def index(
         reached <= _CAPACITIES[-1], f"{reached:,} cells are over the limit of {_CAPACITIES[-1]:,}"
     )
     spare = max(0, _MIN_ROWS - rows)
-    operands = build.pad(cells, (0, 0), (spare, 0)), build.pad(live, (0,), (spare,))
+    operands = (build.pad(x, (0, 0), (spare, 0)) for x in (cells, live))
     spread = build.emit("spread_cells", *operands, exact=given, stride=stride, **window)
     live, keys = result_node(spread, 1), result_node(spread, 2)
     order = build.emit("sort_order", keys)
@@ -124,7 +136,7 @@ def compact(
     rows = build.emit("sub", build.emit("take", running, order, axis=0), build.scalar(1, order))
     return [
         build.emit("take", cells, firsts, axis=0),
-        build.emit("less_equal", numbers, active),
+        build.emit("less_equal", column(build, numbers), active),
         rows,
     ]
 
@@ -138,8 +150,7 @@ def neighbours(build: Builder, centres: Node, cells: Node, *index: Node, **windo
 
 @expansion
 def found(build: Builder, live: Node, table: Node) -> Node:
-    rows = build.reshape(table, live.shape)
-    return build.emit("and", live, build.emit("less", build.scalar(-1, rows), rows))
+    return build.emit("and", live, build.emit("less", build.scalar(-1, table), table))
 
 
 @expansion
@@ -167,15 +178,15 @@ def locate(
     corner = build.emit("floor", place)
     inside = build.emit("less", build.emit("abs", corner), build.scalar(2.0**31, corner))
     xyz = build.cast(build.emit("where", inside, corner, build.scalar(0, corner)), DType.i32)
-    cells = build.emit("concat", build.reshape(batch, (live.size, 1)), xyz, axis=1)
-    fine = build.reshape(build.emit("reduce", inside, how="min", axes=(1,)), live.shape)
+    cells = build.emit("concat", column(build, batch), xyz, axis=1)
+    fine = build.emit("reduce", inside, how="min", axes=(1,))
     wrong = build.emit("and", live, build.emit("not", fine))
     return [cells, build.emit("sub", place, corner), _fault(build, wrong, Fault.POINT)]
 
 
 @expansion
 def batches(build: Builder, cells: Node, live: Node) -> Node:
-    return masked(build, live, build.reshape(build.slice(cells, 1, 0, 1), live.shape))
+    return flat(build, masked(build, live, build.slice(cells, 1, 0, 1)))
 
 
 @expansion

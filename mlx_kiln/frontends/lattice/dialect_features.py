@@ -7,7 +7,15 @@ import math
 
 import numpy as np
 
-from mlx_kiln.frontends.lattice.dialect import expansion, integers, masked, run_lengths, runs
+from mlx_kiln.frontends.lattice.dialect import (
+    column,
+    expansion,
+    flat,
+    integers,
+    masked,
+    run_lengths,
+    runs,
+)
 from mlx_kiln.ir import Builder, DType, Node, Shape
 from mlx_kiln.ir.types import require
 
@@ -61,7 +69,7 @@ def concat(build: Builder, *parts: Node, axis: int) -> Node:
 
 @expansion
 def reindex(build: Builder, x: Node, table: Node | None, *, fill: float) -> Node:
-    return _gathered(build, x, build.reshape(table, table.shape[:1]), fill) if table else x
+    return _gathered(build, x, flat(build, table), fill) if table else x
 
 
 @expansion
@@ -129,12 +137,12 @@ def trilinear(build: Builder, x: Node, table: Node, *, stride: Shape) -> Node:
 def global_pool(build: Builder, x: Node, order: Node, edges: Node, *, how: str) -> Node:
     batches, channels = edges.size - 1, x.shape[1]
     parts = min(_MAX_PARTS, max(8, math.ceil(order.size / max(batches, 1) / _ROWS_A_PART)))
-    lengths = build.reshape(run_lengths(build, edges), (batches, 1))
+    lengths = column(build, run_lengths(build, edges))
     each = build.emit("div", lengths, build.scalar(parts, lengths))
-    firsts = build.reshape(build.slice(edges, 0, 0, batches), (batches, 1))
+    firsts = column(build, build.slice(edges, 0, 0, batches))
     starts = build.emit("add", firsts, build.emit("mul", each, integers(build, parts)))
     end = build.slice(edges, 0, batches, 1)
-    bounds = build.emit("concat", build.reshape(starts, (starts.size,)), end, axis=0)
+    bounds = build.emit("concat", flat(build, starts), end, axis=0)
 
     combine = "max" if how == "max" else "sum"
     order = build.pad(order, (0,), (int(not order.size),))
@@ -153,7 +161,7 @@ def voxelize(build: Builder, x: Node, table: Node, live: Node, cells: Node, *, h
     require(x.shape[0] == live.size, f"{live.size} points have {x.shape[0]} rows of features")
     if not x.size:
         return build.full((cells.shape[0], x.shape[1]), 0, x.dtype)
-    rows = masked(build, live, build.reshape(table, live.shape))
+    rows = flat(build, masked(build, live, table))
     return build.emit("pool_runs", x, *runs(build, rows, cells.shape[0]), how=how)
 
 

@@ -90,7 +90,9 @@ class Scope:
         operands = tuple(x or self._builder.add(Node("absent")) for x in inputs)
         return self._builder.add(Node(f"lattice.{op}", operands, attrs, (), (self.name,)))
 
-    def emit_several(self, count: int, op: str, /, *inputs: Node | None, **attrs: Any) -> list[Node]:
+    def emit_several(
+        self, count: int, op: str, /, *inputs: Node | None, **attrs: Any
+    ) -> list[Node]:
         node = self.emit(op, *inputs, **attrs, outputs=count)
         return [node, *(self._builder.add(result_node(node, index)) for index in range(1, count))]
 

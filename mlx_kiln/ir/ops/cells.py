@@ -3,6 +3,8 @@
 A set is searched through its sorted keys. A key reads a cell as a four-digit number, and wraps
 around, so a scene may lie anywhere. Cells that are very far apart can share a key: `find_repeats`
 reports that within a set, and `neighbours` compares the cells themselves.
+
+A mask of live rows is a column, since the length of a last axis is written into kernels' text.
 """
 
 from __future__ import annotations
@@ -84,11 +86,11 @@ def _rows_of(cells: TensorType) -> int:
 def _spread_type(
     cells: TensorType, live: TensorType, *, exact: bool, stride: Shape, **window: Shape
 ) -> tuple[TensorType, ...]:
-    require(live == TensorType(DType.bool, (_rows_of(cells),)), f"{live} does not mask {cells}")
+    require(live == TensorType(DType.bool, (_rows_of(cells), 1)), f"{live} does not mask {cells}")
     rows = live.size * Window(**window).volume
     return (
         TensorType(DType.i32, (rows, 4)),
-        TensorType(DType.bool, (rows,)),
+        TensorType(DType.bool, (rows, 1)),
         TensorType(DType.i64, (rows,)),
     )
 
@@ -108,10 +110,10 @@ def spread_cells(
     keys = mx.where(inside, _keys(reached), -int(Fault.OVERFLOW))
     if exact:
         keys = mx.where(whole, keys, -int(Fault.INDIVISIBLE))
-    live = mx.broadcast_to(live[:, None], keys.shape)
+    live = mx.broadcast_to(live, keys.shape)
     kept = mx.where((live & (keys >= 0))[..., None], reached, 0).astype(mx.int32)
     keys = mx.where(live, keys, mx.array(NO_KEY, mx.int64))
-    return [kept.reshape(-1, 4), live.flatten(), keys.flatten()]
+    return [kept.reshape(-1, 4), live.reshape(-1, 1), keys.flatten()]
 
 
 @op("sort_order", lambda keys: TensorType(DType.i32, keys.shape))

@@ -146,7 +146,7 @@ def test_warns_where_the_exporter_disagrees(tmp_path, op, size, stride, padding,
 
 
 def mutated(text, generator):
-    """A token is dropped, repeated, or replaced by another that starts like it, or by an odd one."""
+    """A token is dropped, repeated, or replaced by an odd one or by one that starts like it."""
     tokens = TOKEN.findall(text)
     at = generator.randrange(len(tokens))
     odd = ["0", "-1", "3", "1e999", "9" * 30, "0x7F", '""', "[]", "{}", "f16", "i32", "\0", "é"]

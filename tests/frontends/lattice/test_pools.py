@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import mlx_kiln as kiln
 from benchmarks.lattice_artifact import ACTIVE, Artifact
 from tests.frontends.lattice.support import (
     ONES,
@@ -26,7 +27,22 @@ def setup(request, tmp_path):
     """An artifact, and a function that runs it."""
     dtype, kernels = request.param
     model = Artifact(dtype)
-    return model, lambda inputs, **ys: run(model.save(tmp_path, **ys), inputs, kernels=kernels)
+
+    def execute(inputs, **ys):
+        folder = model.save(tmp_path, **ys)
+        assert_kernels_serve_other_sizes(folder, inputs)
+        return run(folder, inputs, kernels=kernels)
+
+    return model, execute
+
+
+def assert_kernels_serve_other_sizes(folder, inputs):
+    def kernels(more):
+        shapes = {k: (len(x) + more * (len(x) > 1), *np.shape(x)[1:]) for k, x in inputs.items()}
+        steps = kiln.compile(folder, kernels="generated").plan(shapes).steps
+        return {name for step in steps for name in step.kernels}
+
+    assert kernels(0) == kernels(100_003)
 
 
 def mean(geometry, x, taps=1.0):
