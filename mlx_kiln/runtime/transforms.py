@@ -52,7 +52,7 @@ def reading_values() -> Iterator[None]:
             raise
         raise UnsupportedError(
             "this call cannot run under mx.compile or mx.vmap, since it reads values: "
-            "a shape depends on the data, or an input's type has to be converted"
+            "a shape depends on the data, an index has to be checked, or an input is converted"
         ) from error
 
 
