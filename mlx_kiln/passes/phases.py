@@ -54,9 +54,12 @@ def _axis(conv: Node, axis: int, aligned: bool, block: int) -> _Axis:
 
 
 def by_phases(build: Builder, conv: Node, *, aligned: bool = False, block: int = 1) -> Node:
-    """An `interleave` of a `conv`. If `aligned`, all phases share one window, zeros and all."""
+    """An `interleave` of a `conv`. If `aligned`, phases share one window in height and width."""
     weight = conv.inputs[1]
-    axes = [_axis(conv, axis, aligned, block) for axis in range(1, conv.rank - 1)]
+    axes = [
+        _axis(conv, axis, aligned and axis >= conv.rank - 3, block)
+        for axis in range(1, conv.rank - 1)
+    ]
     by_axis = {}
     for axis, along in enumerate(axes, 1):
         shares = along.merging.reshape(-1, weight.shape[axis]).T

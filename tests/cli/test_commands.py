@@ -1,0 +1,138 @@
+import subprocess
+import sys
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+import onnx
+import pytest
+
+from mlx_kiln import cli
+from mlx_kiln.ir.table import OPS
+from mlx_kiln.passes import pipeline
+from mlx_kiln.passes.patterns import Op
+from mlx_kiln.passes.rewriter import rewriting, rule
+from tests import support
+from tests.support import assert_close
+
+X = np.linspace(-2, 2, 24, dtype=np.float32).reshape(3, 8)
+
+
+@pytest.fixture
+def kiln(monkeypatch, capsys, tmp_path):
+    """Runs the command in a folder of its own, and returns its exit status and what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["kiln", *arguments])
+        with pytest.raises(SystemExit) as exit_info:
+            cli.main()
+        return exit_info.value.code, *capsys.readouterr()
+
+    return run
+
+
+def save(body="[s] s = Sigmoid(x) [m] y = Mul(x, s)", dtype="float", name="modèle 1.onnx"):
+    header = f'<ir_version: 8, opset_import: ["": 17]> g ({dtype}[n, 8] x) => ({dtype}[n, 8] y)'
+    onnx.save(onnx.parser.parse_model(f"{header} {{ {body} }}"), name)
+    return name
+
+
+@pytest.mark.parametrize("suffix", ["npz", "npy", "safetensors"])
+def test_run_reads_and_writes_each_format(kiln, suffix):
+    write = {"npz": lambda path, x: np.savez(path, x=x), "npy": np.save}.get(
+        suffix, lambda path, x: mx.save_safetensors(path, {"x": mx.array(x)})
+    )
+    write(f"entrée 1.{suffix}", X)
+    files = ("--inputs", f"entrée 1.{suffix}", "--outputs", f"sortie 1.{suffix}")
+    status, out, _ = kiln("run", save(), *files, "--check")
+    assert (status, "check passed" in out) == (0, True)
+    written = mx.load(f"sortie 1.{suffix}")
+    assert_close(written if suffix == "npy" else written["y"], support.silu(X), 1e-6)
+
+
+def test_without_inputs_it_draws_the_same_ones_each_time(kiln):
+    for name in ("a.npy", "b.npy"):
+        assert kiln("run", save(), "--shape", "x=2,8", "--outputs", name)[0] == 0
+    assert np.load("a.npy").std() > 0
+    np.testing.assert_array_equal(np.load("a.npy"), np.load("b.npy"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "'x' is missing"),
+        (["--shape", "x=two,8"], "--shape takes"),
+        (["--shape", "x=2,9"], "expected f32[?,8]"),
+        (["--inputs", "absent.npz"], "cannot read absent.npz"),
+        (["--inputs", "pickled.npy"], "other than arrays"),
+        (["--inputs", "cut.npz"], "damaged"),
+        (["--inputs", "x.npy", "--outputs", "y.png"], "should end in"),
+        (["--inputs", "x.npy", "--outputs", "absent/y.npz"], "cannot write"),
+        (["--inputs", "x.npy", "--precision", "double"], "precision must be one of"),
+    ],
+)
+def test_bad_input_exits_2_with_one_message(kiln, tmp_path, arguments, message):
+    np.save("x.npy", X)
+    np.save("pickled.npy", np.array([{}]))
+    np.savez("cut.npz", x=X)
+    (tmp_path / "cut.npz").write_bytes((tmp_path / "cut.npz").read_bytes()[:100])
+    status, _, err = kiln("run", save(), *arguments)
+    assert (status, err.count("\n")) == (2, 1)
+    assert message in err
+
+
+def test_an_overflow_is_warned_of_and_then_located(kiln):
+    model = save(
+        "[t] t = Softmax(x) [square] q = Mul(x, x) r = Softmax(q) y = Add(t, r)", "float16"
+    )
+    np.save("x.npy", X * 300)
+    status, out, err = kiln("run", model, "--inputs", "x.npy", "--check", "--kernels", "stock")
+    assert status == 1
+    assert "--precision mixed" in err
+    assert "The first value that overflows f16 is made by step 2 (mul; from 'square')" in out
+
+
+def test_check_names_a_wrong_kernel(kiln, monkeypatch):
+    monkeypatch.setitem(OPS, "silu", replace(OPS["silu"], formula="{0}"))
+    status, out, _ = kiln("run", save(), "--shape", "x=3,8", "--check")
+    assert status == 1
+    assert "The kernel of step 1 (silu; from 's', 'm')" in out
+
+
+def test_check_names_the_step_where_a_wrong_rewrite_shows(kiln, monkeypatch):
+    wrong = rule(Op("tanh"))(lambda build, node: build.emit("sin", *node.inputs))
+    monkeypatch.setitem(pipeline.PASSES, "simplify", rewriting(wrong))
+    model = save("[a] a = Softmax(x) [b] b = Exp(a) [c] c = Tanh(b) [d] y = Neg(c)")
+    status, out, _ = kiln("run", model, "--shape", "x=3,8", "--check", "--kernels", "stock")
+    assert status == 1
+    assert "depart from the unoptimised graph is step 3 (sin; from 'c')" in out
+
+
+def test_bench_times_each_step_and_the_whole(kiln):
+    status, out, _ = kiln("bench", save(), "--shape", "x=3,8")
+    assert status == 0
+    assert [line.split()[:2] for line in out.splitlines()[2:]] == [
+        ["1", "silu"],
+        ["whole", "model"],
+    ]
+
+
+def test_doctor_passes_sound_kernels(kiln):
+    status, out, _ = kiln("doctor")
+    assert (status, "FAILED" in out, "Every kernel agrees" in out) == (0, False, True)
+
+
+def test_doctor_reports_a_wrong_kernel(kiln, monkeypatch):
+    monkeypatch.setitem(OPS, "gelu", replace(OPS["gelu"], formula="{0} +"))
+    status, out, _ = kiln("doctor")
+    assert status == 1
+    assert "| elementwise | f32 | FAILED" in out
+    assert "| group norm, fused | f32 | ok" in out
+
+
+def test_demo(tmp_path):
+    command = [sys.executable, "-m", "mlx_kiln.cli", "demo"]
+    out = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    assert "group_norm silu" in out
+    assert "check passed" in out
