@@ -21,13 +21,14 @@ from mlx_kiln.frontends.onnx import load_onnx
 from mlx_kiln.ir import Graph, Shape
 from mlx_kiln.ir.settings import Kernels, Numerics, Precision
 from mlx_kiln.passes.pipeline import PassRecord
+from mlx_kiln.passes.rewriter import Context
 from mlx_kiln.passes.specialise import Stage, specialise
 from mlx_kiln.report.dumps import write_dumps
+from mlx_kiln.report.inspection import History
 from mlx_kiln.report.plan import Plan
 from mlx_kiln.runtime.compiled import Compiled
 from mlx_kiln.runtime.inputs import as_arrays, by_name, static_types
 from mlx_kiln.runtime.options import Options, Target
-from mlx_kiln.runtime.plan import steps_of
 from mlx_kiln.runtime.saved_options import from_saved, to_saved
 from mlx_kiln.runtime.transforms import frozen_inputs, reading_values
 
@@ -106,6 +107,7 @@ class Model:
         self._graph, self._options, self._dump_dir = graph, options, dump_dir
         self._types = graph.input_types
         self._dumps = 0
+        self._history = None if dump_dir is None else History()
         self._first_stage = lru_cache(_CACHED_SHAPES)(self._specialise)
         self._later_stage = lru_cache(_CACHED_STAGES)(self._compile)
 
@@ -120,25 +122,29 @@ class Model:
 
     def plan(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Plan:
         """What would run for inputs of these shapes. Only dynamic inputs need be named."""
-        types = static_types(shapes or {}, self._types)
+        return Plan.of(*self._planned(shapes or {}))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a .kiln file, which takes every shape that this model does, on every target."""
+        save_artifact(Path(path), Artifact(self._graph, to_saved(self._options), self._tuning))
+
+    def _keep_history(self) -> History:
+        """From now on, keep each stage's passes. A model with a dump_dir does from the start."""
+        if self._history is None:
+            self._history = History()
+        return self._history
+
+    def _planned(
+        self, shapes: Mapping[str, Sequence[int]]
+    ) -> tuple[list[Compiled], tuple[str, ...]]:
+        """The stages that can be planned without running, and the nodes that the rest waits on."""
+        types = static_types(shapes, self._types)
         stage, compiled = self._first_stage(tuple(type_.shape for type_ in types.values()))
         parts = [compiled]
         while stage.rest and (following := stage.rest.assumed_stage()):
             stage = following
             parts.append(self._later_stage(stage))
-        weight_bytes = sum(part.memory.weight_bytes for part in parts)
-        return Plan(
-            compiled.settings.machine.name,
-            [step for part in parts for step in steps_of(part.program, part.memory)],
-            weight_bytes + max(part.memory.peak_bytes - part.memory.weight_bytes for part in parts),
-            weight_bytes,
-            stage.rest.waiting if stage.rest else (),
-            len(parts),
-        )
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a .kiln file, which takes every shape that this model does, on every target."""
-        save_artifact(Path(path), Artifact(self._graph, to_saved(self._options), self._tuning))
+        return parts, stage.rest.waiting if stage.rest else ()
 
     def _run(self, inputs: Mapping[str, Any]) -> list[mx.array]:
         frozen: list[mx.array] = []
@@ -165,11 +171,12 @@ class Model:
         return stage, self._compile(stage)
 
     def _compile(self, stage: Stage) -> Compiled:
-        graphs = [("import", self._graph), ("specialise", stage.graph)]
+        context = Context(self._options.settings)
+        records = [PassRecord("specialise", stage.graph, stage.seconds, context)]
 
         def observe(record: PassRecord) -> None:
-            if self._dump_dir:
-                graphs.append((record.name, record.graph))
+            if self._history is not None:
+                records.append(record)
 
         def observe_backward(graph: Graph, program: Program) -> None:
             if self._dump_dir:
@@ -178,7 +185,10 @@ class Model:
 
         backward_dumps = itertools.count(1)
         compiled = Compiled(stage.graph, self._options, observe, self._tuning, observe_backward)
+        if self._history is not None:
+            self._history[compiled] = records
         if self._dump_dir:
+            graphs = [("import", self._graph), *((each.name, each.graph) for each in records)]
             self._dumps += 1
             subfolder = f"plan_{self._dumps}" if self._dumps > 1 else ""
             write_dumps(self._dump_dir / subfolder, graphs, compiled.program)

@@ -7,7 +7,9 @@ from typing import Any
 
 from mlx_kiln import api
 from mlx_kiln.cli.arrays import InputFiles, gather_inputs
-from mlx_kiln.cli.options import ModelPath, Shapes, parse_shapes, with_compile_options
+from mlx_kiln.cli.options import ModelPath, PagePath, Shapes, parse_shapes, with_compile_options
+from mlx_kiln.report.inspection import Inspection
+from mlx_kiln.report.page import Timing, write_page
 from mlx_kiln.report.plan import label, plain_table
 from mlx_kiln.runtime.inputs import as_arrays
 from mlx_kiln.runtime.plan import describe
@@ -16,31 +18,39 @@ from mlx_kiln.runtime.stepping import seconds, step_through
 
 @with_compile_options
 def bench(
-    path: ModelPath, options: dict[str, Any], files: InputFiles = None, shapes: Shapes = None
+    path: ModelPath,
+    options: dict[str, Any],
+    files: InputFiles = None,
+    shapes: Shapes = None,
+    page: PagePath = None,
 ) -> None:
     """Time a model against stock MLX ops, whole and step by step."""
     model = api.compile(path, **options)
+    history = model._keep_history()
     given = gather_inputs(files, parse_shapes(shapes), model._types)
     inputs = dict(zip(model._types, as_arrays(given, model._types), strict=True))
-    rows = []
+    rows, stages, timings, number = [], [], {}, 0
     for _, compiled, arrays in model._stages(inputs):
-        stepping = step_through(compiled.program, compiled.settings.machine.name, arrays)
-        for number, done in enumerate(stepping, 1):
-            step = describe(done.step, compiled.memory)
+        stages.append(compiled)
+        for done in step_through(compiled.program, compiled.settings.machine.name, arrays):
+            step, number = describe(done.step, compiled.memory), number + 1
             if step.launches:
                 ours = seconds(done.again)
-                stock = seconds(done.stock) if done.step.launches else ours
+                timings[done.step] = Timing(ours, seconds(done.stock) if step.kernels else ours)
                 rates = (f"{amount / ours / 1e9:.0f}" for amount in (step.flops, step.bytes_moved))
-                names = [str(number), label(step), step.results[-1], step.variant]
-                rows.append([*names, *_comparison(ours, stock), *rates])
-    stock_model = api.compile(
-        path, **options | {"kernels": "stock", "numerics": "fast", "dump_dir": None}
-    )
-    whole = (seconds(partial(each.run, inputs)) for each in (model, stock_model))
-    rows.append(["", "whole model", "", "", *_comparison(*whole), "", ""])
+                names = [str(number), label(step.ops), step.results[-1], step.variant]
+                rows.append([*names, *_comparison(timings[done.step]), *rates])
+    inspection = Inspection(model._graph, stages, history)
+    as_stock: dict[str, Any] = {"kernels": "stock", "numerics": "fast", "dump_dir": None}
+    stock_model = api.compile(path, **options | as_stock)
+    whole = Timing(*(seconds(partial(each.run, inputs)) for each in (model, stock_model)))
+    rows.append(["", "whole model", "", "", *_comparison(whole), "", ""])
     columns = ["#", "step", "result", "variant", "ms", "stock ms", "speed-up", "GFLOP/s", "GB/s"]
     print(plain_table(columns, rows))
+    if page:
+        write_page(page, path.name, inspection, timings, whole)
 
 
-def _comparison(ours: float, stock: float) -> list[str]:
+def _comparison(timing: Timing) -> list[str]:
+    ours, stock = timing.seconds, timing.stock_seconds
     return [f"{1000 * ours:.3f}", f"{1000 * stock:.3f}", f"{stock / ours:.2f}x"]

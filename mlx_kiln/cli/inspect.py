@@ -8,7 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from mlx_kiln import api
-from mlx_kiln.cli.options import ModelPath, Shapes, parse_shapes, with_compile_options
+from mlx_kiln.cli.options import ModelPath, PagePath, Shapes, parse_shapes, with_compile_options
+from mlx_kiln.report.inspection import Inspection
+from mlx_kiln.report.page import write_page
 
 
 @with_compile_options
@@ -17,7 +19,13 @@ def inspect(
     options: dict[str, Any],
     shapes: Shapes = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    page: PagePath = None,
 ) -> None:
-    """Show what a model compiles to, for any target. Nothing runs."""
-    plan = api.compile(path, **options).plan(parse_shapes(shapes))
-    print(json.dumps(plan.to_dict(), indent=1) if as_json else plan)
+    """Show each pass, and what a model compiles to, for any target. Nothing runs."""
+    model = api.compile(path, **options)
+    history = model._keep_history()
+    stages, waiting = model._planned(parse_shapes(shapes))
+    inspection = Inspection(model._graph, stages, history, waiting)
+    if page:
+        write_page(page, path.name, inspection)
+    print(json.dumps(inspection.to_dict(), indent=1) if as_json else inspection)

@@ -18,6 +18,9 @@ Shapes = Annotated[
     list[str] | None,
     typer.Option("--shape", metavar="NAME=1,16,64,64", help="The shape of a dynamic input."),
 ]
+PagePath = Annotated[
+    Path | None, typer.Option("--html", metavar="FILE", help="Also write a page to explore.")
+]
 
 
 def _pairs(option: str, texts: list[str] | None, parse: Callable[[str], Any]) -> dict[str, Any]:

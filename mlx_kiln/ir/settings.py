@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -46,3 +47,11 @@ class Settings:
 
     def threshold(self, name: str) -> int:
         return self.machine.thresholds[name]
+
+    def cite(self, name: str) -> str:
+        """A threshold as a reason names it, which is also how `--threshold` sets it."""
+        return f"{name}={self.threshold(name)}"
+
+
+def cited_in(reason: str) -> dict[str, int]:
+    return {name: int(value) for name, value in re.findall(r"(\w+\.\w+)=(\d+)", reason)}

@@ -7,7 +7,7 @@ import numpy as np
 
 from mlx_kiln.ir import DType, Graph, Kind, Node, kind_of
 from mlx_kiln.passes.patterns import ANY, Op, Value
-from mlx_kiln.passes.rewriter import Context, Rewriter, rewriting, rule
+from mlx_kiln.passes.rewriter import Context, Declined, Rewriter, rewriting, rule
 from mlx_kiln.passes.simplify import TIDYING
 
 X, VECTOR = Value("x"), Op("constant", name="vector")
@@ -59,8 +59,10 @@ def _scaled(build: Rewriter, node: Node, factor: Node) -> Node | None:
 
 
 @rule(Op("mul", X, VECTOR))
-def fold_scale(build: Rewriter, node: Node, x: Node, vector: Node) -> Node | None:
+def fold_scale(build: Rewriter, node: Node, x: Node, vector: Node) -> Node | Declined | None:
     factor = _per_channel(build, vector, x)
+    if factor and x.op in (*_NORMS, "conv", "matmul") and build.is_shared(x):
+        return Declined(f"not folded: the {x.op} is also needed without this scale")
     return factor and _scaled(build, x, factor)
 
 

@@ -7,13 +7,18 @@ from dataclasses import replace
 from mlx_kiln.ir import OPS, Graph, Node
 from mlx_kiln.ir.graph import ancestors, input_node, result_node, sources_of
 from mlx_kiln.passes.grouping import Group, Grouping
+from mlx_kiln.passes.near_misses import unfused
 from mlx_kiln.passes.rewriter import Context
 
 _SEVERAL_STOCK_KERNELS = ("silu", "gelu", "gelu_tanh", "upsample", "interleave", "gather_rows")
 
 
 def fuse(graph: Graph, context: Context) -> Graph:
-    return graph if context.settings.kernels == "stock" else _Fuser(graph, context).run()
+    if context.settings.kernels == "stock":
+        return graph
+    fused = _Fuser(graph, context).run()
+    context.declined += unfused(fused)
+    return fused
 
 
 class _Fuser:

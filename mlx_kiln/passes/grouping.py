@@ -19,7 +19,7 @@ from mlx_kiln.ir.settings import MAX_BUFFERS
 from mlx_kiln.passes.select_conv import GENERATED
 from mlx_kiln.passes.torch_ops import ORDERED_CONV
 
-_KERNEL_TYPES = (DType.f32, DType.f16, DType.bf16, DType.bool)
+KERNEL_TYPES = (DType.f32, DType.f16, DType.bf16, DType.bool)
 _MAX_MEMBERS = 48
 _MAX_FLOATING = 24
 """Index maps and loads behind one operand. It bounds the text of a kernel."""
@@ -150,7 +150,7 @@ def _has_kernel(node: Node) -> bool:
     kind = kind_of(node)
     has_tables = node.op in ("take", "resample", "gather_rows", *ROW_POOLS)
     data = node.inputs[:1] if has_tables else node.inputs
-    if kind is Kind.OPAQUE or not all(x.size and x.dtype in _KERNEL_TYPES for x in (node, *data)):
+    if kind is Kind.OPAQUE or not all(x.size and x.dtype in KERNEL_TYPES for x in (node, *data)):
         return False
     match node.op:
         case "conv":

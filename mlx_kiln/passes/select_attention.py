@@ -28,10 +28,11 @@ def choose_attention(build: Rewriter, node: Node) -> Node | None:
     verdict = build.settings.verdicts.get(signature(node))
     if fused_head and (streams or size <= limit) and verdict != "products":
         return _fused(build, node, fused_head, streams)
+    cited = build.settings.cite("attention.score_bytes")
     choice = (
-        Choice("whole", f"{size} bytes of scores <= {limit}")
+        Choice("whole", f"{size} bytes of scores <= {cited}")
         if size <= limit
-        else Choice("chunked", f"{size} bytes of scores > {limit}")
+        else Choice("chunked", f"{size} bytes of scores > {cited}")
     )
     if verdict:
         choice = replace(choice, reason=f"{TIMED}; {choice.reason}")
@@ -43,6 +44,9 @@ def _fused(build: Rewriter, node: Node, head: int, streams: bool) -> Node:
     reason = f"MLX has a fused kernel for heads of {head}"
     if tuple(padded) != node.inputs[:3]:
         reason += ", to which these are padded with zeros"
+    if not streams:
+        cited = build.settings.cite("attention.score_bytes")
+        reason += f"; {score_bytes(node)} bytes of scores <= {cited}"
     # That kernel's scores are float32 whatever its operands are.
     scores = node.dtype if streams else node.attrs["scores"]
     chosen = replace(node, choice=Choice("fused", reason))

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from mlx_kiln.ir import Builder, Choice, DType, Node, Settings
-from mlx_kiln.ir.ops.linear import multiplies, reaches_winograd
+from mlx_kiln.ir.ops.linear import multiplies, reaches_winograd, winograd_sizes
 from mlx_kiln.ir.ops.movement import copies_behind
 from mlx_kiln.passes.patterns import ANY, Op
 from mlx_kiln.passes.phases import by_phases
@@ -53,9 +53,13 @@ def _choose(conv: Node, settings: Settings, original: Node) -> Choice:
         return Choice(GENERATED, "its gather reads the small image, so the large one is not stored")
     if x.rank == 2 and x.dtype is conv.dtype:
         return Choice("stock", "MLX's matrix product is at least as fast")
+    sizes = winograd_sizes(conv, settings)
     if reaches_winograd(conv, settings):
-        return Choice("winograd", "MLX runs wide 3x3 layers with a fifth of the multiplies")
-    return Choice(GENERATED, "MLX's Winograd does not apply, and this kernel takes an epilogue")
+        reached = ", ".join(f"{size} >= {settings.cite(name)}" for name, size in sizes.items())
+        return Choice("winograd", f"MLX needs a fifth of the multiplies: {reached}")
+    missed = (f"{n} < {settings.cite(x)}" for x, n in sizes.items() if n < settings.threshold(x))
+    why = ", ".join(missed) or "this is no plain 3x3 layer with channels in 32s"
+    return Choice(GENERATED, f"it takes an epilogue, and MLX's Winograd does not apply: {why}")
 
 
 def _choose_against_cudnn(conv: Node, settings: Settings) -> Choice:
@@ -66,8 +70,8 @@ def _choose_against_cudnn(conv: Node, settings: Settings) -> Choice:
         return Choice(GENERATED, "MLX has no half convolution with float32 results")
     if copies := copies_behind(x):
         return Choice(GENERATED, f"its gather does the {copies[-1]}, which is then not stored")
-    depth, limit = math.prod(weight.shape[1:]), settings.threshold("conv.generated_depth")
-    if depth <= limit:
+    depth, limit = math.prod(weight.shape[1:]), settings.cite("conv.generated_depth")
+    if depth <= settings.threshold("conv.generated_depth"):
         return Choice(GENERATED, f"{depth} products a result <= {limit}: the epilogue pays")
     return Choice("stock", f"{depth} products a result > {limit}: cuDNN's rate pays")
 
@@ -124,7 +128,8 @@ def convolve_by_blocks(build: Rewriter, node: Node) -> Node | None:
         return None
     if settings.verdicts.get(signature(node)) == "stock" or _too_slow_on_cuda(node, settings):
         return None
-    choice = Choice(GENERATED, f"{node.shape[-1]} output channels would not fill a tile")
+    few = f"{node.shape[-1]} output channels <= {settings.cite('conv.few_outputs')}"
+    choice = Choice(GENERATED, f"{few} would not fill a tile")
     return _in_phases(build, by_phases(Builder(), node, block=2), choice, "by blocks")
 
 

@@ -60,21 +60,21 @@ def _choose(node: Node, settings: Settings) -> Choice:
     if anchor.op != "group_norm":
         return Choice("fused", "a row's statistic and its use share one kernel")
     elements = anchor.size // anchor.shape[0] // anchor.attrs["groups"]
-    limit = settings.threshold("group_norm.fused_elements")
-    if elements <= limit:
+    limit = settings.cite("group_norm.fused_elements")
+    if elements <= settings.threshold("group_norm.fused_elements"):
         return Choice("fused", f"{elements} elements a group <= {limit}")
     return Choice("two_pass", f"{elements} elements a group > {limit}")
 
 
 def _choose_resample(node: Node, settings: Settings) -> Choice:
     elements = max(node.size, node.inputs[0].size)
-    limit = settings.threshold("resize.fused_elements")
-    if elements > limit:
+    limit, most = settings.cite("resize.fused_elements"), settings.cite("resize.fused_taps")
+    if elements > settings.threshold("resize.fused_elements"):
         return Choice("separable", f"{elements} elements > {limit}")
     taps = math.prod(indices.shape[0] for indices in node.inputs[1::2])
-    if taps > (most := settings.threshold("resize.fused_taps")):
+    if taps > settings.threshold("resize.fused_taps"):
         return Choice("separable", f"{taps} taps a result > {most}")
-    return Choice("fused", f"{elements} elements <= {limit}")
+    return Choice("fused", f"{elements} elements <= {limit}, {taps} taps a result <= {most}")
 
 
 def _convolution_before(node: Node, norm: Node) -> Node | None:

@@ -6,6 +6,7 @@ what is left of the model stays untyped, and is specialised once that value has 
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -32,6 +33,8 @@ class Stage:
     """A static graph. Without a `rest`, its outputs are the model's."""
 
     graph: Graph
+    seconds: float
+    """How long it took to specialise."""
     rest: Rest | None = None
 
 
@@ -93,13 +96,14 @@ class _Specialiser:
         self._assumed: dict[Node, int | None] = {}
 
     def stage(self, graph: Graph, arguments: Sequence[Node], stage_for: _Resume) -> Stage:
+        start = time.perf_counter()
         for parameter, argument in zip(graph.inputs, arguments, strict=True):
             self._results[parameter] = self._results[argument] = [argument]
         self._resolve(graph.outputs)
         inputs = tuple(node for node in arguments if not node.is_constant)
         outputs = tuple(self._results[output][0] for output in graph.outputs)
         if not any(map(_is_waiting, outputs)):
-            return Stage(Graph(inputs, outputs, graph.output_names))
+            return Stage(Graph(inputs, outputs, graph.output_names), time.perf_counter() - start)
 
         left = [node for node in ancestors(outputs, inputs) if _is_waiting(node)]
         read = dict.fromkeys((*(operand for node in left for operand in node.inputs), *outputs))
@@ -111,7 +115,7 @@ class _Specialiser:
         later = Graph(passed, outputs, graph.output_names)
         rest = Rest(later, len(needed), waiting, stage_for, assumed)
         names = tuple(f"live{index}" for index in range(len(passed)))
-        return Stage(Graph(inputs, passed, names), rest)
+        return Stage(Graph(inputs, passed, names), time.perf_counter() - start, rest)
 
     def _resolve(self, roots: Iterable[Node]) -> None:
         """Find the results of each root. There is no recursion, as a loop unfolds to any depth."""

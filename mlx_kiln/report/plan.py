@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,7 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mlx_kiln.runtime.plan import Step
+from mlx_kiln.runtime.compiled import Compiled
+from mlx_kiln.runtime.plan import Step, describe, planned
 
 
 def in_units(count: float, unit: str = "B") -> str:
@@ -43,6 +45,18 @@ class Plan:
     stages: int = 1
     """Between stages, the model waits for checks or sizes. The plan assumes how they turn out."""
 
+    @staticmethod
+    def of(stages: Sequence[Compiled], waiting: tuple[str, ...]) -> Plan:
+        weight_bytes = sum(stage.memory.weight_bytes for stage in stages)
+        return Plan(
+            stages[0].settings.machine.name,
+            [describe(step, stage.memory) for stage in stages for step in planned(stage.program)],
+            weight_bytes + max(x.memory.peak_bytes - x.memory.weight_bytes for x in stages),
+            weight_bytes,
+            waiting,
+            len(stages),
+        )
+
     def to_dict(self) -> dict[str, Any]:
         def listed(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             return {key: list(value) if isinstance(value, tuple) else value for key, value in pairs}
@@ -69,14 +83,14 @@ class Plan:
         return summary
 
 
-def label(step: Step) -> str:
-    ops = [op for op in step.ops if op != "reshape"] or list(step.ops)
+def label(every_op: Sequence[str]) -> str:
+    ops = [op for op in every_op if op != "reshape"] or list(every_op)
     return " ".join(ops if len(ops) <= 6 else [*ops[:5], f"+{len(ops) - 5}"])
 
 
 def _cells(step: Step) -> list[str]:
     return [
-        label(step),
+        label(step.ops),
         step.results[-1],
         step.kind,
         step.variant,

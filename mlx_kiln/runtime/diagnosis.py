@@ -11,9 +11,9 @@ from mlx_kiln.ir import Graph, Node
 from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.interpret import evaluate
 from mlx_kiln.ir.ops.elementwise import widened
+from mlx_kiln.ir.ops.fused import inner_nodes
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.compiled import Compiled
-from mlx_kiln.runtime.plan import inner_nodes
 from mlx_kiln.runtime.reference import in_float32, relative_error, tolerance
 from mlx_kiln.runtime.stepping import step_through
 

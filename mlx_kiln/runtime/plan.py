@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from mlx_kiln.codegen.lower import Lowered, Program
 from mlx_kiln.ir import Node
-from mlx_kiln.ir.ops.fused import anchor_of
+from mlx_kiln.ir.ops.fused import anchor_of, inner_nodes
 from mlx_kiln.ir.ops.linear import multiplies
+from mlx_kiln.ir.settings import cited_in
 from mlx_kiln.runtime.memory import Footprint
 
 
@@ -21,6 +22,8 @@ class Step:
     kind: str
     variant: str
     reason: str
+    thresholds: dict[str, int]
+    """Those that decided the variant."""
     launches: int
     """Generated kernels, and stock ops that move data."""
     kernels: tuple[str, ...]
@@ -31,12 +34,9 @@ class Step:
     memory_bytes: int
 
 
-def steps_of(program: Program, memory: Footprint) -> list[Step]:
-    return [describe(step, memory) for step in program.steps if step.work and step.node.inputs]
-
-
-def inner_nodes(node: Node) -> list[Node]:
-    return [x for x in node.attrs["body"].nodes if x.inputs] if node.op == "fused" else [node]
+def planned(program: Program) -> list[Lowered]:
+    """The steps that a plan lists."""
+    return [step for step in program.steps if step.work and step.node.inputs]
 
 
 def flops(node: Node) -> int:
@@ -66,6 +66,7 @@ def describe(step: Lowered, memory: Footprint) -> Step:
         kind="generated" if step.launches else "stock",
         variant=variant,
         reason=reason,
+        thresholds=cited_in(reason),
         launches=len(moving),
         kernels=tuple(dict.fromkeys(launch.kernel.name for launch in step.launches)),
         nodes=node.sources,

@@ -39,6 +39,10 @@ def unfused(graph: Graph) -> Graph:
     return graph.with_outputs(new[output][0] for output in graph.outputs)
 
 
+def inner_nodes(node: Node) -> list[Node]:
+    return [x for x in node.attrs["body"].nodes if x.inputs] if node.op == "fused" else [node]
+
+
 def anchor_of(body: Graph) -> Node | None:
     """The op around which a fused node was built; none for a purely elementwise one."""
     return next((inner for inner in body.nodes if kind_of(inner) is Kind.ANCHOR), None)

@@ -1,0 +1,85 @@
+"""A graph as boxes and arrows: what DOT files and the HTML page both draw."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from mlx_kiln.ir import Constant, Graph, Node
+from mlx_kiln.ir.ops.fused import inner_nodes
+from mlx_kiln.report.passes import operations
+from mlx_kiln.report.plan import label
+
+
+@dataclass(frozen=True)
+class Box:
+    """All that is shown of a node. A pass left a node alone if its box is the same."""
+
+    op: str
+    title: str
+    types: str
+    variant: str
+    lines: tuple[str, ...]
+    """Each op that it does, with its attributes and constants."""
+    sources: tuple[str, ...]
+
+
+def boxes(graph: Graph) -> dict[Node, tuple[Box, list[int]]]:
+    """Each node's box in running order, with the positions of those that it reads."""
+    nodes = [*graph.inputs, *operations(graph)]
+    position = {node: index for index, node in enumerate(nodes)}
+    drawn = {}
+    for node in nodes:
+        operands = (x.inputs[0] if x.op == "result" else x for x in node.inputs)
+        reads = dict.fromkeys(position[x] for x in operands if x in position)
+        drawn[node] = _box(node), list(reads)
+    return drawn
+
+
+def _box(node: Node) -> Box:
+    types = ", ".join(map(str, node.types))
+    if node.op == "input":
+        return Box("input", "input", types, "", (), (node.attrs["name"],))
+    inner = inner_nodes(node)
+    outer = (
+        dict(zip(node.attrs["body"].inputs, node.inputs, strict=True)) if node.op == "fused" else {}
+    )
+    lines = tuple(_line(x, [outer.get(operand, operand) for operand in x.inputs]) for x in inner)
+    variant = node.choice.variant if node.choice else ""
+    return Box(node.op, label([x.op for x in inner]), types, variant, lines, node.sources)
+
+
+def _line(node: Node, operands: list[Node]) -> str:
+    read = (
+        _value(x.constant) if x.is_constant else "_" if x.op == "absent" else "%" for x in operands
+    )
+    attrs = ", ".join(f"{key}={_value(value)}" for key, value in node.attrs.items())
+    return f"{node.op}({', '.join(read)})" + (f" {{{attrs}}}" if attrs else "")
+
+
+def _value(value: Any) -> str:
+    match value:
+        case Constant() if value.type.size == 1:
+            return str(value.numpy().ravel()[0])
+        case Constant():
+            return f"@{value.name} : {value.type}" if value.name else str(value.type)
+        case Graph():
+            return f"graph of {len(operations(value))} nodes"
+        case tuple():
+            return str(list(value))
+    return str(value)
+
+
+def to_dot(graph: Graph) -> str:
+    lines = ["digraph {", '  node [shape=box, style=rounded, fontname="monospace"]']
+    for index, (box, reads) in enumerate(boxes(graph).values()):
+        rows = (box.title, box.variant, box.types, *box.sources[-1:])
+        text = "\\n".join(_escaped(row) for row in rows if row)
+        lines.append(f'  n{index} [label="{text}"]')
+        lines += (f"  n{read} -> n{index}" for read in reads)
+    return "\n".join([*lines, "}\n"])
+
+
+def _escaped(text: str) -> str:
+    printable = repr(text)[1:-1]
+    return printable.replace("&", "&amp;").replace("\\", "\\\\").replace('"', '\\"')

@@ -1,0 +1,34 @@
+"""Models whose inspection is known by reading them."""
+
+import numpy as np
+
+import mlx_kiln as kiln
+from mlx_kiln.report.inspection import Inspection
+from tests.frontends.onnx.support import Sketch
+
+HOSTILE = '</script><img src=x onerror="document.title=1"><!--\\"\x1b[31m&amp;{{7*7}}[b]/../é'
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+def decoder(mode="nearest", channels=8, size=4, name=None):
+    """Resize, Conv, GroupNormalization, Sigmoid and Mul, each named after its op."""
+    sketch = Sketch()
+    x = sketch.input(ones(1, channels, size, size))
+    large = sketch.op("Resize", x, None, np.float32([1, 1, 2, 2]), mode=mode)
+    sums = sketch.op("Conv", large, ones(channels, channels, 3, 3), pads=[1] * 4)
+    normal = sketch.op("GroupNormalization", sums, ones(channels), ones(channels), num_groups=2)
+    sketch.op("Mul", normal, sketch.op("Sigmoid", normal))
+    model = sketch.model()
+    for node in model.graph.node:
+        node.name = name or node.op_type
+    return model
+
+
+def inspected(source, **options):
+    model = kiln.compile(source, **{"target": "metal", **options})
+    history = model._keep_history()
+    stages, waiting = model._planned({})
+    return Inspection(model._graph, stages, history, waiting)
