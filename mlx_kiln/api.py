@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
+from types import EllipsisType
 from typing import Any, TypeAlias
 
 import mlx.core as mx
@@ -63,8 +64,8 @@ def compile(
     kernels: Kernels | None = None,
     numerics: Numerics | None = None,
     *,
-    memory_limit: int | str | None = None,
-    thresholds: Mapping[str, int] | None = None,
+    memory_limit: int | str | EllipsisType | None = ...,
+    thresholds: Mapping[str, int] | EllipsisType | None = ...,
     tune: bool | None = None,
     disable: Iterable[str] | None = None,
     dump_dir: str | os.PathLike[str] | None = None,
@@ -79,12 +80,13 @@ def compile(
         "precision": precision,
         "kernels": kernels,
         "numerics": numerics,
-        "memory_limit": memory_limit,
-        "thresholds": None if thresholds is None else dict(thresholds),
+        "thresholds": None if thresholds is ... else dict(thresholds or {}),
         "tune": tune,
         "disable": (disable,) if isinstance(disable, str) else disable and tuple(disable),
     }
     given = {name: value for name, value in given.items() if value is not None}
+    if memory_limit is not ...:  # `None` is a value here, which lifts a saved limit
+        given["memory_limit"] = memory_limit
     saved = _read(source)
     options = Options(**from_saved(saved.options) | given)
     model = Model(saved.graph, options, None if dump_dir is None else Path(dump_dir), saved.tuning)

@@ -62,7 +62,7 @@ def _keywords(
         Path | None, typer.Option(help="Write the IR after each pass, and each kernel, here.")
     ] = None,
 ) -> dict[str, Any]:
-    return {
+    keywords = {
         "target": target,
         "precision": precision,
         "kernels": kernels,
@@ -73,6 +73,7 @@ def _keywords(
         "disable": disable or None,
         "dump_dir": dump_dir,
     }
+    return {name: value for name, value in keywords.items() if value is not None}
 
 
 def with_compile_options(command: Callable[..., None]) -> Callable[..., None]:

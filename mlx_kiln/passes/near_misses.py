@@ -25,7 +25,7 @@ def unfused(graph: Graph) -> Iterator[tuple[str, tuple[str, ...], str]]:
 
 
 def _producer(value: Node) -> Node:
-    while value.op in ("reshape", "result"):
+    while value.op in ("reshape", "transpose", "result"):
         value = value.inputs[0]
     return value
 
@@ -55,8 +55,9 @@ def _no_epilogue(producer: Node, chain: Node) -> str | None:
         return None
     if chain.size != producer.size:
         return f"its size differs from that of the {anchor.op} before it"
-    if any(kind_of(x) is Kind.INDEX_MAP and x.op not in ("reshape", "broadcast") for x in inner):
-        return None
+    moves = (x for x in (*chain.inputs, *inner) if kind_of(x) is Kind.INDEX_MAP)
+    if any(x.op not in ("reshape", "broadcast") for x in moves):
+        return f"it reads the {anchor.op} before it in another order"
     if any(x.dtype not in KERNEL_TYPES for node in inner for x in (node, *node.inputs)):
         return "kernels are generated for floats of up to 32 bits"
     if not all(OPS[x.op].formula for x in inner if kind_of(x) is Kind.ELEMENTWISE):

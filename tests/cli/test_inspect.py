@@ -60,7 +60,8 @@ def test_a_static_model_is_dumped_once(command, tmp_path):
 
 
 def test_compile_saves_options_that_inspect_then_uses(command):
-    assert command("compile dynamic.onnx -o a.kiln --kernels stock --target cuda")[0] == 0
+    assert command("compile dynamic.onnx -o a.kiln --kernels stock --memory-limit 1MB")[0] == 0
+    assert "too small" in command("inspect a.kiln --shape x0=1,8,9000,4")[1]
 
     def kinds(options):
         _, text = command(f"inspect a.kiln --shape x0=1,8,9,4 --json {options}")

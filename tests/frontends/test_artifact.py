@@ -213,13 +213,14 @@ def test_weights_are_mapped(path):
 
 def test_a_given_option_overrides_a_saved_one(tmp_path):
     options = {"precision": "mixed", "kernels": "stock", "disable": ("fuse",), "tune": True}
+    options |= {"memory_limit": "1.5GiB"}
     original = kiln.compile(dense(), thresholds={"group_norm.blocks": 3}, **options)
     original._tuning["a device"] = "stock"
     original.save(tmp_path / "a.kiln")
     loaded = kiln.compile(tmp_path / "a.kiln")
     assert (loaded._options, loaded._tuning) == (original._options, original._tuning)
     defaults = {"precision": "source", "kernels": "auto", "disable": (), "tune": False}
-    reset = kiln.compile(tmp_path / "a.kiln", thresholds={}, **defaults)
+    reset = kiln.compile(tmp_path / "a.kiln", thresholds=None, memory_limit=None, **defaults)
     assert reset._options == kiln.compile(dense())._options
 
 

@@ -27,8 +27,8 @@ def decoder(mode="nearest", channels=8, size=4, name=None):
     return model
 
 
-def inspected(source, **options):
+def inspected(source, shapes=None, **options):
     model = kiln.compile(source, **{"target": "metal", **options})
     history = model._keep_history()
-    stages, waiting = model._planned({})
+    stages, waiting = model._planned(shapes or {})
     return Inspection(model._graph, stages, history, waiting)

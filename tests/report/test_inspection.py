@@ -66,6 +66,7 @@ def long_chain(sketch, x):
         (lambda s, x: [x, s.op("Mul", x, 2 * ones(8))], "the layer_norm is also needed without"),
         (lambda s, x: [s.op("Add", x, s.input(ones(3, 4, 8)))], "its size differs"),
         (lambda s, x: [s.op("Cast", x, to=7)], "floats of up to 32 bits"),
+        (lambda s, x: [s.op("Add", s.op("Transpose", x), s.input(ones(8, 4)))], "another order"),
         (long_chain, "the layer_norm before it is full"),
     ],
 )
@@ -94,7 +95,8 @@ def test_a_convolution_names_the_thresholds_that_decided():
 
 
 def test_stages_are_summed_and_what_waits_is_named():
-    sparse = inspected(Path(__file__).parents[1] / "frontends" / "version_1" / "sparse.kiln")
+    path = Path(__file__).parents[1] / "frontends" / "version_1" / "sparse.kiln"
+    sparse = inspected(path, {"coords": (9, 4), "features": (9, 2)})
     assert sparse.plan.stages == len(sparse.passes[0].graphs) > 1
     assert sparse.passes[-1].nodes_after == len(sparse.plan.steps)
     sketch = Sketch()

@@ -4,6 +4,7 @@ const PLAN = data.frames.length;
 const NAMES = ["import", ...data.passes.map((pass) => pass.name), "plan"];
 const list = byId("list");
 let position, view, picked, marked;
+let followed = [];  // the source nodes of the last pick, which stay marked from pass to pass
 
 function rowOf(item, className, cells) {
   const state = item === picked ? "picked" : marked.has(item) ? "marked" : "";
@@ -57,8 +58,8 @@ function markItems(items) {
   draw();
 }
 
-function pick(item, marks = standingFor(item?.sources ?? [])) {
-  [picked, marked] = [item, new Set(marks)];
+function pick(item, sources = item?.sources ?? []) {
+  [picked, followed, marked] = [item, sources, new Set(standingFor(sources))];
   byId("found").textContent = "";
   byId("details").replaceChildren(element("div", "", item ? view.details(item) : view.overview()));
   byId("details").scrollTop = 0;
@@ -70,8 +71,7 @@ function pick(item, marks = standingFor(item?.sources ?? [])) {
 function show(next) {
   const middle = (list.scrollTop + list.clientHeight / 2) / ROW_HEIGHT;
   const near = (item) => item.sources.length && item.row >= middle;
-  const followed = picked?.sources ?? [];
-  const landmark = picked ?? (list.scrollTop > 0 ? view.items.find(near) : null);
+  const inSight = list.scrollTop > 0 && view.items.find(near)?.sources;
   position = Math.min(Math.max(next, 0), PLAN);
   view = position === PLAN ? new PlanView() : new GraphView(position);
   history.replaceState(null, "", `#${NAMES[position]}`);
@@ -82,8 +82,8 @@ function show(next) {
   byId("change").hidden = !view.items.some((item) => item.change);
   byId("columns").replaceChildren(view.columns());
   byId("spacer").style.height = `${view.count * ROW_HEIGHT}px`;
-  centre(standingFor(landmark?.sources ?? [])[0]?.row ?? 0);
-  pick(null, standingFor(followed));
+  centre(standingFor(followed.length ? followed : inSight || [])[0]?.row ?? 0);
+  pick(null, followed);
 }
 
 function openStep(step) {
@@ -158,7 +158,7 @@ const KEYS = {
 };
 addEventListener("keydown", (event) => {
   if (event.target === byId("search")) {
-    if (event.key === "Enter") pick(following(matches()), matches());
+    if (event.key === "Enter") pick(following(matches()));
   } else if (KEYS[event.key] && !(event.altKey || event.ctrlKey || event.metaKey)) {
     event.preventDefault();
     KEYS[event.key]();
