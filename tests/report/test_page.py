@@ -21,9 +21,11 @@ addEventListener("error", (event) => seen.errors.push(event.message));
 const all = (selector) => [...document.querySelectorAll(selector)];
 const texts = (selector) => all(selector).map((x) => x.textContent);
 const click = (selector, text) => all(selector).find((x) => x.textContent.includes(text)).click();
-const press = (key, on = window) => on.dispatchEvent(new KeyboardEvent("keydown", {key, bubbles: true}));
+const press = (key, on = window) =>
+  on.dispatchEvent(new KeyboardEvent("keydown", {key, bubbles: true}));
 </script><script>STEPS</script><script>
-document.body.replaceChildren(Object.assign(document.createElement("output"), {textContent: JSON.stringify(seen)}));
+document.body.replaceChildren(document.createElement("output"));
+document.body.firstChild.textContent = JSON.stringify(seen);
 </script>"""
 
 needs_chromium = pytest.mark.skipif(not CHROMIUM, reason="no chromium on PATH")
@@ -75,7 +77,7 @@ def test_a_visit(tmp_path):
           .getImageData(0, 0, canvas.width, canvas.height).data.some(Boolean));
         click("nav button", "import");
         click(".row", "onnx.Conv");
-        seen.markup = [document.title, all("img").length];
+        seen.markup = [texts("h1")[0], all("img").length];
         """,
     )
     assert all(text in seen["header"] for text in (HOSTILE, "500.0 ms", "1.5 s"))
@@ -86,7 +88,7 @@ def test_a_visit(tmp_path):
     assert seen["change"] == [["raise_activations"], ["sigmoid", "mul"], ["silu"]]
     assert {"sigmoid", "silu"} <= set(seen["followed"])
     assert seen["painted"] == [True, True]
-    assert seen["markup"] == [f"{HOSTILE} · mlx-kiln", 0]
+    assert seen["markup"] == [HOSTILE, 0]
 
 
 @needs_chromium
@@ -100,8 +102,8 @@ def test_5000_nodes_need_only_the_rows_in_sight(tmp_path):
     seen = drive(
         tmp_path / "a.html",
         """
-        seen.elements = all("nav button").map((button) => (button.click(), all("*").length));
-        click("nav button", "raise_activations");
+        seen.elements = ["plan", "import", "specialise", "raise_activations"]
+          .map((name) => (click("nav button", name), all("*").length));
         const search = document.getElementById("search");
         search.value = "sigmoid_4997";
         press("Enter", search);
