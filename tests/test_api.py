@@ -142,7 +142,7 @@ def test_an_upsampled_input_is_never_allocated():
     large = g.emit("upsample", x, factors=(1, 1, 4, 4))
     y = g.conv(g.channels_last(large), w, low=(1, 1), high=(1, 1))
     for kernels in ("auto", "generated"):
-        model, array = kiln.compile(g.graph(y), "host", kernels=kernels), mx.array(g.arrays["x0"])
+        model, array = kiln.compile(g.graph(y), kernels=kernels), mx.array(g.arrays["x0"])
         mx.eval(model(array))
         mx.synchronize()
         before = mx.get_active_memory()

@@ -5,6 +5,7 @@
 #define threadgroup
 #define thread_position_in_threadgroup threadIdx
 #define threadgroup_position_in_grid blockIdx
+#define thread_position_in_grid make_uint3(blockIdx.x * blockDim.x + threadIdx.x, 0, 0)
 #define threadgroup_barrier(flags) __syncthreads()
 #define INFINITY __int_as_float(0x7f800000)
 #define NAN __int_as_float(0x7fc00000)
