@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from mlx_kiln.ir import Graph, Settings
+from mlx_kiln.ir.bulk import building_in_bulk
 from mlx_kiln.passes.fold_affine import fold_affine
 from mlx_kiln.passes.fuse import fuse
 from mlx_kiln.passes.layout import layout
@@ -52,6 +53,7 @@ class PassRecord:
     context: Context
 
 
+@building_in_bulk()
 def optimise(
     graph: Graph,
     settings: Settings,

@@ -16,6 +16,7 @@ import numpy as np
 
 from mlx_kiln.errors import InputError, KilnError, ModelError
 from mlx_kiln.ir import Builder, Constant, Graph, Node, TensorType
+from mlx_kiln.ir.bulk import building_in_bulk
 from mlx_kiln.ir.dialect import MAX_NODES, ValuesNeededError
 from mlx_kiln.ir.graph import ancestors, constant_node, input_node, result_node
 from mlx_kiln.ir.table import DIALECT_OPS
@@ -65,6 +66,7 @@ class Rest:
         return self._stage_for(self, contents), list(outputs[self.needed :])
 
 
+@building_in_bulk()
 def specialise(graph: Graph, types: Mapping[str, TensorType]) -> Stage:
     """The first stage of the model for inputs of these types."""
 
