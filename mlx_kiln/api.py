@@ -90,7 +90,7 @@ def compile(
     saved = _read(source)
     options = Options(**from_saved(saved.options) | given)
     model = Model(saved.graph, options, None if dump_dir is None else Path(dump_dir), saved.tuning)
-    if dump_dir is not None and all(type_.is_static for type_ in model._types.values()):
+    if dump_dir is not None and model._is_static:
         model.plan()
     return model
 
@@ -108,6 +108,7 @@ class Model:
         self._tuning = dict(tuning or {})
         self._graph, self._options, self._dump_dir = graph, options, dump_dir
         self._types = graph.input_types
+        self._is_static = all(type_.is_static for type_ in self._types.values())
         self._dumps = 0
         self._history = None if dump_dir is None else History()
         self._first_stage = lru_cache(_CACHED_SHAPES)(self._specialise)
@@ -128,6 +129,8 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .kiln file, which takes every shape that this model does, on every target."""
+        if self._options.tune and self._is_static:
+            self.plan()  # which is when steps are timed
         save_artifact(Path(path), Artifact(self._graph, to_saved(self._options), self._tuning))
 
     def _keep_history(self) -> History:

@@ -24,7 +24,7 @@ def compile(
     check_destination(destination)
     model = api.compile(path, **options)
     # Planning finds what cannot be compiled now, rather than on the machine that it is shipped to.
-    if shapes or all(type_.is_static for type_ in model._types.values()):
+    if shapes or model._is_static:
         print(model.plan(parse_shapes(shapes)).summary())
     else:
         print("The inputs are dynamic, so nothing was planned. --shape plans for one size.")

@@ -224,6 +224,19 @@ def test_a_given_option_overrides_a_saved_one(tmp_path):
     assert reset._options == kiln.compile(dense())._options
 
 
+def test_tuning_results_are_saved_and_used(tmp_path, monkeypatch):
+    sketch = Sketch()
+    sketch.op("Softmax", sketch.input(wave(2, 8)))
+    kiln.compile(sketch.model(), tune=True).save(tmp_path / "a.kiln")
+    (key,) = json.loads(container.read(tmp_path / "a.kiln")[0]["tuning"])
+    monkeypatch.setattr("mlx_kiln.runtime.tuner.cached", None)  # nothing may be timed again
+    for variant in ("stock", "fused"):
+        rewrite(tmp_path / "a.kiln", tuning=json.dumps({key: variant}))
+        assert [step.variant for step in kiln.compile(tmp_path / "a.kiln").plan().steps] == [
+            variant
+        ]
+
+
 def test_the_file_is_the_same_for_every_target(tmp_path, path):
     for target in ("host", "cuda", "metal"):
         kiln.compile(dense(), target=target).save(tmp_path / "other.kiln")

@@ -75,6 +75,9 @@ def test_a_visit(tmp_path):
         seen.followed = texts(".row.marked b");
         seen.painted = all("footer canvas").map((canvas) => canvas.getContext("2d")
           .getImageData(0, 0, canvas.width, canvas.height).data.some(Boolean));
+        click("nav button", "fuse");
+        click(".row.added", "group_norm silu");
+        seen.fused = texts("aside")[0];
         click("nav button", "import");
         click(".row", "onnx.Conv");
         seen.markup = [texts("h1")[0], all("img").length];
@@ -87,6 +90,7 @@ def test_a_visit(tmp_path):
     assert all(x in seen["norm"] for x in ("Sigmoid", "fused_elements300", "default is 32,768"))
     assert seen["change"] == [["raise_activations"], ["sigmoid", "mul"], ["silu"]]
     assert {"sigmoid", "silu"} <= set(seen["followed"])
+    assert seen["fused"] == seen["norm"]
     assert seen["painted"] == [True, True]
     assert seen["markup"] == [HOSTILE, 0]
 

@@ -110,8 +110,11 @@ class GraphView {
       node.sources = node.box.sources;
       node.words = [node.box.variant, node.box.op, ...node.box.lines];
     }
-    if (frame === data.passes.length) {
-      for (const step of steps) if (step.node !== null) after[step.node].step = step;
+    // Once passes only choose variants, a node is the step that it will be.
+    const work = (box) => JSON.stringify([box.lines, box.types, box.sources]);
+    for (const step of steps.filter(({ node }) => node !== null && after?.[node])) {
+      const final = data.boxes[data.frames.at(-1)[step.node][0]];
+      if (work(after[step.node].box) === work(final)) after[step.node].step = step;
     }
   }
 
