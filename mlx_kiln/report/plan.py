@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from rich.console import Console
@@ -47,9 +47,14 @@ class Plan:
     @staticmethod
     def of(stages: Sequence[Compiled], waiting: tuple[str, ...]) -> Plan:
         weight_bytes = sum(stage.memory.weight_bytes for stage in stages)
+        steps = []
+        for stage in stages:
+            others = weight_bytes - stage.memory.weight_bytes  # they stay between runs
+            own = (describe(step, stage.memory) for step in planned(stage.program))
+            steps += [replace(step, memory_bytes=step.memory_bytes + others) for step in own]
         return Plan(
             stages[0].settings.machine.name,
-            [describe(step, stage.memory) for stage in stages for step in planned(stage.program)],
+            steps,
             weight_bytes + max(x.memory.peak_bytes - x.memory.weight_bytes for x in stages),
             weight_bytes,
             waiting,

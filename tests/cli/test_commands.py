@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 import pytest
 
-from mlx_kiln import cli
 from mlx_kiln.ir.table import OPS
 from mlx_kiln.passes import pipeline
 from mlx_kiln.passes.patterns import Op
@@ -16,20 +15,6 @@ from tests import support
 from tests.support import assert_close
 
 X = np.linspace(-2, 2, 24, dtype=np.float32).reshape(3, 8)
-
-
-@pytest.fixture
-def kiln(monkeypatch, capsys, tmp_path):
-    """Runs the command in a folder of its own, and returns its exit status and what it printed."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["kiln", *arguments])
-        with pytest.raises(SystemExit) as exit_info:
-            cli.main()
-        return exit_info.value.code, *capsys.readouterr()
-
-    return run
 
 
 def save(body="[s] s = Sigmoid(x) [m] y = Mul(x, s)", dtype="float", name="modèle 1.onnx"):
@@ -112,7 +97,7 @@ def test_check_names_the_step_where_a_wrong_rewrite_shows(kiln, monkeypatch):
 def test_bench_times_each_step_and_the_whole(kiln):
     status, out, _ = kiln("bench", save(), "--shape", "x=3,8")
     assert status == 0
-    assert [line.split()[:2] for line in out.splitlines()[2:]] == [
+    assert [line.split()[:2] for line in out.splitlines()[1:]] == [
         ["1", "silu"],
         ["whole", "model"],
     ]

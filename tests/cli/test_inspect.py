@@ -2,30 +2,25 @@
 
 import json
 import re
-import sys
 
 import onnx
 import pytest
 
-import mlx_kiln as kiln
-from mlx_kiln.cli import main
+import mlx_kiln
 from tests.report.models import decoder
 
 
 @pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
+def command(kiln):
     """Runs in a folder that holds static.onnx and dynamic.onnx. Gives the status and the text."""
-    monkeypatch.chdir(tmp_path)
     model = decoder("linear")
     onnx.save(model, "static.onnx")
     model.graph.input[0].type.tensor_type.shape.dim[2].dim_param = "height"
     onnx.save(model, "dynamic.onnx")
 
     def run(line):
-        monkeypatch.setattr(sys, "argv", ["kiln", *line.split()])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, "".join(capsys.readouterr())
+        status, out, err = kiln(*line.split())
+        return status, out + err
 
     return run
 
@@ -46,7 +41,7 @@ def test_json_is_the_plan_with_the_passes(command, tmp_path):
     _, text = command("inspect dynamic.onnx --shape x0=1,8,6,4 --json --html a.html --dump-dir d")
     data = json.loads(text)
     passes = {each["name"]: each for each in data.pop("passes")}
-    assert data == kiln.compile("dynamic.onnx").plan({"x0": (1, 8, 6, 4)}).to_dict()
+    assert data == mlx_kiln.compile("dynamic.onnx").plan({"x0": (1, 8, 6, 4)}).to_dict()
     assert passes["raise_activations"]["fired"] == {"silu": 1}
     assert passes["fuse"]["declined"][0]["nodes"] == ["Resize", "Conv"]
     page = page_data(tmp_path / "a.html")

@@ -99,6 +99,7 @@ def test_stages_are_summed_and_what_waits_is_named():
     sparse = inspected(path, {"coords": (9, 4), "features": (9, 2)})
     assert sparse.plan.stages == len(sparse.passes[0].graphs) > 1
     assert sparse.passes[-1].nodes_after == len(sparse.plan.steps)
+    assert max(step.memory_bytes for step in sparse.plan.steps) == sparse.plan.peak_bytes
     sketch = Sketch()
     sketch.op("Neg", sketch.op("NonZero", sketch.input(np.arange(4))))
     assert "depends on data, at 'NonZero_0'" in str(inspected(sketch.model()))
