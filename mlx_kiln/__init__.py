@@ -6,6 +6,8 @@ from mlx_kiln.errors import InputError, KilnError, ModelError, UnsupportedError
 from mlx_kiln.ir import Graph
 from mlx_kiln.resizing import resize
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Graph",
     "InputError",

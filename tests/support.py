@@ -6,8 +6,10 @@ import numpy as np
 import mlx_kiln as kiln
 from mlx_kiln.ir import Builder, DType, Graph, TensorType
 from mlx_kiln.ir.graph import input_node
+from mlx_kiln.ir.interpret import evaluate
 from mlx_kiln.ir.types import to_numpy
 from mlx_kiln.ir.verify import verify
+from mlx_kiln.runtime import targets
 
 ROUNDING = {DType.f32: 1e-5, DType.f16: 1e-3, DType.bf16: 8e-3}
 """Of the largest value: half an ulp of the result, and as much again for what precedes it."""
@@ -57,6 +59,14 @@ class Sketch(Builder):
         model = kiln.compile(self.graph(*outputs), kernels=kernels, **options)
         results = [as_float64(array) for array in model.run(self.arrays).values()]
         return results, [step for step in model.plan().steps if step.launches]
+
+
+def interpreted(graph, inputs):
+    """By the ops' meanings, in full float32 on any device."""
+    with targets.running_on(targets.available()[0]):
+        outputs = evaluate(graph, inputs)
+        mx.eval(outputs)
+    return outputs
 
 
 def as_float64(array):

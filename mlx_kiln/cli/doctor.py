@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import platform
-from importlib.metadata import version
 from typing import Annotated, Any
 
 import mlx.core as mx
 import typer
 
-from mlx_kiln import api
+from mlx_kiln import __version__, api
 from mlx_kiln.cli.doctor_cases import CASES, Case
 from mlx_kiln.errors import KernelError
 from mlx_kiln.ir import DType
@@ -28,7 +27,7 @@ def doctor(
     """Check every family of kernels on this device, and print a report for a bug tracker."""
     chosen: Any = target
     name = Options(chosen).settings.machine.name
-    print(f"mlx-kiln {version('mlx-kiln')}, Python {platform.python_version()}")
+    print(f"mlx-kiln {__version__}, Python {platform.python_version()}")
     print(f"{targets.device_identity(name)}\n\n| Kernel | Type | Verdict |\n| --- | --- | --- |")
     failures = 0
     for case in CASES:

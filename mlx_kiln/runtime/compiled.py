@@ -50,4 +50,8 @@ class Compiled:
             if graph is not self.graph:
                 self._adopt(graph, program_of(graph, len(self.program.outputs), settings))
         executor = Executor(self.program, settings.machine.name, self.memory.checkpoints)
-        return differentiable(executor, Gradient(self._whole, settings, self._observe_backward))
+        return differentiable(
+            executor,
+            Gradient(self._whole, settings, self._observe_backward),
+            (*self.graph.inputs, *self.graph.outputs),
+        )

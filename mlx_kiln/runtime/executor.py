@@ -88,7 +88,7 @@ class Executor:
                     if report:
                         report(passed, self._windows)
             outputs = [values[slot] for slot in self._outputs]
-            _submit(outputs)
+            dispatch(outputs)
         return outputs
 
 
@@ -99,9 +99,18 @@ def _await_release(ceiling: int) -> None:
         pass
 
 
-def _submit(arrays: list[Any]) -> bool:
+def dispatch(arrays: list[mx.array]) -> None:
+    """Hand work to the device while `running_on` holds, since MLX reads its settings only then.
+
+    Under `mx.grad` that means waiting for it, and under `mx.compile` it cannot be done.
+    """
+    if not _submit(arrays):
+        _submit(arrays, mx.eval)
+
+
+def _submit(arrays: list[Any], how: Callable[[Any], None] = mx.async_eval) -> bool:
     try:
-        mx.async_eval(arrays)
+        how(arrays)
     except ValueError as error:
         if "transformation" not in str(error):  # MLX has no other way to say that it is tracing
             raise

@@ -18,6 +18,7 @@ from mlx_kiln.ir.interpret import evaluate, stock_function
 from mlx_kiln.ir.ops.fused import unfused
 from mlx_kiln.ir.taps import taps_of
 from mlx_kiln.runtime import targets
+from mlx_kiln.runtime.executor import dispatch
 from mlx_kiln.runtime.resampler import BackwardObserver, Resampler
 
 
@@ -38,9 +39,11 @@ class Gradient:
 
         with targets.running_on(self._settings.machine.name):
             try:
-                return mx.vjp(float_outputs, list(inputs), [cotangents[i] for i in floats])[1]
+                _, gradients = mx.vjp(float_outputs, list(inputs), [cotangents[i] for i in floats])
             except (ValueError, RuntimeError) as error:
                 raise UnsupportedError(f"MLX cannot differentiate this model: {error}") from error
+            dispatch(gradients)
+        return gradients
 
     @cached_property
     def _graph(self) -> Graph:

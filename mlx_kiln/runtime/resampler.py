@@ -62,4 +62,6 @@ class Resampler:
         if safety.needs_vetting(self._settings):
             program = lower(safety.vetted(self.graph, program, self._settings), self._settings)
         executor = Executor(program, self._settings.machine.name)
-        return differentiable(executor, lambda _, cotangents: [self.adjoint(cotangents[0])])
+        return differentiable(
+            executor, lambda _, cotangents: [self.adjoint(cotangents[0])], self._source.inputs
+        )

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import mlx.core as mx
 
 from mlx_kiln.errors import UnsupportedError
-from mlx_kiln.ir import Graph, Node
+from mlx_kiln.ir import DType, Graph, Node
 from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.passes.specialise import Rest
 
@@ -18,7 +18,10 @@ Pullback = Callable[[Sequence[mx.array], Sequence[mx.array]], list[mx.array]]
 """From the inputs and the outputs' cotangents, to the inputs' cotangents."""
 
 
-def differentiable(forward: Function, pullback: Pullback) -> Function:
+def differentiable(forward: Function, pullback: Pullback, ends: Sequence[Node] = ()) -> Function:
+    """`ends` are the inputs and outputs: if one is float64, the wrapper cannot be on a GPU."""
+    on_cpu = any(end.dtype is DType.f64 for end in ends)
+
     @mx.custom_function
     def call(arrays: list[mx.array]) -> list[mx.array]:
         return forward(arrays)
@@ -36,7 +39,8 @@ def differentiable(forward: Function, pullback: Pullback) -> Function:
         raise UnsupportedError("mx.vmap does not work through mlx-kiln; use a batch axis")
 
     def apply(arrays: Sequence[mx.array]) -> list[mx.array]:
-        outputs: Any = call(list(arrays)) if arrays else forward(arrays)
+        with mx.stream(mx.cpu) if on_cpu else nullcontext():
+            outputs: Any = call(list(arrays)) if arrays else forward(arrays)
         return list(outputs)
 
     return apply
@@ -73,4 +77,4 @@ def frozen_inputs(graph: Graph, inputs: Sequence[mx.array], rest: Rest) -> list[
 
     sources = set(ancestors(floats(graph.outputs[: rest.needed]), (), lambda x: floats(x.inputs)))
     frozen = [array for node, array in zip(graph.inputs, inputs, strict=True) if node in sources]
-    return differentiable(list, refuse)(frozen)
+    return differentiable(list, refuse, graph.inputs)(frozen)

@@ -7,13 +7,12 @@ import pytest
 
 import mlx_kiln as kiln
 from mlx_kiln.ir import DType
-from mlx_kiln.ir.interpret import evaluate
 from mlx_kiln.ir.parser import parse_graph
 from mlx_kiln.ir.printer import named_weights
 from mlx_kiln.ir.types import to_mlx
 from mlx_kiln.passes.pipeline import optimise
 from mlx_kiln.runtime.options import Options
-from tests.support import EVERYTHING, Sketch, assert_close
+from tests.support import EVERYTHING, Sketch, assert_close, interpreted
 
 
 class RandomGraph(Sketch):
@@ -145,7 +144,7 @@ def options(seed):
 
 
 def check(results, graph, inputs):
-    for result, expected in zip(results, evaluate(graph, inputs), strict=True):
+    for result, expected in zip(results, interpreted(graph, inputs), strict=True):
         # Against values near 1, since a sum may cancel to almost nothing.
         assert_close(*(np.append(np.array(x), 1) for x in (result, expected)), 1e-4)
 
@@ -157,7 +156,7 @@ def test_passes_and_text_form_keep_the_meaning(seed):
     optimised = optimise(graph, Options(**options(seed)).settings)
     reread = parse_graph(str(optimised), named_weights(optimised))
     assert str(reread) == str(optimised)
-    check(evaluate(reread, inputs), graph, inputs)
+    check(interpreted(reread, inputs), graph, inputs)
 
 
 @pytest.mark.parametrize(

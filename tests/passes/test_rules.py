@@ -2,12 +2,11 @@
 
 import pytest
 
-from mlx_kiln.ir.interpret import evaluate
 from mlx_kiln.ir.parser import parse_graph
 from mlx_kiln.passes.pipeline import PASSES, optimise
 from mlx_kiln.runtime.excerpts import seeded_inputs
 from mlx_kiln.runtime.options import Options
-from tests.support import assert_close
+from tests.support import assert_close, interpreted
 
 CONV = "strides=[1, 1], dilations=[1, 1], low=[0, 0], high=[0, 0], groups=1, dtype=f32"
 W = "f32[2,1,1,2](1, 2, 3, 4)"
@@ -107,7 +106,7 @@ def test_rule(name):
     optimised = optimise(graph, Options().settings, set(PASSES) - {only})
     assert " ".join(node.op for node in optimised.nodes if node.inputs) == after
     inputs = seeded_inputs(graph)
-    assert_close(evaluate(optimised, inputs)[0], evaluate(graph, inputs)[0], 1e-5)
+    assert_close(interpreted(optimised, inputs)[0], interpreted(graph, inputs)[0], 1e-5)
 
 
 def test_a_near_miss_gives_its_reason():

@@ -7,10 +7,10 @@ from onnx import helper, numpy_helper
 
 from mlx_kiln.frontends.onnx import load_onnx
 from mlx_kiln.ir import DType, TensorType
-from mlx_kiln.ir.interpret import evaluate
 from mlx_kiln.ir.types import to_mlx, to_numpy
 from mlx_kiln.ir.verify import verify
 from mlx_kiln.passes.specialise import specialise
+from tests.support import interpreted
 
 IR_VERSION = 10
 
@@ -76,7 +76,7 @@ def interpret(source, feeds):
     stage, arrays = first_stage(graph, feeds), [to_mlx(feeds[name]) for name in graph.input_types]
     while True:
         verify(stage.graph)
-        arrays = evaluate(stage.graph, arrays)
+        arrays = interpreted(stage.graph, arrays)
         actual = [TensorType(DType.of(array), array.shape) for array in arrays]
         assert actual == [output.type for output in stage.graph.outputs]
         if stage.rest is None:
