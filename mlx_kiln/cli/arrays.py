@@ -39,7 +39,7 @@ def _read(path: Path) -> Any:
     is_safetensors = check_format(path) == ".safetensors"
     try:
         with path.open("rb") as file:
-            arrays = mx.load(file, "safetensors") if is_safetensors else np.load(file)
+            arrays: Any = mx.load(file, "safetensors") if is_safetensors else np.load(file)
             mx.eval(arrays if is_safetensors else [])
             return arrays if isinstance(arrays, np.ndarray) else dict(arrays)
     except OSError as error:

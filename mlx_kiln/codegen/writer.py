@@ -111,7 +111,7 @@ class KernelWriter:
         results = tuple(self._outputs.values())
         # A gather's elements are found by their row of its table, and never by their own offset.
         indexed = (node for node in self._body.nodes if node.op != "gather_rows")
-        largest = max(value.size for value in (*operands, *results, *indexed))
+        largest = max(type_.size for type_ in (*results, *(x.type for x in (*operands, *indexed))))
         wide = largest > self._settings.threshold("index.narrow_elements")
         math_needed = ("math.h",) if re.search(r"kiln_(sig|soft|gelu|erf|m..imum)", body) else ()
         context["index"] = "long" if wide else "int"

@@ -44,12 +44,11 @@ class Builder:
         if operands == node.inputs and not changes:
             return self.add(node)
         attrs = {**node.attrs, **changes}
+        types = node.types
         if node.op == "result":
             types = (operands[0].types[attrs["index"]],)
         elif changes or [x.types for x in operands] != [x.types for x in node.inputs]:
             types = infer_types(node.op, operands, attrs)
-        else:
-            types = node.types
         return self.add(Node(node.op, operands, attrs, types, node.sources, node.choice))
 
     def add(self, node: Node) -> Node:

@@ -106,5 +106,5 @@ def to_mlx(array: Array) -> mx.array:
 
 def to_numpy(array: mx.array) -> Array:
     if array.dtype == mx.bfloat16:
-        return np.array(array.view(mx.uint16)).view(ml_dtypes.bfloat16)
+        return np.array(array.view(mx.uint16)).view(DType.bf16.numpy)
     return np.array(array)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-import ml_dtypes
+import mlx.core as mx
 
 from mlx_kiln.ir import Node
 
@@ -60,7 +60,7 @@ class Scalar(Value):
         if node.scalar is None:
             return
         inexact = node.dtype.is_float and (self.value or 0) * 2 % 1 != 0
-        tolerance = float(ml_dtypes.finfo(node.dtype.numpy).eps) if inexact else 0.0
+        tolerance = mx.finfo(node.dtype.mlx).eps if inexact else 0.0
         if self.value is None or math.isclose(node.scalar, self.value, rel_tol=tolerance):
             yield from _bind(self.name, node, bound)
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-import ml_dtypes
-import numpy as np
+import mlx.core as mx
 
 from mlx_kiln.ir import DType, Node
 from mlx_kiln.ir.ops.attention import SWAP_HEADS_AND_TOKENS
@@ -62,8 +61,8 @@ def _maskings(build: Rewriter, node: Node) -> list[tuple[Node, Node]]:
         condition, *arms = node.inputs
         for side, arm in enumerate(arms):
             # Only a fill that swamps every score is the same as adding it.
-            if arm.scalar is not None and arm.scalar <= float(ml_dtypes.finfo(arm.dtype.numpy).min):
-                fill = arm.scalar if math.isinf(arm.scalar) else np.finfo(np.float32).min
+            if arm.scalar is not None and arm.scalar <= mx.finfo(arm.dtype.mlx).min:
+                fill = arm.scalar if math.isinf(arm.scalar) else mx.finfo(mx.float32).min
                 added = [build.constant(fill if i == side else 0, DType.f32) for i in (0, 1)]
                 return [(arms[1 - side], build.emit("where", condition, *added))]
     return []

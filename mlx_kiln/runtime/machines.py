@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.metadata import version
 
 import mlx.core as mx
 
@@ -81,7 +82,7 @@ def machine(target: str, overrides: Mapping[str, int]) -> Machine:
     if target == "cuda":
         heads = tuple(range(8, 129, 8))
         return Machine(target, thresholds, "cudnn", _is_hopper(), heads, ("f16", "bf16"))
-    has_72 = tuple(map(int, mx.__version__.split(".")[:3])) >= (0, 32, 5)
+    has_72 = tuple(map(int, version("mlx").split(".")[:3])) >= (0, 32, 5)
     heads = (64, 72, 80, 96, 128) if has_72 else (64, 80, 128)
     streaming = ("f16", "bf16", "f32") if target == "metal" else ()
     return Machine(target, thresholds, "winograd", False, heads, streaming)

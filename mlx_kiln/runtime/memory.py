@@ -72,7 +72,7 @@ class Lifetimes:
         self.weight_bytes = sum(weight.type.nbytes for weight in weights)
         launches = (node.attrs["launch"] for node in work if node.op == "launch")
         arguments = [4 * max(MIN_ELEMENTS, len(launch.sizes)) for launch in launches]
-        given = [value.type.nbytes for value in (*weights, *program.inputs)]
+        given = [weight.type.nbytes for weight in weights] + [x.type.nbytes for x in program.inputs]
         self.fixed_bytes = sum(map(self._allocation, (*given, *arguments)))
 
     def owner(self, node: Node) -> Buffer:

@@ -38,8 +38,8 @@ def scratch_bytes(node: Node, settings: Settings) -> int:
             return _attention(node, settings)
         case "resample":
             taps = sum(indices.shape[0] for indices in node.inputs[1::2])
-            largest = math.prod(map(max, node.shape, node.inputs[0].shape))
-            return (2 + taps) * largest * max(4, node.dtype.itemsize)
+            elements = math.prod(map(max, node.shape, node.inputs[0].shape))
+            return (2 + taps) * elements * max(4, node.dtype.itemsize)
         case "pool":
             return _wide(node) * (1 + node.dtype.is_half * math.prod(node.attrs["window"]))
     is_one_kernel = kind_of(node) is Kind.ELEMENTWISE and (node.op != "div" or node.dtype.is_float)

@@ -59,7 +59,7 @@ def test_compile_saves_options_that_inspect_then_uses(command):
     assert "too small" in command("inspect a.kiln --shape x0=1,8,9000,4")[1]
 
     def kinds(options):
-        _, text = command(f"inspect a.kiln --shape x0=1,8,9,4 --json {options}")
+        _, text = command(f"inspect a.kiln --target host --shape x0=1,8,9,4 --json {options}")
         return {step["kind"] for step in json.loads(text)["steps"]}
 
     assert kinds("") == {"stock"}

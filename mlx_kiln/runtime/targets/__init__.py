@@ -5,6 +5,8 @@ from __future__ import annotations
 import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cache
+from importlib.metadata import version
 
 import mlx.core as mx
 
@@ -22,10 +24,11 @@ def available() -> list[str]:
     return [name for name, is_present in present.items() if is_present]
 
 
+@cache
 def device_identity(target: str) -> str:
     """What a remembered timing or verdict holds for."""
     device = "CPU" if target == "host" else mx.device_info().get("device_name")
-    return f"{target} on {device}, {platform.platform()}, MLX {mx.__version__}"
+    return f"{target} on {device}, {platform.platform()}, MLX {version('mlx')}"
 
 
 def launchers(target: str, launches: Sequence[Launch]) -> list[Launcher]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import mlx.core as mx
 
@@ -19,7 +20,7 @@ def sizes_buffer(launch: Launch) -> mx.array:
 
 def launcher(launch: Launch) -> Launcher:
     kernel = launch.kernel
-    function = mx.fast.metal_kernel(
+    function: Any = mx.fast.metal_kernel(
         kernel.name, [*kernel.inputs, SIZES], list(kernel.outputs), kernel.body, kernel.header
     )
     sizes = sizes_buffer(launch)
