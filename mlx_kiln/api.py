@@ -69,6 +69,7 @@ def compile(
     tune: bool | None = None,
     disable: Iterable[str] | None = None,
     dump_dir: str | os.PathLike[str] | None = None,
+    group: mx.distributed.Group | None = None,
 ) -> Model:
     """Prepare a model. It is specialised, and its kernels built, for each new set of shapes.
 
@@ -82,6 +83,7 @@ def compile(
         "numerics": numerics,
         "thresholds": None if thresholds is ... else dict(thresholds or {}),
         "tune": tune,
+        "group": group,
         "disable": (disable,) if isinstance(disable, str) else disable and tuple(disable),
     }
     given = {name: value for name, value in given.items() if value is not None}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +13,8 @@ from mlx_kiln import api
 from mlx_kiln.cli.arrays import InputFiles, check_format, gather_inputs, write_outputs
 from mlx_kiln.cli.check import check, warn_if_not_finite
 from mlx_kiln.cli.options import ModelPath, Shapes, parse_shapes, with_compile_options
+from mlx_kiln.cli.progress import showing_progress
+from mlx_kiln.errors import InputError
 from mlx_kiln.ir import DType, TensorType
 
 
@@ -28,18 +31,38 @@ def run(
         bool,
         typer.Option("--check", help="Compare with the unoptimised graph; exit 1 if it differs."),
     ] = False,
+    distributed: Annotated[
+        bool, typer.Option("--distributed", help="Share the work among the ranks of mlx.launch.")
+    ] = False,
 ) -> None:
     """Compile a model and run it."""
     if destination:
         check_format(destination)
-    model = api.compile(path, **options)
+    group = _launched_group() if distributed else None
+    is_first = group is None or group.rank() == 0
+    if not is_first:
+        options["dump_dir"] = None
+    model = api.compile(path, **options, group=group)
     inputs = gather_inputs(files, parse_shapes(shapes), model._types)
-    outputs = model.run(inputs)
-    mx.eval(outputs)
+    with showing_progress() if is_first else nullcontext():
+        outputs = model.run(inputs)
+        mx.eval(outputs)
+    if is_first:
+        _report(outputs, destination)
+    if checked and not check(model, inputs):
+        raise typer.Exit(1)
+
+
+def _report(outputs: dict[str, mx.array], destination: Path | None) -> None:
     if destination:
         write_outputs(destination, outputs)
     for name, array in outputs.items():
         print(f"{name!r}: {TensorType(DType.of(array), array.shape)}")
     warn_if_not_finite(outputs)
-    if checked and not check(model, inputs):
-        raise typer.Exit(1)
+
+
+def _launched_group() -> mx.distributed.Group:
+    try:
+        return mx.distributed.init(strict=True)
+    except RuntimeError as error:
+        raise InputError(f"--distributed must be started by mlx.launch: {error}") from error

@@ -82,6 +82,8 @@ class Builder:
         )
         if not value.is_known:
             value.steps = _recipe_steps(node)
+            own = 0 if node.op == "reshape" else node.type.nbytes
+            value.making_bytes = own + sum(operand.making_bytes for operand in operands)
         if value.steps > _LONGEST_RECIPE:
             value = Constant.of(value.numpy(), value.name)
         return self.add(constant_node(value))

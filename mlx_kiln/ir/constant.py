@@ -34,6 +34,8 @@ class Constant:
         self._known = known
         self.steps = 1
         """How many calls `make` makes in all, since a recipe keeps no intermediate value."""
+        self.making_bytes = type_.nbytes
+        """What `make` allocates in all."""
 
     @staticmethod
     def of(array: Array, name: str = "") -> Constant:

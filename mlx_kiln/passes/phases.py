@@ -11,11 +11,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
 from mlx_kiln.ir import Array, Builder, DType, Node, Shape
-from mlx_kiln.ir.taps import Taps, resampled
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,11 @@ def by_phases(build: Builder, conv: Node, *, aligned: bool = False, block: int =
         _axis(conv, axis, aligned and axis >= conv.rank - 3, block)
         for axis in range(1, conv.rank - 1)
     ]
-    by_axis = {}
-    for axis, along in enumerate(axes, 1):
-        shares = along.merging.reshape(-1, weight.shape[axis]).T
-        by_axis[axis] = Taps(np.indices(shares.shape)[0], shares, weight.shape[axis])
-    merged = resampled(build, build.cast(weight, DType.f32), by_axis)
     outputs, channels = weight.shape[0], weight.shape[-1]
+    # One product, since a table of taps would take many times the weight's size to apply.
+    shares = reduce(np.kron, (along.merging.reshape(-1, along.merging.shape[2]) for along in axes))
+    taps = build.reshape(build.cast(weight, DType.f32), (outputs, shares.shape[1], channels))
+    merged = build.emit("matmul", build.constant(shares, DType.f32), taps)
     split = (outputs, *(n for along in axes for n in along.merging.shape[:2]), channels)
     phases_first = (*range(1, len(split) - 1, 2), *range(0, len(split) - 1, 2), len(split) - 1)
     merged = build.transpose(build.reshape(merged, split), phases_first)

@@ -63,9 +63,8 @@ class Splitter:
     def _is_divided(self, sweep: Sweep) -> bool:
         return self._count(sweep) > 1
 
-    def _own_rows(self, sweep: Sweep) -> Rows:
-        assert sweep.axis is not None
-        return all_rows(sweep.target, sweep.axis)
+    def _own_strips(self, sweep: Sweep) -> list[Rows]:
+        return divided(all_rows(sweep.target, self._sweeps.axes[sweep.target]), self._count(sweep))
 
     def _store(self, sweep: Sweep) -> None:
         if not self._is_divided(sweep):
@@ -84,9 +83,11 @@ class Splitter:
 
     def _joined(self, x: Node) -> Node:
         if x not in self._whole:
-            parts = [strip.value for strip in self._strips[x]]
-            self._whole[x] = join(self._build, parts, self._sweeps.axes[x])
+            self._whole[x] = self._join_strips(x)
         return self._whole[x]
+
+    def _join_strips(self, x: Node) -> Node:
+        return join(self._build, [strip.value for strip in self._strips[x]], self._sweeps.axes[x])
 
     def _readable(self, x: Node, sweep: Sweep) -> Sequence[Strip]:
         """The strips from which a sweep reads a stored tensor."""
@@ -96,7 +97,7 @@ class Splitter:
         statistics = {n: self._statistics_of(n) for n in sweep.nodes if n.op == "group_norm"}
         in_strips = [x for x in sweep.reads if x in self._strips and x not in self._sweeps.joined]
         held = {x: self._readable(x, sweep) for x in in_strips}
-        for rows in divided(self._own_rows(sweep), self._count(sweep)):
+        for rows in self._own_strips(sweep):
             yield Strip(rows, self._strip(sweep, rows, held, statistics))
 
     def _strip(

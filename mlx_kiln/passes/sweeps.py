@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
+from functools import reduce
 from itertools import pairwise
 
 from mlx_kiln.ir import OPS, Graph, Kind, Node, kind_of
@@ -30,6 +31,10 @@ class Sweep:
     def target(self) -> Node:
         return self.nodes[-1]
 
+    @property
+    def rows(self) -> int:
+        return 1 if self.axis is None else self.target.shape[self.axis]
+
     def parts(self, rows: Rows) -> dict[Node, tuple[Rows, Part]]:
         """What each node contributes to these rows of the target."""
         wanted, parts = {self.target: rows}, {}
@@ -38,10 +43,23 @@ class Sweep:
             assert part is not None
             parts[node] = wanted[node], part
             for index, read in part.reads.items():
-                so_far = wanted.get(node.inputs[index], read)
-                start, stop = min(read.start, so_far.start), max(read.stop, so_far.stop)
-                wanted[node.inputs[index]] = Rows(read.axis, start, stop)
+                x = node.inputs[index]
+                wanted[x] = _hull(read, wanted.get(x, read))
         return parts
+
+    def rows_read(self, x: Node, rows: Rows) -> Rows:
+        """Those of a stored tensor, for these rows of the target."""
+        reads = (
+            read
+            for node, (_, part) in self.parts(rows).items()
+            for index, read in part.reads.items()
+            if node.inputs[index] is x
+        )
+        return reduce(_hull, reads)
+
+
+def _hull(one: Rows, other: Rows) -> Rows:
+    return Rows(one.axis, min(one.start, other.start), max(one.stop, other.stop))
 
 
 def divided(rows: Rows, count: int) -> list[Rows]:

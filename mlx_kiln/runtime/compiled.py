@@ -14,6 +14,7 @@ from mlx_kiln.runtime.fitting import fit, program_of
 from mlx_kiln.runtime.gradients import Gradient
 from mlx_kiln.runtime.memory import footprint
 from mlx_kiln.runtime.options import Options
+from mlx_kiln.runtime.ranks import in_agreement
 from mlx_kiln.runtime.resampler import BackwardObserver
 from mlx_kiln.runtime.transforms import Function, differentiable
 from mlx_kiln.runtime.tuner import tune
@@ -31,7 +32,7 @@ class Compiled:
         observe_backward: BackwardObserver,
     ) -> None:
         self.settings: Settings = options.settings
-        self._observe_backward, self._limit = observe_backward, options.limit_bytes
+        self._observe_backward, self._options = observe_backward, options
         if options.tune and options.kernels == "auto" and not self.settings.is_exact:
             self.settings = tune(graph, self.settings, options.disable, tuning)
         fitted = fit(graph, self.settings, options, observe)
@@ -40,18 +41,18 @@ class Compiled:
 
     def _adopt(self, graph: Graph, program: Program) -> None:
         self.graph, self.program = graph, program
-        self.memory = footprint(program, self.settings, self._limit)
+        self.memory = footprint(program, self.settings, self._options.limit_bytes)
 
     @cached_property
     def run(self) -> Function:
-        settings = self.settings
+        settings, group = self.settings, self._options.group
         if safety.needs_vetting(settings):
             graph = safety.vetted(self.graph, self.program, settings)
             if graph is not self.graph:
                 self._adopt(graph, program_of(graph, len(self.program.outputs), settings))
-        executor = Executor(self.program, settings.machine.name, self.memory.checkpoints)
+        executor = Executor(self.program, settings.machine.name, self.memory.checkpoints, group)
         return differentiable(
-            executor,
+            in_agreement(executor, self.program, group) if group else executor,
             Gradient(self._whole, settings, self._observe_backward),
-            (*self.graph.inputs, *self.graph.outputs),
+            (*self._whole.inputs, *self._whole.outputs),
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -13,7 +14,7 @@ from mlx_kiln.codegen.lower import Program
 from mlx_kiln.ir import Node
 from mlx_kiln.ir.interpret import stock_function
 from mlx_kiln.runtime import targets
-from mlx_kiln.runtime.memory import Checkpoint, buffer_of
+from mlx_kiln.runtime.memory import Checkpoint, buffer_of, in_loading_order
 
 progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress", default=None)
 """Is told, at each checkpoint, how many have been passed and how many there are."""
@@ -31,7 +32,11 @@ class _Instruction(NamedTuple):
 
 class Executor:
     def __init__(
-        self, program: Program, target: str, checkpoints: Mapping[Node, Checkpoint] | None = None
+        self,
+        program: Program,
+        target: str,
+        checkpoints: Mapping[Node, Checkpoint] | None = None,
+        group: mx.distributed.Group | None = None,
     ) -> None:
         checkpoints = checkpoints or {}
         self._target, self._windows = target, len(checkpoints)
@@ -44,12 +49,9 @@ class Executor:
         values = [buffer_of(node) for node in program.inputs]
         values += [(node, i) for node in nodes for i in range(len(node.types))]
         slots = {value: index for index, value in enumerate(values)}
-        self._initial: list[mx.array | None] = [None] * len(values)
         with targets.running_on(target):
-            # Repacking takes scratch in proportion, so the largest go while memory is emptiest.
-            for node in sorted(nodes, key=lambda node: -node.size):
-                if node.is_constant:
-                    self._initial[slots[node, 0]] = node.constant.resident
+            weights = {weight: weight.resident for weight in in_loading_order(program)}
+        self._initial = [weights[x.constant] if x.is_constant else None for x, _ in values]
         self._outputs = [slots[buffer_of(output)] for output in program.outputs]
 
         needed = set(self._outputs)
@@ -59,6 +61,8 @@ class Executor:
             results = tuple(slots[node, i] for i in range(len(node.types)))
             dying = tuple({*operands, *results} - needed)
             function = functions.get(node) or stock_function(node)
+            if node.op == "all_gather":
+                function = partial(function, group=group)
             checkpoint = checkpoints.get(node)
             self._instructions.append(_Instruction(function, operands, results, dying, checkpoint))
             needed.update(operands)

@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from mlx_kiln.codegen.lower import Program, lower
 from mlx_kiln.errors import InputError
 from mlx_kiln.ir import Graph, Settings
+from mlx_kiln.passes.distribute import Distributor
 from mlx_kiln.passes.pipeline import PASSES, PassRecord, optimise, run_pass
 from mlx_kiln.passes.split import Splitter
 from mlx_kiln.runtime.ladder import Ladder, Rung, oversize
@@ -60,13 +61,16 @@ def program_of(graph: Graph, outputs: int, settings: Settings) -> Program:
 class _Search:
     def __init__(self, graph: Graph, settings: Settings, options: Options) -> None:
         self._graph, self._settings, self._options = graph, settings, options
+        group = options.group
+        self._rank, self._ranks = (group.rank(), group.size()) if group else (0, 1)
         self._whole = self._finished(graph, [])
         self._tried: dict[Rung, Fitted] = {}
 
     def best(self) -> Fitted:
         """The first that fits, or else the leanest."""
         limit = self._options.limit_bytes
-        may_be_whole = all(oversize(node, self._settings) <= 1 for node in self._graph.nodes)
+        is_oversize = any(oversize(node, self._settings) > 1 for node in self._graph.nodes)
+        may_be_whole = self._ranks == 1 and not is_oversize
         if may_be_whole and self._whole.least_bytes <= limit:
             return self._whole
         rungs = []
@@ -82,7 +86,7 @@ class _Search:
 
     @cached_property
     def _ladder(self) -> Ladder:
-        return Ladder(self._graph, self._settings)
+        return Ladder(self._graph, self._settings, self._ranks)
 
     @cached_property
     def _fixed_bytes(self) -> int:
@@ -94,13 +98,17 @@ class _Search:
     def _exact(self, rung: Rung) -> Fitted:
         """A rung is tried only if its estimate fits, so it never counts as needing less."""
         if rung not in self._tried:
-            count = partial(self._ladder.strips, strip_bytes=rung.strip_bytes)
-            fitted = self._split(Splitter(self._ladder.sweeps, rung.recomputed, count))
-            least = max(fitted.least_bytes, self._estimate(rung))
-            self._tried[rung] = replace(fitted, least_bytes=least)
+            # Under a limit, each rank plans for all, so that all come to the same rung.
+            ranks = [self._rank] if self._options.memory_limit is None else range(self._ranks)
+            by_rank = {rank: self._split(rung, rank) for rank in ranks}
+            least = max(self._estimate(rung), *(each.least_bytes for each in by_rank.values()))
+            self._tried[rung] = replace(by_rank[self._rank], least_bytes=least)
         return self._tried[rung]
 
-    def _split(self, splitter: Splitter) -> Fitted:
+    def _split(self, rung: Rung, rank: int) -> Fitted:
+        count = partial(self._ladder.strips, strip_bytes=rung.strip_bytes)
+        how = (self._ladder.sweeps, rung.recomputed, count)
+        splitter = Distributor(*how, rank, self._ranks) if self._ranks > 1 else Splitter(*how)
         records: list[PassRecord] = []
         graph = run_pass(
             "split", lambda *_: splitter.run(), self._graph, self._settings, records.append

@@ -50,7 +50,10 @@ class Rung:
 
 
 class _Cost(NamedTuple):
+    ranks: int
+    """That share the sweep."""
     strips: int
+    """On each of them."""
     working_bytes: float
     work: float
 
@@ -78,9 +81,9 @@ def oversize(node: Node, settings: Settings) -> float:
 
 
 class Ladder:
-    def __init__(self, graph: Graph, settings: Settings) -> None:
+    def __init__(self, graph: Graph, settings: Settings, ranks: int) -> None:
         self.sweeps = Sweeps(graph)
-        self._settings = settings
+        self._settings, self._ranks = settings, ranks
         self._costs: dict[tuple[tuple[Node, ...], float], _Cost] = {}
         self._computed = [node for node in graph.nodes if not node.is_constant]
 
@@ -136,12 +139,13 @@ class Ladder:
             target, cost = sweep.target, self._cost(sweep, strip_bytes)
             ending = [x for x in sweep.reads if last_read[x] is sweep]
             dying = sum(alive.pop(x, 0) for x in ending if x not in self.sweeps.graph.outputs)
-            made = stores * target.type.nbytes
+            made = stores * target.type.nbytes // cost.ranks
             if all(node.op in OPS and OPS[node.op].view for node in sweep.nodes):
                 made = min(made, dying)
             # Strips of the result take the place of the strips that are read for the last time.
             own = max(dying, made * (1 - 1 / cost.strips)) + cost.working_bytes
-            if cost.strips > 1 and target in self.sweeps.joined:
+            if cost.strips * cost.ranks > 1 and target in self.sweeps.joined:
+                made *= cost.ranks
                 own = max(own, 2 * made)
             peaks.append(sum(alive.values()) + own)
             if stores:
@@ -153,8 +157,10 @@ class Ladder:
     def _cost(self, sweep: Sweep, strip_bytes: float) -> _Cost:
         key = (sweep.nodes, strip_bytes)
         if key not in self._costs:
-            strips = self._count(sweep, strip_bytes)
-            shares = self._shares(sweep, strips)
+            ranks = self._ranks if sweep.rows >= self._ranks else 1
+            count = self._count(sweep, strip_bytes) if ranks == self._ranks else 1
+            strips = math.ceil(count / ranks)
+            shares = self._shares(sweep, min(sweep.rows, ranks * strips))
             sizes = {node: self._bytes(node, share) for node, share in shares.items()}
             working = max(
                 size + (node.op in COSTLY) * shares.get(x, 0) * x.type.nbytes * bool(sizes.get(x))
@@ -162,13 +168,11 @@ class Ladder:
                 for x in node.inputs[:1] or (node,)
             )
             work = sum(share * (flops(node) + node.size) for node, share in shares.items())
-            self._costs[key] = _Cost(strips, working, strips * work)
+            self._costs[key] = _Cost(ranks, strips, working, strips * work)
         return self._costs[key]
 
     def _count(self, sweep: Sweep, strip_bytes: float) -> int:
-        if sweep.axis is None:
-            return 1
-        rows, count = sweep.target.shape[sweep.axis], 1
+        rows, count = sweep.rows, 1
         most = min(_MAX_STRIPS, rows // _MIN_ROWS)
         while 2 * count <= most and any(
             self._bytes(x, 1 / count) > strip_bytes for x in sweep.nodes

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
 from mlx_kiln.codegen.lower import Program
-from mlx_kiln.ir import OPS, Kind, Node, Settings, kind_of
+from mlx_kiln.ir import OPS, Constant, Kind, Node, Settings, kind_of
 from mlx_kiln.runtime.scratch import scratch_bytes
 
 Buffer = tuple[Node, int]
@@ -35,6 +35,8 @@ class Checkpoint(NamedTuple):
 @dataclass(frozen=True)
 class Footprint:
     weight_bytes: int
+    loading_bytes: int
+    """The most that is allocated while the first run repacks the weights."""
     during: dict[Node, int]
     """The most that is allocated, weights and inputs too, while each piece of work runs."""
     checkpoints: dict[Node, Checkpoint]
@@ -44,11 +46,18 @@ class Footprint:
 
     @property
     def peak_bytes(self) -> int:
-        return max(self.during.values(), default=self.weight_bytes)
+        return max([self.loading_bytes, *self.during.values()])
 
 
 def buffer_of(node: Node) -> Buffer:
     return (node.inputs[0], node.attrs["index"]) if node.op == "result" else (node, 0)
+
+
+def in_loading_order(program: Program) -> list[Constant]:
+    """The weights that take most to repack come first, while memory is emptiest."""
+    work = (node for step in program.steps for node in step.work)
+    weights = dict.fromkeys(node.constant for node in work if node.is_constant)
+    return sorted(weights, key=lambda weight: -weight.making_bytes)
 
 
 class Lifetimes:
@@ -68,12 +77,18 @@ class Lifetimes:
         for node in work:
             self._place(node)
         self.kept = {self.owner(node) for node in program.outputs}
-        weights = {node.constant for node in work if node.is_constant}
+        weights = in_loading_order(program)
         self.weight_bytes = sum(weight.type.nbytes for weight in weights)
         launches = (node.attrs["launch"] for node in work if node.op == "launch")
         arguments = [4 * max(MIN_ELEMENTS, len(launch.sizes)) for launch in launches]
         given = [weight.type.nbytes for weight in weights] + [x.type.nbytes for x in program.inputs]
         self.fixed_bytes = sum(map(self._allocation, (*given, *arguments)))
+        self.loading_bytes = held = self.fixed_bytes
+        for weight in reversed(weights):
+            self.loading_bytes = max(
+                self.loading_bytes, held + self._allocation(weight.making_bytes)
+            )
+            held -= self._allocation(weight.type.nbytes)
 
     def owner(self, node: Node) -> Buffer:
         """The buffer that a value lies in."""
@@ -163,4 +178,6 @@ def footprint(program: Program, settings: Settings, limit: float = math.inf) -> 
         end: Checkpoint(drains, own_peak - size)
         for (end, drains, _), size in zip(ends, next_windows, strict=True)
     }
-    return Footprint(lives.weight_bytes, during, checkpoints, frozenset(lives.views))
+    return Footprint(
+        lives.weight_bytes, lives.loading_bytes, during, checkpoints, frozenset(lives.views)
+    )

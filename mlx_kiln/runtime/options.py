@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, get_args
 
+import mlx.core as mx
+
 from mlx_kiln.errors import InputError
 from mlx_kiln.ir import Settings
 from mlx_kiln.ir.settings import Kernels, Numerics, Precision
@@ -36,6 +38,7 @@ class Options:
     thresholds: Mapping[str, int] = field(default_factory=dict)
     tune: bool = False
     disable: tuple[str, ...] = ()
+    group: mx.distributed.Group | None = None
 
     def __post_init__(self) -> None:
         kinds = {"target": Target, "precision": Precision, "kernels": Kernels, "numerics": Numerics}
@@ -48,6 +51,8 @@ class Options:
             )
         for name in self.disable:
             _require_one_of("a pass to disable", name, tuple(PASSES))
+        if not isinstance(self.group, mx.distributed.Group | None):
+            raise InputError(f"group is what mx.distributed.init() returns; not {self.group!r}")
         _ = self.settings, self.limit_bytes  # checks the thresholds and the limit
 
     @cached_property

@@ -15,10 +15,11 @@ _METAL_UNFOLDS_BELOW = 256
 _CUDNN_CHANNELS = 8
 
 _TEMPORARIES = {
-    **dict.fromkeys(("launch", "concat", "softmax", "checked_index"), 0),
+    **dict.fromkeys(("launch", "concat", "softmax", "all_gather"), 0),
     **dict.fromkeys(("take", "upsample", "pad", "silu", "cumulative", "arg_reduce"), 1),
     **dict.fromkeys(("gelu", "gelu_tanh", "fmod", "rms_norm", "l2_norm", "moments"), 2),
-    **dict.fromkeys(("group_norm", "layer_norm", "interleave", "shift_left", "shift_right"), 3),
+    **dict.fromkeys(("interleave", "shift_left", "shift_right"), 3),
+    **dict.fromkeys(("group_norm", "layer_norm"), 5),
     "reduce": 0,
 }
 """In tensors as large as the op's largest."""
@@ -67,7 +68,7 @@ def _attention(node: Node, settings: Settings) -> int:
     is_fused = node.choice is not None and node.choice.variant == "fused"
     if is_fused and node.dtype.name in settings.machine.streaming_attention:
         return copies + settings.threshold("memory.workspace_bytes")
-    return copies + 2 * score_bytes(node)
+    return 2 * (copies + score_bytes(node))
 
 
 def _conv(node: Node, settings: Settings) -> int:

@@ -1,5 +1,8 @@
 """Small decoders and UNets in 2-D and 3-D, each as an IR graph with its value in float64."""
 
+import gc
+
+import mlx.core as mx
 import numpy as np
 
 from tests import support
@@ -68,3 +71,14 @@ def unet(*sizes, **keywords):
     x = net.residual(net.beside(net.doubled(net.activate(low)), skip))
     y, expected = net.convolve(net.activate(x), outputs=1)
     return net.graph(y), net.arrays, expected
+
+
+def measured(model, arrays):
+    """The output of a first run, and its peak with the weights and the inputs."""
+    gc.collect()
+    mx.synchronize()
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    output = model(**arrays)
+    mx.eval(output)
+    return output, mx.get_peak_memory() - before

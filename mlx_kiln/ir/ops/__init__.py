@@ -3,6 +3,7 @@
 from mlx_kiln.ir.ops import (
     attention,
     cells,
+    collective,
     elementwise,
     fused,
     gathers,
@@ -19,6 +20,7 @@ from mlx_kiln.ir.ops import (
 __all__ = [
     "attention",
     "cells",
+    "collective",
     "elementwise",
     "fused",
     "gathers",

@@ -1,0 +1,121 @@
+import mlx.core as mx
+import pytest
+
+import mlx_kiln as kiln
+from mlx_kiln.cli import progress
+from mlx_kiln.ir import DType
+from tests.runtime.networks import Network, decoder, measured, unet
+
+SHAPE = (2, 48, 40, 32)
+
+
+def unary(op, **attrs):
+    return lambda net, x: net.emit(op, x, **attrs)
+
+
+def norm(op, vectors, **attrs):
+    return lambda net, x: net.emit(
+        op, x, *(net.weight(32)[0] for _ in range(vectors)), eps=1e-5, **attrs
+    )
+
+
+def conv(*weight, **attrs):
+    return lambda net, x: net.conv(x, net.weight(*weight)[0], **attrs)
+
+
+def transposed(net, x):
+    return net.emit("transpose", x, perm=(0, 2, 1, 3))
+
+
+PADS = {"low": (0, 2, 2, 0), "high": (0, 2, 2, 0), "fill": 0.0}
+STOCK_OPS = {
+    "conv": conv(16, 3, 3, 32, low=(1, 1), high=(1, 1)),
+    "wide conv": conv(128, 1, 1, 32),
+    "strided conv": conv(16, 3, 3, 32, strides=(2, 2)),
+    "depthwise conv": conv(32, 3, 3, 1, groups=32),
+    "conv3d": lambda net, x: net.conv(net.with_rank(x, 5), net.weight(8, 2, 3, 3, 32)[0]),
+    "matmul": lambda net, x: net.emit("matmul", transposed(net, x), net.weight(32, 64)[0]),
+    "attention": lambda net, x: net.emit(
+        "attention", x, x, x, scale=0.2, scores=DType.f32, masked_rows="nan"
+    ),
+    "group_norm": norm("group_norm", 2, groups=4),
+    "layer_norm": norm("layer_norm", 2),
+    "rms_norm": norm("rms_norm", 1),
+    "l2_norm": norm("l2_norm", 1),
+    "moments": unary("moments", groups=4),
+    **{op: unary(op) for op in ("silu", "gelu", "gelu_tanh", "softmax", "softplus")},
+    **{f"{mode} pad": unary("pad", mode=mode, **PADS) for mode in ("constant", "reflect")},
+    "upsample": unary("upsample", factors=(1, 2, 2, 1)),
+    "interleave": unary("interleave", shifts=((0, 1), (0, 1)), sizes=(94, 78)),
+    "pool": unary("pool", how="mean", window=(3, 3), strides=(1, 1), dilations=(1, 1)),
+    "reduce": unary("reduce", how="mean", axes=(1,)),
+    "cumulative": unary("cumulative", how="sum", axis=1, exclusive=True, reverse=True),
+    "argsort": unary("argsort", axis=1, descending=True),
+    "strided reshape": lambda net, x: net.reshape(net.emit("neg", transposed(net, x)), (x.size,)),
+}
+
+
+@pytest.mark.parametrize("dtype", [DType.f32, DType.f16], ids=str)
+@pytest.mark.parametrize("name", STOCK_OPS)
+def test_a_stock_op_stays_under_its_prediction(name, dtype):
+    net = Network(dtype)
+    y = STOCK_OPS[name](net, net.input(*SHAPE)[0])
+    model = kiln.compile(net.graph(y), kernels="stock")
+    assert measured(model, net.arrays)[1] <= model.plan().peak_bytes
+
+
+@pytest.mark.parametrize("network", [decoder, unet])
+def test_the_prediction_for_generated_kernels_is_close(network):
+    graph, arrays, _ = network(127, 97)
+    model = kiln.compile(graph, kernels="generated", thresholds={"memory.window_bytes": 0})
+    assert 0.8 <= measured(model, arrays)[1] / model.plan().peak_bytes <= 1
+
+
+def test_the_prediction_covers_repacking_the_weights():
+    net = Network()
+    y, _ = net.doubled(net.input(1, 2, 2, 4096))
+    model = kiln.compile(net.graph(y), kernels="generated")
+    assert model.plan().weight_bytes * 2 < measured(model, net.arrays)[1] <= model.plan().peak_bytes
+
+
+def chain(length):
+    """Each step reads its operand twice, so MLX cannot write over it."""
+    net = Network()
+    x = net.input(512, 512)[0]
+    for _ in range(length):
+        x = net.emit("add", x, net.transpose(net.emit("sin", x), (1, 0)))
+    return net.graph(x), net.arrays, x.type.nbytes
+
+
+@pytest.mark.parametrize("tensors", [4.5, 6, 9])
+def test_windows_shrink_to_meet_a_limit_without_splitting(tensors):
+    graph, arrays, size = chain(12)
+    options = {"kernels": "stock", "thresholds": {"memory.window_bytes": 100 * size}}
+    free = kiln.compile(graph, **options)
+    limited = kiln.compile(graph, memory_limit=int(tensors * size), **options)
+    assert len(limited.plan().steps) == len(free.plan().steps)
+    assert measured(limited, arrays)[1] <= limited.plan().peak_bytes <= tensors * size
+    assert free.plan().peak_bytes > 20 * size
+
+
+def test_a_short_branch_waits_for_the_long_one():
+    net = Network()
+    x = net.input(1, 64, 64, 8)
+    shortcut = net.convolve(x, outputs=64, taps=1)[0]
+    main = net.convolve(net.convolve(net.convolve(x, 64), 64), 64)[0]
+    graph = net.graph(net.emit("add", shortcut, main))
+    model = kiln.compile(
+        graph, kernels="generated", disable="fuse", thresholds={"memory.window_bytes": 0}
+    )
+    convolutions = [step.flops for step in model.plan().steps if step.op == "conv"]
+    assert convolutions[-1] == min(convolutions)
+
+
+def test_progress_is_shown_only_once_a_run_is_long(monkeypatch, capsys):
+    graph, arrays, _ = chain(2)
+    model = kiln.compile(graph, kernels="stock", thresholds={"memory.window_bytes": 0})
+    for quiet, expected in ((1e9, []), (0, ["25%", "50%", "75%"])):
+        monkeypatch.setattr(progress, "QUIET_SECONDS", quiet)
+        with progress.showing_progress():
+            mx.eval(model(**arrays))
+        assert [line.split()[0] for line in capsys.readouterr().err.splitlines()] == expected
