@@ -86,7 +86,7 @@ class Executor:
                     values[slot] = None
                 if checkpoint and _submit([result, *(values[slot] for slot in fresh)]):
                     mx.eval(result if checkpoint.drains else awaited)
-                    awaited = None if checkpoint.drains else values[results[0]]
+                    awaited = None if checkpoint.drains else result
                     fresh, result, passed = [], None, passed + 1
                     _await_release(before + checkpoint.room)
                     if report:

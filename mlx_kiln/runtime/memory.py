@@ -173,6 +173,9 @@ def footprint(program: Program, settings: Settings, limit: float = math.inf) -> 
         live, window, dead = live + allocated - freed, window + allocated, dead + freed
         last = node if node in lives.scratch else last
     own_peak = max(during.values(), default=0) - lives.fixed_bytes
+    if last and lives.fixed_bytes + own_peak + dead + dead_before > limit:
+        ends.append((last, True, window))  # or the next call would start on top of this one
+        window = 0
     next_windows = [*(size for _, _, size in ends), window][1:]
     checkpoints = {
         end: Checkpoint(drains, own_peak - size)

@@ -53,6 +53,8 @@ class Options:
             _require_one_of("a pass to disable", name, tuple(PASSES))
         if not isinstance(self.group, mx.distributed.Group | None):
             raise InputError(f"group is what mx.distributed.init() returns; not {self.group!r}")
+        if self.numerics != "fast" and self.group:
+            raise InputError(f"numerics={self.numerics!r} cannot be shared among a group")
         _ = self.settings, self.limit_bytes  # checks the thresholds and the limit
 
     @cached_property

@@ -1,10 +1,13 @@
 """Small decoders and UNets in 2-D and 3-D, each as an IR graph with its value in float64."""
 
 import gc
+import re
 
 import mlx.core as mx
 import numpy as np
+import pytest
 
+import mlx_kiln as kiln
 from tests import support
 from tests.support import Sketch
 
@@ -82,3 +85,9 @@ def measured(model, arrays):
     output = model(**arrays)
     mx.eval(output)
     return output, mx.get_peak_memory() - before
+
+
+def smallest_limit(graph, **options):
+    with pytest.raises(kiln.InputError, match="too small") as refusal:
+        kiln.compile(graph, memory_limit=1, **options).plan()
+    return int(re.search(r"smallest that works is (\d+) bytes", str(refusal.value))[1])

@@ -11,7 +11,7 @@ import numpy as np
 import mlx_kiln as kiln
 from mlx_kiln import cli
 from mlx_kiln.ir.ops import collective
-from tests.runtime.networks import Network, decoder, measured, unet
+from tests.runtime.networks import Network, decoder, measured, smallest_limit, unet
 from tests.support import as_float64
 
 
@@ -27,12 +27,12 @@ def attending():
     return net.graph(y), net.arrays, expected
 
 
-def outcome(network, group, share=None, kernels="stock"):
+def outcome(network, group, is_limited=False, kernels="stock"):
     graph, arrays, expected = network
     options = {"kernels": kernels, "thresholds": {"memory.window_bytes": 0}}
     alone = kiln.compile(graph, **options).plan()
     activations = alone.peak_bytes - alone.weight_bytes
-    limit = share and alone.weight_bytes + int(share * activations / group.size())
+    limit = smallest_limit(graph, group=group, **options) if is_limited else None
     model = kiln.compile(graph, memory_limit=limit, group=group, **options)
     output, peak = measured(model, arrays)
     return {
@@ -64,7 +64,7 @@ def compare():
             "decoder": outcome(decoder(23, 9), group),
             "volume": outcome(unet(13, 6, 7), group),
             "attention": outcome(attending(), group),
-            "limited": outcome(decoder(63, 33), group, share=0.6),
+            "limited": outcome(decoder(15, 17), group, is_limited=True),
         },
         "one draw": bool(mx.array_equal(sides[0], -sides[1])),
         "shapes": refusal(decoder(9 + group.rank(), 9), group),

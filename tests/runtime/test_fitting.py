@@ -1,5 +1,4 @@
 import json
-import re
 
 import mlx.core as mx
 import numpy as np
@@ -8,19 +7,13 @@ import pytest
 import mlx_kiln as kiln
 from mlx_kiln.ir import DType
 from mlx_kiln.runtime.options import Options
-from tests.runtime.networks import Network, decoder, measured, unet
+from tests.runtime.networks import Network, decoder, measured, smallest_limit, unet
 from tests.support import ROUNDING, assert_close
 
 
 def share_of_activations(graph, share, **options):
     plan = kiln.compile(graph, thresholds={"memory.window_bytes": 0}, **options).plan()
     return plan.weight_bytes + int(share * (plan.peak_bytes - plan.weight_bytes))
-
-
-def smallest_limit(graph, **options):
-    with pytest.raises(kiln.InputError, match="too small") as refusal:
-        kiln.compile(graph, memory_limit=1, **options).plan()
-    return int(re.search(r"smallest that works is (\d+) bytes", str(refusal.value))[1])
 
 
 def flops(model):
@@ -96,11 +89,17 @@ def test_attention_is_split_by_queries():
 
 def test_the_gradient_of_a_split_model_is_that_of_the_whole():
     graph, arrays, _ = decoder(25, 31)
-    limit = share_of_activations(graph, 0.6, kernels="stock")
+    limit = smallest_limit(graph, kernels="stock")
     split, whole = (kiln.compile(graph, kernels="stock", memory_limit=x) for x in (limit, None))
     x = mx.array(arrays["x0"])
     gradients = [mx.grad(lambda x, f=f: mx.square(f(x)).sum())(x) for f in (split, whole)]
     assert_close(*gradients, 1e-4)
+
+
+def test_the_bit_exact_mode_is_never_split():
+    graph, _, _ = decoder(127, 65, dtype=DType.f16)
+    options = {"numerics": "torch-x86_64", "thresholds": {"memory.window_bytes": 0}}
+    assert smallest_limit(graph, **options) == kiln.compile(graph, **options).plan().peak_bytes
 
 
 def test_with_no_limit_launches_stay_short_and_buffers_small():
@@ -116,10 +115,10 @@ def test_with_no_limit_launches_stay_short_and_buffers_small():
 
 
 def test_with_no_limit_the_working_set_is_met_if_it_can_be_and_never_refuses():
-    graph, _, _ = decoder(25, 31)
-    working_set = share_of_activations(graph, 0.6, kernels="stock")
+    graph, _, _ = decoder(127, 65)
+    working_set = share_of_activations(graph, 0.9, kernels="generated")
     fitting, tiny = (
-        kiln.compile(graph, kernels="stock", thresholds={"memory.working_set_bytes": x}).plan()
+        kiln.compile(graph, kernels="generated", thresholds={"memory.working_set_bytes": x}).plan()
         for x in (working_set, 1)
     )
     assert tiny.peak_bytes < fitting.peak_bytes <= working_set

@@ -1,4 +1,4 @@
-const int item = int(thread_position_in_grid.x);
+const int item = int(threadgroup_position_in_grid.x) * {{ threads }} + int(thread_position_in_threadgroup.x);
 if (item >= images * {{ channels }}) return;
 const int image = item / {{ channels }};
 const int channel = item % {{ channels }};
