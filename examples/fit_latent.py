@@ -54,7 +54,7 @@ def fit(decoder, latent_shape, picture, steps):
     for _ in range(steps):
         value, gradient = loss_and_gradient(latent)
         yield latent, value.item()
-        latent = optimiser.apply_gradients([gradient], [latent])[0]
+        latent = optimiser.apply_gradients({"latent": gradient}, {"latent": latent})["latent"]
 
 
 def main():

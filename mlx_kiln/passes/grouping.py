@@ -16,8 +16,7 @@ from mlx_kiln.ir import OPS, DType, Graph, Kind, Node, kind_of
 from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.ops.gathers import ROW_POOLS
 from mlx_kiln.ir.settings import MAX_BUFFERS
-from mlx_kiln.passes.select_conv import GENERATED
-from mlx_kiln.passes.torch_ops import ORDERED_CONV
+from mlx_kiln.passes.select_conv import is_generated
 
 KERNEL_TYPES = (DType.f32, DType.f16, DType.bf16, DType.bool)
 _MAX_MEMBERS = 48
@@ -154,7 +153,7 @@ def _has_kernel(node: Node) -> bool:
         return False
     match node.op:
         case "conv":
-            return node.choice is not None and node.choice.variant in (GENERATED, ORDERED_CONV)
+            return is_generated(node)
         case "transpose":  # moving the last axis needs MLX's tiled copy to be quick
             return bool(node.attrs["perm"][-1] == node.rank - 1)
         case "take":

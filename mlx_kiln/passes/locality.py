@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from mlx_kiln.ir import OPS, Array, DType, Kind, Node
 from mlx_kiln.ir.ops.movement import with_size
-from mlx_kiln.passes.select_conv import GENERATED
+from mlx_kiln.passes.select_conv import is_generated
 
 
 class Rows(NamedTuple):
@@ -87,6 +87,8 @@ def _row_by_row(node: Node, rows: Rows) -> Part:
 @_rule("group_norm")
 def _group_norm(node: Node, rows: Rows) -> Part | None:
     """Only its second pass is local. `split` gathers the statistics that that is given."""
+    if node.choice:  # PyTorch's order runs through each whole channel in turn
+        return None
     return Part({0: rows}) if rows.axis > 0 and node.dtype is not DType.f64 else None
 
 
@@ -220,7 +222,7 @@ def _conv(node: Node, rows: Rows) -> Part | None:
         return None  # some windows hold only padding
     start, stop = (row - node.attrs["low"][axis] for row in _under_windows(node, rows, taps))
     low, high, surplus = max(0, -start), max(0, stop - size), 0
-    if node.choice and node.choice.variant != GENERATED and node.attrs["strides"][axis] == 1:
+    if node.choice and not is_generated(node) and node.attrs["strides"][axis] == 1:
         # The libraries' fast paths are for equal padding, and the rows that it adds are dropped.
         surplus = max(0, high - low)
         low = high = max(low, high)

@@ -12,11 +12,15 @@ from mlx_kiln.passes.patterns import ANY, Op
 from mlx_kiln.passes.phases import by_phases
 from mlx_kiln.passes.rewriter import Declined, Rewriter, rewriting, rule
 from mlx_kiln.passes.simplify import TIDYING
-from mlx_kiln.passes.torch_ops import exact_choice
+from mlx_kiln.passes.torch_ops import ORDERED_CONV, exact_choice
 from mlx_kiln.passes.verdicts import TIMED, signature
 
 GENERATED = "implicit_gemm"
 _WIDE_INPUT = 32
+
+
+def is_generated(conv: Node) -> bool:
+    return conv.choice is not None and conv.choice.variant in (GENERATED, ORDERED_CONV)
 
 
 def _without_kernel(conv: Node, settings: Settings) -> str | None:
@@ -134,13 +138,14 @@ def convolve_by_blocks(build: Rewriter, node: Node) -> Node | None:
     return _in_phases(build, by_phases(Builder(), node, block=2), choice, "by blocks")
 
 
-@rule(Op("conv"))
-def keep_torchs_order(build: Rewriter, node: Node) -> Node | None:
+@rule(Op(("conv", "group_norm")))
+def keep_torchs_order(build: Rewriter, node: Node) -> Node | Declined | None:
+    """Chosen before the rules that reorder sums can fire, and before a norm can be split."""
     if node.choice or not build.settings.is_exact:
         return None
     if choice := exact_choice(node, build.settings):
         return build.add(replace(node, choice=choice))
-    return _chosen(build, node, _choose(node, build.settings, node))
+    return choose_convolution.replacement(build, node) if node.op == "conv" else None
 
 
 @rule(Op("conv"))

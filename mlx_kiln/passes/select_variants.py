@@ -12,7 +12,6 @@ from mlx_kiln.ir.ops.fused import anchor_of, normalised_operand
 from mlx_kiln.ir.ops.gathers import ROW_POOLS
 from mlx_kiln.passes.rewriter import Context
 from mlx_kiln.passes.select_conv import GENERATED
-from mlx_kiln.passes.torch_ops import exact_choice
 from mlx_kiln.passes.verdicts import TIMED, signature
 
 
@@ -49,8 +48,8 @@ def _choose(node: Node, settings: Settings) -> Choice:
         return Choice(verdict, TIMED)
     if anchor is None:
         return Choice("fused", "one pass over memory for the whole chain")
-    if choice := anchor.choice or exact_choice(anchor, settings):
-        return choice
+    if anchor.choice:
+        return anchor.choice
     if anchor.op in ROW_POOLS:
         return Choice("gather_reduce", "rows are pooled as they are read, so none is stored")
     if anchor.op == "resample":

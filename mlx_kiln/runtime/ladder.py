@@ -15,7 +15,7 @@ from typing import NamedTuple
 from mlx_kiln.ir import OPS, Graph, Kind, Node, Settings, kind_of
 from mlx_kiln.ir.ops.attention import score_bytes
 from mlx_kiln.passes.locality import all_rows
-from mlx_kiln.passes.select_conv import GENERATED
+from mlx_kiln.passes.select_conv import is_generated
 from mlx_kiln.passes.sweeps import COSTLY, Sweep, Sweeps, divided
 from mlx_kiln.runtime.plan import flops
 from mlx_kiln.runtime.scratch import scratch_bytes
@@ -60,7 +60,7 @@ class _Cost(NamedTuple):
 
 def _is_stock(node: Node, settings: Settings) -> bool:
     if node.op == "conv":
-        return node.choice is None or node.choice.variant != GENERATED
+        return not is_generated(node)
     return settings.kernels == "stock" or kind_of(node) is Kind.OPAQUE
 
 

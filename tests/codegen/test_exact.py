@@ -178,6 +178,15 @@ def test_wide_offsets():
     assert_same_bits(model(x), block.by_rules(x, X86))
 
 
+def test_strips_keep_the_bits():
+    block, x = randomised(Block()), noise(1, 6, 16, 6, 7)
+    thresholds = {"memory.buffer_bytes": x.nbytes // 2}
+    model = kiln.compile(exported(block, x), numerics=X86, thresholds=thresholds)
+    variants = [step.variant for step in model.plan().steps]
+    assert variants.count("torch_order") > variants.count("torch_scalar") == 2
+    assert_same_bits(model(x), block.by_rules(x, X86))
+
+
 def test_the_fast_mode_differs_and_other_types_are_warned_of():
     block, x = randomised(Block()), noise(1, 6, 5, 6, 7)
     fast = kiln.compile(exported(block, x), kernels="stock")(x)
