@@ -27,7 +27,7 @@ _NEEDS_SEQUENCES = ("SequenceMap",)
 
 
 def register_standard_functions() -> None:
-    schemas: list[Any] = defs.get_all_schemas()
+    schemas: Sequence[Any] = defs.get_all_schemas()
     for schema in schemas:
         name = dialect_name(schema.domain, schema.name)
         has_body = schema.has_function or schema.has_context_dependent_function

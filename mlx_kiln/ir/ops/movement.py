@@ -167,6 +167,7 @@ def interleave(x: mx.array, *, shifts: tuple[Shape, ...], sizes: Shape) -> mx.ar
 
 def _take_type(x: TensorType, indices: TensorType, *, axis: int) -> TensorType:
     require(not indices.dtype.is_float, f"indices must be integers, not {indices}")
+    require(x.shape[axis] or not indices.size, f"there is nothing to take from axis {axis} of {x}")
     return TensorType(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 

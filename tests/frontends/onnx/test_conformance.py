@@ -64,7 +64,6 @@ def compare(actual, expected, case):
 def test_node_cases_pass_or_are_refused(kernels):
     cases = [case for case in node_cases() if case.name not in HALF_ROUNDED]
     counts = Counter(outcome(case, kernels=kernels) for case in cases)
-    print(counts)
     assert set(counts) == {"passed", "random", "unsupported"}
     assert counts["passed"] >= 1940
 

@@ -155,6 +155,12 @@ def test_an_inconsistent_graph(body, cause):
         kiln.compile(parse(f"g (float[2,3] x) => (y) {{ {body} }}")).plan()
 
 
+def test_sampling_an_empty_image():
+    model = parse("g (float[1,1,0,2] x, float[1,1,1,2] at) => (y) { y = GridSample(x, at) }")
+    with pytest.raises(kiln.ModelError, match="nothing to take"):
+        kiln.compile(model).plan()
+
+
 def test_a_tensor_that_claims_more_than_it_holds():
     model = parse("g (float[2] x) => (y) <float[2] w = {1, 2}> { y = Add(x, w) }")
     model.graph.initializer[0].dims[0] = 2**40
