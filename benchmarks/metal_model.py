@@ -30,6 +30,7 @@ CHIPS = {"M1": (2.6e12, 68e9), "M4 Max": (17e12, 546e9)}
 """FLOP/s and bytes/s."""
 LAUNCH_SECONDS = 10e-6
 WINOGRAD_SAVING, WINOGRAD_GROWTH = 36 * 9 / 64, 64 / 36
+WINOGRAD_CHANNELS = 256
 AS_WRITTEN = {"kernels": "stock", "disable": ("select_conv", "select_attention", "merge_products")}
 
 
@@ -68,7 +69,8 @@ def stock_launches(node, graph, settings):
         fusable = kind_of(x) is Kind.ELEMENTWISE and len(users) == 1
         return fusable and kind_of(users[0]) is Kind.ELEMENTWISE
 
-    if node.op == "conv" and reaches_winograd(node, settings):
+    is_wide = node.op == "conv" and node.shape[-1] + node.inputs[0].shape[-1] >= WINOGRAD_CHANNELS
+    if is_wide and reaches_winograd(node, settings):
         return winograd(node)
     if node.op == "group_norm":  # a transposing copy, a layer norm and a copy back
         return [Launch(2 * node.type.nbytes)] * 3
@@ -97,7 +99,7 @@ def row(name, label, model, shapes):
             if work.op == "launch":
                 launches.append(Launch(bytes_moved(work), generated_multiplies(step), 0.6))
             else:
-                same = step.node if step.node.op == work.op else work
+                same = step.node if step.work == (work,) else work
                 launches += stock_launches(same, compiled.graph, compiled.settings)
     return [
         name,

@@ -9,6 +9,7 @@ import mlx_kiln as kiln
 from mlx_kiln.cli.demo_model import small_decoder
 from mlx_kiln.passes.pipeline import PASSES
 from mlx_kiln.runtime import targets
+from mlx_kiln.runtime.machines import THRESHOLDS
 from tests import support
 from tests.support import assert_close
 
@@ -150,3 +151,14 @@ def test_an_upsampled_input_is_never_allocated():
         mx.reset_peak_memory()
         mx.eval(model(array))
         assert y.type.nbytes <= mx.get_peak_memory() - before < large.type.nbytes / 2
+
+
+@pytest.mark.parametrize("value", [0, float("inf")])
+@pytest.mark.parametrize("name", THRESHOLDS["metal"])
+def test_no_threshold_breaks_a_plan(name, value):
+    g = support.Sketch()
+    (x, _), (w, _), (affine, _) = g.input(1, 6, 6, 32), g.weight(32, 3, 3, 32), g.weight(32)
+    y = g.conv(g.emit("group_norm", x, affine, affine, groups=4, eps=1e-5), w)
+    thresholds = {"group_norm.fused_elements": 0, name: value}
+    plan = kiln.compile(g.graph(y), "metal", thresholds=thresholds).plan()
+    assert sum(step.flops for step in plan.steps) >= 2 * y.size * 9 * 32

@@ -15,6 +15,7 @@ from mlx_kiln.codegen.kernel import Launch
 from mlx_kiln.codegen.norms import PARTIALS, NormLowering, lower_merge_moments
 from mlx_kiln.codegen.resample import ResampleLowering
 from mlx_kiln.codegen.row_pools import lower_row_pool
+from mlx_kiln.codegen.winograd import lower_by_planes
 from mlx_kiln.ir import Graph, Node, Settings
 from mlx_kiln.ir.dialect import inline
 from mlx_kiln.ir.graph import ancestors, beneath_reshapes, result_node
@@ -75,6 +76,8 @@ class _Lowering:
         node = replace(node, inputs=operands)
         if node.op == "attention" and variant in ("whole", "chunked"):
             return [lower_attention(node, self._settings, self._softmax)]
+        if variant == "winograd" and node.rank == 5:
+            return [lower_by_planes(node, self._settings)]
         if variant == "sorted_keys":
             return lower_cells(node, self._settings)
         if variant == "merged_moments":

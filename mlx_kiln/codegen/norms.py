@@ -92,7 +92,9 @@ class NormLowering:
     def _gather_partials(self) -> dict[Node | str, Node]:
         writer = self._writer()
         sweep, tiles = self._sweep(writer.lanes((self._x, *self._early)))
-        wanted = ceil_div(self._settings.threshold("group_norm.blocks"), self._images * tiles)
+        wanted = ceil_div(
+            max(1, self._settings.threshold("group_norm.blocks")), self._images * tiles
+        )
         steps = min(_MAX_STEPS, max(_VECTORS_A_THREAD, ceil_div(self._rows, wanted * sweep.down)))
         blocks = ceil_div(self._rows, steps * sweep.down)
         unit = sweep.unit(self._width)
@@ -129,7 +131,7 @@ class NormLowering:
     def _apply(self, statistics: Node) -> dict[Node | str, Node]:
         writer = self._writer()
         sweep, tiles = self._sweep(writer.lanes((self._x, *self._late)))
-        steps = self._settings.threshold("group_norm.apply_steps")
+        steps = min(_MAX_STEPS, max(1, self._settings.threshold("group_norm.apply_steps")))
         blocks = ceil_div(self._rows, steps * sweep.down)
         return writer.launch(
             "apply_moments",

@@ -11,6 +11,7 @@ from mlx_kiln.passes.rewriter import Context, Declined, Rewriter, rewriting, rul
 from mlx_kiln.passes.simplify import TIDYING
 
 X, VECTOR = Value("x"), Op("constant", name="vector")
+_MILD = 64
 _NORMS = ("group_norm", "layer_norm", "rms_norm", "l2_norm")
 
 
@@ -36,6 +37,14 @@ def _constant_addend(build: Rewriter, node: Node) -> tuple[Node, Node] | None:
     return None
 
 
+def _keeps_range(build: Rewriter, node: Node, factor: Node) -> bool:
+    """Float16 weights have little range to spare: a layer scale of 1e-5 would erase them."""
+    if node.dtype is not DType.f16 and build.settings.precision not in ("mixed", "float16"):
+        return True
+    sizes = np.abs(factor.constant.numpy())
+    return bool(np.all((sizes == 0) | ((sizes >= 1 / _MILD) & (sizes <= _MILD))))
+
+
 def _scaled(build: Rewriter, node: Node, factor: Node) -> Node | None:
     """The node times `factor`, if its own constants can take the factor in."""
     if build.is_shared(node) or not node.inputs:
@@ -48,6 +57,8 @@ def _scaled(build: Rewriter, node: Node, factor: Node) -> Node | None:
         inner = _scaled(build, biased[0], factor)
         return inner and build.rebuild(node, [inner, _combined(build, "mul", biased[1], factor)])
     if node.op not in (*_NORMS, "conv", "matmul") or not all(c.is_constant for c in constants):
+        return None
+    if node.op not in _NORMS and not _keeps_range(build, node, factor):
         return None
     if node.op == "conv":
         factor = build.reshape(factor, (factor.size,) + (1,) * (x.rank - 1))

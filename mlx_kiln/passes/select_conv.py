@@ -86,14 +86,6 @@ def _chosen(build: Builder, conv: Node, choice: Choice) -> Node:
         with build.standing_for(()):
             x, weight = (build.cast(operand, conv.dtype) for operand in conv.inputs)
         conv = replace(conv, inputs=(x, weight))
-    if choice.variant == "winograd" and conv.rank == 5:
-        # MLX splits a 3-D convolution into 2-D ones only if it need not pad the depth itself.
-        sides = {side: conv.attrs[side] for side in ("low", "high")}
-        low, high = ((0, pads[0], 0, 0, 0) for pads in sides.values())
-        with build.standing_for(()):
-            padded = build.pad(conv.inputs[0], low, high)
-        attrs = {**conv.attrs, **{side: (0, *pads[1:]) for side, pads in sides.items()}}
-        conv = replace(conv, inputs=(padded, conv.inputs[1]), attrs=attrs)
     return build.add(replace(conv, choice=choice))
 
 

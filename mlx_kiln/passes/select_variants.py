@@ -10,6 +10,7 @@ from mlx_kiln.ir.graph import beneath_reshapes
 from mlx_kiln.ir.ops.cells import CELL_KERNELS
 from mlx_kiln.ir.ops.fused import anchor_of, normalised_operand
 from mlx_kiln.ir.ops.gathers import ROW_POOLS
+from mlx_kiln.ir.ops.linear import reaches_winograd
 from mlx_kiln.passes.rewriter import Context
 from mlx_kiln.passes.select_conv import GENERATED
 from mlx_kiln.passes.verdicts import TIMED, signature
@@ -17,9 +18,13 @@ from mlx_kiln.passes.verdicts import TIMED, signature
 
 def select_variants(graph: Graph, context: Context) -> Graph:
     choices = {n: _choose(n, context.settings) for n in graph.nodes if n.op == "fused"}
+    for node in (n for n in graph.nodes if n.choice and n.choice.variant == "winograd"):
+        if not reaches_winograd(node, context.settings):
+            least = context.settings.cite("conv.winograd_positions")
+            choices[node] = Choice("stock", f"its strip has fewer positions than {least}")
     moments: dict[Node, int] = {}
     for node, choice in choices.items():
-        norm = anchor_of(node.attrs["body"])
+        norm = anchor_of(node.attrs["body"]) if node.op == "fused" else None
         if norm and choice.variant == "two_pass" and (producer := _convolution_before(node, norm)):
             width = norm.inputs[0].shape[-1] // norm.attrs["groups"]
             moments[producer] = math.gcd(moments.get(producer, 0), width)

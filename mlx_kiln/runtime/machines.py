@@ -41,6 +41,7 @@ _METAL = {
     "group_norm.blocks": Threshold(512, "modelled: a dozen threadgroups for each of 40 cores"),
     "group_norm.apply_steps": Threshold(8, "modelled: spreads the loads of the affine"),
     "attention.score_bytes": Threshold(128 * MiB, "modelled: milliseconds of work in each launch"),
+    "conv.plane_bytes": Threshold(128 * MiB, "modelled: milliseconds of work in each launch"),
     "conv.winograd_channels": Threshold(256, "exact: MLX's routing"),
     "conv.winograd_positions": Threshold(4096, "exact: MLX's routing"),
     "memory.window_bytes": Threshold(256 * MiB, "modelled: a wait costs under 1% of such a run"),

@@ -65,7 +65,7 @@ class Lifetimes:
 
     def __init__(self, program: Program, settings: Settings) -> None:
         self._settings = settings
-        self._page = settings.threshold("memory.page_bytes")
+        self._page = max(1, settings.threshold("memory.page_bytes"))
         self._strided: set[Node] = set()
         self._owners: dict[Node, Buffer] = {}
         self.views: set[Node] = set()

@@ -92,7 +92,8 @@ def _conv(node: Node, settings: Settings) -> int:
     if settings.machine.stock_conv == "cudnn":
         workspace = settings.threshold("memory.workspace_bytes") + weight.type.nbytes
         return extra + workspace + with_channels_in(_CUDNN_CHANNELS)
-    if reaches_winograd(node, settings):
+    pads_depth = x.rank == 5 and (node.attrs["low"][0] or node.attrs["high"][0])
+    if reaches_winograd(node, settings) and not pads_depth:
         depth = weight.shape[1] if x.rank == 5 else 1  # one 2-D convolution for each, and their sum
         transformed = padded + _WINOGRAD_GROWTH * (padded + node.size) + (depth > 1) * node.size
         return int(itemsize * (depth * transformed + _WINOGRAD_WEIGHT_GROWTH * weight.size))

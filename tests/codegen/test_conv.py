@@ -1,3 +1,4 @@
+import mlx.core as mx
 import numpy as np
 import pytest
 
@@ -163,3 +164,23 @@ def test_few_output_channels_run_by_blocks(shape, window, attrs):
     (y,), (step,) = g.run(g.conv(x, w, **attrs), kernels="auto")
     assert_close(y, support.conv(x64, w64, **attrs), ROUNDING[DType.f16])
     assert step.reason.startswith("by blocks")
+
+
+@pytest.mark.parametrize("plane_bytes", [0, 2**30])
+@pytest.mark.parametrize(("taps", "low", "high"), [(3, 1, 1), (3, 2, 0), (2, 0, 3)])
+def test_a_volume_reaches_winograd_by_planes(taps, low, high, plane_bytes):
+    g = Sketch()
+    (x, x64), (w, w64) = g.input(2, 5, 4, 3, 32), g.weight(32, taps, 3, 3, 32, deviation=0.1)
+    attrs = {"low": (low, 1, 1), "high": (high, 1, 0)}
+    sizes = {"conv.winograd_channels": 96, "conv.winograd_positions": 0}
+    thresholds = {**sizes, "conv.plane_bytes": plane_bytes}
+    (y,), (step,) = g.run(g.conv(x, w, **attrs), kernels="auto", thresholds=thresholds)
+    assert_close(y, support.conv(x64, w64, **attrs), 1e-4)
+    assert step.variant == ("stock" if mx.cuda.is_available() else "winograd")
+
+
+def test_a_tiny_scale_does_not_erase_half_weights():
+    g = Sketch(DType.f16)
+    (x, x64), (w, w64) = g.input(1, 4, 4, 8, deviation=1000), g.weight(8, 1, 1, 8, deviation=0.002)
+    (y,), _ = g.run(g.emit("mul", g.conv(x, w), g.scalar(2**-14, x)))
+    assert_close(y, support.conv(x64, w64) * 2**-14, ROUNDING[DType.f16])

@@ -117,7 +117,7 @@ def multiplies(node: Node) -> int:
 
 
 def reaches_winograd(node: Node, settings: Settings) -> bool:
-    """Whether MLX on Metal runs a `conv` by Winograd's F(6x6, 3x3), if its depth is not padded."""
+    """Whether MLX on Metal runs a `conv` by Winograd's F(6x6, 3x3); a 3-D one, by planes."""
     sizes = winograd_sizes(node, settings)
     return bool(sizes) and all(size >= settings.threshold(name) for name, size in sizes.items())
 
@@ -125,10 +125,10 @@ def reaches_winograd(node: Node, settings: Settings) -> bool:
 def winograd_sizes(node: Node, settings: Settings) -> dict[str, int]:
     """What must reach each threshold; nothing, if the `conv` has the wrong form at any size."""
     x, weight = node.inputs
-    channels, outputs = x.shape[-1], weight.shape[0]
+    channels, outputs = x.shape[-1] * math.prod(weight.shape[1:-3]), weight.shape[0]
     has_form = (
         settings.machine.stock_conv == "winograd"
-        and (x.rank == 4 or (x.rank == 5 and x.shape[0] == 1 and weight.shape[1] <= 7))
+        and x.rank in (4, 5)
         and weight.shape[-3:-1] == (3, 3)
         and {*node.attrs["strides"], *node.attrs["dilations"], node.attrs["groups"]} == {1}
         and channels % 32 == outputs % 32 == 0
@@ -137,5 +137,5 @@ def winograd_sizes(node: Node, settings: Settings) -> dict[str, int]:
         return {}
     return {
         "conv.winograd_channels": channels + outputs,
-        "conv.winograd_positions": x.size // channels,
+        "conv.winograd_positions": math.prod((*node.shape[:-3], *x.shape[-3:-1])),
     }
