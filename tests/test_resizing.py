@@ -12,6 +12,7 @@ import mlx_kiln as kiln
 from mlx_kiln.frontends.interpolate import Interpolation, Mode
 from mlx_kiln.ir import DType
 from mlx_kiln.resizing import resampler
+from mlx_kiln.runtime import executor
 from mlx_kiln.runtime.options import Options
 
 THRESHOLDS = {"fused": {}, "separable": {"resize.fused_elements": 0}}
@@ -149,6 +150,13 @@ def test_the_public_function_has_pytorchs_value_and_gradient():
     np.testing.assert_allclose(first, x.grad, atol=1e-5)
     np.testing.assert_array_equal(first, second)
     np.testing.assert_allclose(kiln.resize(values, 9, **BICUBIC), expected.detach(), atol=1e-12)
+
+
+def test_a_vjp_does_not_force_the_forward_pass(monkeypatch):
+    monkeypatch.setattr(executor, "dispatch", lambda arrays: pytest.fail("it waited for a kernel"))
+    x, g = mx.zeros((1, 3, 20, 24)), mx.ones((1, 3, 9, 9))
+    _, (gradient,) = mx.vjp(lambda x: kiln.resize(x, 9, **BICUBIC), [x], [g])
+    assert gradient.sum().item() == pytest.approx(g.size)
 
 
 def test_views_are_read_as_they_are_indexed():

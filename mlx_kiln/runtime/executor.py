@@ -52,6 +52,7 @@ class Executor:
         with targets.running_on(target):
             weights = {weight: weight.resident for weight in in_loading_order(program)}
         self._initial = [weights[x.constant] if x.is_constant else None for x, _ in values]
+        self._has_stock_work = any(node.op != "launch" for node in work)
         self._outputs = [slots[buffer_of(output)] for output in program.outputs]
 
         needed = set(self._outputs)
@@ -92,7 +93,8 @@ class Executor:
                     if report:
                         report(passed, self._windows)
             outputs = [values[slot] for slot in self._outputs]
-            dispatch(outputs)
+            # Kernels read no settings, so a transform may leave them lazy, and never run them.
+            (dispatch if self._has_stock_work else _submit)(outputs)
         return outputs
 
 

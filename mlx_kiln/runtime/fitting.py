@@ -68,8 +68,6 @@ class _Search:
 
     def best(self) -> Fitted:
         """The first that fits, or else the leanest."""
-        if self._settings.is_exact:  # PyTorch's order of summation depends on the whole shape
-            return self._whole
         limit = self._options.limit_bytes
         is_oversize = any(oversize(node, self._settings) > 1 for node in self._graph.nodes)
         may_be_whole = self._ranks == 1 and not is_oversize

@@ -96,10 +96,12 @@ def test_the_gradient_of_a_split_model_is_that_of_the_whole():
     assert_close(*gradients, 1e-4)
 
 
-def test_the_bit_exact_mode_is_never_split():
+def test_the_bit_exact_mode_never_splits_a_group_norm():
     graph, _, _ = decoder(127, 65, dtype=DType.f16)
     options = {"numerics": "torch-x86_64", "thresholds": {"memory.window_bytes": 0}}
-    assert smallest_limit(graph, **options) == kiln.compile(graph, **options).plan().peak_bytes
+    plan = kiln.compile(graph, memory_limit=smallest_limit(graph, **options), **options).plan()
+    norms = [step for step in plan.steps if step.variant in ("torch_scalar", "torch_vector")]
+    assert len(norms) == sum(node.op == "group_norm" for node in graph.nodes) > 0
 
 
 def test_with_no_limit_launches_stay_short_and_buffers_small():

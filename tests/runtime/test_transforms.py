@@ -22,7 +22,7 @@ SHAPE = (1, 2, 6, 8)
 
 @pytest.fixture(autouse=True)
 def full_float32():
-    """Under a transform it is the caller who evaluates, with MLX's own choice of precision."""
+    """Under `mx.compile` it is the caller who evaluates, with MLX's own choice of precision."""
     with targets.running_on(TARGET):
         yield
 
