@@ -60,6 +60,13 @@ class Network(Sketch):
         return self.given((self.draw((1, *sizes, 1)) + slope).astype(self.dtype.numpy))
 
 
+def shallow(*sizes):
+    """Quick to plan, for the tests that search for the smallest limit."""
+    net = Network()
+    y, expected = net.convolve(net.activate(net.convolve(net.sloped_input(*sizes))), outputs=1)
+    return net.graph(y), net.arrays, expected
+
+
 def decoder(*sizes, **keywords):
     net = Network(**keywords)
     x = net.residual(net.doubled(net.convolve(net.sloped_input(*sizes))))

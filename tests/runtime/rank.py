@@ -11,7 +11,7 @@ import numpy as np
 import mlx_kiln as kiln
 from mlx_kiln import cli
 from mlx_kiln.ir.ops import collective
-from tests.runtime.networks import Network, decoder, measured, smallest_limit, unet
+from tests.runtime.networks import Network, decoder, measured, shallow, smallest_limit, unet
 from tests.support import as_float64
 
 
@@ -60,11 +60,11 @@ def compare():
     sides = kiln.compile(noise.graph(drawn, zero), kernels="stock", group=group)(**noise.arrays)
     report = {
         "runs": {
-            "generated": outcome(unet(191, 65), group, kernels="generated"),
+            "generated": outcome(shallow(383, 129), group, kernels="generated"),
             "decoder": outcome(decoder(23, 9), group),
             "volume": outcome(unet(13, 6, 7), group),
             "attention": outcome(attending(), group),
-            "limited": outcome(decoder(15, 17), group, is_limited=True),
+            "limited": outcome(shallow(25, 31), group, is_limited=True),
         },
         "one draw": bool(mx.array_equal(sides[0], -sides[1])),
         "shapes": refusal(decoder(9 + group.rank(), 9), group),

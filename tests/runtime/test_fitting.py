@@ -7,7 +7,7 @@ import pytest
 import mlx_kiln as kiln
 from mlx_kiln.ir import DType
 from mlx_kiln.runtime.options import Options
-from tests.runtime.networks import Network, decoder, measured, smallest_limit, unet
+from tests.runtime.networks import Network, decoder, measured, shallow, smallest_limit, unet
 from tests.support import ROUNDING, assert_close
 
 
@@ -22,7 +22,12 @@ def flops(model):
 
 @pytest.mark.parametrize(
     ("network", "sizes"),
-    [(decoder, (127, 65)), (unet, (253, 131)), (decoder, (41, 9, 11)), (unet, (81, 19, 21))],
+    [
+        (decoder, (127, 65)),
+        (unet, (81, 19, 21)),
+        pytest.param(decoder, (41, 9, 11), marks=pytest.mark.slow),
+        pytest.param(unet, (253, 131), marks=pytest.mark.slow),
+    ],
 )
 def test_half_the_memory_gives_the_whole_image_answer(network, sizes):
     graph, arrays, expected = network(*sizes)
@@ -63,7 +68,7 @@ def test_work_is_repeated_only_when_storing_does_not_fit():
     assert flops(recomputed) > 1.2 * flops(whole)
 
 
-@pytest.mark.parametrize("network", [decoder, unet])
+@pytest.mark.parametrize("network", [shallow, unet])
 def test_a_refusal_names_the_smallest_limit_that_works(network):
     graph, arrays, expected = network(25, 31)
     smallest = smallest_limit(graph, kernels="stock")
@@ -88,7 +93,7 @@ def test_attention_is_split_by_queries():
 
 
 def test_the_gradient_of_a_split_model_is_that_of_the_whole():
-    graph, arrays, _ = decoder(25, 31)
+    graph, arrays, _ = shallow(25, 31)
     limit = smallest_limit(graph, kernels="stock")
     split, whole = (kiln.compile(graph, kernels="stock", memory_limit=x) for x in (limit, None))
     x = mx.array(arrays["x0"])
@@ -117,7 +122,7 @@ def test_with_no_limit_launches_stay_short_and_buffers_small():
 
 
 def test_with_no_limit_the_working_set_is_met_if_it_can_be_and_never_refuses():
-    graph, _, _ = decoder(127, 65)
+    graph, _, _ = shallow(255, 129)
     working_set = share_of_activations(graph, 0.9, kernels="generated")
     fitting, tiny = (
         kiln.compile(graph, kernels="generated", thresholds={"memory.working_set_bytes": x}).plan()

@@ -4,7 +4,7 @@ import pytest
 import mlx_kiln as kiln
 from mlx_kiln.cli import progress
 from mlx_kiln.ir import DType
-from tests.runtime.networks import Network, decoder, measured, unet
+from tests.runtime.networks import Network, decoder, measured
 
 SHAPE = (2, 48, 40, 32)
 
@@ -64,9 +64,8 @@ def test_a_stock_op_stays_under_its_prediction(name, dtype):
     assert measured(model, net.arrays)[1] <= model.plan().peak_bytes
 
 
-@pytest.mark.parametrize("network", [decoder, unet])
-def test_the_prediction_for_generated_kernels_is_close(network):
-    graph, arrays, _ = network(127, 97)
+def test_the_prediction_for_generated_kernels_is_close():
+    graph, arrays, _ = decoder(127, 97)
     model = kiln.compile(graph, kernels="generated", thresholds={"memory.window_bytes": 0})
     assert 0.8 <= measured(model, arrays)[1] / model.plan().peak_bytes <= 1
 

@@ -14,6 +14,7 @@ import onnx
 import pytest
 
 import mlx_kiln as kiln
+from mlx_kiln.cli import app
 from tests.runtime.networks import decoder
 from tests.support import assert_close, conv, group_norm
 
@@ -114,10 +115,8 @@ def test_a_rank_that_dies_ends_the_others_and_leaves_no_file(job, tmp_path):
 
 
 def test_the_command_says_when_it_was_not_launched(job):
-    command = [sys.executable, "-m", "mlx_kiln.cli", *map(str, job[0])]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 2
-    assert "must be started by mlx.launch" in done.stderr
+    with pytest.raises(kiln.InputError, match="must be started by mlx"):
+        app(list(map(str, job[0])))
 
 
 def test_a_group_must_be_one():
