@@ -63,7 +63,6 @@ def compile(
     precision: Precision | None = None,
     kernels: Kernels | None = None,
     numerics: Numerics | None = None,
-    *,
     memory_limit: int | str | EllipsisType | None = ...,
     thresholds: Mapping[str, int] | EllipsisType | None = ...,
     tune: bool | None = None,
@@ -108,13 +107,12 @@ class Model:
         tuning: Mapping[str, str] | None = None,
     ) -> None:
         self._tuning = dict(tuning or {})
-        self._graph, self._options, self._dump_dir = graph, options, dump_dir
+        self._graph, self._options = graph, options
         self._types = graph.input_types
         self._is_static = all(type_.is_static for type_ in self._types.values())
-        self._dumps = 0
-        self._history = None if dump_dir is None else History()
-        self._first_stage = lru_cache(_CACHED_SHAPES)(self._specialise)
-        self._later_stage = lru_cache(_CACHED_STAGES)(self._compile)
+        self._compiler = _Compiler(graph, options, dump_dir, self._tuning)
+        self._first_stage = lru_cache(_CACHED_SHAPES)(self._compiler.first_stage)
+        self._later_stage = lru_cache(_CACHED_STAGES)(self._compiler.stage)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, mx.array]:
         """Inputs by name to outputs by name, as in ONNX Runtime."""
@@ -137,9 +135,9 @@ class Model:
 
     def _keep_history(self) -> History:
         """From now on, keep each stage's passes. A model with a dump_dir does from the start."""
-        if self._history is None:
-            self._history = History()
-        return self._history
+        if self._compiler.history is None:
+            self._compiler.history = History()
+        return self._compiler.history
 
     def _planned(
         self, shapes: Mapping[str, Sequence[int]]
@@ -172,17 +170,30 @@ class Model:
             compiled = self._later_stage(stage)
             yield stage, compiled, arrays
 
-    def _specialise(self, shapes: tuple[Shape, ...]) -> tuple[Stage, Compiled]:
-        types = static_types(dict(zip(self._types, shapes, strict=True)), self._types)
-        stage = specialise(self._graph, types)
-        return stage, self._compile(stage)
 
-    def _compile(self, stage: Stage) -> Compiled:
+class _Compiler:
+    """Apart from `Model`, whose caches would otherwise keep it, and its weights, alive."""
+
+    def __init__(
+        self, graph: Graph, options: Options, dump_dir: Path | None, tuning: dict[str, str]
+    ) -> None:
+        self._graph, self._options, self._tuning = graph, options, tuning
+        self._dump_dir, self._dumps = dump_dir, 0
+        self.history = None if dump_dir is None else History()
+
+    def first_stage(self, shapes: tuple[Shape, ...]) -> tuple[Stage, Compiled]:
+        types = static_types(
+            dict(zip(self._graph.input_types, shapes, strict=True)), self._graph.input_types
+        )
+        stage = specialise(self._graph, types)
+        return stage, self.stage(stage)
+
+    def stage(self, stage: Stage) -> Compiled:
         context = Context(self._options.settings)
         records = [PassRecord("specialise", stage.graph, stage.seconds, context)]
 
         def observe(record: PassRecord) -> None:
-            if self._history is not None:
+            if self.history is not None:
                 records.append(record)
 
         def observe_backward(graph: Graph, program: Program) -> None:
@@ -192,8 +203,8 @@ class Model:
 
         backward_dumps = itertools.count(1)
         compiled = Compiled(stage.graph, self._options, observe, self._tuning, observe_backward)
-        if self._history is not None:
-            self._history[compiled] = records
+        if self.history is not None:
+            self.history[compiled] = records
         if self._dump_dir:
             graphs = [("import", self._graph), *((each.name, each.graph) for each in records)]
             self._dumps += 1

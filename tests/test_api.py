@@ -1,3 +1,5 @@
+import gc
+
 import mlx.core as mx
 import numpy as np
 import onnx
@@ -7,6 +9,7 @@ import torch
 
 import mlx_kiln as kiln
 from mlx_kiln.cli.demo_model import small_decoder
+from mlx_kiln.ir.bulk import building_in_bulk
 from mlx_kiln.passes.pipeline import PASSES
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.machines import THRESHOLDS
@@ -162,3 +165,17 @@ def test_no_threshold_breaks_a_plan(name, value):
     thresholds = {"group_norm.fused_elements": 0, name: value}
     plan = kiln.compile(g.graph(y), "metal", thresholds=thresholds).plan()
     assert sum(step.flops for step in plan.steps) >= 2 * y.size * 9 * 32
+
+
+def test_dropping_a_model_frees_its_weights_at_once():
+    def run_and_drop():
+        model = kiln.compile(small_decoder())
+        mx.eval(model(np.zeros((1, 16, 8, 8))))
+        return model.plan().weight_bytes
+
+    gc.collect()
+    before = mx.get_active_memory()
+    with building_in_bulk():  # no cycle is collected
+        weight_bytes = run_and_drop()
+        mx.synchronize()
+        assert mx.get_active_memory() - before < weight_bytes / 10

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from mlx_kiln.codegen.snippet import Position, Snippet
 from mlx_kiln.ir import Kind, Node, kind_of
+from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.ops.movement import inverse
 
 
@@ -143,20 +144,16 @@ def _interleave(reader: Reader, node: Node, at: Position) -> list[Source]:
 
 def lane_limit(node: Node, leaves: Container[Node] = ()) -> int:
     """The number that a vector's lanes must divide, to stay neighbours in all that `node` reads."""
-    limits: dict[Node, int] = {}
 
-    def limit(value: Node) -> int:
-        if value not in limits:
-            width = (value.shape or (1,))[-1]
-            operands = () if value in leaves or kind_of(value) is Kind.ANCHOR else value.inputs
-            if kind_of(value) is Kind.ELEMENTWISE or value.op == "broadcast":
-                operands = tuple(x for x in operands if x.shape[-1:] == (width,))
-            elif value.op in ("take", "gather_rows"):
-                operands = operands[:1]
-            limits[value] = math.gcd(width, _own_limit(value), *map(limit, operands))
-        return limits[value]
+    def read_by_vectors(value: Node) -> tuple[Node, ...]:
+        if value in leaves or kind_of(value) is Kind.ANCHOR:
+            return ()
+        if kind_of(value) is Kind.ELEMENTWISE or value.op == "broadcast":
+            return tuple(x for x in value.inputs if x.shape[-1:] == value.shape[-1:])
+        return value.inputs[:1] if value.op in ("take", "gather_rows") else value.inputs
 
-    return limit(node)
+    values = ancestors([node], operands_of=read_by_vectors)
+    return math.gcd(*(math.gcd((x.shape or (1,))[-1], _own_limit(x)) for x in values))
 
 
 def _own_limit(node: Node) -> int:

@@ -11,6 +11,8 @@ from mlx_kiln.passes.rewriter import Rewriter, rewriting, rule
 from mlx_kiln.passes.simplify import TIDYING
 from mlx_kiln.passes.verdicts import TIMED, signature
 
+_TINY_BYTES = 1024
+"""With so few scores, rounding them to half would save nothing."""
 _FEW_QUERIES = 8
 """Up to here MLX takes another kernel, which has fewer head sizes."""
 
@@ -25,6 +27,9 @@ def choose_attention(build: Rewriter, node: Node) -> Node | None:
     fused_head = next((size for size in machine.attention_heads if head <= size <= 2 * head), None)
     streams = node.dtype.name in machine.streaming_attention and q.shape[1] > _FEW_QUERIES
     size, limit = score_bytes(node), build.settings.threshold("attention.score_bytes")
+    if node.dtype.is_half and size <= _TINY_BYTES and not (fused_head and streams):
+        wide = [build.cast(x, DType.f32) for x in node.inputs]
+        return build.cast(build.rebuild(node, wide, scores=DType.f32), node.dtype)
     verdict = build.settings.verdicts.get(signature(node))
     if fused_head and (streams or size <= limit) and verdict != "products":
         return _fused(build, node, fused_head, streams)

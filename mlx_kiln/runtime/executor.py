@@ -51,7 +51,7 @@ class Executor:
         slots = {value: index for index, value in enumerate(values)}
         with targets.running_on(target):
             weights = {weight: weight.resident for weight in in_loading_order(program)}
-        self._initial = [weights[x.constant] if x.is_constant else None for x, _ in values]
+        self._initial = [weights.get(x.constant) if x.is_constant else None for x, _ in values]
         self._has_stock_work = any(node.op != "launch" for node in work)
         self._outputs = [slots[buffer_of(output)] for output in program.outputs]
 
@@ -101,8 +101,10 @@ class Executor:
 def _await_release(ceiling: int) -> None:
     """MLX frees on another thread, a moment after the wait for the work has ended."""
     deadline = time.perf_counter() + _PATIENCE_SECONDS
-    while mx.get_active_memory() > ceiling and time.perf_counter() < deadline:
-        pass
+    while mx.get_active_memory() > ceiling:
+        if time.perf_counter() > deadline:
+            mx.synchronize()  # surer, but it leaves the device idle
+            return
 
 
 def dispatch(arrays: list[mx.array]) -> None:

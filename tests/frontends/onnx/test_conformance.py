@@ -16,7 +16,7 @@ from mlx_kiln import onnx_backend
 RANDOM = ("test_bernoulli", "test_training_dropout")
 """Their expected values come from NumPy's generator, so only their types can be compared."""
 
-HALF_ROUNDED = ("test_attention_4d_causal_fp16", "test_attention_4d_causal_fp16_expanded")
+HALF_ROUNDED = ("test_attention_4d_causal_fp16_expanded",)
 """Their expected values were rounded to float16 at every step. A value or two of ours lie just
 outside onnx's tolerance, so they are held against float64 instead."""
 
