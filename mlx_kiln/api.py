@@ -27,11 +27,11 @@ from mlx_kiln.passes.specialise import Stage, specialise
 from mlx_kiln.report.dumps import write_dumps
 from mlx_kiln.report.inspection import History
 from mlx_kiln.report.plan import Plan
+from mlx_kiln.runtime.autodiff.transforms import frozen_inputs, reading_values
 from mlx_kiln.runtime.compiled import Compiled
 from mlx_kiln.runtime.inputs import as_arrays, by_name, static_types
 from mlx_kiln.runtime.options import Options, Target
 from mlx_kiln.runtime.saved_options import from_saved, to_saved
-from mlx_kiln.runtime.transforms import frozen_inputs, reading_values
 
 Source: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Graph"
 

@@ -12,8 +12,8 @@ from mlx_kiln.api import Model
 from mlx_kiln.ir.interpret import evaluate
 from mlx_kiln.ir.ops.elementwise import widened
 from mlx_kiln.runtime import targets
-from mlx_kiln.runtime.diagnosis import first_departure, first_overflow, is_finite
-from mlx_kiln.runtime.reference import in_float32, relative_error, tolerance
+from mlx_kiln.runtime.checks.diagnosis import first_departure, first_overflow, is_finite
+from mlx_kiln.runtime.checks.reference import in_float32, relative_error, tolerance
 
 
 def check(model: Model, inputs: Mapping[str, Any]) -> bool:

@@ -14,11 +14,11 @@ from mlx_kiln.errors import KernelError
 from mlx_kiln.ir import DType
 from mlx_kiln.ir.parser import parse_graph
 from mlx_kiln.runtime import targets
+from mlx_kiln.runtime.checks.reference import tolerance
+from mlx_kiln.runtime.checks.safety import deviation
 from mlx_kiln.runtime.excerpts import seeded_inputs
 from mlx_kiln.runtime.executor import Executor
 from mlx_kiln.runtime.options import Options
-from mlx_kiln.runtime.reference import tolerance
-from mlx_kiln.runtime.safety import deviation
 
 
 def doctor(

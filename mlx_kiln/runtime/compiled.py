@@ -8,15 +8,15 @@ from functools import cached_property
 from mlx_kiln.codegen.lower import Program
 from mlx_kiln.ir import Graph, Settings
 from mlx_kiln.passes.pipeline import PassRecord
-from mlx_kiln.runtime import safety
+from mlx_kiln.runtime.autodiff.gradients import Gradient
+from mlx_kiln.runtime.autodiff.resampler import BackwardObserver
+from mlx_kiln.runtime.autodiff.transforms import Function, differentiable
+from mlx_kiln.runtime.checks import safety
 from mlx_kiln.runtime.executor import Executor
-from mlx_kiln.runtime.fitting import fit, program_of
-from mlx_kiln.runtime.gradients import Gradient
-from mlx_kiln.runtime.memory import footprint
+from mlx_kiln.runtime.memory.fitting import fit, program_of
+from mlx_kiln.runtime.memory.footprint import footprint
 from mlx_kiln.runtime.options import Options
 from mlx_kiln.runtime.ranks import in_agreement
-from mlx_kiln.runtime.resampler import BackwardObserver
-from mlx_kiln.runtime.transforms import Function, differentiable
 from mlx_kiln.runtime.tuner import tune
 
 

@@ -14,7 +14,7 @@ from mlx_kiln.codegen.lower import Program
 from mlx_kiln.ir import Node
 from mlx_kiln.ir.interpret import stock_function
 from mlx_kiln.runtime import targets
-from mlx_kiln.runtime.memory import Checkpoint, buffer_of, in_loading_order
+from mlx_kiln.runtime.memory.footprint import Checkpoint, buffer_of, in_loading_order
 
 progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress", default=None)
 """Is told, at each checkpoint, how many have been passed and how many there are."""

@@ -10,7 +10,7 @@ from mlx_kiln.ir import Node
 from mlx_kiln.ir.ops.fused import anchor_of, inner_nodes
 from mlx_kiln.ir.ops.linear import multiplies
 from mlx_kiln.ir.settings import cited_in
-from mlx_kiln.runtime.memory import Footprint
+from mlx_kiln.runtime.memory.footprint import Footprint
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,9 @@ def _standardised(x: mx.array, axes: tuple[int, ...], eps: float) -> mx.array:
 
 
 @op("group_norm", _norm_type, Kind.ANCHOR)
-def group_norm(x: mx.array, scale: mx.array, shift: mx.array, *, groups: int, eps: float) -> mx.array:
+def group_norm(
+    x: mx.array, scale: mx.array, shift: mx.array, *, groups: int, eps: float
+) -> mx.array:
     """Channels-last, with any number of spatial axes."""
     by_group = (x.shape[0], math.prod(x.shape[1:-1]), groups, x.shape[-1] // groups)
     normal = _standardised(widened(x).reshape(by_group), (1, 3), eps).reshape(x.shape)

@@ -14,7 +14,7 @@ from mlx_kiln.errors import FallbackWarning
 from mlx_kiln.ir.ops.fused import unfused
 from mlx_kiln.ir.parser import parse_graph
 from mlx_kiln.ir.printer import named_weights
-from mlx_kiln.runtime import safety
+from mlx_kiln.runtime.checks import safety
 from tests.support import assert_close
 
 WIDTHS = (8, 8)

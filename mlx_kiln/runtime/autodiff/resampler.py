@@ -14,9 +14,9 @@ from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.taps import Taps, resampled
 from mlx_kiln.ir.types import TypeMismatchError
 from mlx_kiln.passes.pipeline import optimise
-from mlx_kiln.runtime import safety
+from mlx_kiln.runtime.autodiff.transforms import Function, differentiable
+from mlx_kiln.runtime.checks import safety
 from mlx_kiln.runtime.executor import Executor
-from mlx_kiln.runtime.transforms import Function, differentiable
 
 BackwardObserver = Callable[[Graph, Program], None]
 

@@ -13,10 +13,10 @@ from mlx_kiln.ir import Graph, Settings
 from mlx_kiln.passes.distribute import Distributor
 from mlx_kiln.passes.pipeline import PASSES, PassRecord, optimise, run_pass
 from mlx_kiln.passes.split import Splitter
-from mlx_kiln.runtime.ladder import Ladder, Rung, oversize
-from mlx_kiln.runtime.memory import Lifetimes, footprint
+from mlx_kiln.runtime.memory.footprint import Lifetimes, footprint
+from mlx_kiln.runtime.memory.ladder import Ladder, Rung, oversize
+from mlx_kiln.runtime.memory.schedule import scheduled
 from mlx_kiln.runtime.options import Options
-from mlx_kiln.runtime.schedule import scheduled
 
 _NAMES = tuple(PASSES)
 _BEFORE_SPLITTING = _NAMES[: _NAMES.index("fuse")]

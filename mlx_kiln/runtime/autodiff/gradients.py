@@ -18,8 +18,8 @@ from mlx_kiln.ir.interpret import evaluate, stock_function
 from mlx_kiln.ir.ops.fused import unfused
 from mlx_kiln.ir.taps import taps_of
 from mlx_kiln.runtime import targets
+from mlx_kiln.runtime.autodiff.resampler import BackwardObserver, Resampler
 from mlx_kiln.runtime.executor import dispatch
-from mlx_kiln.runtime.resampler import BackwardObserver, Resampler
 
 
 class Gradient:

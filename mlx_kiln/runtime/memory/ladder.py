@@ -17,8 +17,8 @@ from mlx_kiln.ir.ops.attention import score_bytes
 from mlx_kiln.passes.locality import all_rows
 from mlx_kiln.passes.select_conv import is_generated
 from mlx_kiln.passes.sweeps import COSTLY, Sweep, Sweeps, divided
+from mlx_kiln.runtime.memory.scratch import scratch_bytes
 from mlx_kiln.runtime.plan import flops
-from mlx_kiln.runtime.scratch import scratch_bytes
 
 _MAX_STRIPS = 64
 _MIN_ROWS = 2

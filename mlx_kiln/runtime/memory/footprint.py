@@ -17,7 +17,7 @@ from typing import NamedTuple
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
 from mlx_kiln.codegen.lower import Program
 from mlx_kiln.ir import OPS, Constant, Kind, Node, Settings, kind_of
-from mlx_kiln.runtime.scratch import scratch_bytes
+from mlx_kiln.runtime.memory.scratch import scratch_bytes
 
 Buffer = tuple[Node, int]
 """A node, and which of its results."""

@@ -13,8 +13,8 @@ from mlx_kiln.ir.interpret import evaluate
 from mlx_kiln.ir.ops.elementwise import widened
 from mlx_kiln.ir.ops.fused import inner_nodes
 from mlx_kiln.runtime import targets
+from mlx_kiln.runtime.checks.reference import in_float32, relative_error, tolerance
 from mlx_kiln.runtime.compiled import Compiled
-from mlx_kiln.runtime.reference import in_float32, relative_error, tolerance
 from mlx_kiln.runtime.stepping import step_through
 
 _QUANTILES = 1024

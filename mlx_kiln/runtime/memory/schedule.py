@@ -8,7 +8,7 @@ from dataclasses import replace
 from mlx_kiln.codegen.lower import Lowered, Program
 from mlx_kiln.ir import Node, Settings
 from mlx_kiln.ir.graph import ancestors
-from mlx_kiln.runtime.memory import footprint
+from mlx_kiln.runtime.memory.footprint import footprint
 
 
 def scheduled(program: Program, settings: Settings) -> Program:

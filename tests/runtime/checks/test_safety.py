@@ -7,7 +7,8 @@ from mlx_kiln.codegen import writer
 from mlx_kiln.errors import FallbackWarning
 from mlx_kiln.ir import DType
 from mlx_kiln.ir.ops.fused import moments_source
-from mlx_kiln.runtime import safety, targets
+from mlx_kiln.runtime import targets
+from mlx_kiln.runtime.checks import safety
 from tests import support
 from tests.support import TWO_PASS, Sketch, assert_close
 

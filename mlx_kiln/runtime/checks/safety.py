@@ -18,10 +18,10 @@ from mlx_kiln.ir.ops.elementwise import widened
 from mlx_kiln.ir.ops.fused import moments_source
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.cache import cached
+from mlx_kiln.runtime.checks.miniature import miniature
+from mlx_kiln.runtime.checks.reference import in_float32, relative_error, tolerance
 from mlx_kiln.runtime.excerpts import excerpt, seeded_inputs
 from mlx_kiln.runtime.executor import Executor
-from mlx_kiln.runtime.miniature import miniature
-from mlx_kiln.runtime.reference import in_float32, relative_error, tolerance
 
 UNTRIED_TARGETS = {"metal"}
 _MARGIN = 4

@@ -1,0 +1,1 @@
+"""Compares compiled steps with stock MLX, on the device at hand."""
