@@ -20,6 +20,8 @@ progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress",
 """Is told, at each checkpoint, how many have been passed and how many there are."""
 
 _PATIENCE_SECONDS = 0.001
+_FIRST_BATCH, _LARGEST_BATCH = 4, 16
+"""Values are submitted in batches, so that the device works while the next are still queued."""
 
 
 class _Instruction(NamedTuple):
@@ -74,6 +76,7 @@ class Executor:
         values: list[Any] = [*inputs, *self._initial[len(inputs) :]]
         fresh: list[int] = []
         awaited: Any = None
+        batch = _FIRST_BATCH
         before, passed, report = mx.get_active_memory(), 0, progress.get()
         with targets.running_on(self._target):
             for function, operands, results, last_reads, checkpoint in self._instructions:
@@ -92,6 +95,8 @@ class Executor:
                     _await_release(before + checkpoint.room)
                     if report:
                         report(passed, self._windows)
+                elif len(fresh) >= batch and _submit([values[slot] for slot in fresh]):
+                    fresh, batch = [], min(2 * batch, _LARGEST_BATCH)
             outputs = [values[slot] for slot in self._outputs]
             # Kernels read no settings, so a transform may leave them lazy, and never run them.
             (dispatch if self._has_stock_work else _submit)(outputs)

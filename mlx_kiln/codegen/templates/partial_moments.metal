@@ -1,5 +1,6 @@
 %% import "reductions.metal" as reductions
-{{ reductions.place(sweep, tiles) }}
+{# The end of the tensor was written last and is still in cache; so then is its start, for pass two. #}
+{{ reductions.place(sweep, tiles, backwards=true) }}
 const bool active = column < {{ channels }} && sweep_row < {{ sweep.down }};
 const int first_row = block * steps * {{ sweep.down }};
 const int block_rows = active ? metal::min(steps * {{ sweep.down }}, rows - first_row) : 0;

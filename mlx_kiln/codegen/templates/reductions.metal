@@ -62,11 +62,11 @@ KILN_EACH(u, {{ sweep.lanes // unit }}) {
 %% endmacro
 
 {# Finds a threadgroup's image, block of rows and tile of columns, and a thread's place in them. #}
-%% macro place(sweep, tiles)
+%% macro place(sweep, tiles, backwards=false)
 const int worker = int(thread_position_in_threadgroup.x);
 const int job = int(threadgroup_position_in_grid.x);
 const int image = job / {{ tiles }} / blocks;
-const int block = job / {{ tiles }} % blocks;
+const int block = {{ "blocks - 1 - " if backwards }}job / {{ tiles }} % blocks;
 const int first_column = job % {{ tiles }} * {{ sweep.across * sweep.lanes }};
 const int column = first_column + worker % {{ sweep.across }} * {{ sweep.lanes }};
 const int sweep_row = worker / {{ sweep.across }};
