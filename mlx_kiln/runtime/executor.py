@@ -20,7 +20,7 @@ progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress",
 """Is told, at each checkpoint, how many have been passed and how many there are."""
 
 _PATIENCE_SECONDS = 0.001
-_FIRST_BATCH, _LARGEST_BATCH = 4, 16
+_FIRST_BATCH, _LARGEST_BATCH = 2, 8
 """Values are submitted in batches, so that the device works while the next are still queued."""
 
 
