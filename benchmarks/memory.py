@@ -7,7 +7,6 @@ Every result is compared with that of the first limit in its table.
 
 import argparse
 import gc
-import os
 import sys
 import tempfile
 from pathlib import Path
@@ -80,8 +79,6 @@ def main():
     parser.add_argument("cases", nargs="*", default=["vae-1024", "vae-4096"], metavar="WORKLOAD")
     parser.add_argument("--small", action="store_true", help="toy sizes, to try the benchmark")
     options = parser.parse_args()
-    for cache in ("CONV", "GRAPH"):  # MLX raises once a process has had too many different shapes
-        os.environ.setdefault(f"MLX_CUDA_{cache}_CACHE_SIZE", "4096")
     print(measure.describe_machine(), end="\n\n", flush=True)
     graphs, faults = {}, []
     with tempfile.TemporaryDirectory() as folder:

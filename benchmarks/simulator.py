@@ -1,6 +1,6 @@
 """How fast the host target runs a wide convolution, with every check on.
 
-python benchmarks/simulator.py
+    python -m benchmarks.simulator
 
 Times are CPU time, so other work on the machine matters less. Exits 1 below the target.
 """
