@@ -41,8 +41,4 @@ class ValuesNeededError(Exception):
 
 def inline(graph: Graph, operands: Sequence[Node]) -> list[Node]:
     """The outputs of a fresh copy of a graph, applied to the operands."""
-    copies = dict(zip(graph.inputs, operands, strict=True))
-    for node in graph.nodes:
-        inputs = tuple(copies[operand] for operand in node.inputs)
-        copies[node] = replace(node, inputs=inputs)
-    return [copies[output] for output in graph.outputs]
+    return list(graph.mapped(lambda node, new: replace(node, inputs=new), operands).outputs)

@@ -150,6 +150,18 @@ class Graph:
     def with_outputs(self, outputs: Iterable[Node]) -> Graph:
         return Graph(self.inputs, tuple(outputs), self.output_names)
 
+    def mapped(
+        self,
+        rebuild: Callable[[Node, tuple[Node, ...]], Node],
+        inputs: Iterable[Node] | None = None,
+    ) -> Graph:
+        """Each node in turn gives way to `rebuild(node, its new operands)`."""
+        inputs = self.inputs if inputs is None else tuple(inputs)
+        new = dict(zip(self.inputs, inputs, strict=True))
+        for node in self.nodes:
+            new[node] = rebuild(node, tuple(new[operand] for operand in node.inputs))
+        return Graph(inputs, tuple(new[output] for output in self.outputs), self.output_names)
+
     def __str__(self) -> str:
         from mlx_kiln.ir.printer import print_graph  # the printer imports this module
 

@@ -80,8 +80,7 @@ def precision(graph: Graph, context: Context) -> Graph:
         wide_range = wanted == "bfloat16" or (wanted == "mixed" and source_is_bf16)
         half = DType.bf16 if wide_range else DType.f16
         build = _Retyper(half, DType.f32 if wanted == "mixed" else half)
-        new = {node: node for node in graph.inputs}
-        for node in graph.nodes:
-            new[node] = build.retype(node, [new[operand] for operand in node.inputs])
-        graph = graph.with_outputs(build.cast(new[out], out.dtype) for out in graph.outputs)
+        retyped = graph.mapped(lambda node, operands: build.retype(node, list(operands)))
+        pairs = zip(retyped.outputs, graph.outputs, strict=True)
+        graph = graph.with_outputs(build.cast(new, old.dtype) for new, old in pairs)
     return _tidy(graph, context)

@@ -57,15 +57,17 @@ class Rewriter(Builder):
                 self._rules[op].append(each)
 
     def run(self) -> Graph:
-        new = {node: node for node in self._graph.inputs}
-        outputs = set(self._graph.outputs)
-        for node in self._graph.nodes:
-            self.consumers = self._graph.users[node]
-            new[node] = self.rebuild(node, [new[operand] for operand in node.inputs])
-            self._uses[new[node]] += len(self.consumers) + (node in outputs)
-        results = tuple(new[output] for output in self._graph.outputs)
+        graph, outputs = self._graph, set(self._graph.outputs)
+
+        def rewritten(node: Node, operands: tuple[Node, ...]) -> Node:
+            self.consumers = graph.users[node]
+            new = self.rebuild(node, operands)
+            self._uses[new] += len(self.consumers) + (node in outputs)
+            return new
+
+        result = graph.mapped(rewritten)
         # An unchanged graph keeps its order and its users, which are dear to find again.
-        return self._graph if results == self._graph.outputs else self._graph.with_outputs(results)
+        return graph if result.outputs == graph.outputs else result
 
     def is_shared(self, node: Node, uses: int = 1) -> bool:
         """Whether replacing one user would leave the node to be computed all the same."""

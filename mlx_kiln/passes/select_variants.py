@@ -35,16 +35,13 @@ def select_variants(graph: Graph, context: Context) -> Graph:
         choices |= {node: by_keys for node in graph.nodes if node.op in CELL_KERNELS}
         merged = Choice("merged_moments", "the strips' statistics make the whole image's")
         choices |= {node: merged for node in graph.nodes if node.op == "merge_moments"}
-    new = {node: node for node in graph.inputs}
-    for node in graph.nodes:
-        new[node] = replace(
-            node,
-            inputs=tuple(new[operand] for operand in node.inputs),
-            attrs={**node.attrs, "moments": moments[node]} if node in moments else node.attrs,
-            choice=choices.get(node, node.choice),
-        )
     context.fired.update(choice.variant for choice in choices.values())
-    return graph.with_outputs(new[output] for output in graph.outputs)
+
+    def chosen(node: Node, operands: tuple[Node, ...]) -> Node:
+        attrs = {**node.attrs, "moments": moments[node]} if node in moments else node.attrs
+        return replace(node, inputs=operands, attrs=attrs, choice=choices.get(node, node.choice))
+
+    return graph.mapped(chosen)
 
 
 def _choose(node: Node, settings: Settings) -> Choice:

@@ -21,19 +21,17 @@ def in_float32(graph: Graph) -> Graph:
             return in_float32(value)
         return DType.f32 if isinstance(value, DType) and value.is_half else value
 
-    build = Builder()
-    new = {
-        x: input_node(x.attrs["name"], TensorType(DType.f32, x.shape)) if x.dtype.is_half else x
-        for x in graph.inputs
-    }
-    for node in graph.nodes:
+    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
         if node.is_constant:
-            new[node] = build.cast(node, DType.f32) if node.dtype.is_half else node
-        else:
-            attrs = {name: wide(value) for name, value in node.attrs.items()}
-            new[node] = build.rebuild(node, [new[x] for x in node.inputs], **attrs)
-    inputs, outputs = ((new[x] for x in side) for side in (graph.inputs, graph.outputs))
-    return Graph(tuple(inputs), tuple(outputs), graph.output_names)
+            return build.cast(node, DType.f32) if node.dtype.is_half else node
+        return build.rebuild(node, operands, **{k: wide(v) for k, v in node.attrs.items()})
+
+    build = Builder()
+    inputs = (
+        input_node(x.attrs["name"], TensorType(DType.f32, x.shape)) if x.dtype.is_half else x
+        for x in graph.inputs
+    )
+    return graph.mapped(rebuild, inputs)
 
 
 def tolerance(values: Iterable[Node]) -> float:

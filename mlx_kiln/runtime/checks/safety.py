@@ -97,12 +97,10 @@ def deviation(graph: Graph, inputs: list[mx.array], results: list[mx.array]) -> 
 
 
 def _falling_back(graph: Graph, faults: dict[Node, str]) -> Graph:
-    new = {node: node for node in graph.inputs}
-    for node in graph.nodes:
-        choice = node.choice
-        if node in faults or moments_source(node) in faults:
-            choice = Choice(
-                "stock", faults.get(node, "the step that gathers its moments fell back")
-            )
-        new[node] = replace(node, inputs=tuple(new[x] for x in node.inputs), choice=choice)
-    return graph.with_outputs(new[output] for output in graph.outputs)
+    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
+        if node not in faults and moments_source(node) not in faults:
+            return replace(node, inputs=operands)
+        reason = faults.get(node, "the step that gathers its moments fell back")
+        return replace(node, inputs=operands, choice=Choice("stock", reason))
+
+    return graph.mapped(rebuild)
