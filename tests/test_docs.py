@@ -1,0 +1,95 @@
+"""Runs the examples in the manual, and checks that it names what the code has."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import mlx.core as mx
+import numpy as np
+import onnx
+import pytest
+import torch
+from diffusers import AutoencoderKL
+
+import mlx_kiln as kiln
+from benchmarks.lattice_artifact import Artifact
+from mlx_kiln import cli
+from mlx_kiln.passes.pipeline import PASSES
+from mlx_kiln.runtime.machines import THRESHOLDS
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+TEXTS = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
+BLOCKS = {name: re.findall(r"```(python|sh)\n(.*?)```", text, re.S) for name, text in TEXTS.items()}
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+
+
+@pytest.fixture(scope="module")
+def setting(tmp_path_factory):
+    """A folder with the files that the examples mention, and the names that they take as given."""
+    folder, latent = tmp_path_factory.mktemp("docs"), np.ones((1, 4, 4, 4), np.float32)
+    torch.manual_seed(0)
+    vae = AutoencoderKL(block_out_channels=(8,), norm_num_groups=2, mid_block_add_attention=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        exec(BLOCKS["python.md"][0][1], {"vae": vae})
+    half = torch.nn.Conv2d(4, 4, 3).half()
+    example = (torch.tensor(latent).half(),)
+    torch.onnx.export(
+        half, example, folder / "unet_fp16.onnx", input_names=["latent"], dynamo=False
+    )
+    np.savez(folder / "in.npz", latent=latent)
+
+    segmenter = Artifact()
+    (folder / "segmenter").mkdir()
+    segmenter.save(folder / "segmenter", y=segmenter.relu(segmenter.sparse_input("x", 8)))
+    scene = {"coords": np.eye(3, 4, 1, int), "features": np.ones((3, 8)), "active": [3]}
+    np.savez(folder / "scene.npz", **{f"x_{part}": array for part, array in scene.items()})
+    return folder, {
+        "kiln": kiln,
+        "mx": mx,
+        "vae": vae,
+        **dict.fromkeys(("latent", "x", "image"), mx.array(latent)),
+        "picture": mx.zeros((1, 3, 224, 224)),
+        "model_proto": onnx.load(folder / "decoder.onnx"),
+        "pipeline": SimpleNamespace(autoencoder=SimpleNamespace()),
+    }
+
+
+@pytest.mark.parametrize("page", [name for name, blocks in BLOCKS.items() if blocks])
+def test_examples_run(page, setting, monkeypatch):
+    folder, given = setting
+    monkeypatch.chdir(folder)
+    names = dict(given)
+    for language, code in BLOCKS[page]:
+        if language == "python":
+            exec(compile(code, page, "exec"), names)
+        for command in re.findall(r"^kiln .*", code if language == "sh" else "", re.M):
+            monkeypatch.setattr(sys, "argv", shlex.split(command, comments=True))
+            with pytest.raises(SystemExit, match=r"^0$"):
+                cli.main()
+    if page == "python.md":
+        channels_last = np.ones((1, 4, 4, 4), np.float32)
+        expected = given["vae"].decode(torch.tensor(channels_last)).sample.detach().movedim(1, -1)
+        result = names["pipeline"].autoencoder.decode(mx.array(channels_last))
+        np.testing.assert_allclose(result, expected, atol=1e-2)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_and_paths_exist(page):
+    for link in re.findall(r"\]\(([^)#:]+)[)#]", TEXTS[page]):
+        assert (PAGES[page].parent / link).exists(), link
+    for path in re.findall(r"`([\w/]+/\w*(?:\.py)?)`", TEXTS[page]):
+        if path.split("/")[0] in {
+            entry.name for base in (ROOT, ROOT / "mlx_kiln") for entry in base.iterdir()
+        }:
+            assert (ROOT / path).exists() or (ROOT / "mlx_kiln" / path).exists(), path
+
+
+def test_every_pass_threshold_and_page_is_listed():
+    thresholds = {name for table in THRESHOLDS.values() for name in table}
+    assert [name for name in (*PASSES, *thresholds) if f"`{name}`" not in TEXTS["passes.md"]] == []
+    assert [page for page in PAGES if f"docs/{page}" not in TEXTS["README.md"]] == ["README.md"]
