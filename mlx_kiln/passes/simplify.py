@@ -49,6 +49,13 @@ def multiply_out_power(build: Rewriter, node: Node, x: Node, power: Node) -> Nod
     return square if power.scalar == 2 else build.emit("mul", x, square)
 
 
+@rule(Op("where"))
+def drop_settled_choice(build: Rewriter, node: Node) -> Node | None:
+    condition, yes, no = node.inputs
+    always = uniform_value(condition)
+    return None if always is None else yes if always else no
+
+
 @rule(Op(ELEMENTWISE))
 def broadcast_implicitly(build: Rewriter, node: Node) -> Node | None:
     """An operand need not be expanded to the shape that the op gives anyway."""
@@ -121,6 +128,7 @@ SIMPLIFYING = (
     drop_adding_zero,
     drop_factor_of_one,
     drop_empty_parts,
+    drop_settled_choice,
     multiply_out_power,
 )
 simplify = rewriting(*SIMPLIFYING)

@@ -18,6 +18,11 @@ CASES = {
         "%a = div(%x, f32[](1)) %b = add(f32[1,1](0), %a) %c = cast(%b) {dtype=f32} %y = neg(%c)",
         "neg",
     ),
+    "a choice that is always the same": (
+        "simplify",
+        "%n = neg(%x) %y = where(bool[2](false, false), %x, %n)",
+        "neg",
+    ),
     "one over x is no no-op": ("simplify", "%y = div(f32[](1), %x)", "div"),
     "a round trip through half rounds": (
         "simplify",

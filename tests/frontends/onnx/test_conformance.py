@@ -7,7 +7,6 @@ from functools import cache
 import numpy as np
 import onnx
 import pytest
-import torch
 from onnx.backend.test.loader import load_model_tests
 
 import mlx_kiln as kiln
@@ -15,10 +14,6 @@ from mlx_kiln import onnx_backend
 
 RANDOM = ("test_bernoulli", "test_training_dropout")
 """Their expected values come from NumPy's generator, so only their types can be compared."""
-
-HALF_ROUNDED = ("test_attention_4d_causal_fp16_expanded",)
-"""Their expected values were rounded to float16 at every step. A value or two of ours lie just
-outside onnx's tolerance, so they are held against float64 instead."""
 
 
 @cache
@@ -62,20 +57,9 @@ def compare(actual, expected, case):
 
 @pytest.mark.parametrize("kernels", ["stock", pytest.param("auto", marks=pytest.mark.slow)])
 def test_node_cases_pass_or_are_refused(kernels):
-    cases = [case for case in node_cases() if case.name not in HALF_ROUNDED]
-    counts = Counter(outcome(case, kernels=kernels) for case in cases)
+    counts = Counter(outcome(case, kernels=kernels) for case in node_cases())
     assert set(counts) == {"passed", "random", "unsupported"}
     assert counts["passed"] >= 1940
-
-
-@pytest.mark.parametrize("name", HALF_ROUNDED)
-def test_a_half_rounded_case_is_as_near_the_truth_as_its_expected_values(name):
-    case = next(case for case in node_cases() if case.name == name)
-    inputs, (expected,) = case.data_sets[0]
-    wide = (torch.tensor(x, dtype=torch.float64) for x in inputs)
-    truth = torch.nn.functional.scaled_dot_product_attention(*wide, is_causal=True).numpy()
-    (actual,) = onnx_backend.run_model(case.model, inputs)
-    assert np.abs(actual - truth).max() <= np.abs(expected - truth).max()
 
 
 def test_every_resize_case_passes_with_the_default_kernels():
