@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from mlx_kiln.ir import Builder, Graph, Node
+from mlx_kiln.ir import Builder, DType, Graph, Node
 from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.ops.attention import SWAP_HEADS_AND_TOKENS, queries_a_chunk
 from mlx_kiln.ir.settings import Settings
@@ -52,5 +52,7 @@ def _softmax_body(node: Node, operands: tuple[Node, ...]) -> Graph:
     inputs = tuple(input_node(f"in{i}", operand.type) for i, operand in enumerate(operands))
     scores = inputs[0]
     for mask in inputs[1:]:
-        scores = build.emit("add", scores, build.cast(mask, scores.dtype))
+        # Narrowed to half, a mask's lowest float32 would become infinite, and its row NaN.
+        common = scores.dtype if mask.dtype is scores.dtype else DType.f32
+        scores = build.emit("add", build.cast(scores, common), build.cast(mask, common))
     return Graph(inputs, (build.cast(build.emit("softmax", scores), node.dtype),))

@@ -113,7 +113,9 @@ class KernelWriter:
         indexed = (node for node in self._body.nodes if node.op != "gather_rows")
         largest = max(type_.size for type_ in (*results, *(x.type for x in (*operands, *indexed))))
         wide = largest > self._settings.threshold("index.narrow_elements")
-        math_needed = ("math.h",) if re.search(r"kiln_(sig|soft|gelu|erf|m..imum)", body) else ()
+        math_needed = (
+            ("math.h",) if re.search(r"kiln_(sig|soft|gelu|erf|exp|m..imum)", body) else ()
+        )
         context["index"] = "long" if wide else "int"
         header = "".join(_render(name, context) for name in ("access.h", *math_needed, *headers))
         header = "#pragma clang fp contract(off)\n" * self.is_exact + header

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -127,6 +128,14 @@ class Builder:
         perm = list(range(x.rank))
         perm.insert(destination % x.rank, perm.pop(source))
         return self.transpose(x, perm)
+
+    def interleave(self, x: Node, shifts: tuple[Shape, ...], sizes: Shape, groups: int) -> Node:
+        """Weave the phases of a convolution, each of whose groups has them all."""
+        phases = math.prod(map(len, shifts))
+        if groups > 1 and phases > 1:
+            split = (*x.shape[:-1], groups, phases, x.shape[-1] // (groups * phases))
+            x = self.reshape(self.move_axis(self.reshape(x, split), -2, -3), x.shape)
+        return self.emit("interleave", x, shifts=shifts, sizes=sizes)
 
     def channels_last(self, x: Node) -> Node:
         return self.move_axis(x, 1, -1)

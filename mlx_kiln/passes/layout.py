@@ -6,16 +6,15 @@ transpose below whatever commutes with it brings it to the next one, and the two
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
 from dataclasses import replace
 
 from mlx_kiln.ir import Builder, Graph, Node, Shape
-from mlx_kiln.ir.ops.movement import copies_behind, inverse, permuted
+from mlx_kiln.ir.ops.movement import copies_behind, inverse, permuted, regroupings
 from mlx_kiln.ir.table import infer_types
 from mlx_kiln.passes.patterns import ANY, Op, Value
 from mlx_kiln.passes.rewriter import Context, Rewriter, rewriting, rule
 from mlx_kiln.passes.simplify import ELEMENTWISE, TIDYING
+from mlx_kiln.passes.upsamples import SINKING_UPSAMPLES
 
 X = Value("x")
 _TRANSPOSED = Op("transpose", X, name="transpose")
@@ -84,19 +83,6 @@ def sink_below_lookup(build: Rewriter, node: Node) -> Node | None:
     return _sunk(build, node, [x.inputs[0], *tables], x.attrs["perm"])
 
 
-def _regroupings(before: Shape, after: Shape) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of axes that a reshape turns into each other, leaving out unit axes."""
-    old, new = ([axis for axis, n in enumerate(shape) if n > 1] for shape in (before, after))
-    while old:
-        source, result = [old.pop(0)], [new.pop(0)]
-        while gap := math.prod(permuted(before, source)) - math.prod(permuted(after, result)):
-            if gap < 0:
-                source.append(old.pop(0))
-            else:
-                result.append(new.pop(0))
-        yield source, result
-
-
 @rule(Op("reshape", _TRANSPOSED))
 def sink_below_reshape(build: Rewriter, node: Node, transpose: Node, x: Node) -> Node | None:
     """Possible if the axes that are merged are also neighbours, in order, before the transpose."""
@@ -104,7 +90,7 @@ def sink_below_reshape(build: Rewriter, node: Node, transpose: Node, x: Node) ->
         return None
     places = {axis: i for i, axis in enumerate(a for a, n in enumerate(x.shape) if n > 1)}
     runs = []
-    for source, result in _regroupings(transpose.shape, node.shape):
+    for source, result in regroupings(transpose.shape, node.shape):
         found = [places[transpose.attrs["perm"][axis]] for axis in source]
         if found != list(range(found[0], found[0] + len(found))):
             return None
@@ -135,37 +121,6 @@ def transpose_as_reshape(build: Rewriter, node: Node, x: Node) -> Node | None:
     return build.reshape(x, node.shape) if moved == sorted(moved) else None
 
 
-@rule(Op("reshape", Op("upsample", X, name="upsample")))
-def sink_upsample(build: Rewriter, node: Node, upsample: Node, x: Node) -> Node | None:
-    """Brings an upsample nearer to the convolution that can absorb it."""
-    factors = [1] * node.rank
-    for source, result in _regroupings(upsample.shape, node.shape) if node.size else ():
-        *outer, inner = permuted(upsample.attrs["factors"], source)
-        if math.prod(outer) > 1 or node.shape[result[-1]] % inner:
-            return None
-        factors[result[-1]] = inner
-    if not node.size:
-        return None
-    small = [size // factor for size, factor in zip(node.shape, factors, strict=True)]
-    return build.rebuild(upsample, [build.reshape(x, small)], factors=tuple(factors))
-
-
-@rule(Op("concat"))
-def sink_upsample_below_concat(build: Rewriter, node: Node) -> Node | None:
-    if any(part.op != "upsample" for part in node.inputs):
-        return None
-    by_part = [part.attrs["factors"] for part in node.inputs]
-    common = tuple(math.gcd(*factors) for factors in zip(*by_part, strict=True))
-    if max(common) == 1:
-        return None
-    build.absorb(*node.inputs)
-    parts = [
-        build.rebuild(part, factors=tuple(a // b for a, b in zip(own, common, strict=True)))
-        for part, own in zip(node.inputs, by_part, strict=True)
-    ]
-    return build.emit("upsample", build.rebuild(node, parts), factors=common)
-
-
 @rule(Op("conv", Op("pad", X, name="pad"), ANY))
 def fold_zero_padding(build: Rewriter, node: Node, pad: Node, x: Node) -> Node | None:
     sides = {side: pad.attrs[side] for side in ("low", "high")}
@@ -181,14 +136,17 @@ def fold_zero_padding(build: Rewriter, node: Node, pad: Node, x: Node) -> Node |
 
 
 _sink = rewriting(
-    *TIDYING, sink_below_combination, sink_below_unary, sink_below_lookup, sink_below_reshape
+    *TIDYING,
+    sink_below_combination,
+    sink_below_unary,
+    sink_below_lookup,
+    sink_below_reshape,
 )
 _settle = rewriting(
     *TIDYING,
     hoist_above_copy,
     transpose_as_reshape,
-    sink_upsample,
-    sink_upsample_below_concat,
+    *SINKING_UPSAMPLES,
     fold_zero_padding,
 )
 

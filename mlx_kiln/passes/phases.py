@@ -53,22 +53,32 @@ def _axis(conv: Node, axis: int, aligned: bool, block: int) -> _Axis:
     return _Axis(merging, tuple(map(int, shifts)), small_stride, -first, high)
 
 
-def by_phases(build: Builder, conv: Node, *, aligned: bool = False, block: int = 1) -> Node:
-    """An `interleave` of a `conv`. If `aligned`, phases share one window in height and width."""
+@dataclass(frozen=True)
+class Phases:
+    """A `conv` whose channels hold every phase, and the shifts by which to weave them."""
+
+    conv: Node
+    shifts: tuple[Shape, ...]
+
+
+def by_phases(build: Builder, conv: Node, *, aligned: bool = False, block: int = 1) -> Phases:
+    """If `aligned`, phases share one window in height and width."""
     weight = conv.inputs[1]
     axes = [
         _axis(conv, axis, aligned and axis >= conv.rank - 3, block)
         for axis in range(1, conv.rank - 1)
     ]
-    outputs, channels = weight.shape[0], weight.shape[-1]
+    outputs, channels, groups = weight.shape[0], weight.shape[-1], conv.attrs["groups"]
     # One product, since a table of taps would take many times the weight's size to apply.
     shares = reduce(np.kron, (along.merging.reshape(-1, along.merging.shape[2]) for along in axes))
     taps = build.reshape(build.cast(weight, DType.f32), (outputs, shares.shape[1], channels))
     merged = build.emit("matmul", build.constant(shares, DType.f32), taps)
-    split = (outputs, *(n for along in axes for n in along.merging.shape[:2]), channels)
-    phases_first = (*range(1, len(split) - 1, 2), *range(0, len(split) - 1, 2), len(split) - 1)
+    pairs = [n for along in axes for n in along.merging.shape[:2]]
+    split = (groups, outputs // groups, *pairs, channels)
+    last, phases = len(split) - 1, math.prod(pairs[::2])
+    phases_first = (0, *range(2, last, 2), *range(1, last, 2), last)
     merged = build.transpose(build.reshape(merged, split), phases_first)
-    stacked = (outputs * math.prod(split[1:-1:2]), *split[2:-1:2], channels)
+    stacked = (outputs * phases, *pairs[1::2], channels)
     small = build.emit(
         "conv",
         _small_image(conv),
@@ -77,9 +87,7 @@ def by_phases(build: Builder, conv: Node, *, aligned: bool = False, block: int =
         dilations=(1,) * len(axes),
         low=tuple(along.low for along in axes),
         high=tuple(along.high for along in axes),
-        groups=1,
+        groups=groups,
         dtype=conv.dtype,
     )
-    shifts = tuple(along.shifts for along in axes)
-    with build.standing_for(()):
-        return build.emit("interleave", small, shifts=shifts, sizes=conv.shape[1:-1])
+    return Phases(small, tuple(along.shifts for along in axes))

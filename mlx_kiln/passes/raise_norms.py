@@ -47,12 +47,13 @@ def _along(build: Rewriter, op: str, x: Node, total: Node, eps: Node) -> Node | 
     axes = tuple(sorted(total.attrs["axes"]))
     if x.dtype is DType.f64 or not x.size:
         return Declined("the norm kernels take non-empty tensors of 32 bits or fewer")
-    if len(axes) != 1:
-        return Declined("it reduces several axes")
-    width = x.shape[axes[0]]
+    if not axes or axes != tuple(range(axes[0], axes[-1] + 1)):
+        return Declined("the axes that it reduces are not neighbours")
+    width = x.size // total.size
+    rows = build.reshape(x, (*x.shape[: axes[0]], width, *x.shape[axes[-1] + 1 :]))
     affine = [build.full((width,), fill, DType.f32) for fill in (1, 0)[: 1 + (op == "layer_norm")]]
-    normal = build.emit(op, build.move_axis(x, axes[0], -1), *affine, eps=eps.scalar)
-    return build.move_axis(normal, -1, axes[0])
+    normal = build.emit(op, build.move_axis(rows, axes[0], -1), *affine, eps=eps.scalar)
+    return build.reshape(build.move_axis(normal, -1, axes[0]), x.shape)
 
 
 def _standardised(

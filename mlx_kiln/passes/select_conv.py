@@ -9,7 +9,7 @@ from mlx_kiln.ir import Builder, Choice, DType, Node, Settings
 from mlx_kiln.ir.ops.linear import multiplies, reaches_winograd, winograd_sizes
 from mlx_kiln.ir.ops.movement import copies_behind
 from mlx_kiln.passes.patterns import ANY, Op
-from mlx_kiln.passes.phases import by_phases
+from mlx_kiln.passes.phases import Phases, by_phases
 from mlx_kiln.passes.rewriter import Declined, Rewriter, rewriting, rule
 from mlx_kiln.passes.simplify import TIDYING
 from mlx_kiln.passes.torch_ops import ORDERED_CONV, exact_choice
@@ -89,10 +89,11 @@ def _chosen(build: Builder, conv: Node, choice: Choice) -> Node:
     return build.add(replace(conv, choice=choice))
 
 
-def _in_phases(build: Rewriter, woven: Node, choice: Choice, how: str) -> Node:
-    small = replace(woven.inputs[0], sources=build.sources)
+def _in_phases(build: Rewriter, node: Node, phases: Phases, choice: Choice, how: str) -> Node:
     choice = replace(choice, reason=f"{how}; {choice.reason}")
-    return build.rebuild(woven, [_chosen(build, small, choice)])
+    small = _chosen(build, replace(phases.conv, sources=build.sources), choice)
+    with build.standing_for(()):
+        return build.interleave(small, phases.shifts, node.shape[1:-1], node.attrs["groups"])
 
 
 @rule(Op("conv", Op("upsample", name="upsample"), Op("constant")))
@@ -100,16 +101,16 @@ def convolve_by_phases(build: Rewriter, node: Node, upsample: Node) -> Node | De
     factors, settings = upsample.attrs["factors"], build.settings
     if node.choice or not node.size or not upsample.size or node.dtype is DType.f64:
         return None
-    if factors[0] > 1 or factors[-1] > 1 or node.attrs["groups"] > 1:
-        return Declined("only a plain convolution of a spatial upsample has phases")
+    if factors[0] > 1 or factors[-1] > 1:
+        return Declined("only a spatial upsample has phases")
     build.absorb(upsample)
-    woven = by_phases(Builder(), node, aligned=True)
-    if _choose(woven.inputs[0], settings, node).variant != "winograd":
-        woven = by_phases(Builder(), node)
-    choice = _choose(woven.inputs[0], settings, node)
-    if choice.variant == GENERATED and multiplies(woven.inputs[0]) >= multiplies(node):
+    phases = by_phases(Builder(), node, aligned=True)
+    if _choose(phases.conv, settings, node).variant != "winograd":
+        phases = by_phases(Builder(), node)
+    choice = _choose(phases.conv, settings, node)
+    if choice.variant == GENERATED and multiplies(phases.conv) >= multiplies(node):
         return Declined("phases would save no multiplies, so the gather does the upsampling")
-    return _in_phases(build, woven, choice, "by phases on the small image")
+    return _in_phases(build, node, phases, choice, "by phases on the small image")
 
 
 @rule(Op("conv", ANY, Op("constant")))
@@ -127,7 +128,7 @@ def convolve_by_blocks(build: Rewriter, node: Node) -> Node | None:
         return None
     few = f"{node.shape[-1]} output channels <= {settings.cite('conv.few_outputs')}"
     choice = Choice(GENERATED, f"{few} would not fill a tile")
-    return _in_phases(build, by_phases(Builder(), node, block=2), choice, "by blocks")
+    return _in_phases(build, node, by_phases(Builder(), node, block=2), choice, "by blocks")
 
 
 @rule(Op(("conv", "group_norm")))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from mlx_kiln.ir import OPS, Kind, Node
 from mlx_kiln.ir.ops.elementwise import broadcast_shape
-from mlx_kiln.ir.ops.movement import permuted
+from mlx_kiln.ir.ops.movement import permuted, regroupings
 from mlx_kiln.passes.patterns import Op, Scalar, Value
 from mlx_kiln.passes.rewriter import Rewriter, rewriting, rule
 
@@ -16,7 +18,7 @@ X = Value("x")
 
 def uniform_value(node: Node) -> float | None:
     """The one value that fills a constant."""
-    while node.op in ("broadcast", "reshape", "transpose", "cast"):
+    while node.op in ("broadcast", "reshape", "transpose", "upsample", "cast"):
         if node.op == "cast" and not node.dtype.is_float:
             return None
         node = node.inputs[0]
@@ -111,6 +113,23 @@ def merge_upsamples(build: Rewriter, node: Node, inner: Node, x: Node) -> Node:
     return build.emit("upsample", x, factors=tuple(a * b for a, b in pairs))
 
 
+@rule(Op("reshape", Op("broadcast", X, name="copies")))
+def repeat_as_upsample(build: Rewriter, node: Node, copies: Node, x: Node) -> Node | None:
+    """`repeat_interleave` expands a new axis, and merges it with the one before."""
+    sizes, factors, merges = (1,) * (copies.rank - x.rank) + x.shape, [1] * node.rank, False
+    for source, result in regroupings(copies.shape, node.shape) if node.size else ():
+        *outer, inner = (copies.shape[axis] // sizes[axis] for axis in source)
+        if math.prod(outer) > 1 or (inner > 1 and len(result) > 1):
+            return None
+        factors[result[-1]] = inner
+        merges |= inner > 1 and bool(outer)
+    if not merges:
+        return None
+    build.absorb(copies)
+    small = [size // factor for size, factor in zip(node.shape, factors, strict=True)]
+    return build.emit("upsample", build.reshape(x, small), factors=tuple(factors))
+
+
 TIDYING = (
     drop_identity,
     drop_identity_transpose,
@@ -130,5 +149,6 @@ SIMPLIFYING = (
     drop_empty_parts,
     drop_settled_choice,
     multiply_out_power,
+    repeat_as_upsample,
 )
 simplify = rewriting(*SIMPLIFYING)

@@ -18,6 +18,7 @@ UNARY = {
     "round": np.rint,
     "sqrt": np.sqrt,
     "exp": np.exp,
+    "expm1": np.expm1,
     "log": np.log,
     "sin": np.sin,
     "cos": np.cos,

@@ -19,6 +19,13 @@ inline float kiln_softplus(float x) {
   return kiln_maximum(x, 0.0f) + log_sum;
 }
 
+inline float kiln_expm1(float x) {
+  // Near zero the subtraction would cancel, so Taylor's series takes over.
+  const float series = 1.0f + x * (0.5f + x * (0.166666667f + x * (0.041666667f
+      + x * (0.008333333f + x * (0.001388889f + x * 0.000198413f)))));
+  return metal::fabs(x) < 0.35f ? x * series : metal::precise::exp(x) - 1.0f;
+}
+
 // 1 - erf(|x|), to 1.5e-7: Abramowitz and Stegun, formula 7.1.26.
 inline float kiln_erf_tail(float x) {
   const float t = metal::fast::divide(1.0f, 1.0f + 0.3275911f * metal::fmin(metal::fabs(x), 16.0f));

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import mlx.core as mx
 
@@ -24,6 +24,19 @@ def permuted(values: Shape, perm: Iterable[int]) -> Shape:
 
 def inverse(perm: Shape) -> Shape:
     return tuple(sorted(range(len(perm)), key=perm.__getitem__))
+
+
+def regroupings(before: Shape, after: Shape) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of axes that a reshape turns into each other, leaving out unit axes."""
+    old, new = ([axis for axis, n in enumerate(shape) if n > 1] for shape in (before, after))
+    while old:
+        source, result = [old.pop(0)], [new.pop(0)]
+        while gap := math.prod(permuted(before, source)) - math.prod(permuted(after, result)):
+            if gap < 0:
+                source.append(old.pop(0))
+            else:
+                result.append(new.pop(0))
+        yield source, result
 
 
 def copies_behind(node: Node) -> list[str]:

@@ -147,16 +147,12 @@ def conv_transpose(
         sizes.append(size)
         axes.append(_Phases.of(slide, size))
 
-    phases, each = math.prod(len(axis.shifts) for axis in axes), weight.shape[1]
     y = _convolve(
         b, b.channels_last(x), _phase_weight(b, weight, axes, group), [a.slide for a in axes], group
     )
-    if group > 1 and phases > 1:
-        by_group = b.reshape(y, (*y.shape[:-1], group, phases, each))
-        y = b.reshape(b.move_axis(by_group, -2, -3), y.shape)
     shifts = tuple(axis.shifts for axis in axes)
     if shifts != ((0,),) * rank or y.shape[1:-1] != tuple(sizes):
-        y = b.emit("interleave", y, shifts=shifts, sizes=tuple(sizes))
+        y = b.interleave(y, shifts, tuple(sizes), group)
     return b.channels_first(_biased(b, y, bias))
 
 
