@@ -13,15 +13,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from mlx_kiln.ir import OPS, DType, Graph, Kind, Node, kind_of
-from mlx_kiln.ir.graph import ancestors
+from mlx_kiln.ir.graph import ancestors, beneath_reshapes
 from mlx_kiln.ir.ops.gathers import ROW_POOLS
 from mlx_kiln.ir.settings import MAX_BUFFERS
 from mlx_kiln.passes.select_conv import is_generated
 
 KERNEL_TYPES = (DType.f32, DType.f16, DType.bf16, DType.bool)
 _MAX_MEMBERS = 48
-_MAX_FLOATING = 24
+_MAX_FLOATING = 40
 """Index maps and loads behind one operand. It bounds the text of a kernel."""
+_MAX_FLOATING_READS = 23
+"""Distinct values behind one operand, each of which takes a buffer."""
+_ARITHMETIC = ("neg", "add", "sub", "mul")
 _SPARE_BUFFERS = 3
 """For the sizes, and for moments coming in and going out."""
 
@@ -71,14 +74,24 @@ class Grouping:
         floats = _has_kernel(node) and (
             kind_of(node) is Kind.INDEX_MAP
             or (_widens(node) and node not in self._graph.outputs and all(map(_has_kernel, users)))
-            or (  # as in rotary embedding's negated half
-                kind_of(node) is Kind.ELEMENTWISE
-                and [x.op for x in (*node.inputs, *users)] == ["slice", "concat"]
-            )
+            or self._lies_between_split_and_join(node)
         )
-        if not floats:
+        if not floats or len(self.reads(node.inputs)) > _MAX_FLOATING_READS:
             return _MAX_FLOATING + 1
         return 1 + sum(self.floating.get(x, 1) for x in node.inputs)
+
+    def _lies_between_split_and_join(self, node: Node) -> bool:
+        """As rotary embedding's arithmetic does, which can then be one kernel."""
+        operands = [x for x in map(beneath_reshapes, node.inputs) if x in self.floating]
+        is_split = any(x.op in ("slice", *_ARITHMETIC) and x.size == node.size for x in operands)
+        is_epilogue = any(self._in_step(node, x) for x in node.inputs)
+        if node.op not in _ARITHMETIC or not is_split or is_epilogue:
+            return False
+        while node.op in ("reshape", *_ARITHMETIC) and self._graph.use_count(node) == 1:
+            if not (users := self._graph.users[node]):
+                break
+            node = users[0]
+        return node.op == "concat" and node.attrs["axis"] == node.rank - 1
 
     def _in_step(self, node: Node, operand: Node) -> Node | None:
         """The value whose i-th element is what `node` reads for its own i-th, if there is one."""

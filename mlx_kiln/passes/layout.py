@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from mlx_kiln.ir import Builder, Graph, Node, Shape
+from mlx_kiln.ir import Builder, DType, Graph, Node, Shape
 from mlx_kiln.ir.ops.movement import copies_behind, inverse, permuted, regroupings
 from mlx_kiln.ir.table import infer_types
 from mlx_kiln.passes.patterns import ANY, Op, Value
@@ -109,7 +109,8 @@ def hoist_above_copy(build: Rewriter, node: Node, copy: Node) -> Node | None:
     perm = node.attrs["perm"]
     data = copy.inputs if copy.op == "concat" else copy.inputs[:1]
     is_layout = perm == inverse(_to_channels_first(node.rank)) and data[0].rank == node.rank
-    if not (is_layout and copies_behind(data[0] if copy.op == "cast" else copy)):
+    widens = copy.dtype is DType.f32 and data[0].dtype.is_half
+    if not (is_layout and (widens or copies_behind(data[0] if copy.op == "cast" else copy))):
         return None
     operands = [*(build.transpose(x, perm) for x in data), *copy.inputs[len(data) :]]
     return _relaid(build, copy, operands, perm)

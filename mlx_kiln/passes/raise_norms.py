@@ -15,7 +15,10 @@ def _reduced_square(operand: Pattern) -> Op:
     return Op("reduce", Op("mul", operand, operand), name="total")
 
 
-_ROOT_MEAN_SQUARE = Op("sqrt", Op("add", _reduced_square(X), _EPS))
+# The dynamo exporter drops an epsilon of 1e-8 or less.
+_MEAN_SQUARE = Either(Op("add", _reduced_square(X), _EPS), _reduced_square(X))
+_ROOT_MEAN_SQUARE = Either(Op("sqrt", _MEAN_SQUARE), Op("pow", _MEAN_SQUARE, Scalar(0.5)))
+_RECIPROCAL = Either(Op("div", Scalar(1), _ROOT_MEAN_SQUARE), Op("pow", _MEAN_SQUARE, Scalar(-0.5)))
 _LENGTH = Op("maximum", maybe_cast(Op("sqrt", maybe_cast(_reduced_square(Value("y"))))), _EPS)
 INSTANCE_NORM = Op("transpose", Op("group_norm", name="norm"), name="back")
 
@@ -42,22 +45,28 @@ def group_norm(build: Rewriter, node: Node, back: Node, norm: Node) -> Node | De
     return build.cast(build.channels_first(raised), node.dtype)
 
 
-def _along(build: Rewriter, op: str, x: Node, total: Node, eps: Node) -> Node | Declined:
+def _along(build: Rewriter, op: str, x: Node, total: Node, eps: Node | None) -> Node | Declined:
     """The norm `op` with an affine that does nothing, over the axes that `total` reduced."""
     axes = tuple(sorted(total.attrs["axes"]))
     if x.dtype is DType.f64 or not x.size:
         return Declined("the norm kernels take non-empty tensors of 32 bits or fewer")
     if not axes or axes != tuple(range(axes[0], axes[-1] + 1)):
         return Declined("the axes that it reduces are not neighbours")
-    width = x.size // total.size
+    width, epsilon = x.size // total.size, eps.scalar if eps else 0.0
+    if op == "layer_norm" and x.rank > 3 and axes == tuple(range(2, x.rank)):
+        # An instance norm, which then runs in the layout of the convolutions around it.
+        affine = [build.full(x.shape[1:2], fill, DType.f32) for fill in (1, 0)]
+        image = build.channels_last(x)
+        normal = build.emit("group_norm", image, *affine, groups=x.shape[1], eps=epsilon)
+        return build.channels_first(normal)
     rows = build.reshape(x, (*x.shape[: axes[0]], width, *x.shape[axes[-1] + 1 :]))
     affine = [build.full((width,), fill, DType.f32) for fill in (1, 0)[: 1 + (op == "layer_norm")]]
-    normal = build.emit(op, build.move_axis(rows, axes[0], -1), *affine, eps=eps.scalar)
+    normal = build.emit(op, build.move_axis(rows, axes[0], -1), *affine, eps=epsilon)
     return build.reshape(build.move_axis(normal, -1, axes[0]), x.shape)
 
 
 def _standardised(
-    build: Rewriter, node: Node, x: Node, total: Node, eps: Node
+    build: Rewriter, node: Node, x: Node, total: Node, eps: Node | None = None
 ) -> Node | Declined | None:
     if total.attrs["how"] != "mean":
         return None
@@ -75,7 +84,7 @@ def norm_by_division(build: Rewriter, node: Node, **bound: Node) -> Node | Decli
     return _standardised(build, node, **bound)
 
 
-@rule(Op("mul", X, Op("div", Scalar(1), _ROOT_MEAN_SQUARE)))
+@rule(Op("mul", X, _RECIPROCAL))
 def norm_by_reciprocal(build: Rewriter, node: Node, **bound: Node) -> Node | Declined | None:
     return _standardised(build, node, **bound)
 

@@ -13,7 +13,9 @@ import mlx_kiln as kiln
 from tests.models.exports import randomise
 from tests.support import assert_close
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::UserWarning", "ignore::torch.jit.TracerWarning"
+)
 
 
 class Formula(nn.Module):
@@ -25,15 +27,19 @@ class Formula(nn.Module):
         return self.formula(*self.layers, *inputs)
 
 
-def checked_steps(module, *inputs, tolerance=1e-4, opset=17, **options):
+def checked_steps(module, *inputs, tolerance=1e-4, **options):
     """The plan's steps, once its result has been compared with PyTorch's."""
     randomise(module.eval())
     file = io.BytesIO()
-    torch.onnx.export(module, inputs, file, dynamo=False, opset_version=opset)
+    torch.onnx.export(module, inputs, file, dynamo=False, opset_version=17)
     graph = kiln.load(onnx.load_from_string(file.getvalue()))
     model = kiln.compile(graph, **options)
     assert_close(model(*(x.numpy() for x in inputs)), module(*inputs).detach().numpy(), tolerance)
     return model.plan().steps
+
+
+def working(steps):
+    return [step.op for step in steps if step.op not in ("transpose", "reshape")]
 
 
 @pytest.fixture(autouse=True)
@@ -118,7 +124,7 @@ def test_a_fully_masked_row_stays_finite_in_half_precision(precision):
 def test_grouped_keys_are_not_repeated(shared, repeat):
     module = Formula(lambda q, k, v: scores(q, repeat(k)).softmax(-1) @ repeat(v))
     steps = checked_steps(module, torch.randn(2, 4, 10, 8), *torch.randn(2, 2, shared, 10, 8))
-    assert {step.op for step in steps} - {"transpose", "reshape"} == {"attention"}
+    assert working(steps) == ["attention"]
 
 
 def doubled(x):
@@ -143,9 +149,49 @@ def test_a_convolution_reads_the_small_image(upsample, groups):
 
 def test_elu_joins_the_norm_before_it():
     steps = checked_steps(nn.Sequential(nn.GroupNorm(2, 6), nn.ELU()), torch.randn(2, 6, 5, 7))
-    assert [step.op for step in steps if step.op != "transpose"] == ["group_norm"]
+    assert working(steps) == ["group_norm"]
 
 
-def test_layer_norm_over_two_axes():
-    steps = checked_steps(nn.LayerNorm((5, 8)), torch.randn(3, 5, 8), opset=13)
-    assert [step.op for step in steps if step.launches] == ["layer_norm"]
+def standardised(x, axes):
+    centred = x - x.mean(axes, keepdim=True)
+    return centred / (centred.pow(2).mean(axes, keepdim=True) + 1e-5).sqrt()
+
+
+@pytest.mark.parametrize(
+    ("norm", "op"),
+    [
+        (lambda x: standardised(x, (1, 2, 3)), "layer_norm"),
+        (lambda x: standardised(x, (2, 3)), "group_norm"),
+        (lambda x: x * x.pow(2).mean(-1, keepdim=True).rsqrt(), "rms_norm"),
+        (lambda x: x * (x.pow(2).mean(-1, keepdim=True) + 0.1) ** -0.5, "rms_norm"),
+    ],
+)
+def test_a_norm_is_one_step(norm, op):
+    assert working(checked_steps(Formula(norm), torch.randn(2, 3, 5, 8))) == [op]
+
+
+def test_a_norm_widens_its_own_input():
+    module = Formula(lambda norm, x: norm(x.float()), nn.GroupNorm(2, 6))
+    assert working(checked_steps(module, torch.randn(2, 6, 5, 7).half())) == ["group_norm"]
+
+
+def rotated_halves(x, cos, sin):
+    low, high = x.chunk(2, -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+
+def rotated_pairs(x, cos, sin):
+    real, imaginary = x.unflatten(-1, (4, 2)).unbind(-1)
+    return torch.stack([real * cos - imaginary * sin, imaginary * cos + real * sin], -1).flatten(-2)
+
+
+def swapped_pairs(x, cos, sin):
+    real, imaginary = x.unflatten(-1, (4, 2)).unbind(-1)
+    return x * cos[..., :1] + torch.stack([-imaginary, real], -1).flatten(-2) * sin[..., :1]
+
+
+@pytest.mark.parametrize("rotate", [rotated_halves, rotated_pairs, swapped_pairs])
+def test_rotary_embedding_is_one_step(rotate):
+    module = Formula(lambda x, *angles: rotate(x[..., :24].view(2, 5, 3, 8), *angles))
+    steps = checked_steps(module, torch.randn(2, 5, 72), *torch.randn(2, 5, 1, 4))
+    assert working(steps) == ["elementwise"]

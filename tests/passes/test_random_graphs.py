@@ -7,6 +7,7 @@ import pytest
 
 import mlx_kiln as kiln
 from mlx_kiln.ir import DType
+from mlx_kiln.ir.ops.movement import with_size
 from mlx_kiln.ir.parser import parse_graph
 from mlx_kiln.ir.printer import named_weights
 from mlx_kiln.ir.types import to_mlx
@@ -91,6 +92,19 @@ class RandomGraph(Sketch):
         y = self.emit("upsample", x, factors=factors)
         return self.pick(y, self.add_conv(y))
 
+    def add_repeat(self, x):
+        axis = self.axis(x)
+        at = axis + self.pick(0, 1)
+        spread = self.reshape(x, (*x.shape[:at], 1, *x.shape[at:]))
+        copies = self.emit("broadcast", spread, shape=(*x.shape[:at], 2, *x.shape[at:]))
+        return self.reshape(copies, with_size(x.shape, axis, 2 * x.shape[axis]))
+
+    def add_rotation(self, x):
+        last, half = x.rank - 1, (x.shape[-1] + 1) // 2
+        low, high = (self.slice(x, last, start, half) for start in (0, x.shape[-1] - half))
+        parts = self.emit("sub", low, high), self.emit("mul", high, self.weight(half)[0])
+        return self.emit("concat", *parts, axis=last)
+
     def add_reduce(self, x):
         return self.emit("sub", x, self.emit("reduce", x, how="max", axes=(self.axis(x),)))
 
@@ -99,9 +113,10 @@ class RandomGraph(Sketch):
             return tuple(self.pick(*options) for _ in x.shape[2:])
 
         window = tuple(self.pick(1, min(n, 2), min(n, 3)) for n in x.shape[2:])
-        deviation = (x.shape[1] * math.prod(window)) ** -0.5
-        weight, _ = self.weight(self.pick(3, 4, 8), *window, x.shape[1], deviation=deviation)
-        attrs = {"strides": self.pick(each(1), each(1, 2), window)}
+        groups = self.pick(1, 1, 1, self.divisor(x.shape[1]))
+        shape = (groups * self.pick(3, 4, 8), *window, x.shape[1] // groups)
+        weight, _ = self.weight(*shape, deviation=math.prod(shape[1:]) ** -0.5)
+        attrs = {"strides": self.pick(each(1), each(1, 2), window), "groups": groups}
         attrs |= self.pick({}, {"low": each(0, 1), "high": each(0, 1, 2)})
         y = self.conv(self.channels_last(x), weight, **attrs)
         return self.channels_first(self.emit("add", y, self.weight(y.shape[-1])[0]))
