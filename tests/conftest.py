@@ -2,6 +2,8 @@ import pytest
 
 from mlx_kiln.ir.verify import verify
 from mlx_kiln.passes import pipeline
+from mlx_kiln.runtime import targets, tuner
+from mlx_kiln.runtime.checks import safety
 
 
 def pytest_addoption(parser):
@@ -33,3 +35,23 @@ def verify_after_every_pass():
         for name, run in pipeline.PASSES.items():
             patch.setitem(pipeline.PASSES, name, verifying(run))
         yield
+
+
+@pytest.fixture
+def remembered(monkeypatch):
+    """Timings and verdicts go into this dict, which starts empty, and not into the disk cache."""
+    entries = {}
+
+    def remember(shelf, key, make):
+        return entries[key] if key in entries else entries.setdefault(key, make())
+
+    for module in (safety, tuner):
+        monkeypatch.setattr(module, "cached", remember)
+    return entries
+
+
+@pytest.fixture
+def untried(monkeypatch, remembered):
+    """This machine's target is treated as Metal is, with verdicts of its own."""
+    monkeypatch.setattr(safety, "UNTRIED_TARGETS", set(targets.available()))
+    return remembered

@@ -14,6 +14,9 @@ from mlx_kiln.runtime import targets
 ROUNDING = {DType.f32: 1e-5, DType.f16: 1e-3, DType.bf16: 8e-3}
 """Of the largest value: half an ulp of the result, and as much again for what precedes it."""
 
+SAME = {"low": (1, 1), "high": (1, 1)}
+"""The padding with which a 3x3 convolution keeps an image's size."""
+
 EVERYTHING = 2**40
 FUSED = {"group_norm.fused_elements": EVERYTHING}
 TWO_PASS = {"group_norm.fused_elements": 0}

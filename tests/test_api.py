@@ -14,7 +14,7 @@ from mlx_kiln.passes.pipeline import PASSES
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.machines import THRESHOLDS
 from tests import support
-from tests.support import assert_close
+from tests.support import SAME, assert_close
 
 ROWS = np.arange(24, dtype=np.float32).reshape(3, 8) / 8 - 1
 
@@ -144,7 +144,7 @@ def test_an_upsampled_input_is_never_allocated():
     g = support.Sketch()
     (x, _), (w, _) = g.input(1, 32, 16, 16), g.weight(8, 3, 3, 32)
     large = g.emit("upsample", x, factors=(1, 1, 4, 4))
-    y = g.conv(g.channels_last(large), w, low=(1, 1), high=(1, 1))
+    y = g.conv(g.channels_last(large), w, **SAME)
     # On CUDA, "auto" runs a float32 layer through cuDNN, whose workspace would be counted too.
     for kernels in ("generated",) if mx.cuda.is_available() else ("auto", "generated"):
         model, array = kiln.compile(g.graph(y), kernels=kernels), mx.array(g.arrays["x0"])

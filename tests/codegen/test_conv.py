@@ -4,9 +4,8 @@ import pytest
 
 from mlx_kiln.ir import DType
 from tests import support
-from tests.support import FUSED, ROUNDING, TWO_PASS, Sketch, assert_close
+from tests.support import FUSED, ROUNDING, SAME, TWO_PASS, Sketch, assert_close
 
-SAME = {"low": (1, 1), "high": (1, 1)}
 GEOMETRIES = {
     "3x3": ((2, 9, 7, 32), (64, 3, 3), SAME),
     "1x1": ((1, 5, 15, 96), (96, 1, 1), {}),

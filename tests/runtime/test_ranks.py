@@ -16,7 +16,7 @@ import pytest
 import mlx_kiln as kiln
 from mlx_kiln.cli import app
 from tests.runtime.networks import decoder
-from tests.support import assert_close, conv, group_norm
+from tests.support import SAME, assert_close, conv, group_norm
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_SECONDS = 300
@@ -87,7 +87,7 @@ def job(tmp_path):
     onnx.save(onnx.parser.parse_model(MODEL), model)
     np.savez(inputs, x=x, w=w)
     x, w = (np.moveaxis(array, 1, -1).astype("d") for array in (x, w))
-    expected = conv(group_norm(conv(x, w, low=(1, 1), high=(1, 1)), 1, 0, 2, 1e-5), w)
+    expected = conv(group_norm(conv(x, w, **SAME), 1, 0, 2, 1e-5), w)
     arguments = ["run", model, "--inputs", inputs, "--outputs", outputs, "--kernels", "stock"]
     return [*arguments, "--distributed"], outputs, np.moveaxis(expected, -1, 1)
 

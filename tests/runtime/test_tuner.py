@@ -3,20 +3,7 @@ import pytest
 import mlx_kiln as kiln
 from mlx_kiln.runtime import tuner
 from tests import support
-from tests.support import Sketch, assert_close
-
-SAME = {"low": (1, 1), "high": (1, 1)}
-
-
-@pytest.fixture
-def remembered(monkeypatch):
-    entries = {}
-
-    def remember(shelf, key, make):
-        return entries[key] if key in entries else entries.setdefault(key, make())
-
-    monkeypatch.setattr(tuner, "cached", remember)
-    return entries
+from tests.support import SAME, Sketch, assert_close
 
 
 def block():

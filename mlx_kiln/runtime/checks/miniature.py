@@ -7,31 +7,60 @@ equal, and what the ops make of the new sizes is learnt as they are rebuilt.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import combinations, permutations, product
 
 from mlx_kiln.ir import Builder, Graph, Node, Shape, TensorType
 from mlx_kiln.ir.graph import ancestors
-from mlx_kiln.ir.ops.fused import anchor_of
+from mlx_kiln.ir.ops.fused import anchor_of, inner_nodes
 from mlx_kiln.ir.ops.movement import with_size
 
 _SMALL = 16
 
 
-def miniature(graph: Graph) -> Graph | None:
-    """None if the sizes are tied together in a way that this cannot follow."""
+def miniatures(graph: Graph) -> Iterator[Graph]:
+    """Candidates, the smallest first. None if sizes are tied in a way that this cannot follow."""
     if any(x.is_constant and not x.dtype.is_float for x in graph.nodes):
-        return None  # a table's indices would point past the end
-    try:
-        return _Shrinker().graph(graph, {})
-    except (ValueError, LookupError):
-        return None
+        return  # a table's indices would point past the end
+    nodes = [inner for node in graph.nodes for inner in inner_nodes(node)]
+    # Odd sizes leave every tile ragged, but a stride of 2 keeps sizes equal only if they are even.
+    for kept, least in product(((), _tied_sizes(nodes)), (_SMALL + 1, _SMALL + 2)):
+        try:
+            small = _Shrinker(_factors(nodes), kept, least).graph(graph, {})
+        except (ValueError, LookupError):
+            continue
+        yield small
+
+
+def _tied_sizes(nodes: Iterable[Node]) -> list[int]:
+    """Those along which a strip is cut or joined, and those that a reshape takes for channels."""
+    sizes: list[int] = []
+    for node in nodes:
+        if node.op in ("slice", "concat"):
+            sizes += (x.shape[node.attrs["axis"]] for x in (node, *node.inputs))
+        elif node.op == "reshape" and node.shape[-1:] != node.inputs[0].shape[-1:]:
+            sizes += (*node.shape[-1:], *node.inputs[0].shape[-1:])
+    return sizes
+
+
+def _factors(nodes: Iterable[Node]) -> dict[int, Shape]:
+    """The sizes that a reshape divides among several axes, as it does tokens into an image."""
+    factors = {}
+    for node in (node for node in nodes if node.op == "reshape"):
+        for merged, split in permutations((node.shape[:-1], node.inputs[0].shape[:-1])):
+            for start, end in combinations(range(len(split) + 1), 2):
+                run = split[start:end]
+                if math.prod(run) in merged and math.prod(run) > max(run):
+                    factors[math.prod(run)] = run
+    return factors
 
 
 class _Shrinker(Builder):
-    def __init__(self) -> None:
+    def __init__(self, factors: Mapping[int, Shape], kept: Iterable[int], least: int) -> None:
         super().__init__()
-        self._sizes: dict[int, int] = {}
+        self._factors, self._least = factors, least
+        self._sizes = {size: size for size in kept}
 
     def graph(self, graph: Graph, given: dict[Node, Node], first: Sequence[Node] = ()) -> Graph:
         """An input takes its size at its first use, and so those of `first` decide the others."""
@@ -58,11 +87,14 @@ class _Shrinker(Builder):
             for end in range(start + 1, len(old)):
                 self._sizes.setdefault(math.prod(old[start:end]), math.prod(new[start:end]))
 
+    def _size(self, size: int) -> int:
+        if size not in self._sizes and size in self._factors:
+            self._sizes[size] = math.prod(map(self._size, self._factors[size]))
+        fresh = self._least + 2 * len([n for n in self._sizes if n > _SMALL])
+        return self._sizes.setdefault(size, min(size, fresh))
+
     def _shape(self, shape: Shape) -> Shape:
-        for size in shape[:-1]:
-            fresh = _SMALL + 1 + 2 * len([n for n in self._sizes if n > _SMALL])
-            self._sizes.setdefault(size, min(size, fresh))
-        small = (*(self._sizes[size] for size in shape[:-1]), *shape[-1:])
+        small = (*map(self._size, shape[:-1]), *shape[-1:])
         self._learn(shape, small)
         return small
 

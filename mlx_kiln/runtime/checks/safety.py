@@ -18,7 +18,7 @@ from mlx_kiln.ir.ops.elementwise import widened
 from mlx_kiln.ir.ops.fused import moments_source
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.cache import cached
-from mlx_kiln.runtime.checks.miniature import miniature
+from mlx_kiln.runtime.checks.miniature import miniatures
 from mlx_kiln.runtime.checks.reference import in_float32, relative_error, tolerance
 from mlx_kiln.runtime.excerpts import excerpt, seeded_inputs
 from mlx_kiln.runtime.executor import Executor
@@ -69,9 +69,9 @@ def trial_graph(together: list[Lowered], settings: Settings) -> Graph:
     nodes = [step.node for step in together]
     nodes[1:1] = [x for x in nodes[-1].inputs if x.op == "reshape" and x.inputs[0] is nodes[0]]
     whole = excerpt(nodes, {x: starts_buffer(holder) for x, holder in holders.items()})
-    small = miniature(whole)
-    same = small and set(_kernel_names(lower(small, settings).steps)) >= {*_kernel_names(together)}
-    return small if small and same else whole
+    names = {*_kernel_names(together)}
+    same = (x for x in miniatures(whole) if names <= {*_kernel_names(lower(x, settings).steps)})
+    return next(same, whole)
 
 
 def _fault(together: list[Lowered], settings: Settings) -> bytes:

@@ -102,9 +102,7 @@ def test_the_gradient_matches_pytorchs(tmp_path):
     assert_close(gradient, x.grad.cpu(), 1e-5)
 
 
-def test_first_use_checks_accept_every_kernel_on_few_rows(graph, monkeypatch):
-    monkeypatch.setattr(safety, "UNTRIED_TARGETS", {"metal", "cuda", "host"})
-    monkeypatch.setattr(safety, "cached", lambda kind, key, make: make())
+def test_first_use_checks_accept_every_kernel_on_few_rows(graph, untried, monkeypatch):
     deviation, rows = safety.deviation, []
 
     def observed(trial, *arrays):

@@ -7,25 +7,9 @@ from mlx_kiln.codegen import writer
 from mlx_kiln.errors import FallbackWarning
 from mlx_kiln.ir import DType
 from mlx_kiln.ir.ops.fused import moments_source
-from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.checks import safety
 from tests import support
-from tests.support import TWO_PASS, Sketch, assert_close
-
-SAME = {"low": (1, 1), "high": (1, 1)}
-
-
-@pytest.fixture
-def untried(monkeypatch):
-    """This machine's target is treated as Metal is, with verdicts of its own."""
-    verdicts = {}
-
-    def remember(shelf, key, make):
-        return verdicts[key] if key in verdicts else verdicts.setdefault(key, make())
-
-    monkeypatch.setattr(safety, "UNTRIED_TARGETS", set(targets.available()))
-    monkeypatch.setattr(safety, "cached", remember)
-    return verdicts
+from tests.support import SAME, TWO_PASS, Sketch, assert_close
 
 
 def block(height=5, width=6):
@@ -93,6 +77,30 @@ def test_a_large_step_is_checked_on_a_small_input():
     sizes = [max(x.size for x in trial.inputs) for trial in trials(g, y)]
     assert len(sizes) == 2
     assert max(sizes) < y.size / 30
+
+
+def tokens_as_image(g):
+    (x, _), (residual, _) = g.input(1, 160 * 96, 8), g.input(1, 160, 96, 8)
+    image, affine = g.emit("add", g.reshape(x, residual.shape), residual), g.weight(8)[0]
+    return g.emit("group_norm", image, affine, affine, groups=2, eps=1e-5)
+
+
+def few_outputs(g):
+    return g.conv(g.input(1, 160, 96, 32)[0], g.weight(3, 3, 3, 32)[0], **SAME)
+
+
+def joined_strips(g):
+    strips = g.emit("concat", g.input(1, 18, 700, 8)[0], g.input(1, 30, 700, 8)[0], axis=1)
+    y = g.conv(strips, g.weight(8, 3, 3, 8)[0], **SAME)
+    return g.emit("add", y, g.input(*y.shape)[0])
+
+
+@pytest.mark.parametrize("build", [tokens_as_image, few_outputs, joined_strips])
+def test_sizes_that_depend_on_each_other_shrink_together(build):
+    g = Sketch()
+    y = build(g)
+    (trial,) = trials(g, y)
+    assert trial.outputs[0].size < y.size / 10
 
 
 def test_attention_is_checked_on_few_queries():

@@ -5,6 +5,7 @@ import mlx_kiln as kiln
 from mlx_kiln.cli import progress
 from mlx_kiln.ir import DType
 from tests.runtime.networks import Network, decoder, measured
+from tests.support import SAME
 
 SHAPE = (2, 48, 40, 32)
 
@@ -29,7 +30,7 @@ def transposed(net, x):
 
 PADS = {"low": (0, 2, 2, 0), "high": (0, 2, 2, 0), "fill": 0.0}
 STOCK_OPS = {
-    "conv": conv(16, 3, 3, 32, low=(1, 1), high=(1, 1)),
+    "conv": conv(16, 3, 3, 32, **SAME),
     "wide conv": conv(128, 1, 1, 32),
     "strided conv": conv(16, 3, 3, 32, strides=(2, 2)),
     "depthwise conv": conv(32, 3, 3, 1, groups=32),

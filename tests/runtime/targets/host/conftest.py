@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 
 from mlx_kiln.codegen.kernel import Kernel, Launch
+from mlx_kiln.errors import UnsupportedError
 from mlx_kiln.ir import DType, TensorType
 from mlx_kiln.ir.types import to_mlx, to_numpy
+from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.targets import host
-from mlx_kiln.runtime.targets.host import launcher, program
+from mlx_kiln.runtime.targets.host import launcher, program, toolchain
 
 PREAMBLE = "const uint i = thread_position_in_grid.x;\n"
 
@@ -25,6 +27,17 @@ def run_kernel(body, x=None, **options):
     (call,) = host.launchers([make_launch(body, x, **options)])
     (y,) = call(x if isinstance(x, mx.array) else to_mlx(x))
     return to_numpy(y)
+
+
+@pytest.fixture(autouse=True)
+def needs_the_simulator():
+    """Where it is the default target, its absence is a failure."""
+    try:
+        toolchain.fingerprint()
+    except UnsupportedError as error:
+        if targets.available() == ["host"]:
+            raise
+        pytest.skip(str(error))
 
 
 @pytest.fixture
