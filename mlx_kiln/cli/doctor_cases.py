@@ -31,6 +31,46 @@ _CONVOLUTION = """graph(%x : FLOAT[2,9,7,24], %w : FLOAT[72,3,3,24], %bias : FLO
   %y = group_norm(%biased, %bias, %bias) {groups=9, eps=1e-05}
   return %y as "y", %biased as "biased"
 }"""
+_RESAMPLING = """graph(%x : FLOAT[2,9,7,12]) {
+  %y = resample(%x,
+    i32[2,3](0, 3, 7, 1, 4, 8), f32[2,3](0.75, 0.5, 0.25, 0.25, 0.5, 0.75),
+    i32[2,2](0, 5, 2, 6), f32[2,2](1.25, 0.5, -0.25, 0.5)) {axes=[1, 2]}
+  return %y as "y"
+}"""
+_STRIPS = """graph(%top : FLOAT[2,9,21,24], %bottom : FLOAT[2,5,21,24], %scale : f32[24]) {
+  %first = moments(%top) {groups=4}
+  %second = moments(%bottom) {groups=4}
+  %parts = concat(%first, %second) {axis=0}
+  %centre = merge_moments(%parts, %scale) {eps=1e-05}
+  %gain = result(%centre) {index=1} : f32[2,24]
+  return %centre as "centre", %gain as "gain"
+}"""
+_IN_TORCHS_ORDER = """graph(%x : FLOAT[1,64,64,4], %w : FLOAT[8,3,3,4], %affine : FLOAT[8]) {
+  %sums = conv(%x, %w)
+    {strides=[1, 1], dilations=[1, 1], low=[1, 1], high=[1, 1], groups=1, dtype=FLOAT}
+  %normal = group_norm(%sums, %affine, %affine) {groups=2, eps=1e-05}
+  %y = silu(%normal)
+  return %y as "y"
+}"""
+# The cells are noise, rounded to whole numbers, so most have neighbours and some repeat.
+_SPARSE = """graph(%places : f32[200,4], %dice : f32[200,1], %x : FLOAT[200,24],
+                   %w : FLOAT[40,27,24]) {
+  %given = cast(%places) {dtype=i32}
+  %live = less(%dice, f32[](1))
+  %cells = spread_cells(%given, %live) {exact=true, stride=[1, 1, 1],
+    taps=[1, 1, 1], scale=[1, 1, 1], start=[0, 0, 0], gap=[1, 1, 1], divisor=[1, 1, 1]}
+  %keys = result(%cells) {index=2} : i64[200]
+  %order = sort_order(%keys)
+  %ascending = find_repeats(%cells, %keys, %order) {unique=false}
+  %first = result(%ascending) {index=1} : i32[200]
+  %map = neighbours(%cells, %cells, %ascending, %order)
+    {taps=[3, 3, 3], scale=[1, 1, 1], start=[-1, -1, -1], gap=[1, 1, 1], divisor=[1, 1, 1]}
+  %taps = gather_rows(%x, %map) {fill=0.0}
+  %y = conv(%taps, %w) {strides=[1], dilations=[1], low=[0], high=[0], groups=1, dtype=FLOAT}
+  %mean = pool_rows(%x, %map, f32[](1)) {how="mean"}
+  %highest = pool_runs(%x, %order, i32[4](0, 1, 70, 200)) {how="max"}
+  return %first as "first", %map as "map", %y as "y", %mean as "mean", %highest as "highest"
+}"""
 
 CASES = (
     Case(
@@ -53,4 +93,13 @@ CASES = (
         }""",
     ),
     Case("convolution, with gather, epilogue and moments", _CONVOLUTION, _TWO_PASS),
+    Case("resampling, fused", _RESAMPLING),
+    Case("resampling, separable", _RESAMPLING, {"thresholds": {"resize.fused_elements": 0}}),
+    Case("moments of strips, merged", _STRIPS),
+    Case("sparse maps, convolution and pooling", _SPARSE),
+    *(
+        Case(f"{name}, as {numerics}", text, {"numerics": numerics}, (DType.f16,))
+        for numerics in ("torch-arm64", "torch-x86_64")
+        for name, text in (("small group norm", _GROUP_NORM), ("large block", _IN_TORCHS_ORDER))
+    ),
 )

@@ -1,12 +1,17 @@
+import re
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 import onnx
 import pytest
 
+from mlx_kiln import api, codegen
+from mlx_kiln.cli.doctor_cases import CASES
+from mlx_kiln.ir.parser import parse_graph
 from mlx_kiln.ir.table import OPS
 from mlx_kiln.passes import pipeline
 from mlx_kiln.passes.patterns import Op
@@ -106,6 +111,19 @@ def test_bench_times_each_step_and_the_whole(kiln):
 def test_doctor_passes_sound_kernels(kiln):
     status, out, _ = kiln("doctor")
     assert (status, "FAILED" in out, "Every kernel agrees" in out) == (0, False, True)
+
+
+def test_doctor_reaches_every_kernel_template():
+    folder = Path(codegen.__file__).with_name("templates")
+    templates = {path.name: path.read_text() for path in folder.glob("*.metal")}
+    parts = {name for text in templates.values() for name in re.findall(r"\w+\.metal", text)}
+    reached = set()
+    for case in CASES:
+        graph = parse_graph(case.text.replace("FLOAT", "f16"))
+        model = api.compile(graph, "metal", kernels="generated", **case.options)
+        (compiled,), _ = model._planned({})
+        reached |= {f"{x.kernel.family}.metal" for s in compiled.program.steps for x in s.launches}
+    assert reached >= {name for name in templates.keys() - parts if not name.startswith("tile_")}
 
 
 def test_doctor_reports_a_wrong_kernel(kiln, monkeypatch):
