@@ -12,6 +12,7 @@ import mlx.core as mx
 import numpy as np
 import typer
 
+from mlx_kiln.cli.options import require_shapes
 from mlx_kiln.errors import InputError
 from mlx_kiln.files import replacing
 from mlx_kiln.ir import Shape, TensorType
@@ -31,7 +32,7 @@ _FORMATS = (".npz", ".npy", ".safetensors")
 
 def check_format(path: Path) -> str:
     if path.suffix.lower() not in _FORMATS:
-        raise InputError(f"{path} should end in {', '.join(_FORMATS)}")
+        raise InputError(f"{path} should end in one of {', '.join(_FORMATS)}")
     return path.suffix.lower()
 
 
@@ -52,7 +53,10 @@ def gather_inputs(
     files: Sequence[str] | None, shapes: Mapping[str, Shape], expected: Mapping[str, TensorType]
 ) -> dict[str, Any]:
     if not files:
+        require_shapes(shapes, expected)
         return _seeded(static_types(shapes, expected))
+    if shapes:
+        raise InputError("--shape is for seeded inputs; those of --inputs have their own shapes")
     inputs: dict[str, Any] = {}
     for text in files:
         name = next((name for name in expected if text.startswith(f"{name}=")), None)

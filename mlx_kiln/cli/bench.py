@@ -7,7 +7,14 @@ from typing import Any
 
 from mlx_kiln import api
 from mlx_kiln.cli.arrays import InputFiles, gather_inputs
-from mlx_kiln.cli.options import ModelPath, PagePath, Shapes, parse_shapes, with_compile_options
+from mlx_kiln.cli.options import (
+    ModelPath,
+    PagePath,
+    Shapes,
+    parse_shapes,
+    require_folder_of,
+    with_compile_options,
+)
 from mlx_kiln.report.inspection import Inspection
 from mlx_kiln.report.page import Timing, write_page
 from mlx_kiln.report.plan import label, plain_table
@@ -25,6 +32,7 @@ def bench(
     page: PagePath = None,
 ) -> None:
     """Time a model against stock MLX ops, whole and step by step."""
+    require_folder_of(page)
     model = api.compile(path, **options)
     history = model._keep_history()
     given = gather_inputs(files, parse_shapes(shapes), model._types)

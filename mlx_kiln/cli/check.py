@@ -19,10 +19,11 @@ from mlx_kiln.runtime.checks.reference import in_float32, relative_error, tolera
 def check(model: Model, inputs: Mapping[str, Any]) -> bool:
     """Print each output's error. The yardstick runs on stock ops, in float32 or wider."""
     for stage, compiled, arrays in model._stages(inputs):
+        results = compiled.run(arrays)
         with targets.running_on(compiled.settings.machine.name):
             expected = evaluate(in_float32(stage.graph), [widened(x) for x in arrays])
             mx.eval(expected)
-        errors = list(map(relative_error, compiled.run(arrays), expected))
+        errors = list(map(relative_error, results, expected))
         allowed = tolerance(compiled.graph.nodes)
         passed = all(error <= allowed for error in errors)
         if not passed or not stage.rest:

@@ -27,8 +27,9 @@ def doctor(
     """Check every family of kernels on this device, and print a report for a bug tracker."""
     chosen: Any = target
     name = Options(chosen).settings.machine.name
+    device = targets.device_identity(name)
     print(f"mlx-kiln {__version__}, Python {platform.python_version()}")
-    print(f"{targets.device_identity(name)}\n\n| Kernel | Type | Verdict |\n| --- | --- | --- |")
+    print(f"{device}\n\n| Kernel | Type | Verdict |\n| --- | --- | --- |")
     failures = 0
     for case in CASES:
         for dtype in case.dtypes:

@@ -8,7 +8,14 @@ from typing import Annotated, Any
 import typer
 
 from mlx_kiln import api
-from mlx_kiln.cli.options import ModelPath, PagePath, Shapes, parse_shapes, with_compile_options
+from mlx_kiln.cli.options import (
+    ModelPath,
+    PagePath,
+    Shapes,
+    parse_shapes,
+    require_shapes,
+    with_compile_options,
+)
 from mlx_kiln.report.inspection import Inspection
 from mlx_kiln.report.page import write_page
 
@@ -24,7 +31,9 @@ def inspect(
     """Show each pass, and what a model compiles to, for any target. Nothing runs."""
     model = api.compile(path, **options)
     history = model._keep_history()
-    stages, waiting = model._planned(parse_shapes(shapes))
+    given = parse_shapes(shapes)
+    require_shapes(given, model._types)
+    stages, waiting = model._planned(given)
     inspection = Inspection(model._graph, stages, history, waiting)
     if page:
         write_page(page, path.name, inspection)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from mlx_kiln.errors import InputError
-from mlx_kiln.ir import Shape
+from mlx_kiln.ir import Shape, TensorType
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="The model's file or folder.")]
 Shapes = Annotated[
@@ -23,19 +23,36 @@ PagePath = Annotated[
 ]
 
 
-def _pairs(option: str, texts: list[str] | None, parse: Callable[[str], Any]) -> dict[str, Any]:
+def _pairs(usage: str, texts: list[str] | None, parse: Callable[[str], Any]) -> dict[str, Any]:
     pairs = {}
     for text in texts or ():
         try:
             name, value = text.rsplit("=", 1)
             pairs[name] = parse(value)
         except ValueError:
-            raise InputError(f"{option} takes NAME=whole numbers, not {text!r}") from None
+            raise InputError(f"{usage}, not {text!r}") from None
     return pairs
 
 
 def parse_shapes(texts: list[str] | None) -> dict[str, Shape]:
-    return _pairs("--shape", texts, lambda text: tuple(map(int, text.split(","))) if text else ())
+    usage = "--shape takes an input's name and its sizes, as in latent=1,16,64,64"
+    return _pairs(usage, texts, lambda text: tuple(map(int, text.split(","))) if text else ())
+
+
+def require_shapes(shapes: Mapping[str, Shape], expected: Mapping[str, TensorType]) -> None:
+    """Names the option. A misspelt name is left to the model, whose message lists its inputs."""
+    for name, type_ in expected.items():
+        if not type_.is_static and name not in shapes and shapes.keys() <= expected.keys():
+            raise InputError(
+                f"the shape of the input {name!r} is missing. It is {type_}: "
+                f"give every size with --shape {name}=N,N,..."
+            )
+
+
+def require_folder_of(path: Path | None) -> None:
+    """Found out before a long run, rather than after it."""
+    if path and not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
 
 
 def _keywords(
@@ -68,7 +85,7 @@ def _keywords(
         "kernels": kernels,
         "numerics": numerics,
         "memory_limit": memory_limit,
-        "thresholds": _pairs("--threshold", threshold, int) or None,
+        "thresholds": _pairs("--threshold takes NAME=N", threshold, int) or None,
         "tune": tune,
         "disable": disable or None,
         "dump_dir": dump_dir,

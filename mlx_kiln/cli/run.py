@@ -12,7 +12,13 @@ import typer
 from mlx_kiln import api
 from mlx_kiln.cli.arrays import InputFiles, check_format, gather_inputs, write_outputs
 from mlx_kiln.cli.check import check, warn_if_not_finite
-from mlx_kiln.cli.options import ModelPath, Shapes, parse_shapes, with_compile_options
+from mlx_kiln.cli.options import (
+    ModelPath,
+    Shapes,
+    parse_shapes,
+    require_folder_of,
+    with_compile_options,
+)
 from mlx_kiln.cli.progress import showing_progress
 from mlx_kiln.errors import InputError
 from mlx_kiln.ir import DType, TensorType
@@ -38,6 +44,7 @@ def run(
     """Compile a model and run it."""
     if destination:
         check_format(destination)
+        require_folder_of(destination)
     group = _launched_group() if distributed else None
     is_first = group is None or group.rank() == 0
     if not is_first:

@@ -16,6 +16,7 @@ from mlx_kiln.ir.table import OPS
 from mlx_kiln.passes import pipeline
 from mlx_kiln.passes.patterns import Op
 from mlx_kiln.passes.rewriter import rewriting, rule
+from mlx_kiln.runtime import targets
 from tests import support
 from tests.support import assert_close
 
@@ -52,6 +53,10 @@ def test_without_inputs_it_draws_the_same_ones_each_time(kiln):
     ("arguments", "message"),
     [
         ([], "'x' is missing"),
+        ([], "--shape x="),
+        (["--shape", "z=2,8"], "there is no input 'z'"),
+        (["--shape", f"x={2**55},8"], "out of memory"),
+        (["--shape", "x=2,8", "--inputs", "x.npy"], "their own shapes"),
         (["--shape", "x=two,8"], "--shape takes"),
         (["--shape", "x=2,9"], "expected f32[?,8]"),
         (["--inputs", "absent.npz"], "cannot read absent.npz"),
@@ -70,6 +75,13 @@ def test_bad_input_exits_2_with_one_message(kiln, tmp_path, arguments, message):
     status, _, err = kiln("run", save(), *arguments)
     assert (status, err.count("\n")) == (2, 1)
     assert message in err
+
+
+@pytest.mark.parametrize("command", ["doctor", "demo", "demo --tune"])
+def test_a_target_that_cannot_run_here_is_refused(kiln, command):
+    absent = next(name for name in ("metal", "cuda") if name not in targets.available())
+    status, _, err = kiln(*command.split(), "--target", absent)
+    assert (status, "but can only run" in err) == (2, True)
 
 
 def test_an_overflow_is_warned_of_and_then_located(kiln):

@@ -17,6 +17,8 @@ __all__ = ["dense_ops", "dialect_cells", "dialect_features", "load_lattice", "sp
 def load_lattice(source: Path) -> Graph:
     """Read an artifact, given its folder or its `graph.mlir`."""
     path = source / "graph.mlir" if source.is_dir() else source
+    if source.is_dir() and not path.exists():
+        raise ModelError(f"cannot read {source}: a folder is a model only if it holds graph.mlir")
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)

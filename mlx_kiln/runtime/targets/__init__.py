@@ -24,18 +24,23 @@ def available() -> list[str]:
     return [name for name, is_present in present.items() if is_present]
 
 
+def _require_available(target: str) -> None:
+    if target not in available():
+        raise UnsupportedError(
+            f"this machine can plan for {target!r}, but can only run {' and '.join(available())}"
+        )
+
+
 @cache
 def device_identity(target: str) -> str:
     """What a remembered timing or verdict holds for."""
+    _require_available(target)
     device = "CPU" if target == "host" else mx.device_info().get("device_name")
     return f"{target} on {device}, {platform.platform()}, MLX {version('mlx')}"
 
 
 def launchers(target: str, launches: Sequence[Launch]) -> list[Launcher]:
-    if target not in available():
-        raise UnsupportedError(
-            f"this machine can plan for {target!r}, but can only run {' and '.join(available())}"
-        )
+    _require_available(target)
     built: list[Launcher] = _MODULES[target].launchers(launches)
     return built
 
