@@ -152,6 +152,16 @@ def test_elu_joins_the_norm_before_it():
     assert working(steps) == ["group_norm"]
 
 
+def test_channels_moved_by_negative_axes_stay_last():
+    module = Formula(
+        lambda conv, norm, x: conv(norm(conv(x).movedim(1, -1)).movedim(-1, 1)),
+        nn.Conv2d(6, 6, 3),
+        nn.LayerNorm(6),
+    )
+    steps = checked_steps(module, torch.randn(2, 6, 7, 9))
+    assert [step.op for step in steps if step.launches] == ["conv", "layer_norm", "conv"]
+
+
 def standardised(x, axes):
     centred = x - x.mean(axes, keepdim=True)
     return centred / (centred.pow(2).mean(axes, keepdim=True) + 1e-5).sqrt()

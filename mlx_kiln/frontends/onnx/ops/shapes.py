@@ -143,7 +143,8 @@ def unsqueeze_(b: Builder, x: Node, axes: Ints) -> Node:
 
 @converter("Transpose")
 def transpose(b: Builder, x: Node, *, perm: Ints = ()) -> Node:
-    return permute(b, x, perm or range(x.rank)[::-1])
+    # Against the standard, PyTorch's exporter leaves the negative axes of `movedim` as they are.
+    return permute(b, x, axes_of(perm, x.rank) or range(x.rank)[::-1])
 
 
 @converter("Expand")
