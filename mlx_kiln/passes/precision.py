@@ -63,7 +63,9 @@ def cast_before_copying(build: Rewriter, node: Node, x: Node) -> Node | None:
     """The cast can then join the kernel before it, and the copy the kernel after it."""
     if node.dtype not in _ADJUSTABLE or x.dtype not in _ADJUSTABLE or x.attrs.get("fill"):
         return None
-    if not copies_behind(x) and not (node.dtype.is_half and x.op in ("reshape", "slice")):
+    relays_a_chain = x.op == "transpose" and kind_of(x.inputs[0]) is Kind.ELEMENTWISE
+    is_view = relays_a_chain or x.op in ("reshape", "slice")
+    if not copies_behind(x) and not (node.dtype.is_half and is_view):
         return None
     return build.rebuild(
         x, [build.cast(y, node.dtype) if y.dtype is x.dtype else y for y in x.inputs]

@@ -16,6 +16,7 @@ QUICK = {
     "sd_vae_decoder_legacy17_dyn",
     "sd_vae_decoder_dynamo23_fp16",
     "flux2_decoder_legacy17",
+    "taesd_decoder_legacy17",
     "unet2d_legacy17",
     "cogvideox_decoder_legacy17",
     "monai_dynunet_legacy17",
