@@ -71,8 +71,11 @@ class Executor:
             needed.update(operands)
         self._instructions.reverse()
 
-    def __call__(self, inputs: Sequence[mx.array]) -> list[mx.array]:
-        """The work is submitted, unless a transform is tracing it, but not waited for."""
+    def __call__(self, inputs: Sequence[mx.array], submitting: bool = True) -> list[mx.array]:
+        """The work is submitted, unless a transform is tracing it, but not waited for.
+
+        Without `submitting`, kernels stay as lazy as MLX's own ops.
+        """
         values: list[Any] = [*inputs, *self._initial[len(inputs) :]]
         fresh: list[int] = []
         awaited: Any = None
@@ -88,18 +91,26 @@ class Executor:
                 fresh += results
                 for slot in last_reads:
                     values[slot] = None
-                if checkpoint and _submit([result, *(values[slot] for slot in fresh)]):
+                if not submitting or not (checkpoint or len(fresh) >= batch):
+                    continue
+                unsent = [values[slot] for slot in fresh]
+                submitting = _submit([result, *unsent] if checkpoint else unsent)
+                fresh, unsent = [], []
+                if not checkpoint:
+                    batch = min(2 * batch, _LARGEST_BATCH)
+                elif submitting:
                     mx.eval(result if checkpoint.drains else awaited)
                     awaited = None if checkpoint.drains else result
-                    fresh, result, passed = [], None, passed + 1
+                    result, passed = None, passed + 1
                     _await_release(before + checkpoint.room)
                     if report:
                         report(passed, self._windows)
-                elif len(fresh) >= batch and _submit([values[slot] for slot in fresh]):
-                    fresh, batch = [], min(2 * batch, _LARGEST_BATCH)
             outputs = [values[slot] for slot in self._outputs]
             # Kernels read no settings, so a transform may leave them lazy, and never run them.
-            (dispatch if self._has_stock_work else _submit)(outputs)
+            if self._has_stock_work:
+                dispatch(outputs)
+            elif submitting:
+                _submit(outputs)
         return outputs
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
 import mlx.core as mx
 
@@ -61,7 +61,8 @@ class Resampler:
         program = self.program
         if safety.needs_vetting(self._settings):
             program = lower(safety.vetted(self.graph, program, self._settings), self._settings)
-        executor = Executor(program, self._settings.machine.name)
+        # So few launches gain nothing from an early start, and under mx.vjp the attempt is slow.
+        forward = partial(Executor(program, self._settings.machine.name), submitting=False)
         return differentiable(
-            executor, lambda _, cotangents: [self.adjoint(cotangents[0])], self._source.inputs
+            forward, lambda _, cotangents: [self.adjoint(cotangents[0])], self._source.inputs
         )
