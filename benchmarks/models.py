@@ -26,6 +26,7 @@ from benchmarks.mlx_ports import PORTS
 from benchmarks.workloads import WORKLOADS
 
 LEAST_PSNR = {torch.float16: 50, torch.bfloat16: 40}
+CACHE_VARIABLES = ("KILN_CACHE_DIR", "MLX_PTX_CACHE_DIR", "CUDA_CACHE_PATH")
 FIRST_RESULT = """
 import sys, time
 start = time.perf_counter()
@@ -46,7 +47,7 @@ def channels_last(model, inputs):
 def first_results(path, inputs):
     """Seconds from a new process's first import to a result: caches empty, and then filled."""
     np.savez(path.with_suffix(".npz"), **{name: measure.to_numpy(x) for name, x in inputs.items()})
-    caches = {name: str(path.parent / name) for name in ("KILN_CACHE_DIR", "MLX_PTX_CACHE_DIR")}
+    caches = {name: str(path.parent / name) for name in CACHE_VARIABLES}
     command = [sys.executable, "-c", FIRST_RESULT, path, path.with_suffix(".npz")]
     return [float(subprocess.check_output(command, env=os.environ | caches)) for _ in range(2)]
 

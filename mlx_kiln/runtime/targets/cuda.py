@@ -29,6 +29,8 @@ _COMPATIBILITY = files(__package__).joinpath("metal_on_cuda.h").read_text(encodi
 _THREADGROUP_ARRAY = re.compile(r"\bthreadgroup (?=\w+ \w+\[)")
 _PACKED_LOAD = re.compile(r"kiln_fetch_packed\(\w+, (\w+)")
 _SHARED_BYTES = 226 * 1024
+# NVRTC's cache would repeat ours, and call into the driver from each thread that compiles.
+_OPTIONS = ("--std=c++17", "-default-device", "--no-cache")
 _TYPES = {
     DType.f32: "float",
     DType.f16: "float16_t",
@@ -86,7 +88,7 @@ def _nvrtc() -> Any:
 def compile_source(source: str, architecture: str) -> bytes:
     """A cubin. This needs NVRTC, but no GPU."""
     nvrtc = _nvrtc()
-    options = [f"--gpu-architecture={architecture}", "--std=c++17", "-default-device"]
+    options = [f"--gpu-architecture={architecture}", *_OPTIONS]
     if "fp contract(off)" in source:
         options.append("--fmad=false")
 
@@ -129,6 +131,7 @@ def launchers(launches: Sequence[Launch]) -> list[Launcher]:
     version = f"{info['compute_capability_major']}{info['compute_capability_minor']}"
     architecture = "sm_90a" if version == "90" else f"sm_{version}"
     sources = {launch.kernel.name: complete_source(launch) for launch in launches}
+    _nvrtc().nvrtcVersion()  # loads the library from this thread, which outlives the pool's
     with ThreadPoolExecutor() as pool:
         built = pool.map(lambda source: compile_source(source, architecture), sources.values())
         cubins = dict(zip(sources, built, strict=True))
