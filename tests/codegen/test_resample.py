@@ -86,5 +86,5 @@ def test_wide_offsets_and_more_than_one_threadgroup():
 def test_the_variant_follows_the_larger_side_and_the_taps(side, size, variant):
     sketch = support.Sketch()
     x, _ = sketch.given(np.zeros((1, 1, side, side), np.float32))
-    (step,) = kiln.compile(sketch.graph(bicubic(sketch, x, size))).plan().steps
+    (step,) = kiln.compile(sketch.graph(bicubic(sketch, x, size)), "metal").plan().steps
     assert step.variant == variant

@@ -158,7 +158,7 @@ def test_channels_moved_by_negative_axes_stay_last():
         nn.Conv2d(6, 6, 3),
         nn.LayerNorm(6),
     )
-    steps = checked_steps(module, torch.randn(2, 6, 7, 9))
+    steps = checked_steps(module, torch.randn(2, 6, 7, 9), kernels="generated")
     assert [step.op for step in steps if step.launches] == ["conv", "layer_norm", "conv"]
 
 

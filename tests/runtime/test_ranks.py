@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import numpy as np
@@ -94,7 +95,9 @@ def job(tmp_path):
 
 def test_the_command_runs_under_mlx_launch(job):
     arguments, outputs, expected = job
-    launch = [Path(sys.executable).with_name("mlx.launch"), "-n", 2, "--backend", "ring"]
+    (script,) = entry_points(group="console_scripts", name="mlx.launch")
+    launch = [sys.executable, "-c", f"import {script.module} as m; m.{script.attr}()"]
+    launch += ["-n", 2, "--backend", "ring"]
     launch += ["--hosts", "127.0.0.1", "--starting-port", free_ports(1)[0], "--"]
     command = map(str, [*launch, sys.executable, "-m", "mlx_kiln.cli", *arguments])
     done = subprocess.run(
