@@ -56,7 +56,7 @@ THRESHOLDS = {
     },
     "cuda": {
         **_SHARED,
-        "group_norm.fused_elements": Threshold(65536, "measured: the variants cross near 130,000"),
+        "group_norm.fused_elements": Threshold(65536, "measured: the variants cross above this"),
         "group_norm.blocks": Threshold(2048, "measured: no faster at half or at twice this"),
         "group_norm.apply_steps": Threshold(8, "measured: no faster at half or at twice this"),
         "attention.score_bytes": Threshold(256 * MiB, "measured: larger chunks are no faster"),
