@@ -84,11 +84,14 @@ def _seeded(types: Mapping[str, TensorType]) -> dict[str, Any]:
     }
 
 
+def check_capacity(path: Path, outputs: int) -> None:
+    if check_format(path) == ".npy" and outputs != 1:
+        raise InputError(f"a .npy file cannot hold {outputs} outputs; use .npz")
+
+
 def write_outputs(path: Path, outputs: Mapping[str, mx.array]) -> None:
     """NumPy's formats have no bfloat16, so there it is written as float32."""
     kind = check_format(path)
-    if kind == ".npy" and len(outputs) != 1:
-        raise InputError(f"a .npy file cannot hold {len(outputs)} outputs; use .npz")
     plain = (
         to_numpy(x.astype(mx.float32) if x.dtype == mx.bfloat16 else x) for x in outputs.values()
     )

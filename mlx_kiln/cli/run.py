@@ -10,7 +10,7 @@ import mlx.core as mx
 import typer
 
 from mlx_kiln import api
-from mlx_kiln.cli.arrays import InputFiles, check_format, gather_inputs, write_outputs
+from mlx_kiln.cli.arrays import InputFiles, check_capacity, gather_inputs, write_outputs
 from mlx_kiln.cli.check import check, warn_if_not_finite
 from mlx_kiln.cli.options import (
     ModelPath,
@@ -42,14 +42,14 @@ def run(
     ] = False,
 ) -> None:
     """Compile a model and run it."""
-    if destination:
-        check_format(destination)
-        require_folder_of(destination)
+    require_folder_of(destination)
     group = _launched_group() if distributed else None
     is_first = group is None or group.rank() == 0
     if not is_first:
         options["dump_dir"] = None
     model = api.compile(path, **options, group=group)
+    if destination:
+        check_capacity(destination, len(model._graph.outputs))
     inputs = gather_inputs(files, parse_shapes(shapes), model._types)
     with showing_progress() if is_first else nullcontext():
         outputs = model.run(inputs)

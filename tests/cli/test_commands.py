@@ -42,6 +42,13 @@ def test_run_reads_and_writes_each_format(kiln, suffix):
     assert_close(written if suffix == "npy" else written["y"], support.silu(X), 1e-6)
 
 
+def test_a_file_for_one_array_is_refused_for_two_outputs(kiln):
+    header = '<ir_version: 8, opset_import: ["": 17]> g (float[8] x) => (float[8] y, float[8] z)'
+    onnx.save(onnx.parser.parse_model(header + "{ y = Neg(x) z = Abs(x) }"), "two.onnx")
+    status, _, err = kiln("run", "two.onnx", "--outputs", "out.npy")
+    assert (status, "cannot hold 2 outputs" in err) == (2, True)
+
+
 def test_without_inputs_it_draws_the_same_ones_each_time(kiln):
     for name in ("a.npy", "b.npy"):
         assert kiln("run", save(), "--shape", "x=2,8", "--outputs", name)[0] == 0
