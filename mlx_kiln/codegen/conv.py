@@ -10,9 +10,10 @@ from mlx_kiln.codegen.kernel import MIN_ELEMENTS
 from mlx_kiln.codegen.norms import PARTIALS, Sweep, partials_type
 from mlx_kiln.codegen.snippet import Position, Snippet, size
 from mlx_kiln.codegen.tiles import hopper_tile, simdgroup_tile
-from mlx_kiln.codegen.writer import KernelWriter, ceil_div
+from mlx_kiln.codegen.writer import KernelWriter
 from mlx_kiln.ir import Graph, Node, Settings
 from mlx_kiln.ir.graph import ancestors
+from mlx_kiln.ir.types import ceil_div
 
 _HOPPER_LANES = 8
 _HOPPER_ALIGNMENT = 1024

@@ -6,8 +6,9 @@ import math
 from collections.abc import Mapping
 
 from mlx_kiln.codegen.snippet import Snippet, size
-from mlx_kiln.codegen.writer import KernelWriter, ceil_div
+from mlx_kiln.codegen.writer import KernelWriter
 from mlx_kiln.ir import Graph, Node, Settings, Shape
+from mlx_kiln.ir.types import ceil_div
 
 _TILE_ROWS = 64
 _OWN = 4
@@ -32,10 +33,7 @@ def lower_exact_conv(
     rows, tiles = conv.size // conv.shape[-1], ceil_div(outputs, columns)
     blocks = ceil_div(rows, _TILE_ROWS)
     out_lanes = writer.lanes((conv, *body.outputs), math.gcd(_OWN, outputs))
-    epilogue = writer.expressions({conv: "y"})
-    at = epilogue.code.at_row(conv.shape, "row", "column", out_lanes)
-    for output in body.outputs:
-        epilogue.store(output, at)
+    epilogue = writer.epilogue(conv, body.outputs, out_lanes)
     return writer.launch(
         "exact_conv",
         blocks * groups * tiles,
@@ -54,7 +52,7 @@ def lower_exact_conv(
         out_lanes=out_lanes,
         gather=_gather(writer, conv, lanes),
         weights=_weights(writer, weight, lanes),
-        epilogue=epilogue.code,
+        epilogue=epilogue,
     )
 
 

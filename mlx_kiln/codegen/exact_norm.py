@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from mlx_kiln.codegen.snippet import Snippet
-from mlx_kiln.codegen.writer import KernelWriter, ceil_div
+from mlx_kiln.codegen.writer import KernelWriter
 from mlx_kiln.ir import DType, Graph, Node, Settings, TensorType
+from mlx_kiln.ir.types import ceil_div
 
 _CPU_LANES = {"torch-x86_64": 8, "torch-arm64": 4}
 _CHUNK = 16
@@ -86,10 +87,7 @@ class ExactNormLowering:
         for name, vector in (("gain", gain), ("shift", shift)):
             affine.define(name, vector, affine.code.at_row(vector.shape, "0", "column", lanes))
         operand.define("x", x, operand.code.at_row(x.shape, "row", "column", lanes))
-        epilogue = writer.expressions({self._norm: "y"})
-        at = epilogue.code.at_row(x.shape, "row", "column", lanes)
-        for output in self._body.outputs:
-            epilogue.store(output, at)
+        epilogue = writer.epilogue(self._norm, self._body.outputs, lanes)
         return self._launch(
             writer,
             "exact_apply",
@@ -101,7 +99,7 @@ class ExactNormLowering:
             statistics=writer.input(statistics),
             affine=affine.code,
             operand=operand.code,
-            epilogue=epilogue.code,
+            epilogue=epilogue,
         )
 
     def _writer(self) -> KernelWriter:

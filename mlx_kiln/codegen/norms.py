@@ -10,9 +10,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from mlx_kiln.codegen.snippet import Snippet
-from mlx_kiln.codegen.writer import THREADS, KernelWriter, ceil_div
+from mlx_kiln.codegen.writer import THREADS, KernelWriter
 from mlx_kiln.ir import DType, Graph, Node, Settings, TensorType
 from mlx_kiln.ir.graph import ancestors
+from mlx_kiln.ir.types import ceil_div
 
 PARTIALS = "partials"
 """The key of the output that holds a count, a mean and a centred sum of squares for each block."""
@@ -73,7 +74,7 @@ class NormLowering:
             prologue=self._read(writer, lanes, self._early),
             operand=self._read(writer, lanes, []),
             affine=self._affine(writer, lanes),
-            epilogue=self._epilogue(writer, lanes),
+            epilogue=writer.epilogue(self._norm, self._late, lanes),
         )
 
     def two_passes(self, partials: Node | None) -> dict[Node | str, Node]:
@@ -145,7 +146,7 @@ class NormLowering:
             statistics=writer.input(statistics),
             operand=self._read(writer, sweep.lanes, []),
             affine=self._affine(writer, sweep.lanes),
-            epilogue=self._epilogue(writer, sweep.lanes),
+            epilogue=writer.epilogue(self._norm, self._late, sweep.lanes),
         )
 
     def _writer(self) -> KernelWriter:
@@ -169,13 +170,6 @@ class NormLowering:
         work = writer.expressions()
         for name, vector in zip(("gain", "shift"), self._norm.inputs[1:], strict=False):
             work.define(name, vector, work.code.at_row(vector.shape, "0", "column", lanes))
-        return work.code
-
-    def _epilogue(self, writer: KernelWriter, lanes: int) -> Snippet:
-        work = writer.expressions({self._norm: "y"})
-        at = work.code.at_row(self._norm.shape, "row", "column", lanes)
-        for output in self._late:
-            work.store(output, at)
         return work.code
 
 

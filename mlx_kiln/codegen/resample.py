@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from mlx_kiln.codegen.index_maps import moved
 from mlx_kiln.codegen.snippet import Snippet, size
-from mlx_kiln.codegen.writer import KernelWriter, ceil_div
+from mlx_kiln.codegen.writer import KernelWriter
 from mlx_kiln.ir import DType, Graph, Node, Settings, TensorType
 from mlx_kiln.ir.ops.movement import with_size
+from mlx_kiln.ir.types import ceil_div
 
 _UNROLLED_TAPS = 12
 _ROWS_OF_SCALARS = 8
@@ -67,10 +68,7 @@ class ResampleLowering:
         own_rows = (_ROWS_OF_VECTORS if lanes > 1 else _ROWS_OF_SCALARS) if streaming else 1
         unrolled = streaming and axes[0].taps <= _UNROLLED_TAPS
         rows, columns = y.size // y.shape[-1], y.shape[-1] // lanes
-        epilogue = writer.expressions({y: "y"})
-        at = epilogue.code.at_row(y.shape, "row", "column", lanes)
-        for output in outputs:
-            epilogue.store(output, at)
+        epilogue = writer.epilogue(y, outputs, lanes)
         return writer.launch_each(
             "resample",
             ceil_div(rows, own_rows) * columns,
@@ -84,7 +82,7 @@ class ResampleLowering:
                 _term(writer, x, y, axes[: depth + 1], lanes, axis is axes[-1])
                 for depth, axis in enumerate(axes)
             ],
-            epilogue=epilogue.code,
+            epilogue=epilogue,
         )
 
 

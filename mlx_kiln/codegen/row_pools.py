@@ -22,10 +22,7 @@ def lower_row_pool(
         entry = read.code.at_coords(table.shape, ("int(row)", "tap"), 1)
         read.define("weight", last, read.code.broadcast_from(entry, last.shape))
 
-    epilogue = writer.expressions({pool: "y"})
-    at = epilogue.code.at_row(pool.shape, "row", "column", lanes)
-    for output in body.outputs:
-        epilogue.store(output, at)
+    epilogue = writer.epilogue(pool, body.outputs, lanes)
 
     return writer.launch_each(
         "pool_rows",
@@ -38,5 +35,5 @@ def lower_row_pool(
         taps=None if by_runs else table.shape[1],
         bounds=by_runs and read.buffer(last),
         read=read.code,
-        epilogue=epilogue.code,
+        epilogue=epilogue,
     )

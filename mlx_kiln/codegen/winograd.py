@@ -10,6 +10,7 @@ from mlx_kiln.ir import Builder, Graph, Node, Settings
 from mlx_kiln.ir.dialect import inline
 from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.ops.linear import winograd_sizes
+from mlx_kiln.ir.types import ceil_div
 
 
 def lower_by_planes(conv: Node, settings: Settings) -> Node:
@@ -41,9 +42,9 @@ def _runs(conv: Node, settings: Settings) -> int:
     planes = conv.shape[1]
     plane_bytes = max(weight.shape[1] * x.type.nbytes // x.shape[1], conv.type.nbytes // planes)
     plane_positions = winograd_sizes(conv, settings)["conv.winograd_positions"] // planes
-    least = max(1, -(-settings.threshold("conv.winograd_positions") // plane_positions))
+    least = max(1, ceil_div(settings.threshold("conv.winograd_positions"), plane_positions))
     most = max(1, settings.threshold("conv.plane_bytes") // plane_bytes)
-    return max(1, min(-(-planes // most), planes // least))
+    return max(1, min(ceil_div(planes, most), planes // least))
 
 
 def _planes(build: Builder, x: Node, first: int, count: int) -> Node:

@@ -13,7 +13,7 @@ import jinja2
 from mlx_kiln.codegen.expressions import METAL_TYPES, Expressions, literal
 from mlx_kiln.codegen.index_maps import lane_limit
 from mlx_kiln.codegen.kernel import SIZES, Kernel, Launch
-from mlx_kiln.codegen.snippet import SIZE_MARK
+from mlx_kiln.codegen.snippet import SIZE_MARK, Snippet
 from mlx_kiln.ir import OPS, Graph, Node, Settings, TensorType
 from mlx_kiln.ir.graph import result_node
 
@@ -27,10 +27,6 @@ _TEMPLATES = jinja2.Environment(
     keep_trailing_newline=True,
 )
 _TEMPLATES.filters["literal"] = literal
-
-
-def ceil_div(count: int, each: int) -> int:
-    return -(-count // each)
 
 
 def starts_buffer(holder: Node) -> bool:
@@ -57,6 +53,14 @@ class KernelWriter:
 
     def expressions(self, given: Mapping[Node, str] | None = None) -> Expressions:
         return Expressions(self, given or {})
+
+    def epilogue(self, anchor: Node, outputs: Iterable[Node], lanes: int) -> Snippet:
+        """Stores the outputs, given the anchor's result at `row` and `column` in the array `y`."""
+        work = self.expressions({anchor: "y"})
+        at = work.code.at_row(anchor.shape, "row", "column", lanes)
+        for output in outputs:
+            work.store(output, at)
+        return work.code
 
     def lanes(self, values: Iterable[Node], widest: int = 8) -> int:
         """How many neighbouring elements a thread takes at once: 16 bytes' worth if it can."""

@@ -72,6 +72,10 @@ def kind_of(node: Node) -> Kind:
     return OPS[node.op].kind if node.op in OPS else Kind.OPAQUE
 
 
+def is_view(node: Node) -> bool:
+    return node.op in OPS and OPS[node.op].view
+
+
 def infer_types(name: str, inputs: Sequence[Node], attrs: dict[str, Any]) -> tuple[TensorType, ...]:
     types = OPS[name].infer(*(operand.type for operand in inputs), **attrs)
     return types if isinstance(types, tuple) else (types,)

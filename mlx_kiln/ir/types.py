@@ -97,6 +97,10 @@ def require(condition: object, problem: str) -> None:
         raise TypeMismatchError(problem)
 
 
+def ceil_div(count: int, each: int) -> int:
+    return -(-count // each)
+
+
 def to_mlx(array: Array) -> mx.array:
     dtype = DType.of(array)
     if dtype is DType.bf16:

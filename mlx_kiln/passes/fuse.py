@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from mlx_kiln.ir import OPS, Graph, Node
+from mlx_kiln.ir import Graph, Node
 from mlx_kiln.ir.graph import ancestors, input_node, result_node, sources_of
+from mlx_kiln.ir.table import is_view
 from mlx_kiln.passes.grouping import Group, Grouping
 from mlx_kiln.passes.near_misses import unfused
 from mlx_kiln.passes.rewriter import Context
@@ -48,7 +49,7 @@ class _Fuser:
     def _stored(self, node: Node) -> Node:
         """The new node that holds a value in memory. A floating one is only now given a step."""
         if node not in self._new:
-            if OPS[node.op].view:
+            if is_view(node):
                 self._keep(node)
             else:
                 self._fuse([node], Group([node]))
@@ -59,7 +60,7 @@ class _Fuser:
         reads = self._grouping.reads(tuple(x for node in group.members for x in node.inputs))
         operands = [x for x in reads if x not in members and x.scalar is None]
         covered = list(ancestors(outputs, set(operands)))
-        work = [node for node in covered if node.inputs and not OPS[node.op].view]
+        work = [node for node in covered if node.inputs and not is_view(node)]
         is_one_stock_kernel = len(work) == 1 and work[0].op not in _SEVERAL_STOCK_KERNELS
         if self._context.settings.kernels == "auto" and is_one_stock_kernel and not group.anchor:
             self._keep(outputs[0])

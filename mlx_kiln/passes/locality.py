@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from mlx_kiln.ir import OPS, Array, DType, Kind, Node
-from mlx_kiln.ir.ops.movement import with_size
+from mlx_kiln.ir.ops.movement import phase_length, with_size
+from mlx_kiln.ir.types import ceil_div
 from mlx_kiln.passes.select_conv import is_generated
 
 
@@ -133,7 +134,7 @@ def _reshape(node: Node, rows: Rows) -> Part | None:
         return None
     common = math.gcd(shape[axes[0]], node.shape[rows.axis])
     theirs, ours = shape[axes[0]] // common, node.shape[rows.axis] // common
-    first, last = rows.start // ours, -(-rows.stop // ours)
+    first, last = rows.start // ours, ceil_div(rows.stop, ours)
     changes = {"shape": with_size(node.shape, rows.axis, (last - first) * ours)}
     part = Part({0: Rows(axes[0], first * theirs, last * theirs)}, changes, rows.start % ours)
     return part if common > 1 else None
@@ -142,7 +143,7 @@ def _reshape(node: Node, rows: Rows) -> Part | None:
 @_rule("upsample")
 def _upsample(node: Node, rows: Rows) -> Part:
     factor = node.attrs["factors"][rows.axis]
-    read = Rows(rows.axis, rows.start // factor, -(-rows.stop // factor))
+    read = Rows(rows.axis, rows.start // factor, ceil_div(rows.stop, factor))
     return Part({0: read}, surplus=rows.start % factor)
 
 
@@ -153,7 +154,7 @@ def _interleave(node: Node, rows: Rows) -> Part:
     shifts = node.attrs["shifts"][rows.axis - 1]
     first, surplus = divmod(rows.start, len(shifts))
     size = surplus + rows.height
-    count = max(len(range(phase, size, len(shifts))) + by for phase, by in enumerate(shifts))
+    count = phase_length(shifts, size)
     sizes = with_size(node.attrs["sizes"], rows.axis - 1, size)
     return Part({0: Rows(rows.axis, first, first + count)}, {"sizes": sizes}, surplus)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from mlx_kiln.ir import OPS, Graph, Kind, Node, kind_of
 from mlx_kiln.ir.graph import sources_of
 from mlx_kiln.ir.ops.fused import anchor_of, inner_nodes
+from mlx_kiln.ir.table import is_view
 from mlx_kiln.passes.grouping import KERNEL_TYPES
 
 _PRODUCTS = {"conv": "convolution", "matmul": "matrix product", "attention": "attention"}
@@ -37,7 +38,7 @@ def _anchor(step: Node) -> Node:
 def _not_gathered(producer: Node, conv: Node) -> str | None:
     if _anchor(producer).op == "resample":
         return "the Resize is linear or cubic, and only a nearest one is a pure gather"
-    work = [x for x in inner_nodes(producer) if not OPS[x.op].view]
+    work = [x for x in inner_nodes(producer) if not is_view(x)]
     if conv.op == "conv" and work and all(kind_of(x) is Kind.INDEX_MAP for x in work):
         return f"MLX's own convolution needs the {work[-1].op} stored{_because(conv)}"
     return None

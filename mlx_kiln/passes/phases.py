@@ -16,6 +16,7 @@ from functools import reduce
 import numpy as np
 
 from mlx_kiln.ir import Array, Builder, DType, Node, Shape
+from mlx_kiln.ir.ops.movement import phase_length
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,11 @@ def _axis(conv: Node, axis: int, aligned: bool, block: int) -> _Axis:
     shifts = reads[:, 0] - first if small_stride == 1 and not aligned else np.zeros(period, int)
     merged = reads - first - shifts[:, None]
     taps = int(merged.max()) + 1
-    count = max(len(range(p, conv.shape[axis], period)) + int(by) for p, by in enumerate(shifts))
+    whole_shifts = tuple(map(int, shifts))
+    count = phase_length(whole_shifts, conv.shape[axis])
     high = max(0, (count - 1) * small_stride + taps - small + first)
     merging = merged[:, None, :] == np.arange(taps)[:, None]
-    return _Axis(merging, tuple(map(int, shifts)), small_stride, -first, high)
+    return _Axis(merging, whole_shifts, small_stride, -first, high)
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import pairwise
 
-from mlx_kiln.ir import OPS, Graph, Kind, Node, kind_of
+from mlx_kiln.ir import Graph, Kind, Node, kind_of
 from mlx_kiln.ir.graph import ancestors
+from mlx_kiln.ir.table import is_view
 from mlx_kiln.passes.locality import Part, Rows, all_rows, part_of
 
 COSTLY = ("conv", "matmul", "attention", "pool", "resample", "reduce")
@@ -84,8 +85,7 @@ class Sweeps:
     def of(self, target: Node, stored: Container[Node]) -> Sweep:
         nodes = tuple(ancestors([target], (), lambda n: [x for x in n.inputs if x not in stored]))
         reads = dict.fromkeys(x for node in nodes for x in node.inputs if x in stored)
-        only_views = all(node.op in OPS and OPS[node.op].view for node in nodes)
-        is_free = only_views and target in self.joined
+        is_free = all(map(is_view, nodes)) and target in self.joined
         return Sweep(nodes, tuple(reads), None if is_free else self.axes.get(target))
 
     def stored(self, recomputed: frozenset[Node]) -> set[Node]:

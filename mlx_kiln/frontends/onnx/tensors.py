@@ -14,7 +14,7 @@ from mlx_kiln.errors import ModelError, UnsupportedError
 from mlx_kiln.frontends.mapped import mapped_constant
 from mlx_kiln.ir import Constant, DType, TensorType
 from mlx_kiln.ir.dialect import MAX_FOLDED
-from mlx_kiln.ir.types import DYNAMIC
+from mlx_kiln.ir.types import DYNAMIC, ceil_div
 
 ONNX_CODES = {dtype: helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DType}
 _DTYPES: dict[int, DType] = {code: dtype for dtype, code in ONNX_CODES.items()}
@@ -87,7 +87,7 @@ class TensorReader:
         if tensor.data_location != TensorProto.EXTERNAL:
             array = numpy_helper.to_array(tensor).astype(dtype.numpy, copy=False)
             return Constant.of(array, name)
-        length = -(-type_.size // 2) if packed else type_.nbytes
+        length = ceil_div(type_.size, 2) if packed else type_.nbytes
         if length == 0:
             return Constant.of(np.empty(type_.shape, dtype.numpy), name)
         mapped, offset = self._locate(tensor, name, length)

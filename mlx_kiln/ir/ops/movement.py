@@ -10,8 +10,8 @@ import mlx.core as mx
 
 from mlx_kiln.ir.graph import Node, ancestors
 from mlx_kiln.ir.ops.elementwise import broadcast_shape
-from mlx_kiln.ir.table import OPS, Kind, kind_of, op
-from mlx_kiln.ir.types import Shape, TensorType, require
+from mlx_kiln.ir.table import Kind, is_view, kind_of, op
+from mlx_kiln.ir.types import Shape, TensorType, ceil_div, require
 
 
 def with_size(shape: Shape, axis: int, size: int) -> Shape:
@@ -46,7 +46,7 @@ def copies_behind(node: Node) -> list[str]:
         return kind_of(x) is Kind.INDEX_MAP and x.op != "interleave"
 
     maps = ancestors(filter(is_map, [node]), operands_of=lambda x: filter(is_map, x.inputs))
-    return [x.op for x in maps if not OPS[x.op].view]
+    return [x.op for x in maps if not is_view(x)]
 
 
 def _reshape_type(x: TensorType, *, shape: Shape) -> TensorType:
@@ -144,12 +144,17 @@ def upsample(x: mx.array, *, factors: Shape) -> mx.array:
     return x
 
 
+def phase_length(shifts: Shape, size: int) -> int:
+    """How long the phases must be along an axis, for `interleave` to weave them to this size."""
+    return max(len(range(phase, size, len(shifts))) + by for phase, by in enumerate(shifts))
+
+
 def _interleave_type(x: TensorType, *, shifts: tuple[Shape, ...], sizes: Shape) -> TensorType:
     batch, *spatial, channels = x.shape
     phases = math.prod(map(len, shifts))
     require(channels % phases == 0, f"{x} does not hold {phases} phases")
     for have, shift, size in zip(spatial, shifts, sizes, strict=True):
-        need = max(len(range(phase, size, len(shift))) + by for phase, by in enumerate(shift))
+        need = phase_length(shift, size)
         require(need <= have, f"{x} is too small for an output of {list(sizes)}")
     return TensorType(x.dtype, (batch, *sizes, channels // phases))
 
@@ -161,7 +166,7 @@ def interleave(x: mx.array, *, shifts: tuple[Shape, ...], sizes: Shape) -> mx.ar
     Along an axis with n phases, output n*i + p is element i + shifts[p] of phase p.
     """
     periods = [len(shift) for shift in shifts]
-    counts = [-(-size // period) for size, period in zip(sizes, periods, strict=True)]
+    counts = [ceil_div(size, period) for size, period in zip(sizes, periods, strict=True)]
     x = mx.pad(x, [(0, 0), *[(0, 1)] * len(sizes), (0, 0)])  # phases may differ in length by one
     phases = [
         part[(slice(None), *(slice(by, by + n) for by, n in zip(shift, counts, strict=True)))]

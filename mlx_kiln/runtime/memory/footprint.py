@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
 from mlx_kiln.codegen.lower import Program
-from mlx_kiln.ir import OPS, Constant, Kind, Node, Settings, kind_of
+from mlx_kiln.ir import Constant, Kind, Node, Settings, kind_of
+from mlx_kiln.ir.table import is_view
 from mlx_kiln.runtime.memory.scratch import scratch_bytes
 
 Buffer = tuple[Node, int]
@@ -127,7 +128,7 @@ class Lifetimes:
     def _is_view(self, node: Node) -> bool:
         if node.op == "reshape":
             return node.inputs[0] not in self._strided or _only_splits(node)
-        return node.op == "result" or (node.op in OPS and OPS[node.op].view)
+        return node.op == "result" or is_view(node)
 
     def _is_strided(self, node: Node) -> bool:
         inherits = any(x in self._strided and x.size >= node.size for x in node.inputs)

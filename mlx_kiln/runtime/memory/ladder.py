@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from mlx_kiln.ir import OPS, Graph, Kind, Node, Settings, kind_of
 from mlx_kiln.ir.ops.attention import score_bytes
+from mlx_kiln.ir.table import is_view
 from mlx_kiln.passes.locality import all_rows
 from mlx_kiln.passes.select_conv import is_generated
 from mlx_kiln.passes.sweeps import COSTLY, Sweep, Sweeps, divided
@@ -140,7 +141,7 @@ class Ladder:
             ending = [x for x in sweep.reads if last_read[x] is sweep]
             dying = sum(alive.pop(x, 0) for x in ending if x not in self.sweeps.graph.outputs)
             made = stores * target.type.nbytes // cost.ranks
-            if all(node.op in OPS and OPS[node.op].view for node in sweep.nodes):
+            if all(map(is_view, sweep.nodes)):
                 made = min(made, dying)
             # Strips of the result take the place of the strips that are read for the last time.
             own = max(dying, made * (1 - 1 / cost.strips)) + cost.working_bytes
@@ -190,7 +191,7 @@ class Ladder:
 
     def _bytes(self, node: Node, share: float) -> float:
         """What a share of an op allocates."""
-        if node.op not in OPS or OPS[node.op].view:
+        if node.op not in OPS or is_view(node):
             return 0
         if _is_chunked(node):
             scores = min(

@@ -7,6 +7,7 @@ import math
 from mlx_kiln.ir import DType, Kind, Node, Settings, kind_of
 from mlx_kiln.ir.ops.attention import score_bytes
 from mlx_kiln.ir.ops.linear import reaches_winograd
+from mlx_kiln.ir.types import ceil_div
 
 _WINOGRAD_GROWTH = (8 / 6) ** 2
 _WINOGRAD_WEIGHT_GROWTH = (8 / 3) ** 2
@@ -82,7 +83,9 @@ def _conv(node: Node, settings: Settings) -> int:
     def with_channels_in(multiple: int) -> int:
         """Copies of the operands and the result, if their channels must be padded."""
         tensors = (x, weight, node) if outputs % multiple else (x, weight)
-        widths = (-(-t.shape[-1] // multiple) * multiple * math.prod(t.shape[:-1]) for t in tensors)
+        widths = (
+            ceil_div(t.shape[-1], multiple) * multiple * math.prod(t.shape[:-1]) for t in tensors
+        )
         return itemsize * sum(widths) if channels % multiple or outputs % multiple else 0
 
     if settings.machine.name == "host":

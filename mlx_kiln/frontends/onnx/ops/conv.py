@@ -13,6 +13,7 @@ from mlx_kiln.frontends.onnx.ops.windows import AutoPad, Slide, kernel_of, slide
 from mlx_kiln.frontends.onnx.registry import MICROSOFT, Ints, converter
 from mlx_kiln.ir import Array, Builder, DType, Node
 from mlx_kiln.ir.dialect import check_table
+from mlx_kiln.ir.ops.movement import phase_length
 from mlx_kiln.ir.types import require
 
 
@@ -111,8 +112,7 @@ class _Phases:
         ]
         low = max(-earliest, 0)
         shifts = tuple(first + low for first in firsts)
-        count = max(len(range(phase, size, slide.stride)) + by for phase, by in enumerate(shifts))
-        high = max(count + window - 1 - low - slide.size, 0)
+        high = max(phase_length(shifts, size) + window - 1 - low - slide.size, 0)
         return _Phases(np.array(taps), shifts, Slide(slide.size, window, 1, 1, low, high))
 
 

@@ -21,7 +21,7 @@ from mlx_kiln.frontends.onnx.ops.linear import matmul, product_of
 from mlx_kiln.frontends.onnx.ops.windows import AutoPad, kernel_of, slides
 from mlx_kiln.frontends.onnx.registry import MICROSOFT, Ints, converter
 from mlx_kiln.ir import Builder, DType, Node
-from mlx_kiln.ir.types import require
+from mlx_kiln.ir.types import ceil_div, require
 
 
 def _spread(b: Builder, values: Node, x: Node, axis: int, block_size: int) -> Node:
@@ -288,7 +288,7 @@ def matmul_nbits(
     weight_prepacked: Literal[0] = 0,
 ) -> Node:
     """`accuracy_level` only permits less precision than is used here."""
-    blocks = -(-K // block_size)
+    blocks = ceil_div(K, block_size)
     if zeros is None:
         zeros = b.full((N, blocks), 2 ** (bits - 1), DType.u8)
     elif zeros.dtype is DType.u8:

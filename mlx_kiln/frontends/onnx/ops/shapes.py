@@ -27,7 +27,7 @@ from mlx_kiln.ir import Array, Builder, Constant, DType, Node
 from mlx_kiln.ir.dialect import check_table
 from mlx_kiln.ir.graph import constant_node
 from mlx_kiln.ir.ops.elementwise import broadcast_shape
-from mlx_kiln.ir.types import require
+from mlx_kiln.ir.types import ceil_div, require
 
 
 @converter("Constant")
@@ -175,7 +175,7 @@ def split_(
     if not split:
         count = num_outputs or outputs
         check_table(count)
-        each = -(-x.shape[axis] // count)
+        each = ceil_div(x.shape[axis], count)
         split = tuple(max(min(each, x.shape[axis] - each * i), 0) for i in range(count))
     return chunks(b, x, axis, split)
 

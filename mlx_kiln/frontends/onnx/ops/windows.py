@@ -9,7 +9,7 @@ from mlx_kiln.frontends.onnx.ops.common import positions
 from mlx_kiln.frontends.onnx.registry import Ints
 from mlx_kiln.ir import Array
 from mlx_kiln.ir.dialect import check_table
-from mlx_kiln.ir.types import require
+from mlx_kiln.ir.types import ceil_div, require
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
@@ -33,7 +33,7 @@ class Slide:
         room = self.size + self.low + self.high - self.span
         if not ceil_mode:
             return room // self.stride + 1
-        count = -(-room // self.stride) + 1
+        count = ceil_div(room, self.stride) + 1
         return count - ((count - 1) * self.stride >= self.size + self.low)  # none starts in padding
 
     def reads(self, ceil_mode: bool = False) -> Array:
@@ -70,7 +70,7 @@ def slides(
         sizes, kernel, strides, dilations, pads[:rank], pads[rank:], strict=True
     ):
         if auto_pad.startswith("SAME"):
-            reach = (-(-size // stride) - 1) * stride + (taps - 1) * dilation + 1
+            reach = (ceil_div(size, stride) - 1) * stride + (taps - 1) * dilation + 1
             low, high = split_padding(max(reach - size, 0), auto_pad)
         result.append(Slide(size, taps, stride, dilation, low, high))
     return result
