@@ -16,7 +16,7 @@ from mlx_kiln.ir import OPS, DType, Graph, Kind, Node, kind_of
 from mlx_kiln.ir.graph import ancestors, beneath_reshapes
 from mlx_kiln.ir.ops.gathers import ROW_POOLS
 from mlx_kiln.ir.settings import MAX_BUFFERS
-from mlx_kiln.passes.select_conv import is_generated
+from mlx_kiln.passes.select_conv import GENERATED, is_generated
 
 KERNEL_TYPES = (DType.f32, DType.f16, DType.bf16, DType.bool)
 _MAX_MEMBERS = 48
@@ -55,9 +55,8 @@ class Grouping:
         return list(found)
 
     def _place(self, node: Node) -> None:
-        producer = self.group_of.get(node.inputs[0]) if node.op == "interleave" else None
-        if producer and producer.anchor is node.inputs[0] and self._is_only_use(producer.anchor):
-            self._join(node, [producer])
+        if node.op == "interleave" and self._can_scatter(node.inputs[0]):
+            self._join(node, [self.group_of[node.inputs[0]]])
         elif (cost := self._floating_cost(node)) <= _MAX_FLOATING:
             self.floating[node] = cost
         elif _has_kernel(node) and kind_of(node) is not Kind.INDEX_MAP and self._fits(node, []):
@@ -66,8 +65,10 @@ class Grouping:
             self._seal_reads(node.inputs)
             self.schedule.append(node)
 
-    def _is_only_use(self, node: Node) -> bool:
-        return self._graph.use_count(node) == 1
+    def _can_scatter(self, phases: Node) -> bool:
+        """Only the implicit GEMM can write its phases straight into the woven image."""
+        is_gemm = phases.choice is not None and phases.choice.variant == GENERATED
+        return is_gemm and phases in self.group_of and self._graph.use_count(phases) == 1
 
     def _floating_cost(self, node: Node) -> int:
         users = self._graph.users[node]
