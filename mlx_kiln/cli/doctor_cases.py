@@ -31,6 +31,13 @@ _CONVOLUTION = """graph(%x : FLOAT[2,9,7,24], %w : FLOAT[72,3,3,24], %bias : FLO
   %y = group_norm(%biased, %bias, %bias) {groups=9, eps=1e-05}
   return %y as "y", %biased as "biased"
 }"""
+_GROUPED = """graph(%x : FLOAT[2,5,7,6,24], %each : FLOAT[24,3,3,3,1], %w : FLOAT[16,1,3,3,6]) {
+  %y = conv(%x, %each) {strides=[1, 2, 1], dilations=[1, 1, 1],
+    low=[1, 1, 1], high=[1, 1, 1], groups=24, dtype=FLOAT}
+  %z = conv(%x, %w) {strides=[1, 1, 1], dilations=[1, 1, 1],
+    low=[0, 0, 0], high=[0, 0, 0], groups=4, dtype=FLOAT}
+  return %y as "y", %z as "z"
+}"""
 _RESAMPLING = """graph(%x : FLOAT[2,9,7,12]) {
   %y = resample(%x,
     i32[2,3](0, 3, 7, 1, 4, 8), f32[2,3](0.75, 0.5, 0.25, 0.25, 0.5, 0.75),
@@ -93,6 +100,7 @@ CASES = (
         }""",
     ),
     Case("convolution, with gather, epilogue and moments", _CONVOLUTION, _TWO_PASS),
+    Case("convolution, depthwise and grouped", _GROUPED),
     Case("resampling, fused", _RESAMPLING),
     Case("resampling, separable", _RESAMPLING, {"thresholds": {"resize.fused_elements": 0}}),
     Case("moments of strips, merged", _STRIPS),

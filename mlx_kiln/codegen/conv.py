@@ -10,6 +10,7 @@ from mlx_kiln.codegen.kernel import MIN_ELEMENTS
 from mlx_kiln.codegen.norms import PARTIALS, Sweep, partials_type
 from mlx_kiln.codegen.snippet import Position, Snippet, size
 from mlx_kiln.codegen.tiles import hopper_tile, simdgroup_tile
+from mlx_kiln.codegen.windows import into_registers, window_gather, window_origin
 from mlx_kiln.codegen.writer import KernelWriter
 from mlx_kiln.ir import Graph, Node, Settings
 from mlx_kiln.ir.graph import ancestors
@@ -65,8 +66,8 @@ class ConvLowering:
             depth=self._depth,
             outputs=conv.shape[-1],
             channels=channels,
-            origin=self._origin(lanes),
-            gather=self._gather(lanes),
+            origin=window_origin(writer, conv, lanes),
+            gather=window_gather(writer, conv, lanes, self._stage, "live"),
             weights=self._weights(lanes),
             views=[
                 writer.input(self._stored[x])
@@ -94,27 +95,6 @@ class ConvLowering:
             and lane_limit(operand, self._stored) % _HOPPER_LANES == 0
         )
 
-    def _origin(self, lanes: int) -> Snippet:
-        """Where the window of output `row` starts, worked out once, outside the main loop."""
-        code = self._writer.expressions().code
-        at = code.at_row(self._conv.shape, "row", "0", lanes)
-        code.line(f"origin[i][0] = {at.coords[0]};")
-        steps = zip(self._conv.attrs["strides"], self._conv.attrs["low"], strict=True)
-        for axis, (stride, low) in enumerate(steps, 1):
-            code.line(f"origin[i][{axis}] = {at.coords[axis]} * {stride} - {low};")
-        return code
-
-    def _gather(self, lanes: int) -> Snippet:
-        work = self._writer.expressions()
-        coords, tests = ["origin[i][0]"], ["live"]
-        for axis, gap in enumerate(self._conv.attrs["dilations"], 1):
-            coords.append(work.code.let("int", f"origin[i][{axis}] + tap{axis - 1} * {gap}"))
-            if self._conv.attrs["low"][axis - 1] or self._conv.attrs["high"][axis - 1]:
-                tests.append(f"uint({coords[-1]}) < uint({size(self._x.shape[axis])})")
-        with work.code.block(f"if ({' && '.join(tests)})"):
-            self._stage(work, self._x, work.code.at_coords(self._x.shape, [*coords, "c"], lanes))
-        return work.code
-
     def _weights(self, lanes: int) -> Snippet:
         work = self._writer.expressions()
         outputs = self._weight.shape[0]
@@ -130,7 +110,7 @@ class ConvLowering:
         if self._on_hopper:
             work.point("source", operand, at)
         else:
-            work.code.line(f"KILN_EACH(e, {at.lanes}) staged[e] = {work.value(operand, at)};")
+            into_registers(work, operand, at)
 
     def _epilogue(self, lanes: int, *, observed: bool) -> Snippet:
         work = self._writer.expressions({self._result: "y"})

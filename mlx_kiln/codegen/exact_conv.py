@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 
 from mlx_kiln.codegen.snippet import Snippet, size
+from mlx_kiln.codegen.windows import into_registers
 from mlx_kiln.codegen.writer import KernelWriter
 from mlx_kiln.ir import Graph, Node, Settings, Shape
 from mlx_kiln.ir.types import ceil_div
@@ -71,12 +72,12 @@ def _gather(writer: KernelWriter, conv: Node, lanes: int) -> Snippet:
         tests.append(f"uint({coords[-1]}) < uint({size(x.shape[axis])})")
     with work.code.block(f"if ({' && '.join(tests)})"):
         source = work.code.at_coords(x.shape, [*coords, f"group * {weight.shape[-1]} + c"], lanes)
-        work.code.line(f"KILN_EACH(e, {lanes}) staged[e] = {work.value(x, source)};")
+        into_registers(work, x, source)
     return work.code
 
 
 def _weights(writer: KernelWriter, weight: Node, lanes: int) -> Snippet:
     work = writer.expressions()
     at = work.code.at_coords(weight.shape, ["o", *_taps(weight.shape[1:-1]), "c"], lanes)
-    work.code.line(f"KILN_EACH(e, {lanes}) staged[e] = {work.value(weight, at)};")
+    into_registers(work, weight, at)
     return work.code

@@ -12,6 +12,7 @@ from mlx_kiln.codegen.conv import ConvLowering
 from mlx_kiln.codegen.elementwise import lower_elementwise
 from mlx_kiln.codegen.exact_conv import lower_exact_conv
 from mlx_kiln.codegen.exact_norm import ExactNormLowering
+from mlx_kiln.codegen.grouped_conv import lower_grouped_conv
 from mlx_kiln.codegen.norms import PARTIALS, NormLowering, lower_merge_moments
 from mlx_kiln.codegen.resample import ResampleLowering
 from mlx_kiln.codegen.row_pools import lower_row_pool
@@ -75,6 +76,7 @@ def _winograd(node: Node, settings: Settings) -> list[Node]:
 _OF_FUSED_NODES: dict[str, Callable[[_Fused], dict[Node | str, Node]]] = {
     "fused": _one_kernel,
     "implicit_gemm": lambda step: ConvLowering(*step.anchored).lower(step.moments),
+    "direct": lambda step: lower_grouped_conv(*step.anchored),
     "two_pass": lambda step: NormLowering(*step.anchored).two_passes(None),
     "given_moments": lambda step: NormLowering(*step.anchored).two_passes(step.partials),
     "separable": lambda step: ResampleLowering(*step.anchored).separable(),

@@ -8,6 +8,7 @@ from dataclasses import replace
 from mlx_kiln.ir import Builder, Choice, DType, Node, Settings
 from mlx_kiln.ir.ops.linear import multiplies, reaches_winograd, winograd_sizes
 from mlx_kiln.ir.ops.movement import copies_behind
+from mlx_kiln.ir.table import LEAVES
 from mlx_kiln.passes.patterns import ANY, Op
 from mlx_kiln.passes.phases import Phases, by_phases
 from mlx_kiln.passes.rewriter import Declined, Rewriter, rewriting, rule
@@ -16,18 +17,23 @@ from mlx_kiln.passes.torch_ops import ORDERED_CONV, exact_choice
 from mlx_kiln.passes.verdicts import TIMED, signature
 
 GENERATED = "implicit_gemm"
+DIRECT = "direct"
 _WIDE_INPUT = 32
 
 
 def is_generated(conv: Node) -> bool:
-    return conv.choice is not None and conv.choice.variant in (GENERATED, ORDERED_CONV)
+    return conv.choice is not None and conv.choice.variant in (GENERATED, DIRECT, ORDERED_CONV)
+
+
+def generated_variant(conv: Node) -> str:
+    return DIRECT if conv.attrs["groups"] > 1 else GENERATED
 
 
 def _without_kernel(conv: Node, settings: Settings) -> str | None:
     if settings.kernels == "stock":
         return 'kernels="stock"'
-    if conv.attrs["groups"] > 1:
-        return "no kernel is generated for grouped convolutions"
+    if conv.attrs["groups"] > 1 and conv.inputs[1].op not in LEAVES:
+        return "no kernel is generated for a grouped convolution whose weights are computed"
     if conv.dtype is DType.f64 or not all(x.size for x in conv.inputs):
         return "no kernel is generated for float64 or for empty tensors"
     return None
@@ -45,12 +51,14 @@ def _choose(conv: Node, settings: Settings, original: Node) -> Choice:
     if reason := _without_kernel(conv, settings):
         return Choice("stock", reason)
     if settings.kernels == "generated":
-        return Choice(GENERATED, 'kernels="generated"')
+        return Choice(generated_variant(conv), 'kernels="generated"')
     if x.op == "gather_rows":
         return Choice(GENERATED, "its gather is the neighbour map, so the taps are not stored")
     if verdict := settings.verdicts.get(signature(original)):
         is_winograd = verdict == "stock" and reaches_winograd(conv, settings)
         return Choice("winograd" if is_winograd else verdict, TIMED)
+    if conv.attrs["groups"] > 1:
+        return _choose_for_groups(conv, settings)
     if settings.machine.stock_conv == "cudnn":
         return _choose_against_cudnn(conv, settings)
     if {"upsample", "take"} & {*copies_behind(x)}:
@@ -64,6 +72,15 @@ def _choose(conv: Node, settings: Settings, original: Node) -> Choice:
     missed = (f"{n} < {settings.cite(x)}" for x, n in sizes.items() if n < settings.threshold(x))
     why = ", ".join(missed) or "this is no plain 3x3 layer with channels in 32s"
     return Choice(GENERATED, f"it takes an epilogue, and MLX's Winograd does not apply: {why}")
+
+
+def _choose_for_groups(conv: Node, settings: Settings) -> Choice:
+    if conv.rank < 5:
+        return Choice("stock", "MLX has grouped kernels of its own, below three dimensions")
+    inputs, limit = conv.inputs[1].shape[-1], settings.cite("conv.direct_channels")
+    if inputs <= settings.threshold("conv.direct_channels"):
+        return Choice(DIRECT, f"{inputs} channels a group <= {limit}: MLX would run each apart")
+    return Choice("stock", f"{inputs} channels a group > {limit}: each fills a matrix tile")
 
 
 def _choose_against_cudnn(conv: Node, settings: Settings) -> Choice:
@@ -81,7 +98,7 @@ def _choose_against_cudnn(conv: Node, settings: Settings) -> Choice:
 
 
 def _chosen(build: Builder, conv: Node, choice: Choice) -> Node:
-    if choice.variant != GENERATED:
+    if choice.variant not in (GENERATED, DIRECT):
         # Widening the operands here lets the cast join the kernel before, and fold into weights.
         with build.standing_for(()):
             x, weight = (build.cast(operand, conv.dtype) for operand in conv.inputs)
@@ -108,6 +125,8 @@ def convolve_by_phases(build: Rewriter, node: Node, upsample: Node) -> Node | De
     if _choose(phases.conv, settings, node).variant != "winograd":
         phases = by_phases(Builder(), node)
     choice = _choose(phases.conv, settings, node)
+    if choice.variant == DIRECT:
+        return Declined("phases would take a pass to weave, so the gather does the upsampling")
     if choice.variant == GENERATED and multiplies(phases.conv) >= multiplies(node):
         return Declined("phases would save no multiplies, so the gather does the upsampling")
     return _in_phases(build, node, phases, choice, "by phases on the small image")

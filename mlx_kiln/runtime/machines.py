@@ -23,6 +23,7 @@ class Threshold:
 
 _SHARED = {
     "conv.few_outputs": Threshold(4, "modelled: half of the narrowest tile"),
+    "conv.direct_channels": Threshold(8, "modelled: fewer leave MLX's tiles mostly padding"),
     "index.narrow_elements": Threshold(2**31 - 2**16, "exact: int32, less a threadgroup's reach"),
     "group_norm.vector_positions": Threshold(4096, "modelled: fewer would leave threads idle"),
     "resize.fused_elements": Threshold(2**20, "modelled: below this, a launch costs most"),

@@ -10,6 +10,7 @@ from mlx_kiln.ir import Node
 from mlx_kiln.ir.ops.fused import anchor_of, inner_nodes
 from mlx_kiln.ir.ops.linear import multiplies
 from mlx_kiln.ir.settings import cited_in
+from mlx_kiln.passes.select_conv import is_generated
 from mlx_kiln.runtime.memory.footprint import Footprint
 
 
@@ -56,7 +57,7 @@ def describe(step: Lowered, memory: Footprint) -> Step:
     moving = [work for work in step.work if work.inputs and work not in memory.views]
     anchor = anchor_of(node.attrs["body"]) if node.op == "fused" else node
     variant, reason = "stock", "MLX's own op"
-    if node.choice and (step.launches or node.choice.variant != "implicit_gemm"):
+    if node.choice and (step.launches or not is_generated(node)):
         variant, reason = node.choice.variant, node.choice.reason
     elif not moving:
         variant, reason = "view", "no data moves"

@@ -13,7 +13,7 @@ from mlx_kiln.codegen.lower import lower
 from mlx_kiln.ir import Graph, Kind, Node, Settings, kind_of
 from mlx_kiln.ir.ops.fused import anchor_of
 from mlx_kiln.passes.pipeline import PASSES, optimise
-from mlx_kiln.passes.select_conv import GENERATED
+from mlx_kiln.passes.select_conv import generated_variant
 from mlx_kiln.passes.verdicts import signature
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.cache import cached
@@ -75,8 +75,8 @@ def _product_contests(graph: Graph) -> Iterator[_Contest]:
             yield node, [node], ("fused", "products")
         elif node.op == "conv" and node.inputs[0].op == "gather_rows":
             continue  # stock MLX would store a row for each tap, and no real map is at hand
-        elif node.op == "conv" and node.attrs["groups"] == 1:
-            yield node, _with_neighbours(graph, node), ("stock", GENERATED)
+        elif node.op == "conv":
+            yield node, _with_neighbours(graph, node), ("stock", generated_variant(node))
 
 
 def _with_neighbours(graph: Graph, conv: Node) -> list[Node]:

@@ -7,11 +7,13 @@ import pytest
 
 import mlx_kiln as kiln
 from mlx_kiln.ir import DType
+from mlx_kiln.ir.ops.elementwise import widened
 from mlx_kiln.ir.ops.movement import with_size
 from mlx_kiln.ir.parser import parse_graph
 from mlx_kiln.ir.printer import named_weights
 from mlx_kiln.ir.types import to_mlx
 from mlx_kiln.passes.pipeline import optimise
+from mlx_kiln.runtime.checks.reference import in_float32
 from mlx_kiln.runtime.options import Options
 from tests.support import EVERYTHING, Sketch, assert_close, interpreted
 
@@ -19,8 +21,8 @@ from tests.support import EVERYTHING, Sketch, assert_close, interpreted
 class RandomGraph(Sketch):
     """Channels-first, as an importer would make it. Values stay near 1, so errors do not grow."""
 
-    def __init__(self, seed, length):
-        super().__init__(DType.f32, seed)
+    def __init__(self, seed, length, dtype=DType.f32):
+        super().__init__(dtype, seed)
         shape = (self.pick(1, 2), self.pick(4, 6, 8), *(self.pick(1, 3, 4, 6) for _ in "hw"))
         self.values = [self.input(*shape)[0]]
         moves = [getattr(self, name) for name in dir(self) if name.startswith("add_")]
@@ -121,6 +123,17 @@ class RandomGraph(Sketch):
         y = self.conv(self.channels_last(x), weight, **attrs)
         return self.channels_first(self.emit("add", y, self.weight(y.shape[-1])[0]))
 
+    def add_transposed_conv(self, x):
+        """By phases, as the importer writes one."""
+        shifts = tuple(self.pick((0,), (0, 0), (0, 1)) for _ in x.shape[2:])
+        groups, phases = self.pick(1, 1, self.divisor(x.shape[1])), math.prod(map(len, shifts))
+        shape = (groups * phases * self.pick(1, 4), *[2] * len(shifts), x.shape[1] // groups)
+        weight, _ = self.weight(*shape, deviation=math.prod(shape[1:]) ** -0.5)
+        pads = dict.fromkeys(("low", "high"), (1,) * len(shifts))
+        y = self.conv(self.channels_last(x), weight, groups=groups, **pads)
+        sizes = tuple(n * len(shift) for n, shift in zip(x.shape[2:], shifts, strict=True))
+        return self.channels_first(self.interleave(y, shifts, sizes, groups))
+
     def add_group_norm(self, x):
         groups = self.divisor(x.shape[1])
         flat = self.channels_last(
@@ -158,10 +171,15 @@ def options(seed):
     return {"kernels": kernels, "thresholds": dict.fromkeys(names, limit)}
 
 
-def check(results, graph, inputs):
+def check(results, graph, inputs, tolerance=1e-4):
     for result, expected in zip(results, interpreted(graph, inputs), strict=True):
         # Against values near 1, since a sum may cancel to almost nothing.
-        assert_close(*(np.append(np.array(x), 1) for x in (result, expected)), 1e-4)
+        assert_close(*(np.append(np.array(x), 1) for x in (result, expected)), tolerance)
+
+
+def seeds(quick, in_all):
+    slow = (pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, in_all))
+    return pytest.mark.parametrize("seed", [*range(quick), *slow])
 
 
 @pytest.mark.parametrize("seed", range(200))
@@ -174,10 +192,19 @@ def test_passes_and_text_form_keep_the_meaning(seed):
     check(interpreted(reread, inputs), graph, inputs)
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 200))]
-)
+@seeds(12, 200)
 def test_kernels_keep_the_meaning(seed):
     g = RandomGraph(1000 + seed, 7)
     graph, inputs = g.graph(*g.outputs), [to_mlx(array) for array in g.arrays.values()]
     check(kiln.compile(graph, **options(seed))(*inputs), graph, inputs)
+
+
+@seeds(24, 200)
+@pytest.mark.parametrize(
+    "way", [{"numerics": "torch-x86_64"}, {"precision": "mixed"}], ids=["exact", "mixed"]
+)
+def test_half_precision_kernels_keep_the_meaning(seed, way):
+    g = RandomGraph(2000 + seed, 5, DType.f16)
+    graph, inputs = g.graph(*g.outputs), [to_mlx(array) for array in g.arrays.values()]
+    results = kiln.compile(graph, **options(seed), **way)(*inputs)
+    check(results, in_float32(graph), [widened(x) for x in inputs], 1e-2)

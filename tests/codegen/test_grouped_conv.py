@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+
+from mlx_kiln.ir import DType
+from tests import support
+from tests.support import ROUNDING, Sketch, assert_close
+
+SAME_3D = {"low": (1, 1, 1), "high": (1, 1, 1)}
+
+
+def grouped(x, weight, groups, **attrs):
+    pairs = zip(np.split(x, groups, -1), np.split(weight, groups), strict=True)
+    return np.concatenate([support.conv(*pair, **attrs) for pair in pairs], -1)
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_random_geometry(seed):
+    g = Sketch([DType.f32, DType.f16, DType.bf16][seed // 6], seed)
+    rank = 1 + seed % 3
+
+    def some(low, high):
+        return tuple(map(int, g.random.integers(low, high, rank)))
+
+    groups = int(g.random.choice([2, 3, 8, 24]))
+    inputs, outputs = map(int, g.random.choice([1, 2, 3, 8], 2)) if seed % 2 else (1, 1)
+    attrs = {"strides": some(1, 3), "dilations": some(1, 3), "low": some(0, 3), "high": some(0, 3)}
+    x, x64 = g.input(2, *some(5, 9), groups * inputs)
+    w, w64 = g.weight(groups * outputs, *some(1, 4), inputs)
+    (y,), (step,) = g.run(g.conv(x, w, groups=groups, **attrs))
+    assert_close(y, grouped(x64, w64, groups, **attrs), ROUNDING[g.dtype])
+    assert (step.variant, step.launches) == ("direct", 1)
+
+
+@pytest.mark.parametrize("dtype", [DType.f32, DType.f16], ids=str)
+def test_a_depthwise_layer_takes_its_gather_and_its_epilogue(dtype):
+    g = Sketch(dtype)
+    (a, a64), (b, b64) = g.input(1, 2, 3, 3, 8), g.input(1, 4, 6, 3, 4)
+    (w, w64), (bias, bias64) = g.weight(12, 3, 3, 3, 1, deviation=0.2), g.weight(12)
+    x = g.emit("concat", g.emit("upsample", a, factors=(1, 2, 2, 1, 1)), b, axis=4)
+    y = g.emit("silu", g.emit("add", g.conv(x, w, groups=12, **SAME_3D), bias))
+    (y,), steps = g.run(y, kernels="auto")
+    x64 = np.concatenate([a64.repeat(2, 1).repeat(2, 2), b64], 4)
+    assert_close(y, support.silu(grouped(x64, w64, 12, **SAME_3D) + bias64), ROUNDING[dtype])
+    assert [(step.variant, step.launches) for step in steps] == [("direct", 1)]
+
+
+@pytest.mark.parametrize(("limit", "variant"), [(4, "direct"), (3, "stock")])
+def test_the_variant_follows_the_channels_of_a_group(limit, variant):
+    g = Sketch()
+    (x, x64), (w, w64) = g.input(1, 3, 4, 5, 8), g.weight(6, 3, 3, 3, 4)
+    y = g.conv(x, w, groups=2, **SAME_3D)
+    (y,), (step,) = g.run(y, kernels="auto", thresholds={"conv.direct_channels": limit})
+    assert_close(y, grouped(x64, w64, 2, **SAME_3D), ROUNDING[DType.f32])
+    assert step.variant == variant
+
+
+def test_weights_may_be_given_or_computed():
+    g = Sketch()
+    (x, x64), (w, w64) = g.input(1, 5, 5, 4), g.input(4, 3, 3, 1)
+    results, steps = g.run(g.conv(x, w, groups=4), g.conv(x, g.emit("abs", w), groups=4))
+    for y, weight in zip(results, (w64, abs(w64)), strict=True):
+        assert_close(y, grouped(x64, weight, 4), ROUNDING[DType.f32])
+    assert {step.variant for step in steps if step.op == "conv"} == {"direct", "stock"}
+
+
+def test_the_first_use_check_accepts_it(untried):
+    g = Sketch(DType.f16)
+    (x, x64), (w, w64) = g.input(1, 3, 40, 5, 8), g.weight(8, 3, 3, 3, 1)
+    (y,), (step,) = g.run(g.conv(x, w, groups=8, **SAME_3D), kernels="auto")
+    assert_close(y, grouped(x64, w64, 8, **SAME_3D), ROUNDING[DType.f16])
+    assert (step.variant, list(untried.values())) == ("direct", [b""])
