@@ -35,7 +35,8 @@ class Gradient:
         def float_outputs(*arrays: mx.array) -> list[mx.array]:
             held = list(map(_held_if_whole, arrays))
             outputs = evaluate(graph, held, function_of=functions.__getitem__)
-            return [outputs[i] for i in floats]
+            # Of an array that is returned twice, mx.vjp would keep only one cotangent.
+            return [mx.contiguous(outputs[i]) for i in floats]
 
         with targets.running_on(self._settings.machine.name):
             try:

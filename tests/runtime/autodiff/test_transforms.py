@@ -68,6 +68,15 @@ def test_vjp(function):
     assert_close(gradient, torch_gradient(by_torch(x64), x64, g64), 1e-5)
 
 
+def test_one_value_may_be_several_inputs_and_outputs():
+    ends = "(float[1,2,6,8] a, float[1,2,6,8] b) => (float[1,2,6,8] y, z, float[1,2,6,8] w)"
+    model = kiln.compile(parsed(ends, "y = Mul(a, b)  z = Identity(y)  w = Identity(a)"))
+    (x, x64), cotangents = noise(), [noise(seed=seed) for seed in (1, 2, 3)]
+    _, (gradient,) = mx.vjp(lambda x: list(model(x, x)), [x], [g for g, _ in cotangents])
+    expected = torch_gradient([x64 * x64, x64 * x64, x64 + 0], x64, [g for _, g in cotangents])
+    assert_close(gradient, expected, 1e-5)
+
+
 def test_second_order(function):
     x, x64 = noise()
     gradient = mx.grad(lambda x: function(x).square().sum())
