@@ -125,7 +125,7 @@ def _pad(reader: Reader, node: Node, at: Position) -> list[Source]:
                 else f"metal::clamp({shifted}, 0, {last})"
             )
     where = moved(reader.code, x, at, changes)
-    if mode != "constant":
+    if mode != "constant" or not tests:  # an inner strip has no padding left
         return [Source(x, where)]
     return [Source(x, where, " && ".join(tests)), Source(node.attrs["fill"], at)]
 

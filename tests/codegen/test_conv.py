@@ -143,6 +143,16 @@ def test_mixed_precision_results_may_exceed_half(kernels):
     assert_close(y, support.conv(x64, w64, **SAME), 1e-5)
 
 
+def test_an_inner_strip_has_none_of_the_padding():
+    g = Sketch()
+    (x, x64), (w, w64) = g.input(1, 16, 4, 8), g.weight(8, 3, 3, 8)
+    padded = g.pad(x, (0, 1, 0, 0), (0, 1, 0, 0), 0.5)
+    (y,), steps = g.run(g.conv(padded, w), thresholds={"launch.flops": 10_000})
+    widths = [(0, 0), (1, 1), (0, 0), (0, 0)]
+    assert_close(y, support.conv(np.pad(x64, widths, constant_values=0.5), w64), 1e-5)
+    assert sum(step.op == "conv" for step in steps) > 2
+
+
 def test_wide_indices():
     g = Sketch(DType.f16)
     (x, x64), (w, w64) = g.input(2, 5, 6, 8), g.weight(8, 3, 3, 8)

@@ -1,18 +1,22 @@
 """Random graphs mean the same after the passes, and again after codegen."""
 
 import math
+from functools import partial
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
 import mlx_kiln as kiln
 from mlx_kiln.ir import DType
+from mlx_kiln.ir.interpret import evaluate
 from mlx_kiln.ir.ops.elementwise import widened
 from mlx_kiln.ir.ops.movement import with_size
 from mlx_kiln.ir.parser import parse_graph
 from mlx_kiln.ir.printer import named_weights
 from mlx_kiln.ir.types import to_mlx
-from mlx_kiln.passes.pipeline import optimise
+from mlx_kiln.passes.pipeline import PASSES, optimise
+from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.checks.reference import in_float32
 from mlx_kiln.runtime.options import Options
 from tests.support import EVERYTHING, Sketch, assert_close, interpreted
@@ -208,3 +212,24 @@ def test_half_precision_kernels_keep_the_meaning(seed, way):
     graph, inputs = g.graph(*g.outputs), [to_mlx(array) for array in g.arrays.values()]
     results = kiln.compile(graph, **options(seed), **way)(*inputs)
     check(results, in_float32(graph), [widened(x) for x in inputs], 1e-2)
+
+
+@seeds(30, 300)
+def test_strips_and_left_out_passes_keep_the_meaning_and_the_gradient(seed):
+    g = RandomGraph(3000 + seed, 5)
+    graph, (x, *others) = g.graph(*g.outputs), [to_mlx(array) for array in g.arrays.values()]
+    model = kiln.compile(
+        graph,
+        kernels=g.pick("auto", "generated"),
+        thresholds={"memory.buffer_bytes": g.pick(200, 1000, EVERYTHING)},
+        disable=[name for name in PASSES if g.random.random() < 0.1],
+    )
+    check(model(x, *others), graph, [x, *others])
+
+    def gradient(run):
+        loss = mx.grad(lambda x: sum(mx.sin(y).sum() for y in run([x, *others])))
+        return np.append(loss(x), 1)
+
+    with targets.running_on(targets.available()[0]):
+        expected = gradient(partial(evaluate, graph))
+    assert_close(gradient(lambda inputs: model(*inputs)), expected, 2e-3)
