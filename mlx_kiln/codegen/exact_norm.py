@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from mlx_kiln.codegen.norms import affine_of
 from mlx_kiln.codegen.snippet import Snippet
 from mlx_kiln.codegen.writer import KernelWriter
 from mlx_kiln.ir import DType, Graph, Node, Settings, TensorType
@@ -80,12 +81,10 @@ class ExactNormLowering:
         )["statistics"]
 
     def _apply(self, statistics: Node, vectorised: bool) -> dict[Node | str, Node]:
-        writer, (x, gain, shift) = self._writer(), self._norm.inputs
+        writer, x = self._writer(), self._norm.inputs[0]
         lanes = writer.lanes((x, *self._body.outputs)) if vectorised else 1
         rows = _VECTOR_ROWS if vectorised else 1
-        affine, operand = writer.expressions(), writer.expressions()
-        for name, vector in (("gain", gain), ("shift", shift)):
-            affine.define(name, vector, affine.code.at_row(vector.shape, "0", "column", lanes))
+        affine, operand = affine_of(writer, self._norm, lanes), writer.expressions()
         operand.define("x", x, operand.code.at_row(x.shape, "row", "column", lanes))
         epilogue = writer.epilogue(self._norm, self._body.outputs, lanes)
         return self._launch(
@@ -97,7 +96,7 @@ class ExactNormLowering:
             rows=rows,
             contracted=self._settings.numerics == "torch-x86_64",
             statistics=writer.input(statistics),
-            affine=affine.code,
+            affine=affine,
             operand=operand.code,
             epilogue=epilogue,
         )

@@ -8,7 +8,6 @@ from mlx_kiln.codegen.windows import into_registers, window_gather, window_origi
 from mlx_kiln.codegen.writer import KernelWriter
 from mlx_kiln.ir import Builder, Graph, Node, Settings
 from mlx_kiln.ir.graph import input_node
-from mlx_kiln.ir.types import ceil_div
 
 _OWN_ROWS = 4
 """The positions that share each load of the weights."""
@@ -31,15 +30,12 @@ def lower_grouped_conv(
     weights = writer.expressions()
     at = weights.code.at_row(by_product.shape, "product", "column", lanes)
     weights.define("weight", by_product, at)
-    rows, columns = conv.size // conv.shape[-1], conv.shape[-1] // lanes
-    return writer.launch_each(
+    return writer.launch_by_rows(
         "grouped_conv",
-        ceil_div(rows, _OWN_ROWS) * columns,
-        {"last_rows": (rows - 1) % _OWN_ROWS + 1},
-        columns=columns,
-        lanes=lanes,
+        conv,
+        _OWN_ROWS,
+        lanes,
         read_lanes=read_lanes,
-        own_rows=_OWN_ROWS,
         window=weight.shape[1:-1],
         group_inputs=group_inputs,
         group_outputs=group_outputs,

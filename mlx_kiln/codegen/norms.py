@@ -40,6 +40,14 @@ class Sweep:
         return math.gcd(self.lanes, group_channels)
 
 
+def affine_of(writer: KernelWriter, norm: Node, lanes: int) -> Snippet:
+    """Defines `gain` and `shift` at `column`, as far as the norm has them."""
+    work = writer.expressions()
+    for name, vector in zip(("gain", "shift"), norm.inputs[1:], strict=False):
+        work.define(name, vector, work.code.at_row(vector.shape, "0", "column", lanes))
+    return work.code
+
+
 class NormLowering:
     def __init__(self, body: Graph, norm: Node, stored: Mapping[Node, Node], settings: Settings):
         self._body, self._norm, self._settings = body, norm, settings
@@ -73,7 +81,7 @@ class NormLowering:
             team=team,
             prologue=self._read(writer, lanes, self._early),
             operand=self._read(writer, lanes, []),
-            affine=self._affine(writer, lanes),
+            affine=affine_of(writer, self._norm, lanes),
             epilogue=writer.epilogue(self._norm, self._late, lanes),
         )
 
@@ -145,7 +153,7 @@ class NormLowering:
             steps=steps,
             statistics=writer.input(statistics),
             operand=self._read(writer, sweep.lanes, []),
-            affine=self._affine(writer, sweep.lanes),
+            affine=affine_of(writer, self._norm, sweep.lanes),
             epilogue=writer.epilogue(self._norm, self._late, sweep.lanes),
         )
 
@@ -166,20 +174,14 @@ class NormLowering:
             work.store(output, at)
         return work.code
 
-    def _affine(self, writer: KernelWriter, lanes: int) -> Snippet:
-        work = writer.expressions()
-        for name, vector in zip(("gain", "shift"), self._norm.inputs[1:], strict=False):
-            work.define(name, vector, work.code.at_row(vector.shape, "0", "column", lanes))
-        return work.code
-
 
 def lower_merge_moments(node: Node, settings: Settings) -> list[Node]:
     parts, scale = node.inputs
     count, images, groups, _ = parts.shape
     writer = KernelWriter(Graph((), ()), {}, settings)
-    held = writer.launch(
+    held = writer.launch_each(
         "merge_moments",
-        ceil_div(node.size, THREADS),
+        node.size,
         {"count": count, "images": images},
         headers=("moments.h",),
         eps=node.attrs["eps"],

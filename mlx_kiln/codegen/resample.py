@@ -10,7 +10,6 @@ from mlx_kiln.codegen.snippet import Snippet, size
 from mlx_kiln.codegen.writer import KernelWriter
 from mlx_kiln.ir import DType, Graph, Node, Settings, TensorType
 from mlx_kiln.ir.ops.movement import with_size
-from mlx_kiln.ir.types import ceil_div
 
 _UNROLLED_TAPS = 12
 _ROWS_OF_SCALARS = 8
@@ -67,15 +66,12 @@ class ResampleLowering:
         lanes = 1 if across else writer.lanes((x, y, *outputs))
         own_rows = (_ROWS_OF_VECTORS if lanes > 1 else _ROWS_OF_SCALARS) if streaming else 1
         unrolled = streaming and axes[0].taps <= _UNROLLED_TAPS
-        rows, columns = y.size // y.shape[-1], y.shape[-1] // lanes
         epilogue = writer.epilogue(y, outputs, lanes)
-        return writer.launch_each(
+        return writer.launch_by_rows(
             "resample",
-            ceil_div(rows, own_rows) * columns,
-            {"last_rows": (rows - 1) % own_rows + 1},
-            columns=columns,
-            lanes=lanes,
-            own_rows=own_rows,
+            y,
+            own_rows,
+            lanes,
             unrolled=unrolled,
             taps=[axis.taps if unrolled else size(axis.taps) for axis in axes],
             terms=[

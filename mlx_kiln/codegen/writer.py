@@ -16,6 +16,7 @@ from mlx_kiln.codegen.kernel import SIZES, Kernel, Launch
 from mlx_kiln.codegen.snippet import SIZE_MARK, Snippet
 from mlx_kiln.ir import OPS, Graph, Node, Settings, TensorType
 from mlx_kiln.ir.graph import result_node
+from mlx_kiln.ir.types import ceil_div
 
 THREADS = 256
 """The largest threadgroup that every Apple GPU runs, whatever registers a kernel needs."""
@@ -93,6 +94,15 @@ class KernelWriter:
         last_group, last_thread = divmod(items - 1, THREADS)
         ends = {"last_group": last_group, "last_thread": last_thread}
         return self.launch(template, last_group + 1, {**ends, **arguments}, **context)
+
+    def launch_by_rows(
+        self, template: str, result: Node, own_rows: int, lanes: int, **context: Any
+    ) -> dict[Node | str, Node]:
+        """Launch a thread for each vector of a few rows, of a template with `own_rows.metal`."""
+        rows, columns = result.size // result.shape[-1], result.shape[-1] // lanes
+        context |= {"columns": columns, "lanes": lanes, "own_rows": own_rows}
+        ends = {"last_rows": (rows - 1) % own_rows + 1}
+        return self.launch_each(template, ceil_div(rows, own_rows) * columns, ends, **context)
 
     def launch(
         self,

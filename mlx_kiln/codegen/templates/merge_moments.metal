@@ -1,7 +1,6 @@
-const int item = int(threadgroup_position_in_grid.x) * {{ threads }} + int(thread_position_in_threadgroup.x);
-if (item >= images * {{ channels }}) return;
-const int image = item / {{ channels }};
-const int channel = item % {{ channels }};
+%% include "item.metal"
+const int image = int(item / {{ channels }});
+const int channel = int(item % {{ channels }});
 
 float statistic[3];
 kiln_clear(statistic);
