@@ -127,6 +127,8 @@ def _launcher(launch: Launch, cubin: bytes) -> Launcher:
 
 
 def launchers(launches: Sequence[Launch]) -> list[Launcher]:
+    if not launches:  # a plan of stock ops needs no NVRTC
+        return []
     info = mx.device_info(mx.gpu)
     version = f"{info['compute_capability_major']}{info['compute_capability_minor']}"
     architecture = "sm_90a" if version == "90" else f"sm_{version}"
