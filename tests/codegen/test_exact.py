@@ -174,12 +174,10 @@ def test_a_residual_block(numerics, opset):
 @pytest.mark.parametrize(
     "layer", [nn.ConvTranspose2d(4, 4, 3, 2, 1), nn.ConvTranspose3d(4, 6, 2, 2, bias=False)]
 )
-def test_a_transposed_convolution_is_close_though_not_exact(layer, tmp_path):
+def test_a_transposed_convolution_is_close_though_not_exact(layer):
     layer = randomised(layer)
     x = torch.randn(1, 4, *[5] * (layer.weight.ndim - 2)).half()
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(layer, (x,), tmp_path / "layer.onnx", dynamo=False)
-    result = kiln.compile(tmp_path / "layer.onnx", numerics=X86)(x)
+    result = kiln.compile(exported(layer, x.numpy()), numerics=X86)(x)
     support.assert_close(result, layer.double()(x.double()).numpy(), 2e-3)
 
 

@@ -10,6 +10,7 @@ from mlx_kiln.ir import DType, TensorType
 from mlx_kiln.ir.types import to_mlx, to_numpy
 from mlx_kiln.ir.verify import verify
 from mlx_kiln.passes.specialise import specialise
+from tests.frontends.onnx.draws import Draw
 from tests.support import interpreted
 
 IR_VERSION = 10
@@ -103,3 +104,12 @@ def assert_same(actual, expected, tolerance=1e-5):
             np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * largest)
         else:
             np.testing.assert_array_equal(ours, theirs)
+
+
+def assert_family_matches_onnxruntime(family, seed):
+    """`family` draws one case of an op into a sketch."""
+    sketch = Sketch()
+    family(Draw(seed), sketch)
+    model = sketch.model()
+    expected = onnxruntime_outputs(model, sketch.feeds)
+    assert_same(interpret(model, sketch.feeds), expected, tolerance=2e-5)

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.frontends.onnx.draws import Draw
-from tests.frontends.onnx.support import Sketch, assert_same, interpret, onnxruntime_outputs
+from tests.frontends.onnx.support import (
+    assert_family_matches_onnxruntime,
+)
 
 SEEDS = 25
 INT64_MAX = 2**63 - 1
@@ -332,8 +333,4 @@ FAMILIES = [
 @pytest.mark.parametrize("seed", range(SEEDS))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_op_matches_onnxruntime(family, seed):
-    sketch = Sketch()
-    family(Draw(seed), sketch)
-    model = sketch.model()
-    expected = onnxruntime_outputs(model, sketch.feeds)
-    assert_same(interpret(model, sketch.feeds), expected, tolerance=2e-5)
+    assert_family_matches_onnxruntime(family, seed)

@@ -7,7 +7,13 @@ import torch.nn.functional as F
 
 import mlx_kiln as kiln
 from tests.frontends.onnx.draws import Draw
-from tests.frontends.onnx.support import Sketch, assert_same, interpret, onnxruntime_outputs
+from tests.frontends.onnx.support import (
+    Sketch,
+    assert_family_matches_onnxruntime,
+    assert_same,
+    interpret,
+    onnxruntime_outputs,
+)
 
 
 def gelus(d, s):
@@ -127,11 +133,7 @@ FAMILIES = [
 @pytest.mark.parametrize("seed", range(15))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_op_matches_onnxruntime(family, seed):
-    sketch = Sketch()
-    family(Draw(seed), sketch)
-    model = sketch.model()
-    expected = onnxruntime_outputs(model, sketch.feeds)
-    assert_same(interpret(model, sketch.feeds), expected, tolerance=2e-5)
+    assert_family_matches_onnxruntime(family, seed)
 
 
 @pytest.mark.parametrize("skip_shape", [(2, 5, 6, 8), (2, 1, 1, 8), (2, 8)])
