@@ -50,7 +50,7 @@ class Compiled:
             graph = safety.vetted(self.graph, self.program, settings)
             if graph is not self.graph:
                 self._adopt(graph, program_of(graph, len(self.program.outputs), settings))
-        executor = Executor(self.program, settings.machine.name, self.memory.checkpoints, group)
+        executor = Executor(self.program, settings.machine.name, self.memory.waits, group)
         return differentiable(
             in_agreement(executor, self.program, group) if group else executor,
             Gradient(self._whole, settings, self._observe_backward),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_kiln.codegen.lower import Program
-from mlx_kiln.ir import Node
 from mlx_kiln.ir.interpret import stock_function
 from mlx_kiln.runtime import targets
-from mlx_kiln.runtime.memory.footprint import Checkpoint, buffer_of, in_loading_order
+from mlx_kiln.runtime.memory.footprint import Checkpoint, Waits, buffer_of, in_loading_order
 
 progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress", default=None)
 """Is told, at each checkpoint, how many have been passed and how many there are."""
@@ -37,11 +36,10 @@ class Executor:
         self,
         program: Program,
         target: str,
-        checkpoints: Mapping[Node, Checkpoint] | None = None,
+        waits: Waits | None = None,
         group: mx.distributed.Group | None = None,
     ) -> None:
-        checkpoints = checkpoints or {}
-        self._target, self._windows = target, len(checkpoints)
+        self._target, self._waits = target, waits or Waits()
         nodes = [node for step in program.steps for node in step.work if node.op != "result"]
         work = [node for node in nodes if not node.is_constant]
         launches = [node for node in work if node.op == "launch"]
@@ -66,7 +64,7 @@ class Executor:
             function = functions.get(node) or stock_function(node)
             if node.op == "all_gather":
                 function = partial(function, group=group)
-            checkpoint = checkpoints.get(node)
+            checkpoint = self._waits.checkpoints.get(node)
             self._instructions.append(_Instruction(function, operands, results, dying, checkpoint))
             needed.update(operands)
         self._instructions.reverse()
@@ -80,8 +78,10 @@ class Executor:
         fresh: list[int] = []
         awaited: Any = None
         batch = _FIRST_BATCH
-        before, passed, report = mx.get_active_memory(), 0, progress.get()
         with targets.running_on(self._target):
+            if self._waits.at_start:
+                mx.synchronize()
+            before, passed, report = mx.get_active_memory(), 0, progress.get()
             for function, operands, results, last_reads, checkpoint in self._instructions:
                 result = function(*[values[slot] for slot in operands])
                 if isinstance(result, list):
@@ -104,7 +104,7 @@ class Executor:
                     result, passed = None, passed + 1
                     _await_release(before + checkpoint.room)
                     if report:
-                        report(passed, self._windows)
+                        report(passed, len(self._waits.checkpoints))
             outputs = [values[slot] for slot in self._outputs]
             # Kernels read no settings, so a transform may leave them lazy, and never run them.
             if self._has_stock_work:

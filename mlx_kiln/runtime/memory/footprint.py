@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
@@ -34,14 +34,21 @@ class Checkpoint(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Waits:
+    checkpoints: dict[Node, Checkpoint] = field(default_factory=dict)
+    """By the last piece of work of each window."""
+    at_start: bool = False
+    """Whether the limit has no room for what an earlier call may not have freed yet."""
+
+
+@dataclass(frozen=True)
 class Footprint:
     weight_bytes: int
     loading_bytes: int
     """The most that is allocated while the first run repacks the weights."""
     during: dict[Node, int]
     """The most that is allocated, weights and inputs too, while each piece of work runs."""
-    checkpoints: dict[Node, Checkpoint]
-    """By the last piece of work of each window."""
+    waits: Waits
     views: frozenset[Node]
     """The work that moves no data."""
 
@@ -174,14 +181,10 @@ def footprint(program: Program, settings: Settings, limit: float = math.inf) -> 
         live, window, dead = live + allocated - freed, window + allocated, dead + freed
         last = node if node in lives.scratch else last
     own_peak = max(during.values(), default=0) - lives.fixed_bytes
-    if last and lives.fixed_bytes + own_peak + dead + dead_before > limit:
-        ends.append((last, True, window))  # or the next call would start on top of this one
-        window = 0
     next_windows = [*(size for _, _, size in ends), window][1:]
     checkpoints = {
         end: Checkpoint(drains, own_peak - size)
         for (end, drains, _), size in zip(ends, next_windows, strict=True)
     }
-    return Footprint(
-        lives.weight_bytes, lives.loading_bytes, during, checkpoints, frozenset(lives.views)
-    )
+    waits = Waits(checkpoints, at_start=lives.fixed_bytes + 2 * own_peak > limit)
+    return Footprint(lives.weight_bytes, lives.loading_bytes, during, waits, frozenset(lives.views))

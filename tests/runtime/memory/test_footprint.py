@@ -4,6 +4,8 @@ import pytest
 import mlx_kiln as kiln
 from mlx_kiln.cli import progress
 from mlx_kiln.ir import DType
+from mlx_kiln.ir.interpret import stock_function
+from mlx_kiln.runtime import executor
 from tests.runtime.networks import Network, decoder, measured
 from tests.support import SAME
 
@@ -96,6 +98,27 @@ def test_windows_shrink_to_meet_a_limit_without_splitting(tensors):
     assert len(limited.plan().steps) == len(free.plan().steps)
     assert measured(limited, arrays)[1] <= limited.plan().peak_bytes <= tensors * size
     assert free.plan().peak_bytes > 20 * size
+
+
+@pytest.mark.parametrize("tensors", [4.5, 5.5, 9])
+def test_a_limit_holds_from_call_to_call_when_mlx_frees_late(monkeypatch, tensors):
+    """A busy machine can starve the thread on which MLX frees. Here only a full wait runs it."""
+    unfreed, synchronize = [], mx.synchronize
+
+    def holding_operands(node):
+        return lambda *operands: unfreed.append(operands) or stock_function(node)(*operands)
+
+    monkeypatch.setattr(executor, "stock_function", holding_operands)
+    monkeypatch.setattr(mx, "synchronize", lambda: (unfreed.clear(), synchronize()))
+    graph, arrays, size = chain(12)
+    model = kiln.compile(graph, kernels="stock", memory_limit=int(tensors * size))
+    resident = {name: mx.array(array) for name, array in arrays.items()}
+
+    def three_calls():
+        for _ in range(3):
+            mx.eval(model(**resident))
+
+    assert size + measured(three_calls, {})[1] <= tensors * size
 
 
 def test_a_short_branch_waits_for_the_long_one():
