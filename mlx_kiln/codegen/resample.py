@@ -12,8 +12,8 @@ from mlx_kiln.ir import DType, Graph, Node, Settings, TensorType
 from mlx_kiln.ir.ops.movement import with_size
 
 _UNROLLED_TAPS = 12
-_ROWS_OF_SCALARS = 8
-_ROWS_OF_VECTORS = 4
+_OWN_ROWS, _OWN_SUMS = 8, 32
+"""The most that a streaming thread takes. Its sums have to stay in registers."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class ResampleLowering:
         writer = KernelWriter(self._body, self._stored, self._settings)
         across = any(axis.index == y.rank - 1 for axis in axes)
         lanes = 1 if across else writer.lanes((x, y, *outputs))
-        own_rows = (_ROWS_OF_VECTORS if lanes > 1 else _ROWS_OF_SCALARS) if streaming else 1
+        own_rows = min(_OWN_ROWS, _OWN_SUMS // lanes) if streaming else 1
         unrolled = streaming and axes[0].taps <= _UNROLLED_TAPS
         epilogue = writer.epilogue(y, outputs, lanes)
         return writer.launch_by_rows(
