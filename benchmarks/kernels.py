@@ -1,7 +1,7 @@
 """Single kernels against their ceilings, the crossovers behind the thresholds, and tensors of
 more than 2^31 elements.
 
-    python -m benchmarks.kernels [--small] [norm] [conv] [crossovers] [huge]
+    python -m benchmarks.kernels [--small] [norm] [conv] [grouped] [crossovers] [huge]
 """
 
 import argparse
@@ -17,7 +17,6 @@ from mlx_kiln.ir import Builder, DType, Graph, TensorType
 from mlx_kiln.ir.graph import input_node
 
 ALWAYS = 2**50
-SAME = {"strides": (1, 1), "dilations": (1, 1), "low": (1, 1), "high": (1, 1), "groups": 1}
 
 
 def noise(*shape, deviation=1.0):
@@ -49,7 +48,9 @@ def norm_silu(build, x):
 def convolving(weight):
     def write(build, x):
         constant = build.constant(measure.to_numpy(weight), x.dtype)
-        return build.emit("conv", x, constant, **SAME, dtype=x.dtype)
+        same = dict.fromkeys(("strides", "dilations", "low", "high"), (1,) * (x.rank - 2))
+        groups = x.shape[-1] // weight.shape[-1]
+        return build.emit("conv", x, constant, **same, groups=groups, dtype=x.dtype)
 
     return write
 
@@ -83,6 +84,18 @@ def conv(small):
         rows.append([channels, side, f"{ours:.3g}", f"{stock:.3g}", f"{ours / stock:.2f}", quality])
     columns = ["channels", "side", "generated, TFLOP/s", "stock, TFLOP/s", "ratio", "PSNR, dB"]
     measure.print_table(columns, rows)
+
+
+def grouped(small):
+    x, rows = noise(1, *[4 if small else 64] * 3, 64), []
+    for inputs in (1, 2, 4, 8, 16, 32):
+        weight = noise(64, 3, 3, 3, inputs, deviation=0.1)
+        calls = [compiled(convolving(weight), x, kernels=kind) for kind in ("generated", "stock")]
+        operands = (to_torch(a).movedim(-1, 1) for a in (x, weight))
+        reference = F.conv3d(*operands, padding=1, groups=64 // inputs).movedim(1, -1)
+        times = (f"{milliseconds(call):.3f}" for call in calls)
+        rows.append([inputs, *times, checked(calls[0](), reference)])
+    measure.print_table(["channels a group", "direct, ms", "stock, ms", "PSNR, dB"], rows)
 
 
 def crossovers(small):
@@ -128,7 +141,7 @@ def huge(small):
 
 
 def main():
-    parts = {part.__name__: part for part in (norm, conv, crossovers, huge)}
+    parts = {part.__name__: part for part in (norm, conv, grouped, crossovers, huge)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--small", action="store_true", help="toy sizes, to try the benchmark")
