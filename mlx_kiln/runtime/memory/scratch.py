@@ -18,15 +18,18 @@ _CUDNN_CHANNELS = 8
 _TEMPORARIES = {
     **dict.fromkeys(("launch", "concat", "softmax", "all_gather"), 0),
     **dict.fromkeys(("take", "upsample", "pad", "silu", "cumulative", "arg_reduce"), 1),
-    **dict.fromkeys(("gelu", "gelu_tanh", "fmod", "rms_norm", "l2_norm", "moments"), 2),
-    **dict.fromkeys(("interleave", "shift_left", "shift_right"), 3),
-    **dict.fromkeys(("group_norm", "layer_norm"), 5),
-    "reduce": 0,
+    **dict.fromkeys(("interleave", "rms_norm", "l2_norm", "moments"), 3),
+    **dict.fromkeys(("gelu", "fmod", "shift_left"), 4),
+    **dict.fromkeys(("layer_norm", "shift_right"), 6),
+    "group_norm": 5,
+    "gelu_tanh": 8,
 }
-"""In tensors as large as the op's largest."""
+"""In tensors as large as the op's largest. None is taken to be written over: MLX declines to,
+when its cache has handed out a buffer that is too large."""
+_INTEGER_TEMPORARIES = {"mod": 4, "fmod": 11, "div": 16}
 _USUAL_TEMPORARIES = 4
-_WIDENING = ("silu", "gelu", "gelu_tanh", "moments", "reduce", "cumulative")
-"""Besides the norms, these work on a float32 copy of a half operand."""
+_WIDENING = ("silu", "gelu", "gelu_tanh", "moments", "cumulative")
+"""Besides the norms, these make a float32 copy of a half operand, and a float32 result."""
 
 
 def scratch_bytes(node: Node, settings: Settings) -> int:
@@ -43,12 +46,15 @@ def scratch_bytes(node: Node, settings: Settings) -> int:
             elements = math.prod(map(max, node.shape, node.inputs[0].shape))
             return (2 + taps) * elements * max(4, node.dtype.itemsize)
         case "pool":
-            return _wide(node) * (1 + node.dtype.is_half * math.prod(node.attrs["window"]))
-    is_one_kernel = kind_of(node) is Kind.ELEMENTWISE and (node.op != "div" or node.dtype.is_float)
-    count = _TEMPORARIES.get(node.op, 0 if is_one_kernel else _USUAL_TEMPORARIES)
+            return _wide(node) * (1 + node.dtype.is_half) * math.prod(node.attrs["window"])
+        case "reduce":
+            return 2 * _wide(node) + node.dtype.is_half * _wide(node.inputs[0])
+    count = _TEMPORARIES.get(node.op, (kind_of(node) is not Kind.ELEMENTWISE) * _USUAL_TEMPORARIES)
+    if node.op in _INTEGER_TEMPORARIES and not node.dtype.is_float:
+        count = _INTEGER_TEMPORARIES[node.op]
     largest = max((node, *node.inputs), key=lambda x: x.type.nbytes)
     if largest.dtype.is_half and (node.op in _WIDENING or node.op.endswith("_norm")):
-        return (count + 1) * _wide(largest)
+        return (count + 2) * _wide(largest)
     return count * largest.type.nbytes
 
 

@@ -1,11 +1,16 @@
+import math
+
 import mlx.core as mx
 import pytest
 
 import mlx_kiln as kiln
 from mlx_kiln.cli import progress
-from mlx_kiln.ir import DType
+from mlx_kiln.ir import Builder, DType, TensorType
+from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.interpret import stock_function
 from mlx_kiln.runtime import executor
+from mlx_kiln.runtime.memory.scratch import scratch_bytes
+from mlx_kiln.runtime.options import Options
 from tests.runtime.networks import Network, decoder, measured
 from tests.support import SAME
 
@@ -65,6 +70,46 @@ def test_a_stock_op_stays_under_its_prediction(name, dtype):
     y = STOCK_OPS[name](net, net.input(*SHAPE)[0])
     model = kiln.compile(net.graph(y), kernels="stock")
     assert measured(model, net.arrays)[1] <= model.plan().peak_bytes
+
+
+VIEWS = [
+    "Broadcast",
+    "Reshape",
+    "Transpose",
+    "Slice",
+    "ExpandDims",
+    "Squeeze",
+    "Flatten",
+    "Unflatten",
+]
+
+
+def assert_every_temporary_is_counted(node):
+    """MLX will not write over a cached buffer that is too large, so the bound cannot rely on it."""
+    events, operands = [], (mx.zeros(x.shape, x.dtype.mlx) for x in node.inputs)
+    mx.export_function(events.append, stock_function(node), *operands)
+    work = [x for x in events if x["type"] == "primitive" and x["name"] not in VIEWS]
+    sizes = [math.prod(shape) * dtype.size for x in work for _, shape, dtype in x["outputs"]]
+    counted = node.type.nbytes + scratch_bytes(node, Options(target="metal").settings)
+    assert sum(size for size in sizes if size > 4096) <= counted
+
+
+@pytest.mark.parametrize("dtype", [DType.f32, DType.f16], ids=str)
+@pytest.mark.parametrize("name", STOCK_OPS)
+def test_a_stock_ops_temporaries_are_all_counted(name, dtype):
+    net = Network(dtype)
+    assert_every_temporary_is_counted(STOCK_OPS[name](net, net.input(*SHAPE)[0]))
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype"),
+    [(op, DType.i8) for op in ("div", "mod", "fmod", "shift_left", "shift_right")]
+    + [(op, DType.f16) for op in ("div", "mod", "fmod")],
+    ids=str,
+)
+def test_the_temporaries_of_guarded_arithmetic_are_all_counted(op, dtype):
+    x, y = (input_node(name, TensorType(dtype, SHAPE)) for name in "xy")
+    assert_every_temporary_is_counted(Builder().emit(op, x, y))
 
 
 def test_the_prediction_for_generated_kernels_is_close():
