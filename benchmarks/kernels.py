@@ -37,7 +37,7 @@ def compiled(write, *arrays, **options):
 
 
 def milliseconds(call):
-    return measure.time_mlx(call, repeats=5, in_a_row=10).median
+    return measure.time_mlx(call, in_a_row=10).median
 
 
 def norm_silu(build, x):

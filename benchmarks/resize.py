@@ -34,6 +34,13 @@ def backward_by_torch(g, side):
     return torch.ops.aten._upsample_bicubic2d_aa_backward(g, g.shape[2:], shape, False)
 
 
+def backward_kernels(g, side, thresholds):
+    shape, size = (*g.shape[:2], side, side), g.shape[2:]
+    request = Interpolation.checked(shape, size, None, "bicubic", None, None, True)
+    settings = Options(thresholds=thresholds).settings
+    return partial(resampler(request, DType.f32, settings).adjoint, g)
+
+
 def ends(array):
     """The first and last planes, which are all that is read back."""
     planes = array.reshape(-1, 1, *array.shape[2:])
@@ -48,15 +55,14 @@ def checked_error(result, expected):
 
 
 def against_torch(planes, side, size):
-    """Rows for the resize from `side` to `size`: its gradient through `mx.vjp`, and itself."""
+    """Rows for the resize from `side` to `size`: its gradient, by the backward kernels and
+    through `mx.vjp`, and itself. PyTorch's backward kernel is called directly both times."""
     x, g = noise(*planes, side, side), noise(*planes, size, size)
     resize = partial(kiln.resize, size=size, **BICUBIC)
+    backward = partial(backward_by_torch, side=side)
     cases = {
-        f"backward, {size}^2 to {side}^2": (
-            lambda: mx.vjp(resize, [x], [g])[1][0],
-            partial(backward_by_torch, side=side),
-            g,
-        ),
+        f"backward, {size}^2 to {side}^2": (backward_kernels(g, side, {}), backward, g),
+        "the same through mx.vjp": (lambda: mx.vjp(resize, [x], [g])[1][0], backward, g),
         f"forward, {side}^2 to {size}^2": (
             lambda: resize(x),
             partial(interpolate, size=size, **BICUBIC),
@@ -77,11 +83,8 @@ def crossover(counts, side, size):
     """Rows that time each backward variant, from `size` to `side`, on more and more planes."""
     for count in counts:
         g, times = noise(1, count, size, size), {}
-        shape = (1, count, side, side)
-        request = Interpolation.checked(shape, size, None, "bicubic", None, None, True)
         for variant, limit in VARIANTS.items():
-            settings = Options(thresholds={"resize.fused_elements": limit}).settings
-            backward = partial(resampler(request, DType.f32, settings).adjoint, g)
+            backward = backward_kernels(g, side, {"resize.fused_elements": limit})
             times[variant] = measure.time_mlx(backward, repeats=5, in_a_row=10).median
             if count == counts[0]:
                 checked_error(backward(), backward_by_torch(ends(g), side))
