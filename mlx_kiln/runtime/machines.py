@@ -63,7 +63,7 @@ THRESHOLDS = {
         "attention.score_bytes": Threshold(256 * MiB, "measured: larger chunks are no faster"),
         "conv.generated_depth": Threshold(512, "measured: faster at 512, and slower at 1,152"),
         "conv.direct_channels": Threshold(8, "measured: faster at 8, and slower at 16"),
-        "resize.fused_elements": Threshold(2**21, "measured: the variants cross here"),
+        "resize.fused_elements": Threshold(2**21, "measured: the variants cross above this"),
         "memory.window_bytes": Threshold(512 * MiB, "measured: as fast as never waiting"),
         "memory.workspace_bytes": Threshold(4 * MiB, "modelled: above what cuDNN and cuBLAS took"),
     },
