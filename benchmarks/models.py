@@ -8,6 +8,7 @@ take turns to have the machine to themselves.
 
 import argparse
 import copy
+import json
 import multiprocessing
 import os
 import subprocess
@@ -27,13 +28,6 @@ from benchmarks.workloads import WORKLOADS
 
 LEAST_PSNR = {torch.float16: 50, torch.bfloat16: 40}
 CACHE_VARIABLES = ("KILN_CACHE_DIR", "MLX_PTX_CACHE_DIR", "CUDA_CACHE_PATH")
-FIRST_RESULT = """
-import sys, time
-start = time.perf_counter()
-import mlx.core as mx, numpy as np, mlx_kiln as kiln
-mx.eval(kiln.compile(sys.argv[1]).run(dict(np.load(sys.argv[2]))))
-print(time.perf_counter() - start)
-"""
 
 
 def channels_last(model, inputs):
@@ -45,11 +39,11 @@ def channels_last(model, inputs):
 
 
 def first_results(path, inputs):
-    """Seconds from a new process's first import to a result: caches empty, and then filled."""
+    """Seconds for each phase of a new process's first result: caches empty, and then filled."""
     np.savez(path.with_suffix(".npz"), **{name: measure.to_numpy(x) for name, x in inputs.items()})
     caches = {name: str(path.parent / name) for name in CACHE_VARIABLES}
-    command = [sys.executable, "-c", FIRST_RESULT, path, path.with_suffix(".npz")]
-    return [float(subprocess.check_output(command, env=os.environ | caches)) for _ in range(2)]
+    command = [sys.executable, "-m", "benchmarks.first_result", path, path.with_suffix(".npz")]
+    return [json.loads(subprocess.check_output(command, env=os.environ | caches)) for _ in range(2)]
 
 
 def floor_ms(plan, dtype, small):
@@ -106,7 +100,8 @@ def compare(name, model, inputs, path, torch_peers, small):
     ours = kiln.compile(path)
     timing = measure.time_mlx(lambda: ours(*arrays), repeats)
     cold, warm = first_results(path, inputs)
-    results["mlx-kiln"] = (timing, ours(*arrays), f"{cold:.1f}; {warm:.1f} cached")
+    first = f"{sum(cold.values()):.1f}; {sum(warm.values()):.1f} cached"
+    results["mlx-kiln"] = (timing, ours(*arrays), first)
 
     quality = {peer: measure.psnr(output, reference) for peer, (_, output, _) in results.items()}
     plan = ours.plan({key: x.shape for key, x in inputs.items()})
@@ -126,6 +121,10 @@ def compare(name, model, inputs, path, torch_peers, small):
             ]
             for peer, (taken, _, first) in results.items()
         ],
+    )
+    measure.print_table(
+        ["first result, s", "caches empty", "cached"],
+        [[phase, f"{cold[phase]:.2f}", f"{warm[phase]:.2f}"] for phase in cold],
     )
     if not quality["mlx-kiln"] >= LEAST_PSNR[workload.dtype]:
         sys.exit(f"{name}: the output does not match PyTorch's in float32")
