@@ -16,7 +16,7 @@ from mlx_kiln.ir import OPS, DType, Graph, Kind, Node, kind_of
 from mlx_kiln.ir.graph import ancestors, beneath_reshapes
 from mlx_kiln.ir.ops.gathers import ROW_POOLS
 from mlx_kiln.ir.settings import MAX_BUFFERS
-from mlx_kiln.passes.select_conv import GENERATED, is_generated
+from mlx_kiln.passes.select_conv import is_generated, is_implicit_gemm
 
 KERNEL_TYPES = (DType.f32, DType.f16, DType.bf16, DType.bool)
 _MAX_MEMBERS = 48
@@ -67,8 +67,8 @@ class Grouping:
 
     def _can_scatter(self, phases: Node) -> bool:
         """Only the implicit GEMM can write its phases straight into the woven image."""
-        is_gemm = phases.choice is not None and phases.choice.variant == GENERATED
-        return is_gemm and phases in self.group_of and self._graph.use_count(phases) == 1
+        is_only_use = self._graph.use_count(phases) == 1
+        return is_implicit_gemm(phases) and phases in self.group_of and is_only_use
 
     def _floating_cost(self, node: Node) -> int:
         users = self._graph.users[node]

@@ -64,8 +64,8 @@ def cast_before_copying(build: Rewriter, node: Node, x: Node) -> Node | None:
     if node.dtype not in _ADJUSTABLE or x.dtype not in _ADJUSTABLE or x.attrs.get("fill"):
         return None
     relays_a_chain = x.op == "transpose" and kind_of(x.inputs[0]) is Kind.ELEMENTWISE
-    is_view = relays_a_chain or x.op in ("reshape", "slice")
-    if not copies_behind(x) and not (node.dtype.is_half and is_view):
+    moves_nothing = relays_a_chain or x.op in ("reshape", "slice")
+    if not copies_behind(x) and not (node.dtype.is_half and moves_nothing):
         return None
     return build.rebuild(
         x, [build.cast(y, node.dtype) if y.dtype is x.dtype else y for y in x.inputs]

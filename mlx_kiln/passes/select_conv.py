@@ -16,17 +16,21 @@ from mlx_kiln.passes.simplify import TIDYING
 from mlx_kiln.passes.torch_ops import ORDERED_CONV, exact_choice
 from mlx_kiln.passes.verdicts import TIMED, signature
 
-GENERATED = "implicit_gemm"
+IMPLICIT_GEMM = "implicit_gemm"
 DIRECT = "direct"
 _WIDE_INPUT = 32
 
 
+def is_implicit_gemm(conv: Node) -> bool:
+    return conv.choice is not None and conv.choice.variant == IMPLICIT_GEMM
+
+
 def is_generated(conv: Node) -> bool:
-    return conv.choice is not None and conv.choice.variant in (GENERATED, DIRECT, ORDERED_CONV)
+    return conv.choice is not None and conv.choice.variant in (IMPLICIT_GEMM, DIRECT, ORDERED_CONV)
 
 
 def generated_variant(conv: Node) -> str:
-    return DIRECT if conv.attrs["groups"] > 1 else GENERATED
+    return DIRECT if conv.attrs["groups"] > 1 else IMPLICIT_GEMM
 
 
 def _without_kernel(conv: Node, settings: Settings) -> str | None:
@@ -53,7 +57,7 @@ def _choose(conv: Node, settings: Settings, original: Node) -> Choice:
     if settings.kernels == "generated":
         return Choice(generated_variant(conv), 'kernels="generated"')
     if x.op == "gather_rows":
-        return Choice(GENERATED, "its gather is the neighbour map, so the taps are not stored")
+        return Choice(IMPLICIT_GEMM, "its gather is the neighbour map, so the taps are not stored")
     if verdict := settings.verdicts.get(signature(original)):
         is_winograd = verdict == "stock" and reaches_winograd(conv, settings)
         return Choice("winograd" if is_winograd else verdict, TIMED)
@@ -62,7 +66,9 @@ def _choose(conv: Node, settings: Settings, original: Node) -> Choice:
     if settings.machine.stock_conv == "cudnn":
         return _choose_against_cudnn(conv, settings)
     if {"upsample", "take"} & {*copies_behind(x)}:
-        return Choice(GENERATED, "its gather reads the small image, so the large one is not stored")
+        return Choice(
+            IMPLICIT_GEMM, "its gather reads the small image, so the large one is not stored"
+        )
     if x.rank == 2 and x.dtype is conv.dtype:
         return Choice("stock", "MLX's matrix product is at least as fast")
     sizes = winograd_sizes(conv, settings)
@@ -71,7 +77,7 @@ def _choose(conv: Node, settings: Settings, original: Node) -> Choice:
         return Choice("winograd", f"MLX needs a fifth of the multiplies: {reached}")
     missed = (f"{n} < {settings.cite(x)}" for x, n in sizes.items() if n < settings.threshold(x))
     why = ", ".join(missed) or "this is no plain 3x3 layer with channels in 32s"
-    return Choice(GENERATED, f"it takes an epilogue, and MLX's Winograd does not apply: {why}")
+    return Choice(IMPLICIT_GEMM, f"it takes an epilogue, and MLX's Winograd does not apply: {why}")
 
 
 def _choose_for_groups(conv: Node, settings: Settings) -> Choice:
@@ -88,17 +94,17 @@ def _choose_against_cudnn(conv: Node, settings: Settings) -> Choice:
     if _too_slow_on_cuda(conv, settings):
         return Choice("stock", "the tensor-core tile needs Hopper, and half channels in eights")
     if x.dtype is not conv.dtype:
-        return Choice(GENERATED, "MLX has no half convolution with float32 results")
+        return Choice(IMPLICIT_GEMM, "MLX has no half convolution with float32 results")
     if copies := copies_behind(x):
-        return Choice(GENERATED, f"its gather does the {copies[-1]}, which is then not stored")
+        return Choice(IMPLICIT_GEMM, f"its gather does the {copies[-1]}, which is then not stored")
     depth, limit = math.prod(weight.shape[1:]), settings.cite("conv.generated_depth")
     if depth <= settings.threshold("conv.generated_depth"):
-        return Choice(GENERATED, f"{depth} products a result <= {limit}: the epilogue pays")
+        return Choice(IMPLICIT_GEMM, f"{depth} products a result <= {limit}: the epilogue pays")
     return Choice("stock", f"{depth} products a result > {limit}: cuDNN's rate pays")
 
 
 def _chosen(build: Builder, conv: Node, choice: Choice) -> Node:
-    if choice.variant not in (GENERATED, DIRECT):
+    if choice.variant not in (IMPLICIT_GEMM, DIRECT):
         # Widening the operands here lets the cast join the kernel before, and fold into weights.
         with build.standing_for(()):
             x, weight = (build.cast(operand, conv.dtype) for operand in conv.inputs)
@@ -127,7 +133,7 @@ def convolve_by_phases(build: Rewriter, node: Node, upsample: Node) -> Node | De
     choice = _choose(phases.conv, settings, node)
     if choice.variant == DIRECT:
         return Declined("phases would take a pass to weave, so the gather does the upsampling")
-    if choice.variant == GENERATED and multiplies(phases.conv) >= multiplies(node):
+    if choice.variant == IMPLICIT_GEMM and multiplies(phases.conv) >= multiplies(node):
         return Declined("phases would save no multiplies, so the gather does the upsampling")
     return _in_phases(build, node, phases, choice, "by phases on the small image")
 
@@ -146,7 +152,7 @@ def convolve_by_blocks(build: Rewriter, node: Node) -> Node | None:
     if settings.verdicts.get(signature(node)) == "stock" or _too_slow_on_cuda(node, settings):
         return None
     few = f"{node.shape[-1]} output channels <= {settings.cite('conv.few_outputs')}"
-    choice = Choice(GENERATED, f"{few} would not fill a tile")
+    choice = Choice(IMPLICIT_GEMM, f"{few} would not fill a tile")
     return _in_phases(build, node, by_phases(Builder(), node, block=2), choice, "by blocks")
 
 

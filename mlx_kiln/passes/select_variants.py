@@ -12,7 +12,7 @@ from mlx_kiln.ir.ops.fused import anchor_of, normalised_operand
 from mlx_kiln.ir.ops.gathers import ROW_POOLS
 from mlx_kiln.ir.ops.linear import reaches_winograd
 from mlx_kiln.passes.rewriter import Context
-from mlx_kiln.passes.select_conv import GENERATED
+from mlx_kiln.passes.select_conv import is_implicit_gemm
 from mlx_kiln.passes.verdicts import TIMED, signature
 
 
@@ -83,7 +83,7 @@ def _convolution_before(node: Node, norm: Node) -> Node | None:
     index = normalised_operand(node.attrs["body"])
     producer = beneath_reshapes(node.inputs[index]) if index is not None else node
     conv = anchor_of(producer.attrs["body"]) if producer.op == "fused" else None
-    if conv is None or conv.choice is None or conv.choice.variant != GENERATED:
+    if conv is None or not is_implicit_gemm(conv):
         return None
     result = next((n for n in producer.attrs["body"].users[conv] if n.op == "interleave"), conv)
     shape = norm.inputs[0].shape
