@@ -21,13 +21,14 @@ from mlx_kiln.frontends.lattice import load_lattice
 from mlx_kiln.frontends.onnx import load_onnx
 from mlx_kiln.ir import Graph, Shape
 from mlx_kiln.ir.settings import Kernels, Numerics, Precision
+from mlx_kiln.ir.tracing import reading_values
 from mlx_kiln.passes.pipeline import PassRecord
 from mlx_kiln.passes.rewriter import Context
 from mlx_kiln.passes.specialise import Stage, specialise
 from mlx_kiln.report.dumps import write_dumps
 from mlx_kiln.report.inspection import History
 from mlx_kiln.report.plan import Plan
-from mlx_kiln.runtime.autodiff.transforms import frozen_inputs, reading_values
+from mlx_kiln.runtime.autodiff.transforms import frozen_inputs
 from mlx_kiln.runtime.compiled import Compiled
 from mlx_kiln.runtime.inputs import as_arrays, by_name, static_types
 from mlx_kiln.runtime.options import Options, Target
@@ -153,7 +154,10 @@ class Model:
 
     def _run(self, inputs: Mapping[str, Any]) -> list[mx.array]:
         frozen: list[mx.array] = []
-        with reading_values():
+        with reading_values(
+            "this call cannot run under mx.compile or mx.vmap, since it reads values: "
+            "a shape depends on the data, an index has to be checked, or an input is converted"
+        ):
             _, compiled, arrays = deque(self._stages(inputs, frozen.extend), maxlen=1).pop()
         return mx.depends(compiled.run(arrays), frozen) if frozen else compiled.run(arrays)
 

@@ -12,6 +12,7 @@ import mlx.core as mx
 
 from mlx_kiln.codegen.lower import Program
 from mlx_kiln.ir.interpret import stock_function
+from mlx_kiln.ir.tracing import is_from_tracing
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.memory.footprint import Checkpoint, Waits, buffer_of, in_loading_order
 
@@ -136,7 +137,7 @@ def _submit(arrays: list[Any], how: Callable[[Any], None] = mx.async_eval) -> bo
     try:
         how(arrays)
     except ValueError as error:
-        if "transformation" not in str(error):  # MLX has no other way to say that it is tracing
+        if not is_from_tracing(error):
             raise
         return False
     return True

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import mlx.core as mx
 
-from mlx_kiln.errors import KilnError, UnsupportedError
+from mlx_kiln.errors import KilnError
 from mlx_kiln.ir.ops.movement import with_size
 from mlx_kiln.ir.table import op
+from mlx_kiln.ir.tracing import reading_values
 from mlx_kiln.ir.types import TensorType
 
 
@@ -24,10 +25,8 @@ def all_gather(
 
 def gathered(x: mx.array, group: mx.distributed.Group | None) -> mx.array:
     """At once, since MLX would be free to run lazy ones in a different order on each rank."""
-    try:
+    with reading_values("a model with a group cannot run under mx.compile"):
         mx.eval(x)
-    except ValueError as error:
-        raise UnsupportedError("a model with a group cannot run under mx.compile") from error
     try:
         result = mx.distributed.all_gather(x, group=group)
         mx.eval(result)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import mlx.core as mx
@@ -44,20 +44,6 @@ def differentiable(forward: Function, pullback: Pullback, ends: Sequence[Node] =
         return list(outputs)
 
     return apply
-
-
-@contextmanager
-def reading_values() -> Iterator[None]:
-    """For code that may need an array's contents, which a traced array does not have."""
-    try:
-        yield
-    except ValueError as error:
-        if "function transformations" not in str(error):
-            raise
-        raise UnsupportedError(
-            "this call cannot run under mx.compile or mx.vmap, since it reads values: "
-            "a shape depends on the data, an index has to be checked, or an input is converted"
-        ) from error
 
 
 def frozen_inputs(graph: Graph, inputs: Sequence[mx.array], rest: Rest) -> list[mx.array]:

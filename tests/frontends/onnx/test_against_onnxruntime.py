@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.frontends.onnx.support import (
-    assert_family_matches_onnxruntime,
-)
+from tests.frontends.onnx.support import assert_family_matches_onnxruntime
 
 SEEDS = 25
 INT64_MAX = 2**63 - 1

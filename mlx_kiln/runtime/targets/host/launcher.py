@@ -12,14 +12,16 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kiln.codegen.kernel import SIZES, Launch
-from mlx_kiln.errors import KernelError, UnsupportedError
+from mlx_kiln.errors import KernelError
 from mlx_kiln.ir.settings import MAX_BUFFERS
+from mlx_kiln.ir.tracing import reading_values
 from mlx_kiln.runtime.targets.host.program import MAX_THREADS, Bytes, Memory, Program
 from mlx_kiln.runtime.targets.host.source import complete_source
 from mlx_kiln.runtime.targets.metal import Launcher, sizes_buffer
 
 MAX_GRID = 2**31 - 1
 
+_NO_TRACING = 'target="host" cannot run under mx.compile or mx.vmap, since it reads its operands'
 _DLPACK_BYTE_OFFSET_FIELD = 40
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -54,7 +56,8 @@ class _HostLauncher:
         with _blaming(launch):
             _check_operands(launch, operands)
             results = [mx.zeros(result.shape, result.dtype.mlx) for result in launch.results]
-            _evaluate([*operands, *results])
+            with reading_values(_NO_TRACING):
+                mx.eval(operands, results)
             inputs = list(map(_input, _buffer_names(launch), (*operands, self._sizes)))
             outputs = self._run(inputs, [_bytes_of(result) for result in results], reverse=False)
             if launch not in _order_checked:
@@ -124,17 +127,6 @@ def _check_operands(launch: Launch, operands: Sequence[mx.array]) -> None:
     given = [(operand.dtype, operand.size) for operand in operands]
     if given != expected:
         raise KernelError(f"its operands' types and sizes are {given}, not {expected}")
-
-
-def _evaluate(arrays: list[mx.array]) -> None:
-    try:
-        mx.eval(arrays)
-    except ValueError as error:
-        if "function transformations" not in str(error):
-            raise
-        raise UnsupportedError(
-            'target="host" cannot run under mx.compile or mx.vmap, since it reads its operands'
-        ) from error
 
 
 def _input(name: str, array: mx.array) -> Memory:
