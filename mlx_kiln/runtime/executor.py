@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 
@@ -14,22 +14,13 @@ from mlx_kiln.codegen.lower import Program
 from mlx_kiln.ir.interpret import stock_function
 from mlx_kiln.ir.tracing import is_from_tracing
 from mlx_kiln.runtime import targets
-from mlx_kiln.runtime.memory.footprint import Checkpoint, Waits, buffer_of, in_loading_order
+from mlx_kiln.runtime.batches import Instruction, batches
+from mlx_kiln.runtime.memory.footprint import Waits, buffer_of, in_loading_order
 
 progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress", default=None)
 """Is told, at each checkpoint, how many have been passed and how many there are."""
 
 _PATIENCE_SECONDS = 0.001
-_FIRST_BATCH, _LARGEST_BATCH = 2, 8
-"""Values are submitted in batches, so that the device works while the next are still queued."""
-
-
-class _Instruction(NamedTuple):
-    function: Callable[..., Any]
-    operands: tuple[int, ...]
-    results: tuple[int, ...]
-    last_reads: tuple[int, ...]
-    checkpoint: Checkpoint | None
 
 
 class Executor:
@@ -52,12 +43,12 @@ class Executor:
         slots = {value: index for index, value in enumerate(values)}
         with targets.running_on(target):
             weights = {weight: weight.resident for weight in in_loading_order(program)}
-        self._initial = [weights.get(x.constant) if x.is_constant else None for x, _ in values]
+        self._weights = {slots[x, 0]: weights[x.constant] for x in nodes if x.is_constant}
         self._has_stock_work = any(node.op != "launch" for node in work)
         self._outputs = [slots[buffer_of(output)] for output in program.outputs]
 
         needed = set(self._outputs)
-        self._instructions: list[_Instruction] = []
+        instructions = {}
         for node in reversed(work):
             operands = tuple(slots[buffer_of(operand)] for operand in node.inputs)
             results = tuple(slots[node, i] for i in range(len(node.types)))
@@ -65,44 +56,32 @@ class Executor:
             function = functions.get(node) or stock_function(node)
             if node.op == "all_gather":
                 function = partial(function, group=group)
-            checkpoint = self._waits.checkpoints.get(node)
-            self._instructions.append(_Instruction(function, operands, results, dying, checkpoint))
+            instructions[node] = Instruction(function, operands, results, dying)
             needed.update(operands)
-        self._instructions.reverse()
+        in_order = {node: instructions[node] for node in work}
+        self._batches = list(batches(in_order, self._waits.checkpoints, targets.replays(target)))
 
     def __call__(self, inputs: Sequence[mx.array], submitting: bool = True) -> list[mx.array]:
         """The work is submitted, unless a transform is tracing it, but not waited for.
 
         Without `submitting`, kernels stay as lazy as MLX's own ops.
         """
-        values: list[Any] = [*inputs, *self._initial[len(inputs) :]]
-        fresh: list[int] = []
-        awaited: Any = None
-        batch = _FIRST_BATCH
+        values = dict(enumerate(inputs)) | self._weights
+        awaited: list[mx.array] = []
         with targets.running_on(self._target):
             if self._waits.at_start:
                 mx.synchronize()
             before, passed, report = mx.get_active_memory(), 0, progress.get()
-            for function, operands, results, last_reads, checkpoint in self._instructions:
-                result = function(*[values[slot] for slot in operands])
-                if isinstance(result, list):
-                    values[results[0] : results[-1] + 1] = result
-                else:
-                    values[results[0]] = result
-                fresh += results
-                for slot in last_reads:
-                    values[slot] = None
-                if not submitting or not (checkpoint or len(fresh) >= batch):
+            for batch in self._batches:
+                work, checkpoint = batch
+                work.apply(values)
+                if not submitting or (batch is self._batches[-1] and not checkpoint):
                     continue
-                unsent = [values[slot] for slot in fresh]
-                submitting = _submit([result, *unsent] if checkpoint else unsent)
-                fresh, unsent = [], []
-                if not checkpoint:
-                    batch = min(2 * batch, _LARGEST_BATCH)
-                elif submitting:
-                    mx.eval(result if checkpoint.drains else awaited)
-                    awaited = None if checkpoint.drains else result
-                    result, passed = None, passed + 1
+                submitting = _submit([values[slot] for slot in work.results])
+                if submitting and checkpoint:
+                    latest = [values[slot] for slot in work.results]
+                    mx.eval(latest if checkpoint.drains else awaited)
+                    awaited, latest, passed = [] if checkpoint.drains else latest, [], passed + 1
                     _await_release(before + checkpoint.room)
                     if report:
                         report(passed, len(self._waits.checkpoints))

@@ -16,6 +16,7 @@ from mlx_kiln.runtime.targets import cuda, host, metal
 from mlx_kiln.runtime.targets.metal import Launcher
 
 _MODULES = {"metal": metal, "cuda": cuda, "host": host}
+MLX_VERSION = tuple(map(int, version("mlx").split(".")[:3]))
 
 
 def available() -> list[str]:
@@ -43,6 +44,14 @@ def launchers(target: str, launches: Sequence[Launch]) -> list[Launcher]:
     _require_available(target)
     built: list[Launcher] = _MODULES[target].launchers(launches)
     return built
+
+
+def replays(target: str) -> bool:
+    """Whether batches go through `mx.compile`: only NVIDIA's GPUs are known to outrun Python.
+
+    MLX 0.32.1 aborts at exit if a second thread has called a compiled function.
+    """
+    return target == "cuda" and MLX_VERSION >= (0, 32, 2)
 
 
 @contextmanager

@@ -1,0 +1,77 @@
+"""Cuts a program's work into batches, so that the device runs one while the next is queued."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlx_kiln.ir import Node
+from mlx_kiln.ir.table import is_view
+from mlx_kiln.runtime.memory.footprint import Checkpoint
+
+_FIRST_BATCH, _LARGEST_BATCH = 2, 8
+"""In values. The device starts early, and the cost of submitting is then shared by more."""
+_UNFUSABLE = ("launch", "conv", "matmul")
+
+
+class Instruction(NamedTuple):
+    """Its values are numbered slots."""
+
+    function: Callable[..., Any]
+    operands: tuple[int, ...]
+    results: tuple[int, ...]
+    last_reads: tuple[int, ...]
+
+    def apply(self, values: dict[int, mx.array]) -> None:
+        function, operands, results, last_reads = self
+        result = function(*[values[slot] for slot in operands])
+        values.update(zip(results, result if isinstance(result, list) else [result], strict=True))
+        for slot in last_reads:
+            del values[slot]
+
+
+class Batch(NamedTuple):
+    work: Instruction
+    checkpoint: Checkpoint | None
+
+
+def batches(
+    instructions: Mapping[Node, Instruction], checkpoints: Mapping[Node, Checkpoint], replay: bool
+) -> Iterator[Batch]:
+    """With `replay`, MLX records a batch's first call, and repeats it with no Python between."""
+    for nodes in _cut(list(instructions), checkpoints):
+        work = _joined([instructions[node] for node in nodes])
+        # `mx.compile` would also fuse any other op, which takes seconds and changes its rounding.
+        if replay and len(nodes) > 1 and all(x.op in _UNFUSABLE or is_view(x) for x in nodes):
+            work = work._replace(function=mx.compile(work.function))
+        yield Batch(work, checkpoints.get(nodes[-1]))
+
+
+def _cut(work: Sequence[Node], checkpoints: Container[Node]) -> Iterator[Sequence[Node]]:
+    start, values, limit = 0, 0, _FIRST_BATCH
+    for end, node in enumerate(work, 1):
+        values += len(node.types)
+        if values >= limit or node in checkpoints or end == len(work):
+            yield work[start:end]
+            start, values, limit = end, 0, min(2 * limit, _LARGEST_BATCH)
+
+
+def _joined(parts: Sequence[Instruction]) -> Instruction:
+    made = [slot for part in parts for slot in part.results]
+    dying = {slot for part in parts for slot in part.last_reads}
+    operands = tuple({slot for part in parts for slot in part.operands}.difference(made))
+    results = tuple(slot for slot in made if slot not in dying)
+    last_reads = tuple(dying.intersection(operands))
+    return Instruction(partial(_in_turn, parts, operands, results), operands, results, last_reads)
+
+
+def _in_turn(
+    parts: Sequence[Instruction], operands: Sequence[int], results: Sequence[int], *arrays: mx.array
+) -> list[mx.array]:
+    values = dict(zip(operands, arrays, strict=True))
+    for part in parts:
+        part.apply(values)
+    return [values[slot] for slot in results]
