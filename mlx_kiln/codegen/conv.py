@@ -31,9 +31,11 @@ class ConvLowering:
         self._on_hopper = settings.machine.hopper and all(map(self._is_copyable, conv.inputs))
         outputs = conv.shape[-1]
         self._depth = self._weight.size // outputs
-        self._tile = (
-            hopper_tile(outputs, self._depth) if self._on_hopper else simdgroup_tile(outputs)
-        )
+        if self._on_hopper:
+            fills_device = conv.size > settings.threshold("conv.wave_results")
+            self._tile = hopper_tile(outputs, self._depth, fills_device=fills_device)
+        else:
+            self._tile = simdgroup_tile(outputs)
 
     def lower(self, group_channels: int) -> dict[Node | str, Node]:
         """With `group_channels`, also gather the first output's partial moments for such groups."""

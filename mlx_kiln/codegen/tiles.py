@@ -38,8 +38,8 @@ def simdgroup_tile(outputs: int) -> Tile:
     return Tile("simdgroup", rows, columns, depth, 128, columns + 4, (rows + columns) * (depth + 4))
 
 
-def hopper_tile(outputs: int, products: int) -> Tile:
-    is_wide = outputs % 256 == 0 and products >= _DEEP
+def hopper_tile(outputs: int, products: int, *, fills_device: bool) -> Tile:
+    is_wide = outputs % 256 == 0 and products >= _DEEP and fills_device
     rows, columns, depth = 128, 256 if is_wide else _columns(outputs, 128), 64
     stages = 3 if columns == 128 else 4  # at 128, three leave room for two threadgroups an SM
     staging = stages * (rows + columns) * depth // 2

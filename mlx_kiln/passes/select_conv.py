@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from mlx_kiln.ir import Builder, Choice, DType, Node, Settings
+from mlx_kiln.ir import Builder, Choice, DType, Kind, Node, Settings, kind_of
 from mlx_kiln.ir.ops.linear import multiplies, reaches_winograd, winograd_sizes
 from mlx_kiln.ir.ops.movement import copies_behind
 from mlx_kiln.ir.table import LEAVES
@@ -100,7 +100,15 @@ def _choose_against_cudnn(conv: Node, settings: Settings) -> Choice:
     depth, limit = math.prod(weight.shape[1:]), settings.cite("conv.generated_depth")
     if depth <= settings.threshold("conv.generated_depth"):
         return Choice(IMPLICIT_GEMM, f"{depth} products a result <= {limit}: the epilogue pays")
-    return Choice("stock", f"{depth} products a result > {limit}: cuDNN's rate pays")
+    deep = f"{depth} products a result > {limit}"
+    if kind_of(x) is Kind.INDEX_MAP or not weight.is_constant:  # may be unfit for tensor cores
+        return Choice("stock", f"{deep}: cuDNN's rate pays")
+    # Too few results to occupy the device take as long as enough would.
+    flops = 2 * depth * max(conv.size, settings.threshold("conv.wave_results"))
+    few = settings.cite("conv.generated_flops")
+    if flops <= settings.threshold("conv.generated_flops"):
+        return Choice(IMPLICIT_GEMM, f"{flops} operations <= {few}: calling cuDNN costs more")
+    return Choice("stock", f"{deep} and {flops} operations > {few}: cuDNN's rate pays")
 
 
 def _chosen(build: Builder, conv: Node, choice: Choice) -> Node:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib.metadata import version
 
 import mlx.core as mx
 
 from mlx_kiln.errors import InputError
 from mlx_kiln.ir import Machine
+from mlx_kiln.runtime.targets import MLX_VERSION
 
 MiB = 2**20
 _UNLIMITED = 2**62
@@ -62,6 +62,8 @@ THRESHOLDS = {
         "group_norm.apply_steps": Threshold(8, "measured: no faster at half or at twice this"),
         "attention.score_bytes": Threshold(256 * MiB, "measured: larger chunks are no faster"),
         "conv.generated_depth": Threshold(512, "measured: faster at 512, and slower at 1,152"),
+        "conv.generated_flops": Threshold(4 * 10**10, "measured: faster here, and slower at twice"),
+        "conv.wave_results": Threshold(132 * 128**2, "exact: a tile for each of an H200's SMs"),
         "conv.direct_channels": Threshold(8, "measured: faster at 8, and slower at 16"),
         "resize.fused_elements": Threshold(2**21, "measured: the variants cross above this"),
         "memory.window_bytes": Threshold(512 * MiB, "measured: as fast as never waiting"),
@@ -86,8 +88,7 @@ def machine(target: str, overrides: Mapping[str, int]) -> Machine:
     if target == "cuda":
         heads = tuple(range(8, 129, 8))
         return Machine(target, thresholds, "cudnn", _is_hopper(), heads, ("f16", "bf16"))
-    has_72 = tuple(map(int, version("mlx").split(".")[:3])) >= (0, 32, 5)
-    heads = (64, 72, 80, 96, 128) if has_72 else (64, 80, 128)
+    heads = (64, 72, 80, 96, 128) if MLX_VERSION >= (0, 32, 5) else (64, 80, 128)
     streaming = ("f16", "bf16", "f32") if target == "metal" else ()
     return Machine(target, thresholds, "winograd", False, heads, streaming)
 

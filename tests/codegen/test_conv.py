@@ -39,6 +39,14 @@ def test_convolution_with_bias(name, dtype):
     assert [(step.op, step.kind, step.launches) for step in steps] == [("conv", "generated", 1)]
 
 
+@pytest.mark.parametrize("wave_results", [0, support.EVERYTHING])
+def test_a_deep_layer_on_the_wide_tile_and_on_the_narrow(wave_results):
+    g = Sketch(DType.f16)
+    (x, x64), (w, w64) = g.input(1, 13, 11, 232), g.weight(256, 3, 3, 232, deviation=0.1)
+    (y,), _ = g.run(g.conv(x, w, **SAME), thresholds={"conv.wave_results": wave_results})
+    assert_close(y, support.conv(x64, w64, **SAME), ROUNDING[DType.f16])
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_random_geometry(seed):
     g = Sketch(DType.f16 if seed % 2 else DType.f32, seed)
