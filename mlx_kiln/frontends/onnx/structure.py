@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
-import networkx as nx
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
 
 from mlx_kiln.errors import ModelError
@@ -75,14 +74,18 @@ def reads_of(node: NodeProto) -> list[str]:
 
 def running_order(nodes: Sequence[NodeProto], names: Sequence[str]) -> list[int]:
     producers = {value: index for index, node in enumerate(nodes) for value in node.output}
-    flow: nx.DiGraph[int] = nx.DiGraph()
-    flow.add_nodes_from(range(len(nodes)))
-    flow.add_edges_from(
+    edges = [
         (producers[value], index)
         for index, node in enumerate(nodes)
         for value in reads_of(node)
         if value in producers
-    )
+    ]
+    if all(producer < reader for producer, reader in edges):
+        return list(range(len(nodes)))
+    import networkx as nx  # slow to import, and few files are out of order
+
+    flow: nx.DiGraph[int] = nx.DiGraph(edges)
+    flow.add_nodes_from(range(len(nodes)))
     try:
         return list(nx.lexicographical_topological_sort(flow))
     except nx.NetworkXUnfeasible:
