@@ -27,7 +27,7 @@ from benchmarks.mlx_ports import PORTS
 from benchmarks.workloads import WORKLOADS
 
 LEAST_PSNR = {torch.float16: 50, torch.bfloat16: 40}
-CACHE_VARIABLES = ("KILN_CACHE_DIR", "MLX_PTX_CACHE_DIR", "CUDA_CACHE_PATH")
+CACHE_VARIABLES = ("KILN_CACHE_DIR", "MLX_PTX_CACHE_DIR", "CUDA_CACHE_PATH", "PYTHONPYCACHEPREFIX")
 
 
 def channels_last(model, inputs):
@@ -42,8 +42,9 @@ def first_results(path, inputs):
     """Seconds for each phase of a new process's first result: caches empty, and then filled."""
     np.savez(path.with_suffix(".npz"), **{name: measure.to_numpy(x) for name, x in inputs.items()})
     caches = {name: str(path.parent / name) for name in CACHE_VARIABLES}
+    environment = os.environ | caches | {"PYTHONDONTWRITEBYTECODE": ""}  # containers often set it
     command = [sys.executable, "-m", "benchmarks.first_result", path, path.with_suffix(".npz")]
-    return [json.loads(subprocess.check_output(command, env=os.environ | caches)) for _ in range(2)]
+    return [json.loads(subprocess.check_output(command, env=environment)) for _ in range(2)]
 
 
 def floor_ms(plan, dtype, small):
