@@ -124,6 +124,12 @@ def test_a_pytorch_checkpoint(tmp_path):
         kiln.load(tmp_path / "m.onnx")
 
 
+def test_nodes_out_of_order():
+    body = "y = Sub(b, a) z = Abs(x) b = Exp(a) a = Neg(x)"
+    model = parse(f"g (float[20,20] x) => (y, z) {{ {body} }}")
+    assert_same(interpret(model, {"x": X}), [np.exp(-X) + X, np.abs(X)])
+
+
 def test_a_file_cut_anywhere(tmp_path):
     data = parse("g (float[2] x) => (y) { y = Relu(x) }").SerializeToString()
     for length in range(data.rindex(b"\x42\x04\x0a\x00") + 5):  # up to the end of the first opset
