@@ -32,7 +32,8 @@ class ConvLowering:
         outputs = conv.shape[-1]
         self._depth = self._weight.size // outputs
         if self._on_hopper:
-            fills_device = conv.size > settings.threshold("conv.wave_results")
+            # A list of rows may be a sparse tensor, whose kernels must serve any number of them.
+            fills_device = conv.rank < 4 or conv.size > settings.threshold("conv.wave_results")
             self._tile = hopper_tile(outputs, self._depth, fills_device=fills_device)
         else:
             self._tile = simdgroup_tile(outputs)

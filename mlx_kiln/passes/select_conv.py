@@ -101,7 +101,8 @@ def _choose_against_cudnn(conv: Node, settings: Settings) -> Choice:
     if depth <= settings.threshold("conv.generated_depth"):
         return Choice(IMPLICIT_GEMM, f"{depth} products a result <= {limit}: the epilogue pays")
     deep = f"{depth} products a result > {limit}"
-    if kind_of(x) is Kind.INDEX_MAP or not weight.is_constant:  # may be unfit for tensor cores
+    # A view may be unfit for tensor cores, and a new number of rows must need no new kernel.
+    if kind_of(x) is Kind.INDEX_MAP or not weight.is_constant or x.rank < 4:
         return Choice("stock", f"{deep}: cuDNN's rate pays")
     # Too few results to occupy the device take as long as enough would.
     flops = 2 * depth * max(conv.size, settings.threshold("conv.wave_results"))

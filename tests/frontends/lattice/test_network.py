@@ -79,6 +79,15 @@ def test_a_new_point_count_needs_no_new_kernel(graph):
     assert kernels(8) == kernels(27) == kernels(64) == kernels(20_000_003)
 
 
+@pytest.mark.parametrize("target", ["metal", "cuda"])
+def test_nor_does_it_for_a_wide_layer(tmp_path, target):
+    model = Written("f16")
+    y = model.layer("first", "same", model.sparse_input("x", INPUTS), INPUTS, 256)
+    folder = model.save(tmp_path, y=model.layer("second", "same", y, 256, 256))
+    few, many = (plan(folder, rows, target=target).steps for rows in (100, 20_000))
+    assert [step.kernels for step in few] == [step.kernels for step in many]
+
+
 def test_a_similar_scene_reuses_the_plan(graph, tmp_path):
     model, (coords, features, active) = kiln.compile(graph, dump_dir=tmp_path), inputs(300)
     model(coords, features, active)
