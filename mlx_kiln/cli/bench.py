@@ -43,15 +43,15 @@ def bench(
         for done in step_through(compiled.program, compiled.settings.machine.name, arrays):
             step, number = describe(done.step, compiled.memory), number + 1
             if step.launches:
-                ours = seconds(done.again)
-                timings[done.step] = Timing(ours, seconds(done.stock) if step.kernels else ours)
+                times = seconds(done.again, done.stock) if step.kernels else seconds(done.again)
+                ours, timings[done.step] = times[0], Timing(times[0], times[-1])
                 rates = (f"{amount / ours / 1e9:.0f}" for amount in (step.flops, step.bytes_moved))
                 names = [str(number), label(step.ops), step.results[-1], step.variant]
                 rows.append([*names, *_comparison(timings[done.step]), *rates])
     inspection = Inspection(model._graph, stages, history)
     as_stock: dict[str, Any] = {"kernels": "stock", "numerics": "fast", "dump_dir": None}
     stock_model = api.compile(path, **options | as_stock)
-    whole = Timing(*(seconds(partial(each.run, inputs)) for each in (model, stock_model)))
+    whole = Timing(*seconds(partial(model.run, inputs), partial(stock_model.run, inputs)))
     rows.append(["", "whole model", "", "", *_comparison(whole), "", ""])
     columns = ["#", "step", "result", "variant", "ms", "stock ms", "speed-up", "GFLOP/s", "GB/s"]
     print(plain_table(columns, rows))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -17,9 +16,9 @@ from mlx_kiln.ir.interpret import stock_function
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.executor import Executor
 
-_BATCH_SECONDS = 0.005
+_BATCH_SECONDS = 0.01
 _MAX_IN_A_ROW = 16
-_BATCHES = 3
+_ROUNDS = 7
 
 
 @dataclass(frozen=True)
@@ -69,16 +68,24 @@ def _reads(step: Lowered) -> tuple[Node, ...]:
     return tuple(x for x in dict.fromkeys(read) if x not in own)
 
 
-def seconds(submit: Callable[[], object]) -> float:
-    """The time of one call that submits work. Several share a wait, as steps of a model do."""
+def seconds(*rivals: Callable[[], object]) -> list[float]:
+    """The time of one call to each, which submits work. Several share a wait, as a model's do.
 
-    def batch(count: int) -> float:
+    The rivals take turns, so that they meet the same clock speeds. Each one's best round counts,
+    since a wait can end a millisecond late.
+    """
+
+    def batch(submit: Callable[[], object], count: int) -> float:
         start = time.perf_counter()
         for _ in range(count - 1):
             submit()
         mx.eval(submit())
         return (time.perf_counter() - start) / count
 
-    batch(1)
-    count = max(1, min(_MAX_IN_A_ROW, int(_BATCH_SECONDS / batch(1))))
-    return statistics.median(batch(count) for _ in range(_BATCHES))
+    def in_a_row(submit: Callable[[], object]) -> int:
+        warm = min(batch(submit, 1), batch(submit, 1))
+        return max(1, min(_MAX_IN_A_ROW, int(_BATCH_SECONDS / warm)))
+
+    counts = [in_a_row(submit) for submit in rivals]
+    rounds = [list(map(batch, rivals, counts)) for _ in range(_ROUNDS)]
+    return [min(times) for times in zip(*rounds, strict=True)]

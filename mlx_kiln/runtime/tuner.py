@@ -61,12 +61,13 @@ def _fastest(
     with targets.running_on(target):
         inputs = seeded_inputs(graph)
 
-    def time(variant: str) -> float:
+    def runner(variant: str) -> Callable[[], object]:
         forced = replace(settings, verdicts={key: variant})
         program = lower(optimise(graph, forced, skipped), forced)
-        return seconds(partial(Executor(program, target), inputs))
+        return partial(Executor(program, target), inputs)
 
-    return min(variants, key=time).encode()
+    times = seconds(*map(runner, variants))
+    return variants[times.index(min(times))].encode()
 
 
 def _product_contests(graph: Graph) -> Iterator[_Contest]:

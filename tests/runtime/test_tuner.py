@@ -1,7 +1,10 @@
+import itertools
+
+import mlx.core as mx
 import pytest
 
 import mlx_kiln as kiln
-from mlx_kiln.runtime import tuner
+from mlx_kiln.runtime import stepping, tuner
 from tests import support
 from tests.support import SAME, Sketch, assert_close
 
@@ -26,7 +29,7 @@ def block():
 )
 def test_the_fastest_candidate_wins_and_is_remembered(remembered, monkeypatch, times, variants):
     clock = iter(times)
-    monkeypatch.setattr(tuner, "seconds", lambda run: run() and next(clock))
+    monkeypatch.setattr(tuner, "seconds", lambda *runs: [run() and next(clock) for run in runs])
     g, y, expected = block()
     for _ in range(2):  # the clock has run out by the second time
         (result,), steps = g.run(y, kernels="auto", tune=True)
@@ -42,3 +45,20 @@ def test_real_timings_are_kept_by_device_and_version(remembered, capsys):
     assert len(model._tuning) == len(remembered) == 2
     assert all("MLX 0." in key for key in remembered)
     assert "Tuning" in capsys.readouterr().err
+
+
+def test_late_waits_and_a_slow_start_do_not_decide_a_race(monkeypatch):
+    now, waits = [0.0], itertools.count()
+
+    def taking(cost):
+        def submit():
+            now[0] += cost * (2 if now[0] < 0.05 else 1)  # the device is still speeding up
+
+        return submit
+
+    def wait(_):
+        now[0] += 0.01 * (next(waits) % 3 > 0)
+
+    monkeypatch.setattr(stepping.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(mx, "eval", wait)
+    assert stepping.seconds(taking(0.001), taking(0.0011)) == pytest.approx([0.001, 0.0011])
