@@ -31,6 +31,8 @@ def choose_attention(build: Rewriter, node: Node) -> Node | None:
         wide = [build.cast(x, DType.f32) for x in node.inputs]
         return build.cast(build.rebuild(node, wide, scores=DType.f32), node.dtype)
     verdict = build.settings.verdicts.get(signature(node))
+    if verdict == "stock":
+        return build.add(replace(node, choice=Choice("stock", TIMED)))
     if fused_head and (streams or size <= limit) and verdict != "products":
         return _fused(build, node, fused_head, streams)
     cited = build.settings.cite("attention.score_bytes")

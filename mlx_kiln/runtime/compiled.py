@@ -34,7 +34,7 @@ class Compiled:
         self.settings: Settings = options.settings
         self._observe_backward, self._options = observe_backward, options
         if options.tune and options.kernels == "auto" and not self.settings.is_exact:
-            self.settings = tune(graph, self.settings, options.disable, tuning)
+            self.settings = tune(graph, options, tuning)
         fitted = fit(graph, self.settings, options, observe)
         self._whole = fitted.whole
         self._adopt(fitted.graph, fitted.program)

@@ -11,6 +11,7 @@ from rich.progress import track
 
 from mlx_kiln.codegen.lower import lower
 from mlx_kiln.ir import Graph, Kind, Node, Settings, kind_of
+from mlx_kiln.ir.ops.attention import score_bytes
 from mlx_kiln.ir.ops.fused import anchor_of
 from mlx_kiln.passes.pipeline import PASSES, optimise
 from mlx_kiln.passes.select_conv import generated_variant
@@ -19,24 +20,28 @@ from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.cache import cached
 from mlx_kiln.runtime.excerpts import excerpt, seeded_inputs
 from mlx_kiln.runtime.executor import Executor
+from mlx_kiln.runtime.options import Options
 from mlx_kiln.runtime.stepping import seconds
 
 _NAMES = tuple(PASSES)
 _NORMALISING = _NAMES[: _NAMES.index("select_conv")]
+_STOCK_CHUNKS = 4
+"""MLX's own attention may store every score, so it competes only up to this many chunks' worth."""
 _Contest = tuple[Node, list[Node], tuple[str, ...]]
 """A node, the nodes to time it among, and its variants."""
 
 
-def tune(
-    graph: Graph, settings: Settings, disable: Collection[str], known: MutableMapping[str, str]
-) -> Settings:
+def tune(graph: Graph, options: Options, known: MutableMapping[str, str]) -> Settings:
     """Settings with a verdict for every step. `known` gains those that it lacked.
 
     Convolutions and attention come first, since their verdicts decide what is fused.
     """
+    settings, disable = options.settings, options.disable
+    chunks = _STOCK_CHUNKS if options.memory_limit is None else 0
+    products = partial(_product_contests, chunks * settings.threshold("attention.score_bytes"))
     before_choices = optimise(graph, settings, {*disable, *_NAMES[len(_NORMALISING) :]})
     rounds: list[tuple[Callable[[Graph], Iterator[_Contest]], Collection[str], Collection[str]]] = [
-        (_product_contests, _NAMES, _NORMALISING),
+        (products, _NAMES, _NORMALISING),
         (_fused_contests, _NORMALISING, _NAMES[:-1]),
     ]
     for contests_in, already_run, not_for_excerpts in rounds:
@@ -70,10 +75,11 @@ def _fastest(
     return variants[times.index(min(times))].encode()
 
 
-def _product_contests(graph: Graph) -> Iterator[_Contest]:
+def _product_contests(room_for_scores: int, graph: Graph) -> Iterator[_Contest]:
     for node in graph.nodes:
         if node.op == "attention":
-            yield node, [node], ("fused", "products")
+            stock = ("stock",) if 0 < score_bytes(node) <= room_for_scores else ()
+            yield node, [node], ("fused", "products", *stock)
         elif node.op == "conv" and node.inputs[0].op == "gather_rows":
             continue  # stock MLX would store a row for each tap, and no real map is at hand
         elif node.op == "conv":

@@ -6,6 +6,7 @@ import pytest
 import mlx_kiln as kiln
 from mlx_kiln.runtime import stepping, tuner
 from tests import support
+from tests.codegen.test_attention import reference
 from tests.support import SAME, Sketch, assert_close
 
 
@@ -36,6 +37,26 @@ def test_the_fastest_candidate_wins_and_is_remembered(remembered, monkeypatch, t
         assert_close(result, expected, 1e-5)
         assert [step.variant for step in steps] == variants
         assert all("timed" in step.reason for step in steps)
+
+
+@pytest.mark.parametrize(
+    ("options", "variant"),
+    [
+        ({}, "stock"),
+        ({"memory_limit": "1GiB"}, "whole"),
+        ({"thresholds": {"attention.score_bytes": 128}}, "chunked"),
+    ],
+)
+def test_mlxs_attention_competes_where_its_scores_have_room(
+    remembered, monkeypatch, options, variant
+):
+    monkeypatch.setattr(tuner, "seconds", lambda *runs: [3, 2, 1][: len(runs)])
+    g = Sketch()
+    operands, values = zip(*(g.input(1, 16, 1, 160) for _ in "qkv"), strict=True)
+    y = g.emit("attention", *operands, scale=0.1, scores=g.dtype, masked_rows="nan")
+    (result,), steps = g.run(y, kernels="auto", tune=True, **options)
+    assert_close(result, reference(*values, 0, 0.1), 1e-5)
+    assert [step.variant for step in steps] == [variant]
 
 
 def test_real_timings_are_kept_by_device_and_version(remembered, capsys):

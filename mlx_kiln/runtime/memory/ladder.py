@@ -66,7 +66,7 @@ def _is_stock(node: Node, settings: Settings) -> bool:
 
 
 def _is_chunked(node: Node) -> bool:
-    return node.op == "attention" and node.choice is not None and node.choice.variant != "fused"
+    return node.choice is not None and node.choice.variant in ("whole", "chunked")
 
 
 def oversize(node: Node, settings: Settings) -> float:
