@@ -77,14 +77,16 @@ class Executor:
                 work.apply(values)
                 if not submitting or (batch is self._batches[-1] and not checkpoint):
                     continue
-                submitting = _submit([values[slot] for slot in work.results])
+                latest = [values[slot] for slot in work.results]
+                submitting = _submit(latest)
                 if submitting and checkpoint:
-                    latest = [values[slot] for slot in work.results]
                     mx.eval(latest if checkpoint.drains else awaited)
-                    awaited, latest, passed = [] if checkpoint.drains else latest, [], passed + 1
+                    awaited = [] if checkpoint.drains else latest
+                    passed += 1
                     _await_release(before + checkpoint.room)
                     if report:
                         report(passed, len(self._waits.checkpoints))
+                del latest  # or it would keep values alive past their last read
             outputs = [values[slot] for slot in self._outputs]
             # Kernels read no settings, so a transform may leave them lazy, and never run them.
             if self._has_stock_work:
