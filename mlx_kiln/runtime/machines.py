@@ -65,7 +65,7 @@ THRESHOLDS = {
         "conv.generated_flops": Threshold(4 * 10**10, "measured: faster here, and slower at twice"),
         "conv.wave_results": Threshold(132 * 128**2, "exact: a tile for each of an H200's SMs"),
         "conv.direct_channels": Threshold(8, "measured: the variants cross about here"),
-        "resize.fused_elements": Threshold(2**21, "measured: separable pulls ahead above this"),
+        "resize.fused_elements": Threshold(2**21, "measured: either takes under 0.1 ms here"),
         "memory.window_bytes": Threshold(512 * MiB, "measured: as fast as never waiting"),
         "memory.workspace_bytes": Threshold(4 * MiB, "modelled: above what cuDNN and cuBLAS took"),
     },
