@@ -10,9 +10,10 @@ import mlx_kiln as kiln
 from benchmarks.measure import print_table
 from mlx_kiln.cli.demo_model import small_decoder
 from mlx_kiln.codegen.lower import lower
-from mlx_kiln.passes.pipeline import optimise
+from mlx_kiln.compiler.choice import CHOOSING
+from mlx_kiln.compiler.options import Options
+from mlx_kiln.passes.pipeline import NORMALISING, run_passes
 from mlx_kiln.passes.specialise import specialise
-from mlx_kiln.runtime.options import Options
 
 NODES_A_BLOCK = 19
 
@@ -21,7 +22,9 @@ def row(nodes):
     proto, settings = small_decoder(nodes // NODES_A_BLOCK), Options("metal").settings
     start = time.process_time()
     graph = kiln.load(proto)
-    optimised = optimise(specialise(graph, graph.input_types).graph, settings)
+    optimised = run_passes(
+        NORMALISING | CHOOSING, specialise(graph, graph.input_types).graph, settings
+    )
     middle = time.process_time()
     lower(optimised, settings)
     count, end = len(proto.graph.node), time.process_time()

@@ -1,127 +1,98 @@
-"""A cost model of our plans and of stock MLX's on Apple GPUs. It measures nothing.
+"""The cost model on Apple GPUs: beside published timings, and for our plans. It measures nothing.
 
     python -m benchmarks.metal_model [WORKLOAD ...]
 
-A launch takes a fixed time, and then its multiplies or its bytes at the chip's rate, whichever is
-longer. Where the two sides differ, the assumption favours stock MLX: its products reach 80% of the
-chip's peak and ours 60%; every elementwise chain is fused, as under mx.compile; and its 3-D
-convolutions are padded in depth by hand, so that they reach Winograd.
+Stock MLX is the model as `mlx.nn` runs it under `mx.compile`: each op in turn, by MLX's own routes.
 """
 
-import math
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import mlx_kiln as kiln
 from benchmarks.measure import gib, print_table
 from benchmarks.workloads import WORKLOADS
-from mlx_kiln.codegen.tiles import simdgroup_tile
-from mlx_kiln.ir import Kind, kind_of
-from mlx_kiln.ir.ops.attention import score_bytes
-from mlx_kiln.ir.ops.fused import anchor_of
-from mlx_kiln.ir.ops.linear import multiplies, reaches_winograd
-from mlx_kiln.runtime.plan import bytes_moved, flops
+from mlx_kiln.codegen.variant import work_of
+from mlx_kiln.codegen.work import Work, traffic
+from mlx_kiln.compiler.cost import CHIPS
+from mlx_kiln.ir import Builder, DType, Graph, TensorType
+from mlx_kiln.ir.graph import input_node
 
-CHIPS = {"M1": (2.6e12, 68e9), "M4 Max": (17e12, 546e9)}
-"""FLOP/s and bytes/s."""
-LAUNCH_SECONDS = 10e-6
-WINOGRAD_SAVING, WINOGRAD_GROWTH = 36 * 9 / 64, 64 / 36
-WINOGRAD_CHANNELS = 256
 AS_WRITTEN = {"kernels": "stock", "disable": ("select_conv", "select_attention", "merge_products")}
+NN_PASSES = {"group_norm": 3, "silu": 1, "upsample": 1}
+"""Over memory. A GroupNorm is a copy, a layer norm and a copy back; its affine joins the SiLU."""
 
 
-@dataclass(frozen=True)
-class Launch:
-    bytes: float
-    multiplies: float = 0
-    efficiency: float = 0.8
-
-    def seconds(self, flop_rate, byte_rate):
-        arithmetic = 2 * self.multiplies / (self.efficiency * flop_rate)
-        return LAUNCH_SECONDS + max(arithmetic, self.bytes / byte_rate)
-
-
-def winograd(conv):
-    """For each depth tap: a padded copy, two transforms and a batched product; then the sum."""
-    x, weight = conv.inputs
-    taps = weight.shape[1] if conv.rank == 5 else 1
-    x_bytes, y_bytes = x.type.nbytes, conv.type.nbytes
-    tiled = math.prod(-(-size // 6) * 6 / size for size in conv.shape[-3:-1])
-    each = [
-        Launch(2 * x_bytes),
-        Launch((1 + WINOGRAD_GROWTH) * x_bytes),
-        Launch(
-            WINOGRAD_GROWTH * (x_bytes + y_bytes), tiled * multiplies(conv) / taps / WINOGRAD_SAVING
-        ),
-        Launch((1 + WINOGRAD_GROWTH) * y_bytes),
-    ]
-    depth_padding = [Launch(2 * x_bytes)] if conv.rank == 5 and conv.attrs["low"][0] else []
-    return depth_padding + each * taps + [Launch(3 * y_bytes)] * (taps - 1)
-
-
-def stock_launches(node, graph, settings):
-    def is_chained(x):
-        users = graph.users.get(x, ())
-        fusable = kind_of(x) is Kind.ELEMENTWISE and len(users) == 1
-        return fusable and kind_of(users[0]) is Kind.ELEMENTWISE
-
-    is_wide = node.op == "conv" and node.shape[-1] + node.inputs[0].shape[-1] >= WINOGRAD_CHANNELS
-    if is_wide and reaches_winograd(node, settings):
-        return winograd(node)
-    if node.op == "group_norm":  # a transposing copy, a layer norm and a copy back
-        return [Launch(2 * node.type.nbytes)] * 3
-    if node.op == "attention" and node.shape[3] not in settings.machine.attention_heads:
-        product = Launch(score_bytes(node), flops(node) / 4)
-        return [product, Launch(2 * score_bytes(node)), product]
-    stored = (x.type.nbytes for x in (node, *node.inputs) if not is_chained(x))
-    moved = sum(stored) if kind_of(node) is Kind.ELEMENTWISE else bytes_moved(node)
-    return [Launch(moved, flops(node) / 2)] if moved > node.type.nbytes / 100 else []
-
-
-def generated_multiplies(step):
-    conv = anchor_of(step.node.attrs["body"]) if step.node.op == "fused" else None
-    if conv is None or conv.op != "conv":
-        return 0
-    columns = simdgroup_tile(conv.shape[-1]).columns
-    return multiplies(conv) * -(-conv.shape[-1] // columns) * columns / conv.shape[-1]
-
-
-def row(name, label, model, shapes):
-    plan = model.plan(shapes)
-    _, compiled = model._first_stage(tuple(shapes.values()))
-    launches, views = [], compiled.memory.views
-    for step in compiled.program.steps:
-        for work in (work for work in step.work if work.inputs and work not in views):
-            if work.op == "launch":
-                launches.append(Launch(bytes_moved(work), generated_multiplies(step), 0.6))
-            else:
-                same = step.node if step.work == (work,) else work
-                launches += stock_launches(same, compiled.graph, compiled.settings)
-    return [
-        name,
-        label,
-        f"{sum(launch.multiplies for launch in launches) / 1e12:.2f}",
-        gib(sum(launch.bytes for launch in launches)),
-        len(launches),
-        gib(plan.peak_bytes),
-        *(f"{sum(launch.seconds(*chip) for launch in launches):.2f}" for chip in CHIPS.values()),
-    ]
-
-
-def rows(name):
-    workload = replace(WORKLOADS[name], dtype=torch.float32)  # a CPU is slow to trace in half
-    shapes = {key: tuple(x.shape) for key, x in workload.inputs().items()}
+@cache
+def workload(name):
+    wide = replace(WORKLOADS[name], dtype=torch.float32)  # a CPU is slow to trace in half
     with tempfile.TemporaryDirectory() as folder:
-        graph = kiln.load(workload.export(workload.model(), Path(folder, "model.onnx")))
-    for label, options in (("mlx-kiln", {}), ("stock MLX", AS_WRITTEN)):
-        yield row(name, label, kiln.compile(graph, "metal", "float16", **options), shapes)
+        graph = kiln.load(wide.export(wide.model(), Path(folder, "model.onnx")))
+    return graph, {key: tuple(x.shape) for key, x in wide.inputs().items()}
+
+
+def layer(side, channels):
+    build, x = Builder(), input_node("x", TensorType(DType.f16, (1, side, side, channels)))
+    weight = build.constant(np.full((channels, 3, 3, channels), 0.01), DType.f16)
+    window = dict.fromkeys(("strides", "dilations", "low", "high"), (1, 1))
+    y = build.emit("conv", x, weight, **window, groups=1, dtype=DType.f16)
+    return Graph((x,), (y,), ("y",)), {}
+
+
+def compiled_for(chip, graph, **options):
+    model = kiln.compile(graph, "metal", "float16", **options)
+    settings = model._options.settings
+    vars(model._options)["settings"] = replace(
+        settings, machine=replace(settings.machine, chip=chip)
+    )
+    return model
+
+
+def ours_ms(chip, graph, shapes):
+    return 1000 * sum(step.seconds for step in compiled_for(chip, graph).plan(shapes).steps)
+
+
+def stock_ms(chip, graph, shapes):
+    (stage,), _ = compiled_for(chip, graph, **AS_WRITTEN)._planned(shapes)
+
+    def works(call):
+        if call.op in NN_PASSES:
+            return [Work(traffic(call))] * NN_PASSES[call.op]
+        return work_of(call, stage.settings)
+
+    return 1000 * sum(CHIPS[chip].seconds(works(call)) for call in stage.program.calls)
+
+
+def published():
+    """The sources are named in docs/performance.md."""
+    for name, chip, subject, model, (low, high) in (
+        ("The decoder at 1024 px", "M5 Max", workload("vae-1024"), stock_ms, (431, 454)),
+        ("The decoder at 512 px", "M1 Max", workload("vae-512"), stock_ms, (286, 352)),
+        ("3x3 on 128 channels of 256^2", "M1 Pro", layer(256, 128), stock_ms, (4.0, 4.0)),
+        ("3x3 on 256 channels of 128^2", "M1 Pro", layer(128, 256), stock_ms, (3.05, 3.05)),
+    ):
+        ms, timed = model(chip, *subject), " to ".join(map(str, sorted({low, high})))
+        yield name, chip, timed, f"{ms:.3g}", f"{2 * ms / (low + high) - 1:+.0%}"
+
+
+def predicted(name):
+    graph, shapes = workload(name)
+    cells = []
+    for chip in ("M1", "M4 Max", "M5 Max"):
+        ours, stock = ours_ms(chip, graph, shapes), stock_ms(chip, graph, shapes)
+        cells.append(f"{ours:,.0f}, {stock:,.0f} ({stock / ours:.2f}x)")
+    plans = [kiln.compile(graph, "metal", kind).plan(shapes) for kind in ("float16", "mixed")]
+    return name, *cells, *(gib(plan.peak_bytes) for plan in plans)
 
 
 if __name__ == "__main__":
-    columns = ["Workload", "Plan", "Multiplies, 10^12", "GiB moved", "Launches", "Peak GiB"]
-    names = sys.argv[1:] or ["vae-1024", "unet3d-128"]
-    print_table([*columns, *(f"{chip}, s" for chip in CHIPS)], [r for n in names for r in rows(n)])
+    print_table(["Timing", "Chip", "Published, ms", "Modelled, ms", "Error"], published())
+    print_table(
+        ["ms: mlx-kiln, stock MLX", "M1", "M4 Max", "M5 Max", "Peak GiB", 'In "mixed"'],
+        map(predicted, sys.argv[1:] or ["vae-1024", "unet3d-128"]),
+    )

@@ -13,10 +13,10 @@ from torch.nn.functional import interpolate
 
 import mlx_kiln as kiln
 from benchmarks import measure
+from mlx_kiln.compiler.options import Options
 from mlx_kiln.frontends.interpolate import Interpolation
 from mlx_kiln.ir import DType
 from mlx_kiln.resizing import resampler
-from mlx_kiln.runtime.options import Options
 
 BICUBIC = {"mode": "bicubic", "antialias": True}
 VARIANTS = {"fused": 2**60, "separable": 0}

@@ -14,7 +14,12 @@ from typing import Any, TypeAlias
 import mlx.core as mx
 import onnx
 
-from mlx_kiln.codegen.lower import Program
+from mlx_kiln.codegen.program import Program
+from mlx_kiln.compiler.autodiff.transforms import frozen_inputs
+from mlx_kiln.compiler.compiled import Compiled
+from mlx_kiln.compiler.driver import compile_graph
+from mlx_kiln.compiler.options import Options, Target
+from mlx_kiln.compiler.saved_options import from_saved, to_saved
 from mlx_kiln.errors import InputError
 from mlx_kiln.frontends.artifact import SUFFIX, Artifact, load_artifact, save_artifact
 from mlx_kiln.frontends.lattice import load_lattice
@@ -22,17 +27,13 @@ from mlx_kiln.frontends.onnx import load_onnx
 from mlx_kiln.ir import Graph, Shape
 from mlx_kiln.ir.settings import Kernels, Numerics, Precision
 from mlx_kiln.ir.tracing import reading_values
+from mlx_kiln.passes.matching.rewriter import Context
 from mlx_kiln.passes.pipeline import PassRecord
-from mlx_kiln.passes.rewriter import Context
 from mlx_kiln.passes.specialise import Stage, specialise
 from mlx_kiln.report.dumps import write_dumps
 from mlx_kiln.report.inspection import History
 from mlx_kiln.report.plan import Plan
-from mlx_kiln.runtime.autodiff.transforms import frozen_inputs
-from mlx_kiln.runtime.compiled import Compiled
 from mlx_kiln.runtime.inputs import as_arrays, by_name, static_types
-from mlx_kiln.runtime.options import Options, Target
-from mlx_kiln.runtime.saved_options import from_saved, to_saved
 
 Source: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Graph"
 
@@ -206,7 +207,8 @@ class _Compiler:
                 write_dumps(self._dump_dir / subfolder, [("resample", graph)], program, prefix)
 
         backward_dumps = itertools.count(1)
-        compiled = Compiled(stage.graph, self._options, observe, self._tuning, observe_backward)
+        chosen = compile_graph(stage.graph, self._options, self._tuning, observe)
+        compiled = Compiled(chosen, self._options, observe_backward)
         if self.history is not None:
             self.history[compiled] = records
         if self._dump_dir:

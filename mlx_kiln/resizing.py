@@ -9,13 +9,13 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlx_kiln.compiler.autodiff.resampler import Resampler
+from mlx_kiln.compiler.options import Options
 from mlx_kiln.errors import InputError
 from mlx_kiln.frontends.interpolate import Interpolation, Mode
 from mlx_kiln.ir import DType, Settings, TensorType
 from mlx_kiln.ir.types import TypeMismatchError
-from mlx_kiln.runtime.autodiff.resampler import Resampler
 from mlx_kiln.runtime.inputs import as_array
-from mlx_kiln.runtime.options import Options
 
 _CACHED_RESIZES = 64
 _FLOATS = {

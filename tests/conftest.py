@@ -1,18 +1,31 @@
+import hypothesis
 import pytest
 
+from mlx_kiln.codegen.variant import VARIANTS
+from mlx_kiln.compiler import choice, tuning
+from mlx_kiln.compiler.checks import first_use
+from mlx_kiln.ir import OPS
 from mlx_kiln.ir.verify import verify
 from mlx_kiln.passes import pipeline
-from mlx_kiln.runtime import targets, tuner
-from mlx_kiln.runtime.checks import safety
+from mlx_kiln.runtime import targets
 
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="every exported model, and downloads")
     parser.addoption("--exports", help="a folder in which to keep exported models between runs")
+    parser.addoption("--rewrite", action="store_true", help="update the golden files")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: runs only with --slow")
+    hypothesis.settings.register_profile(
+        "seeded",
+        max_examples=10 if config.getoption("--slow") else 1,  # each test multiplies this
+        derandomize=True,
+        deadline=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    hypothesis.settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
@@ -32,8 +45,9 @@ def verify_after_every_pass():
         return verified
 
     with pytest.MonkeyPatch.context() as patch:
-        for name, run in pipeline.PASSES.items():
-            patch.setitem(pipeline.PASSES, name, verifying(run))
+        for passes in (pipeline.NORMALISING, choice.CHOOSING):
+            for name, run in passes.items():
+                patch.setitem(passes, name, verifying(run))
         yield
 
 
@@ -45,7 +59,7 @@ def remembered(monkeypatch):
     def remember(shelf, key, make):
         return entries[key] if key in entries else entries.setdefault(key, make())
 
-    for module in (safety, tuner):
+    for module in (first_use, tuning):
         monkeypatch.setattr(module, "cached", remember)
     return entries
 
@@ -53,5 +67,25 @@ def remembered(monkeypatch):
 @pytest.fixture
 def untried(monkeypatch, remembered):
     """This machine's target is treated as Metal is, with verdicts of its own."""
-    monkeypatch.setattr(safety, "UNTRIED_TARGETS", set(targets.available()))
+    monkeypatch.setattr(first_use, "UNTRIED_TARGETS", set(targets.available()))
     return remembered
+
+
+@pytest.fixture
+def own_registry(monkeypatch):
+    """Variants that a test registers are gone after it."""
+    for op in OPS:
+        monkeypatch.setitem(VARIANTS, op, dict(VARIANTS[op]))
+
+
+@pytest.fixture
+def golden(request):
+    """Compares text with a file in `golden/` beside the test, or with --rewrite writes the file."""
+
+    def compare(name, text):
+        path = request.path.parent / "golden" / name
+        if request.config.getoption("--rewrite"):
+            path.write_text(text, encoding="utf-8")
+        assert text == path.read_text(encoding="utf-8"), "if this is meant, run pytest --rewrite"
+
+    return compare

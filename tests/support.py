@@ -4,11 +4,13 @@ import mlx.core as mx
 import numpy as np
 
 import mlx_kiln as kiln
+from mlx_kiln.compiler.choice import CHOOSING
 from mlx_kiln.ir import Builder, DType, Graph, TensorType
 from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.interpret import evaluate
 from mlx_kiln.ir.types import to_numpy
 from mlx_kiln.ir.verify import verify
+from mlx_kiln.passes.pipeline import NORMALISING, run_passes
 from mlx_kiln.runtime import targets
 
 ROUNDING = {DType.f32: 1e-5, DType.f16: 1e-3, DType.bf16: 8e-3}
@@ -57,11 +59,17 @@ class Sketch(Builder):
         verify(graph)
         return graph
 
-    def run(self, *outputs, kernels="generated", **options):
-        """The outputs in float64, and the steps that do work."""
+    def run(self, *outputs, kernels="generated", prefer=None, **options):
+        """The outputs in float64, and the steps that do work. `prefer` names a variant by op."""
         model = kiln.compile(self.graph(*outputs), kernels=kernels, **options)
+        model._options.settings.winners.update(prefer or {})
         results = [as_float64(array) for array in model.run(self.arrays).values()]
         return results, [step for step in model.plan().steps if step.launches]
+
+
+def optimise(graph, settings, disable=(), observe=lambda record: None):
+    """Every pass, with no splitting between them."""
+    return run_passes(NORMALISING | CHOOSING, graph, settings, disable, observe)
 
 
 def interpreted(graph, inputs):

@@ -9,10 +9,10 @@ import torch
 
 import mlx_kiln as kiln
 from mlx_kiln.cli.demo_model import small_decoder
+from mlx_kiln.compiler.machines import THRESHOLDS
+from mlx_kiln.compiler.options import PASS_NAMES
 from mlx_kiln.ir.bulk import building_in_bulk
-from mlx_kiln.passes.pipeline import PASSES
 from mlx_kiln.runtime import targets
-from mlx_kiln.runtime.machines import THRESHOLDS
 from tests import support
 from tests.support import SAME, assert_close
 
@@ -119,7 +119,7 @@ def test_a_target_that_is_absent_plans_but_does_not_run(proto):
         model(ROWS, [2])
 
 
-@pytest.mark.parametrize("name", PASSES)
+@pytest.mark.parametrize("name", PASS_NAMES)
 def test_any_one_pass_can_be_disabled(name):
     latent = np.random.default_rng(0).standard_normal((1, 16, 8, 8))
     proto = small_decoder()
@@ -134,7 +134,7 @@ def test_dumps_hold_each_pass_and_each_kernel(proto, tmp_path):
     (kernel,) = model.plan({"x": (3, 8)}).steps[0].kernels
     texts = {path.name: path.read_text() for path in (tmp_path / "dumps é").glob("*.*")}
     dumps = sorted(name for name in texts if name.endswith(".kir"))
-    assert [name[3:-4] for name in dumps] == ["import", "specialise", *PASSES]
+    assert [name[3:-4] for name in dumps] == ["import", "specialise", *PASS_NAMES]
     assert "onnx.Sigmoid" in texts[dumps[0]]
     assert "silu" in texts[dumps[-1]]
     assert "[[kernel]] void" in texts[f"{kernel}.metal"]

@@ -16,8 +16,8 @@ from diffusers import AutoencoderKL
 import mlx_kiln as kiln
 from benchmarks.lattice_artifact import Artifact
 from mlx_kiln import cli
-from mlx_kiln.passes.pipeline import PASSES
-from mlx_kiln.runtime.machines import THRESHOLDS
+from mlx_kiln.compiler.machines import THRESHOLDS
+from mlx_kiln.compiler.options import PASS_NAMES
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -60,7 +60,7 @@ def setting(tmp_path_factory):
 
 
 @pytest.mark.parametrize("page", [name for name, blocks in BLOCKS.items() if blocks])
-def test_examples_run(page, setting, monkeypatch):
+def test_examples_run(page, setting, monkeypatch, own_registry):
     folder, given = setting
     monkeypatch.chdir(folder)
     names = dict(given)
@@ -91,5 +91,7 @@ def test_links_and_paths_exist(page):
 
 def test_every_pass_threshold_and_page_is_listed():
     thresholds = {name for table in THRESHOLDS.values() for name in table}
-    assert [name for name in (*PASSES, *thresholds) if f"`{name}`" not in TEXTS["passes.md"]] == []
+    assert [
+        name for name in (*PASS_NAMES, *thresholds) if f"`{name}`" not in TEXTS["passes.md"]
+    ] == []
     assert [page for page in PAGES if f"docs/{page}" not in TEXTS["README.md"]] == ["README.md"]

@@ -9,11 +9,11 @@ import torch
 from torch.nn.functional import interpolate
 
 import mlx_kiln as kiln
+from mlx_kiln.compiler.options import Options
 from mlx_kiln.frontends.interpolate import Interpolation, Mode
 from mlx_kiln.ir import DType
 from mlx_kiln.resizing import resampler
 from mlx_kiln.runtime import executor
-from mlx_kiln.runtime.options import Options
 
 THRESHOLDS = {"fused": {}, "separable": {"resize.fused_elements": 0}}
 UNSET = dict.fromkeys(("size", "scale_factor", "align_corners", "recompute_scale_factor"))

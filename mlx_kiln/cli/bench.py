@@ -15,12 +15,12 @@ from mlx_kiln.cli.options import (
     require_folder_of,
     with_compile_options,
 )
+from mlx_kiln.compiler.plan import describe
 from mlx_kiln.report.inspection import Inspection
 from mlx_kiln.report.page import Timing, write_page
 from mlx_kiln.report.plan import label, plain_table
 from mlx_kiln.runtime.inputs import as_arrays
-from mlx_kiln.runtime.plan import describe
-from mlx_kiln.runtime.stepping import seconds, step_through
+from mlx_kiln.runtime.stepping import race, step_through
 
 
 @with_compile_options
@@ -41,9 +41,9 @@ def bench(
     for _, compiled, arrays in model._stages(inputs):
         stages.append(compiled)
         for done in step_through(compiled.program, compiled.settings.machine.name, arrays):
-            step, number = describe(done.step, compiled.memory), number + 1
+            step, number = describe(done.step, compiled.memory, compiled.settings), number + 1
             if step.launches:
-                times = seconds(done.again, done.stock) if step.kernels else seconds(done.again)
+                times = race(done.again, done.stock) if step.kernels else race(done.again)
                 ours, timings[done.step] = times[0], Timing(times[0], times[-1])
                 rates = (f"{amount / ours / 1e9:.0f}" for amount in (step.flops, step.bytes_moved))
                 names = [str(number), label(step.ops), step.results[-1], step.variant]
@@ -51,7 +51,7 @@ def bench(
     inspection = Inspection(model._graph, stages, history)
     as_stock: dict[str, Any] = {"kernels": "stock", "numerics": "fast", "dump_dir": None}
     stock_model = api.compile(path, **options | as_stock)
-    whole = Timing(*seconds(partial(model.run, inputs), partial(stock_model.run, inputs)))
+    whole = Timing(*race(partial(model.run, inputs), partial(stock_model.run, inputs)))
     rows.append(["", "whole model", "", "", *_comparison(whole), "", ""])
     columns = ["#", "step", "result", "variant", "ms", "stock ms", "speed-up", "GFLOP/s", "GB/s"]
     print(plain_table(columns, rows))

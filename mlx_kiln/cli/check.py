@@ -9,11 +9,11 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_kiln.api import Model
+from mlx_kiln.compiler.checks.diagnosis import first_departure, first_overflow, is_finite
+from mlx_kiln.compiler.checks.reference import in_float32, relative_error, tolerance
 from mlx_kiln.ir.interpret import evaluate
 from mlx_kiln.ir.ops.elementwise import widened
 from mlx_kiln.runtime import targets
-from mlx_kiln.runtime.checks.diagnosis import first_departure, first_overflow, is_finite
-from mlx_kiln.runtime.checks.reference import in_float32, relative_error, tolerance
 
 
 def check(model: Model, inputs: Mapping[str, Any]) -> bool:

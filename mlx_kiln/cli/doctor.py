@@ -8,17 +8,17 @@ from typing import Annotated, Any
 import mlx.core as mx
 import typer
 
-from mlx_kiln import __version__, api
-from mlx_kiln.cli.doctor_cases import CASES, Case
+from mlx_kiln import __version__
+from mlx_kiln.codegen.program import Program
+from mlx_kiln.compiler.checks.examples import compile_example, examples
+from mlx_kiln.compiler.checks.first_use import deviation
+from mlx_kiln.compiler.checks.reference import tolerance
+from mlx_kiln.compiler.excerpts import seeded_inputs
+from mlx_kiln.compiler.options import Options
 from mlx_kiln.errors import KernelError
-from mlx_kiln.ir import DType
-from mlx_kiln.ir.parser import parse_graph
+from mlx_kiln.ir import Graph
 from mlx_kiln.runtime import targets
-from mlx_kiln.runtime.checks.reference import tolerance
-from mlx_kiln.runtime.checks.safety import deviation
-from mlx_kiln.runtime.excerpts import seeded_inputs
 from mlx_kiln.runtime.executor import Executor
-from mlx_kiln.runtime.options import Options
 
 
 def doctor(
@@ -31,26 +31,22 @@ def doctor(
     print(f"mlx-kiln {__version__}, Python {platform.python_version()}")
     print(f"{device}\n\n| Kernel | Type | Verdict |\n| --- | --- | --- |")
     failures = 0
-    for case in CASES:
-        for dtype in case.dtypes:
-            passed, detail = _examine(case, dtype, name)
-            failures += not passed
-            print(
-                f"| {case.name} | {dtype} | {'ok' if passed else 'FAILED'}: {detail} |", flush=True
-            )
+    for variant, example, dtype in examples():
+        passed, detail = _examine(*compile_example(variant, example, dtype, name), name)
+        failures += not passed
+        print(
+            f"| {example.name} | {dtype} | {'ok' if passed else 'FAILED'}: {detail} |", flush=True
+        )
     print(f"\n{failures} failed." if failures else "\nEvery kernel agrees with MLX's own ops.")
     if failures:
         raise typer.Exit(1)
 
 
-def _examine(case: Case, dtype: DType, target: Any) -> tuple[bool, str]:
-    graph = parse_graph(case.text.replace("FLOAT", dtype.name))
+def _examine(graph: Graph, program: Program, target: str) -> tuple[bool, str]:
     with targets.running_on(target):
         inputs = seeded_inputs(graph)
-        model = api.compile(graph, target, kernels="generated", **case.options)
-        _, compiled, _ = next(model._stages(dict(zip(graph.input_types, inputs, strict=True))))
         try:
-            results = Executor(compiled.program, target)(inputs)  # never the fallback
+            results = Executor(program, target)(inputs)  # never the fallback
             mx.eval(results)
         except (KernelError, RuntimeError, ValueError) as error:
             return False, " ".join(str(error).split()).replace("|", "/")[:500]

@@ -1,20 +1,153 @@
-"""Attention from matrix products and a generated softmax, over a number of queries at a time."""
+"""The variants of attention: MLX's own, or two matrix products around a generated softmax."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from dataclasses import replace
 
-from mlx_kiln.ir import Builder, DType, Graph, Node
+from mlx_kiln.codegen.norm.kernels import NormKernels
+from mlx_kiln.codegen.variant import Bound, BoundStep, Stock, Variant, variant
+from mlx_kiln.codegen.work import Unit, Work, traffic
+from mlx_kiln.ir import Builder, DType, Graph, Node, Settings
+from mlx_kiln.ir.dialect import inline
 from mlx_kiln.ir.graph import input_node
-from mlx_kiln.ir.ops.attention import SWAP_HEADS_AND_TOKENS, queries_a_chunk
-from mlx_kiln.ir.settings import Settings
+from mlx_kiln.ir.ops.attention import SWAP_HEADS_AND_TOKENS
+from mlx_kiln.ir.table import multiplies
 
-Generate = Callable[[Graph, tuple[Node, ...]], Node]
+_TINY_BYTES = 1024
+"""With so few scores, rounding them to half would save nothing."""
+_FEW_QUERIES = 8
+"""Up to here MLX takes another kernel, which has fewer head sizes."""
+_STOCK_CHUNKS = 4
+"""MLX may store every score, so even tuning tries it only up to this many chunks' worth."""
 
 
-def lower_attention(node: Node, settings: Settings, generate: Generate) -> Node:
-    """`generate` turns a body and its operands into a launch."""
+def _score_bytes(node: Node) -> int:
+    q, k = node.inputs[:2]
+    scores: DType = node.attrs["scores"]
+    return math.prod(q.shape[:3]) * k.shape[1] * scores.itemsize
+
+
+def _scores_fit(node: Node) -> Bound:
+    return Bound(
+        _score_bytes(node), "bytes of scores", "<=", "attention.score_bytes", decisive=False
+    )
+
+
+def _kernel_head(node: Node, settings: Settings) -> int | None:
+    """The head size of MLX's one-launch kernel that takes this attention, padded at most twice."""
+    head = max(node.inputs[0].shape[3], node.shape[3])
+    return next((n for n in settings.machine.attention_heads if head <= n <= 2 * head), None)
+
+
+def _streams(node: Node, settings: Settings) -> bool:
+    """Whether that kernel runs in this type, and so never stores the scores."""
+    has_type = settings.machine.name == "metal" or (
+        settings.machine.name == "cuda" and node.dtype.is_half
+    )
+    return has_type and node.shape[1] > _FEW_QUERIES
+
+
+class _Attention(Stock):
+    ops = ("attention",)
+
+    def declines(self, node: Node, settings: Settings) -> str | None:
+        return Variant.declines(self, node, settings)
+
+    def prepare(self, build: Builder, node: Node, settings: Settings) -> Node:
+        if not node.dtype.is_half or _score_bytes(node) > _TINY_BYTES:
+            return node
+        wide = [build.cast(x, DType.f32) for x in node.inputs]
+        return build.cast(build.rebuild(node, wide, scores=DType.f32), node.dtype)
+
+
+@variant
+class FusedAttention(_Attention):
+    name, summary = "fused", "MLX's one-launch kernel, with heads padded to a size that it has"
+
+    def declines(self, node: Node, settings: Settings) -> str | None:
+        if not _kernel_head(node, settings):
+            return "MLX has no one-launch kernel for this head size"
+        if not (_streams(node, settings) or _scores_fit(node).holds(settings)):
+            return f"here it stores the scores, and {_scores_fit(node).describe(settings)}"
+        return super().declines(node, settings)
+
+    def prepare(self, build: Builder, node: Node, settings: Settings) -> Node:
+        head, streams = _kernel_head(node, settings) or 0, _streams(node, settings)
+        padded = [build.pad(x, (0,) * 4, (0, 0, 0, head - x.shape[3])) for x in node.inputs[:3]]
+        # That kernel's scores are float32 whatever its operands are.
+        scores = node.dtype if streams else node.attrs["scores"]
+        out = build.rebuild(node, [*padded, *node.inputs[3:]], scores=scores)
+        out = out if streams else super().prepare(build, out, settings)
+        return out if out.type == node.type else build.slice(out, 3, 0, node.shape[3])
+
+
+@variant
+class WholeAttention(_Attention):
+    name, summary = "whole", "two products around a softmax"
+
+    def declines(self, node: Node, settings: Settings) -> str | None:
+        fits = _scores_fit(node).holds(settings)
+        return super().declines(node, settings) if fits else _scores_fit(node).describe(settings)
+
+    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
+        return [_scores_fit(node)]
+
+    def lower(self, step: BoundStep) -> list[Node]:
+        return [_by_products(step.node, step.settings)]
+
+
+@variant
+class ChunkedAttention(WholeAttention):
+    name, summary = "chunked", "two products around a softmax, for some queries at a time"
+
+    def declines(self, node: Node, settings: Settings) -> str | None:
+        fits = _scores_fit(node).holds(settings)
+        return "the scores fit at once" if fits else Variant.declines(self, node, settings)
+
+    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
+        return [replace(_scores_fit(node), relation=">")]
+
+
+@variant
+class StockAttention(_Attention):
+    def declines(self, node: Node, settings: Settings) -> str | None:
+        room = _STOCK_CHUNKS * settings.threshold("attention.score_bytes")
+        return "it may store every score" if _score_bytes(node) > room else None
+
+    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
+        return [_scores_fit(node)]
+
+    def call_work(self, call: Node, settings: Settings) -> list[Work]:
+        wide, masks = call.attrs["scores"], call.inputs[3:]
+        copies = sum(x.size * wide.itemsize for x in (call, *call.inputs[:3]))
+        copies += sum(4 * mask.type.wide_bytes for mask in masks)
+        products = Work(traffic(call), multiplies(call), Unit.STOCK_MATMUL, wide)
+        masking = [Work(4 * mask.type.nbytes + 4 * call.type.nbytes, launches=4) for mask in masks]
+        has_kernel = _kernel_head(call, settings) == call.inputs[0].shape[3] == call.shape[3]
+        if has_kernel and wide is call.dtype and _streams(call, settings):
+            return [
+                replace(
+                    products, scratch_bytes=copies + settings.threshold("memory.workspace_bytes")
+                ),
+                *masking,
+            ]
+        scores = _score_bytes(call)
+        products = replace(products, scratch_bytes=2 * (copies + scores))
+        if has_kernel and settings.machine.name == "host":  # which chooses as Metal does
+            return [products]
+        products = replace(products, bytes_moved=traffic(call) + 2 * scores, launches=2)
+        return [products, Work(2 * scores * (1 + len(masks)), launches=2 + len(masks)), *masking]
+
+
+def _softmax(body: Graph, operands: tuple[Node, ...], settings: Settings) -> Node:
+    if settings.kernels == "stock":
+        return inline(body, operands)[0]
+    step = BoundStep(Node("fusion", operands, {"body": body}, body.outputs[0].types), settings)
+    return NormKernels(step).one_kernel()[body.outputs[0]]
+
+
+def _by_products(node: Node, settings: Settings) -> Node:
     build = Builder()
     wide = node.attrs["scores"]
     q, k, v, *masks = node.inputs
@@ -25,7 +158,7 @@ def lower_attention(node: Node, settings: Settings, generate: Generate) -> Node:
     q = build.transpose(build.cast(q, wide), SWAP_HEADS_AND_TOKENS)
     k = build.transpose(build.cast(k, wide), (0, 2, 3, 1))
     v = build.transpose(v, SWAP_HEADS_AND_TOKENS)
-    chunk = queries_a_chunk(node, settings)
+    chunk = max(1, settings.threshold("attention.score_bytes") * queries // _score_bytes(node))
     parts = []
     for start in range(0, queries, chunk):
         count = min(chunk, queries - start)
@@ -36,7 +169,7 @@ def lower_attention(node: Node, settings: Settings, generate: Generate) -> Node:
         stacked = (batch, shared, heads // shared * count)
         scores = build.emit("matmul", build.reshape(mine, (*stacked, q.shape[3])), k)
         operands = (build.reshape(scores, (batch, heads, count, keys)), *own_masks)
-        weights = generate(_softmax_body(node, operands), operands)
+        weights = _softmax(_softmax_body(node, operands), operands, settings)
         part = build.emit("matmul", build.reshape(weights, (*stacked, keys)), v)
         part = build.reshape(part, (batch, heads, count, v.shape[3]))
         if own_masks and node.attrs["masked_rows"] == "zero":

@@ -1,50 +1,34 @@
-"""Lowers each step of an optimised graph to kernel launches and stock ops."""
+"""Lowers each step of a graph by the variant that was chosen for it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
-from mlx_kiln.codegen.kernel import Launch
-from mlx_kiln.codegen.variants import lower_node
+from mlx_kiln.codegen.program import Lowered, Program
+from mlx_kiln.codegen.variant import BoundStep, variant_of
 from mlx_kiln.ir import Graph, Node, Settings
 from mlx_kiln.ir.graph import ancestors
-
-
-@dataclass(frozen=True, eq=False)
-class Lowered:
-    """What runs for one node of the optimised graph, in order."""
-
-    node: Node
-    work: tuple[Node, ...]
-    operands: tuple[Node, ...]
-    results: tuple[Node, ...]
-    """What holds each of the node's results, and then any moments that it gathers."""
-
-    @property
-    def launches(self) -> list[Launch]:
-        return [node.attrs["launch"] for node in self.work if node.op == "launch"]
-
-
-@dataclass(frozen=True)
-class Program:
-    inputs: tuple[Node, ...]
-    steps: tuple[Lowered, ...]
-    outputs: tuple[Node, ...]
+from mlx_kiln.ir.ops.fusion import anchor_source
 
 
 def lower(graph: Graph, settings: Settings) -> Program:
-    gathered: dict[Node, Node] = {}
     results: dict[Node, Sequence[Node]] = {node: [node] for node in graph.inputs}
-    done = set(graph.inputs)
-    steps = []
+    done, steps = set(graph.inputs), []
     for node in graph.nodes:
         if node.op == "result":
             results[node] = [results[node.inputs[0]][node.attrs["index"]]]
             continue
         operands = tuple(results[x][0] for x in node.inputs)
-        results[node] = lower_node(node, operands, settings, gathered)
-        work = tuple(ancestors(results[node], done))
-        done.update(work)
-        steps.append(Lowered(node, work, operands, tuple(results[node])))
+        source = moments_source(node)
+        step = BoundStep(replace(node, inputs=operands), settings, source and results[source][-1])
+        results[node] = variant_of(node).lower(step)
+        calls = tuple(ancestors(results[node], done))
+        done.update(calls)
+        steps.append(Lowered(node, calls, operands, tuple(results[node])))
     return Program(graph.inputs, tuple(steps), tuple(results[out][0] for out in graph.outputs))
+
+
+def moments_source(step: Node) -> Node | None:
+    """The step that gathers the moments which this one is given."""
+    return anchor_source(step) if variant_of(step).takes_moments else None

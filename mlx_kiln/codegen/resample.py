@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from mlx_kiln.codegen.index_maps import moved
-from mlx_kiln.codegen.snippet import Snippet, size
-from mlx_kiln.codegen.writer import KernelWriter
-from mlx_kiln.ir import DType, Graph, Node, Settings, TensorType
-from mlx_kiln.ir.ops.movement import with_size
+from mlx_kiln.codegen.emit.index_maps import moved
+from mlx_kiln.codegen.emit.snippet import Snippet, size
+from mlx_kiln.codegen.emit.writer import KernelWriter
+from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Held, Variant, variant
+from mlx_kiln.ir import DType, Fusions, Node, Settings, TensorType
+from mlx_kiln.ir.types import with_size
 
 _UNROLLED_TAPS = 12
 _OWN_ROWS, _OWN_SUMS = 8, 32
@@ -31,18 +33,57 @@ class _Axis:
         return self.indices.shape[1]
 
 
-class ResampleLowering:
-    def __init__(self, body: Graph, node: Node, stored: Mapping[Node, Node], settings: Settings):
-        self._body, self._node, self._settings = body, node, settings
-        self._stored = dict(stored)
+_EXAMPLE = """graph(%x : FLOAT[2,9,7,12]) {
+  %y = resample(%x,
+    i32[2,3](0, 3, 7, 1, 4, 8), f32[2,3](0.75, 0.5, 0.25, 0.25, 0.5, 0.75),
+    i32[2,2](0, 5, 2, 6), f32[2,2](1.25, 0.5, -0.25, 0.5)) {axes=[1, 2]}
+  return %y as "y"
+}"""
+
+
+@variant
+class FusedResample(Variant):
+    name, ops, summary = "fused", ("resample",), "every axis in one launch"
+    fuses = Fusions.GATHER | Fusions.EPILOGUE
+    examples = (Example("resampling, fused", _EXAMPLE),)
+
+    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
+        taps = math.prod(indices.shape[0] for indices in node.inputs[1::2])
+        return [
+            Bound(max(node.size, node.inputs[0].size), "elements", "<=", "resize.fused_elements"),
+            Bound(taps, "taps a result", "<=", "resize.fused_taps"),
+        ]
+
+    def lower(self, step: BoundStep) -> list[Node]:
+        return step.results(_Kernels(step).one_kernel())
+
+
+@variant
+class SeparableResample(FusedResample):
+    name, summary = "separable", "a launch for each axis"
+    examples = (Example("resampling, separable", _EXAMPLE),)
+
+    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
+        """It takes over where either bound of the one launch fails."""
+        beyond = [replace(bound, relation=">") for bound in super().bounds(node, settings)]
+        return [bound for bound in beyond if bound.holds(settings)] or beyond
+
+    def lower(self, step: BoundStep) -> list[Node]:
+        return step.results(_Kernels(step).separable())
+
+
+class _Kernels:
+    def __init__(self, step: BoundStep) -> None:
+        self._step, self._body, self._node = step, step.body, (node := step.anchor)
+        self._stored: dict[Node, Node] = {}
         self._x, *tables = node.inputs
         self._axes = list(map(_Axis, node.attrs["axes"], tables[::2], tables[1::2]))
 
-    def one_kernel(self) -> dict[Node | str, Node]:
+    def one_kernel(self) -> Held:
         axes = sorted(self._axes, key=lambda axis: axis.index)
         return self._gather(self._x, axes, self._node, self._body.outputs, streaming=False)
 
-    def separable(self) -> dict[Node | str, Node]:
+    def separable(self) -> Held:
         x = self._x
 
         def growth(axis: _Axis) -> float:
@@ -59,9 +100,9 @@ class ResampleLowering:
 
     def _gather(
         self, x: Node, axes: list[_Axis], y: Node, outputs: Sequence[Node], *, streaming: bool
-    ) -> dict[Node | str, Node]:
+    ) -> Held:
         """A `streaming` thread takes several rows, which share their tables or their reads."""
-        writer = KernelWriter(self._body, self._stored, self._settings)
+        writer = KernelWriter(self._step, self._stored)
         across = any(axis.index == y.rank - 1 for axis in axes)
         lanes = 1 if across else writer.lanes((x, y, *outputs))
         own_rows = min(_OWN_ROWS, _OWN_SUMS // lanes) if streaming else 1

@@ -4,8 +4,8 @@ from mlx_kiln.ir import ops
 from mlx_kiln.ir.builder import Builder
 from mlx_kiln.ir.constant import Constant
 from mlx_kiln.ir.graph import Choice, Graph, Node
-from mlx_kiln.ir.settings import Machine, Settings
-from mlx_kiln.ir.table import OPS, Kind, kind_of
+from mlx_kiln.ir.settings import Fusions, Machine, Settings
+from mlx_kiln.ir.table import OPS, Kind, kind_of, traits
 from mlx_kiln.ir.types import Array, DType, Shape, TensorType
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "Choice",
     "Constant",
     "DType",
+    "Fusions",
     "Graph",
     "Kind",
     "Machine",
@@ -24,4 +25,5 @@ __all__ = [
     "TensorType",
     "kind_of",
     "ops",
+    "traits",
 ]

@@ -145,7 +145,7 @@ class Builder:
 
 
 def _is_foldable(node: Node) -> bool:
-    if not node.inputs or len(node.types) > 1 or node.op in ("fused", "result", "launch"):
+    if not node.inputs or len(node.types) > 1 or node.op in ("fusion", "result", "launch"):
         return False
     if node.inputs[0].op != "constant":  # the usual case, and this runs for every node
         return False

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from mlx_kiln.ir.constant import Constant
 from mlx_kiln.ir.types import DType, Shape, TensorType
 
+_Value = TypeVar("_Value")
+
 
 @dataclass(frozen=True, slots=True)
 class Choice:
-    """Which implementation of a node will run, and why."""
+    """The name of the variant that will run a node, and why it was chosen."""
 
     variant: str
     reason: str
@@ -119,6 +121,15 @@ def ancestors(
                 yield node
 
 
+def last_uses(uses: Sequence[Iterable[_Value]], kept: Iterable[_Value] = ()) -> list[list[_Value]]:
+    """For each of a run of uses, the values that no later one needs, and that are not `kept`."""
+    needed, dying = set(kept), []
+    for values in reversed(uses):
+        dying.append([value for value in dict.fromkeys(values) if value not in needed])
+        needed.update(dying[-1])
+    return dying[::-1]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
     """A model, or the body of a node. It holds only the nodes that its outputs depend on."""
@@ -161,6 +172,9 @@ class Graph:
         for node in self.nodes:
             new[node] = rebuild(node, tuple(new[operand] for operand in node.inputs))
         return Graph(inputs, tuple(new[output] for output in self.outputs), self.output_names)
+
+    def with_choices(self, choices: Mapping[Node, Choice]) -> Graph:
+        return self.mapped(lambda x, new: replace(x, inputs=new, choice=choices.get(x, x.choice)))
 
     def __str__(self) -> str:
         from mlx_kiln.ir.printer import print_graph  # the printer imports this module

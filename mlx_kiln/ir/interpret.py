@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
-from mlx_kiln.ir.graph import Graph, Node
+from mlx_kiln.ir.graph import Graph, Node, last_uses
 from mlx_kiln.ir.table import OPS
 from mlx_kiln.ir.types import DType
 
@@ -36,9 +35,8 @@ def evaluate(
     values: dict[Node, Sequence[mx.array]] = {
         node: [array] for node, array in zip(graph.inputs, inputs, strict=True)
     }
-    reads_left = Counter(operand for node in graph.nodes for operand in node.inputs)
-    reads_left.update(graph.outputs)
-    for node in graph.nodes:
+    dying = last_uses([node.inputs for node in graph.nodes], graph.outputs)
+    for node, dead in zip(graph.nodes, dying, strict=True):
         if node.is_constant:
             values[node] = [node.constant.resident]
         elif node.op == "result":
@@ -47,8 +45,6 @@ def evaluate(
             result = function_of(node)(*(values[operand][0] for operand in node.inputs))
             values[node] = result if isinstance(result, list) else [result]
         observe(node, values[node][0])
-        for operand in node.inputs:
-            reads_left[operand] -= 1
-            if not reads_left[operand]:
-                del values[operand]
+        for operand in dead:
+            del values[operand]
     return [values[output][0] for output in graph.outputs]

@@ -78,7 +78,7 @@ class _Printer:
     def _node(self, node: Node, indent: str) -> str:
         operands = [self._operand(operand) for operand in node.inputs]
         attrs = {
-            key: value for key, value in node.attrs.items() if (node.op, key) != ("fused", "body")
+            key: value for key, value in node.attrs.items() if (node.op, key) != ("fusion", "body")
         }
         text = f"{node.op}({', '.join(operands)})"
         if attrs:
@@ -87,7 +87,7 @@ class _Printer:
         text += self._types(node)
         if node.choice:
             text += f" using {node.choice.variant} {json.dumps(node.choice.reason)}"
-        if node.op == "fused":
+        if node.op == "fusion":
             # The body is written in terms of the operands, so it reads like the code around it.
             body = node.attrs["body"]
             self._names.update(zip(body.inputs, operands, strict=True))

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import enum
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+from mlx_kiln.ir.types import DType
 
 Precision = Literal["source", "mixed", "float16", "bfloat16"]
 Kernels = Literal["auto", "generated", "stock"]
@@ -14,21 +17,40 @@ Numerics = Literal["fast", "torch-x86_64", "torch-arm64"]
 MAX_BUFFERS = 31
 """Metal's limit on the inputs and outputs of one kernel."""
 
+KERNEL_TYPES = (DType.f32, DType.f16, DType.bf16, DType.bool)
+"""The element types that generated arithmetic takes."""
+
+
+class Fusions(enum.Flag):
+    """What a variant can do in the same step as its own op."""
+
+    NOTHING = 0
+    GATHER = enum.auto()
+    """Read its operands through index maps."""
+    PROLOGUE = enum.auto()
+    """Compute its first operand from elementwise ops, once for each element."""
+    EPILOGUE = enum.auto()
+    """Apply elementwise ops to its result."""
+    SCATTER = enum.auto()
+    """Write a convolution's phases straight into the woven image."""
+    MOMENTS = enum.auto()
+    """Gather the partial moments of its result, for the norm that follows."""
+
 
 @dataclass(frozen=True)
 class Machine:
     """What the compiler may assume about a target."""
 
     name: str
+    chip: str
+    """The chip whose rates the cost model takes."""
     thresholds: Mapping[str, int]
-    stock_conv: Literal["winograd", "cudnn"]
-    """What makes MLX's own convolution fast there."""
+    overridden: frozenset[str]
+    """The thresholds that the user has set."""
     hopper: bool
-    """Whether the convolution can use the tile written for NVIDIA Hopper's tensor cores."""
+    """Whether kernels can use NVIDIA Hopper's tensor cores."""
     attention_heads: tuple[int, ...]
-    """The head sizes for which MLX has a fused attention kernel."""
-    streaming_attention: tuple[str, ...]
-    """The element types in which that kernel never stores the scores."""
+    """The head sizes for which MLX has a one-launch attention kernel."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +59,10 @@ class Settings:
     precision: Precision = "source"
     kernels: Kernels = "auto"
     numerics: Numerics = "fast"
-    verdicts: Mapping[str, str] = field(default_factory=dict, kw_only=True)
-    """The variant that was timed as fastest, by a node's signature."""
+    winners: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    """The variant to take if it can run: by a node's signature, as tuning found, or by its op."""
+    estimates: dict[Any, Any] = field(default_factory=dict, kw_only=True, compare=False)
+    """What the cost model has already worked out, so that equal layers are modelled once."""
 
     @property
     def is_exact(self) -> bool:

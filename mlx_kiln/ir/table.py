@@ -1,17 +1,22 @@
-"""The op table, in which each op is declared once."""
+"""The op table, in which each op is declared once: its types, its meaning and its traits."""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
+import inspect
+import numbers
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import cached_property
+from types import UnionType
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from mlx_kiln.ir.graph import Node
-from mlx_kiln.ir.types import TensorType
+from mlx_kiln.ir.types import TensorType, TypeMismatchError
 
 if TYPE_CHECKING:
     from mlx_kiln.ir.builder import Builder
+    from mlx_kiln.ir.rows import Part, Rows
 
 TypeRule = Callable[..., TensorType | tuple[TensorType, ...]]
 Meaning = TypeVar("Meaning", bound=Callable[..., Any])
@@ -25,26 +30,67 @@ class Kind(enum.Enum):
     INDEX_MAP = enum.auto()
     """Each element of the result is a copy of one element of an operand, or a fill value."""
     ANCHOR = enum.auto()
-    """Has a generated kernel, which takes elementwise ops and index maps into itself."""
-    OPAQUE = enum.auto()
+    """Any other op. A step has at most one, and its variant says what else may join the step."""
 
 
-@dataclass(frozen=True, slots=True)
+def temporaries(count: int, *, widens: bool = False) -> Callable[[Node], int]:
+    """The scratch of a meaning that makes `count` tensors as large as the op's largest.
+
+    One that `widens` computes in float32, and so also copies a half operand and its result.
+    """
+
+    def scratch(node: Node) -> int:
+        largest = max((node, *node.inputs), key=lambda x: x.type.nbytes).type
+        is_widened = widens and largest.dtype.is_half
+        return (count + 2) * largest.wide_bytes if is_widened else count * largest.nbytes
+
+    return scratch
+
+
+_USUAL_SCRATCH = temporaries(4)
+
+
+@dataclass(frozen=True)
 class OpDef:
-    """`infer` takes the operands' types and `meaning` their arrays; both take the attributes.
+    """An op. `infer` takes the operands' types and `meaning` their arrays; both take attributes.
 
-    The meaning, in stock MLX ops, serves constant folding, the stock lowering and the gradient.
+    The meaning, in stock MLX ops, serves constant folding, the stock variant and the gradient.
+    Its keyword-only parameters declare the attributes and their types.
     """
 
     infer: TypeRule
     meaning: Callable[..., Any]
-    kind: Kind = Kind.OPAQUE
-    view: bool = False
-    """MLX can return the result without moving any data."""
+    kind: Kind = Kind.ANCHOR
     formula: str = ""
     """For an elementwise op, its Metal expression on floats."""
     smooth: bool = True
     """False if rounding an operand can change the result by a whole step."""
+    commutative: bool = False
+    view: bool = False
+    """MLX can return the result without moving any data."""
+    strided: bool = False
+    """MLX's result is not laid out in the order of its axes."""
+    side_operands: bool = False
+    """The operands after the first are tables or weights, with types of their own."""
+    scales_channels: bool = False
+    """The result is linear in its per-channel operands, so a later scale folds into them."""
+    costly: bool = False
+    """Its result is better stored than computed twice."""
+    multiplies: Callable[[Node], int] | None = None
+    """For a product, how many it takes when done directly."""
+    part: Callable[[Node, Rows], Part | None] | None = None
+    """For an op that is local in space, how it makes some rows of its result."""
+    scratch: Callable[[Node], int] = _USUAL_SCRATCH
+    """A bound on the bytes that the meaning allocates besides its results."""
+
+    @cached_property
+    def attributes(self) -> dict[str, Any]:
+        """Each attribute's annotation. The key "**" stands for any further name."""
+        if not inspect.isfunction(self.meaning):
+            return {}
+        hints, spec = get_type_hints(self.meaning), inspect.getfullargspec(self.meaning)
+        others = {"**": hints[spec.varkw]} if spec.varkw in hints else {}
+        return {name: hints[name] for name in spec.kwonlyargs} | others
 
 
 OPS: dict[str, OpDef] = {}
@@ -55,27 +101,66 @@ DIALECT_OPS: dict[str, Expansion] = {}
 LEAVES = ("input", "constant", "absent")
 """Nodes without operands. `absent` stands for an optional operand of a dialect op."""
 
+_NO_TRAITS = OpDef(lambda: (), list)
+
 
 def op(
-    name: str, infer: TypeRule, kind: Kind = Kind.OPAQUE, *, view: bool = False
+    name: str, infer: TypeRule, kind: Kind = Kind.ANCHOR, **traits: Any
 ) -> Callable[[Meaning], Meaning]:
-    """Declare an op by decorating its meaning."""
+    """Declare an op by decorating its meaning. The traits are fields of `OpDef`."""
 
     def declare(meaning: Meaning) -> Meaning:
-        OPS[name] = OpDef(infer, meaning, kind, view)
+        OPS[name] = OpDef(infer, meaning, kind, **traits)
         return meaning
 
     return declare
 
 
-def kind_of(node: Node) -> Kind:
-    return OPS[node.op].kind if node.op in OPS else Kind.OPAQUE
+def traits(node: Node) -> OpDef:
+    return OPS.get(node.op, _NO_TRAITS)
+
+
+def ops_that(has_trait: Callable[[OpDef], object]) -> tuple[str, ...]:
+    return tuple(name for name, definition in OPS.items() if has_trait(definition))
+
+
+def kind_of(node: Node) -> Kind | None:
+    """None for a node that computes nothing, such as a constant."""
+    return OPS[node.op].kind if node.op in OPS else None
 
 
 def is_view(node: Node) -> bool:
-    return node.op in OPS and OPS[node.op].view
+    return traits(node).view
 
 
-def infer_types(name: str, inputs: Sequence[Node], attrs: dict[str, Any]) -> tuple[TensorType, ...]:
+def multiplies(node: Node) -> int:
+    count = traits(node).multiplies
+    return count(node) if count else 0
+
+
+def infer_types(
+    name: str, inputs: Sequence[Node], attrs: Mapping[str, Any]
+) -> tuple[TensorType, ...]:
+    declared = OPS[name].attributes
+    for key, value in attrs.items():
+        annotation = declared.get(key) or declared.get("**")
+        if annotation is None:
+            raise TypeMismatchError(f"{name} has no attribute {key!r}")
+        if not _conforms(value, annotation):
+            raise TypeMismatchError(f"{name} cannot take {key}={value!r}")
     types = OPS[name].infer(*(operand.type for operand in inputs), **attrs)
     return types if isinstance(types, tuple) else (types,)
+
+
+def _conforms(value: object, annotation: Any) -> bool:
+    if type(value) is annotation:  # the usual case, and this runs for every node
+        return True
+    origin, options = get_origin(annotation), get_args(annotation)
+    if origin is tuple:
+        return isinstance(value, tuple) and all(_conforms(item, options[0]) for item in value)
+    if origin is UnionType:
+        return any(_conforms(value, option) for option in options)
+    if origin is Literal:
+        return value in options
+    alike = {bool: numbers.Integral, int: numbers.Integral, float: numbers.Real}
+    return isinstance(value, alike.get(annotation, annotation))

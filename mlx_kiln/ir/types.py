@@ -73,6 +73,11 @@ class TensorType:
         return self.size * self.dtype.itemsize
 
     @property
+    def wide_bytes(self) -> int:
+        """Its size once half elements are widened to float32."""
+        return self.size * max(4, self.dtype.itemsize)
+
+    @property
     def is_static(self) -> bool:
         return self.ranked and DYNAMIC not in self.shape
 
@@ -95,6 +100,10 @@ class TypeMismatchError(ValueError):
 def require(condition: object, problem: str) -> None:
     if not condition:
         raise TypeMismatchError(problem)
+
+
+def with_size(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def ceil_div(count: int, each: int) -> int:

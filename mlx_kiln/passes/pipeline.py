@@ -1,30 +1,28 @@
-"""The passes, in order."""
+"""The passes that normalise a graph, in order, and how any list of passes is run."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from mlx_kiln.ir import Graph, Settings
 from mlx_kiln.ir.bulk import building_in_bulk
-from mlx_kiln.passes.fold_affine import fold_affine
-from mlx_kiln.passes.fuse import fuse
-from mlx_kiln.passes.layout import layout
-from mlx_kiln.passes.merge_products import merge_products
-from mlx_kiln.passes.patches import patches
-from mlx_kiln.passes.precision import precision
-from mlx_kiln.passes.raise_activations import raise_activations
-from mlx_kiln.passes.raise_attention import raise_attention
-from mlx_kiln.passes.raise_norms import raise_norms
-from mlx_kiln.passes.rewriter import Context
-from mlx_kiln.passes.select_attention import select_attention
-from mlx_kiln.passes.select_conv import select_conv
-from mlx_kiln.passes.select_variants import select_variants
-from mlx_kiln.passes.simplify import simplify
-from mlx_kiln.passes.torch_ops import raise_torch_ops
+from mlx_kiln.passes.matching.rewriter import Context
+from mlx_kiln.passes.normalising.fold_affine import fold_affine
+from mlx_kiln.passes.normalising.layout import layout
+from mlx_kiln.passes.normalising.merge_products import merge_products
+from mlx_kiln.passes.normalising.patches import patches
+from mlx_kiln.passes.normalising.precision import precision
+from mlx_kiln.passes.normalising.raise_activations import raise_activations
+from mlx_kiln.passes.normalising.raise_attention import raise_attention
+from mlx_kiln.passes.normalising.raise_norms import raise_norms
+from mlx_kiln.passes.normalising.simplify import simplify
+from mlx_kiln.passes.normalising.torch_ops import raise_torch_ops
 
-PASSES: dict[str, Callable[[Graph, Context], Graph]] = {
+Pass = Callable[[Graph, Context], Graph]
+
+NORMALISING: dict[str, Pass] = {
     "raise_torch_ops": raise_torch_ops,
     "simplify": simplify,
     "raise_norms": raise_norms,
@@ -35,10 +33,6 @@ PASSES: dict[str, Callable[[Graph, Context], Graph]] = {
     "fold_affine": fold_affine,
     "merge_products": merge_products,
     "precision": precision,
-    "select_conv": select_conv,
-    "select_attention": select_attention,
-    "fuse": fuse,
-    "select_variants": select_variants,
 }
 _INEXACT = ("patches", "fold_affine", "merge_products")
 """These reorder sums, or round where the model does not."""
@@ -46,35 +40,28 @@ _INEXACT = ("patches", "fold_affine", "merge_products")
 
 @dataclass(frozen=True)
 class PassRecord:
+    """One run of a pass, with the graph as it left it."""
+
     name: str
     graph: Graph
-    """As the pass left it."""
     seconds: float
     context: Context
 
 
+Observer = Callable[[PassRecord], None]
+
+
 @building_in_bulk()
-def optimise(
+def run_passes(
+    passes: Mapping[str, Pass],
     graph: Graph,
     settings: Settings,
     disable: Collection[str] = (),
-    observe: Callable[[PassRecord], None] = lambda record: None,
+    observe: Observer = lambda record: None,
 ) -> Graph:
-    """Run the passes on a specialised graph."""
-    for name, run in PASSES.items():
+    for name, run in passes.items():
         if name not in disable and not (settings.is_exact and name in _INEXACT):
-            graph = run_pass(name, run, graph, settings, observe)
-    return graph
-
-
-def run_pass(
-    name: str,
-    run: Callable[[Graph, Context], Graph],
-    graph: Graph,
-    settings: Settings,
-    observe: Callable[[PassRecord], None],
-) -> Graph:
-    context, start = Context(settings), time.perf_counter()
-    graph = run(graph, context)
-    observe(PassRecord(name, graph, time.perf_counter() - start, context))
+            context, start = Context(settings), time.perf_counter()
+            graph = run(graph, context)
+            observe(PassRecord(name, graph, time.perf_counter() - start, context))
     return graph

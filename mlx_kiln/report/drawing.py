@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlx_kiln.ir import Constant, Graph, Node
-from mlx_kiln.ir.ops.fused import inner_nodes
+from mlx_kiln.ir.ops.fusion import inner_nodes
 from mlx_kiln.report.passes import operations
 from mlx_kiln.report.plan import label
 
@@ -42,7 +42,9 @@ def _box(node: Node) -> Box:
         return Box("input", "input", types, "", (), (node.attrs["name"],))
     inner = inner_nodes(node)
     outer = (
-        dict(zip(node.attrs["body"].inputs, node.inputs, strict=True)) if node.op == "fused" else {}
+        dict(zip(node.attrs["body"].inputs, node.inputs, strict=True))
+        if node.op == "fusion"
+        else {}
     )
     lines = tuple(_line(x, [outer.get(operand, operand) for operand in x.inputs]) for x in inner)
     variant = node.choice.variant if node.choice else ""

@@ -10,7 +10,7 @@ from itertools import chain, pairwise
 from pathlib import Path
 
 from mlx_kiln.codegen.kernel import Launch
-from mlx_kiln.codegen.lower import Program
+from mlx_kiln.codegen.program import Program
 from mlx_kiln.errors import InputError
 from mlx_kiln.ir import Graph
 from mlx_kiln.report.drawing import to_dot
@@ -45,7 +45,7 @@ def _graph_files(graphs: Sequence[tuple[str, Graph]]) -> Iterator[tuple[str, str
 
 def _kernel_files(program: Program) -> Iterator[tuple[str, str]]:
     launches: dict[str, list[Launch]] = defaultdict(list)
-    for launch in (launch for step in program.steps for launch in step.launches):
+    for launch in program.launches:
         launches[launch.kernel.name].append(launch)
     for name, uses in launches.items():
         comments = "".join(f"// {parameters(launch)}\n" for launch in dict.fromkeys(uses))

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.ir import Graph
 from mlx_kiln.passes.pipeline import PassRecord
 from mlx_kiln.report.passes import passes_text, summarise
 from mlx_kiln.report.plan import Plan
-from mlx_kiln.runtime.compiled import Compiled
 
 History = WeakKeyDictionary[Compiled, list[PassRecord]]
 

@@ -9,15 +9,15 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from mlx_kiln.codegen.lower import Lowered
+from mlx_kiln.codegen.program import Lowered
+from mlx_kiln.compiler.machines import THRESHOLDS
+from mlx_kiln.compiler.plan import planned
 from mlx_kiln.files import replacing
 from mlx_kiln.ir import Graph, Node
 from mlx_kiln.report.drawing import Box, boxes
 from mlx_kiln.report.dumps import parameters
 from mlx_kiln.report.inspection import Inspection
 from mlx_kiln.report.plan import label
-from mlx_kiln.runtime.machines import THRESHOLDS
-from mlx_kiln.runtime.plan import planned
 from mlx_kiln.runtime.targets.host import complete_source
 
 

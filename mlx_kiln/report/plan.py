@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mlx_kiln.runtime.compiled import Compiled
-from mlx_kiln.runtime.plan import Step, describe, planned
+from mlx_kiln.compiler.compiled import Compiled
+from mlx_kiln.compiler.plan import Step, describe, planned
 
 
 def in_units(count: float, unit: str = "B") -> str:
@@ -43,6 +43,8 @@ class Plan:
     """Nodes whose shapes depend on data. What follows them is planned when the model runs."""
     stages: int = 1
     """Between stages, the model waits for checks or sizes. The plan assumes how they turn out."""
+    chip: str = ""
+    """The chip for which each step's `seconds` are modelled."""
 
     @staticmethod
     def of(stages: Sequence[Compiled], waiting: tuple[str, ...]) -> Plan:
@@ -50,7 +52,7 @@ class Plan:
         steps = []
         for stage in stages:
             others = weight_bytes - stage.memory.weight_bytes  # they stay between runs
-            own = (describe(step, stage.memory) for step in planned(stage.program))
+            own = (describe(step, stage.memory, stage.settings) for step in planned(stage.program))
             steps += [replace(step, memory_bytes=step.memory_bytes + others) for step in own]
         return Plan(
             stages[0].settings.machine.name,
@@ -59,6 +61,7 @@ class Plan:
             weight_bytes,
             waiting,
             len(stages),
+            stages[0].settings.machine.chip,
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -70,7 +73,7 @@ class Plan:
     def __str__(self) -> str:
         columns = ["#", "step", "result", "kind", "variant", "launches", "work", "moved", "memory"]
         rows = [[str(number), *_cells(step)] for number, step in enumerate(self.steps, 1)]
-        return f"{plain_table([*columns, 'reason'], rows)}\n{self.summary()}"
+        return f"{plain_table([*columns, 'ms', 'reason'], rows)}\n{self.summary()}"
 
     def summary(self) -> str:
         generated = sum(step.kind == "generated" for step in self.steps)
@@ -78,7 +81,8 @@ class Plan:
             f"{self.target}: {len(self.steps)} steps ({generated} generated), "
             f"{sum(step.launches for step in self.steps)} launches, "
             f"{in_units(sum(step.flops for step in self.steps), 'FLOP')}, "
-            f"peak {in_units(self.peak_bytes)} with {in_units(self.weight_bytes)} of weights"
+            f"peak {in_units(self.peak_bytes)} with {in_units(self.weight_bytes)} of weights, "
+            f"{1000 * sum(step.seconds for step in self.steps):.1f} ms modelled on an {self.chip}"
         )
         if self.stages > 1:
             summary += f"\nIt has {self.stages} stages. Sizes that depend on data are assumed."
@@ -102,5 +106,6 @@ def _cells(step: Step) -> list[str]:
         in_units(step.flops, "FLOP") if step.flops else "",
         in_units(step.bytes_moved) if step.bytes_moved else "",
         in_units(step.memory_bytes),
+        f"{1000 * step.seconds:.3f}" if step.seconds else "",
         step.reason,
     ]

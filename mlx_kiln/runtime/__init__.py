@@ -1,1 +1,1 @@
-"""Plans, and what runs them."""
+"""Runs a lowered program. It decides nothing."""

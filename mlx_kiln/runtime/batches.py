@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,15 +11,33 @@ import mlx.core as mx
 
 from mlx_kiln.ir import Node
 from mlx_kiln.ir.table import is_view
-from mlx_kiln.runtime.memory.footprint import Checkpoint
 
 _FIRST_BATCH, _LARGEST_BATCH = 2, 8
 """In values. The device starts early, and the cost of submitting is then shared by more."""
 _UNFUSABLE = ("launch", "conv", "matmul")
 
 
+class Checkpoint(NamedTuple):
+    """A place at which the executor waits for the device, so that MLX frees buffers."""
+
+    drains: bool
+    """Whether it waits for its own window, and not only for the one before."""
+    room: int
+    """The next window fits under the peak once the run's own buffers are down to this."""
+
+
+@dataclass(frozen=True)
+class Waits:
+    """Where a program waits."""
+
+    checkpoints: dict[Node, Checkpoint] = field(default_factory=dict)
+    """By the last call of each window."""
+    at_start: bool = False
+    """Whether the limit has no room for what an earlier call may not have freed yet."""
+
+
 class Instruction(NamedTuple):
-    """Its values are numbered slots."""
+    """A function of values that are kept in numbered slots."""
 
     function: Callable[..., Any]
     operands: tuple[int, ...]

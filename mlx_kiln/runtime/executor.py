@@ -10,12 +10,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_kiln.codegen.lower import Program
+from mlx_kiln.codegen.program import Program, buffer_of
+from mlx_kiln.ir.graph import last_uses
 from mlx_kiln.ir.interpret import stock_function
 from mlx_kiln.ir.tracing import is_from_tracing
 from mlx_kiln.runtime import targets
-from mlx_kiln.runtime.batches import Instruction, batches
-from mlx_kiln.runtime.memory.footprint import Waits, buffer_of, in_loading_order
+from mlx_kiln.runtime.batches import Instruction, Waits, batches
 
 progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress", default=None)
 """Is told, at each checkpoint, how many have been passed and how many there are."""
@@ -23,7 +23,12 @@ progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress",
 _PATIENCE_SECONDS = 0.001
 
 
+Function = Callable[[Sequence[mx.array]], list[mx.array]]
+
+
 class Executor:
+    """A program with its kernels built and its weights on the device."""
+
     def __init__(
         self,
         program: Program,
@@ -32,7 +37,7 @@ class Executor:
         group: mx.distributed.Group | None = None,
     ) -> None:
         self._target, self._waits = target, waits or Waits()
-        nodes = [node for step in program.steps for node in step.work if node.op != "result"]
+        nodes = [node for node in program.calls if node.op != "result"]
         work = [node for node in nodes if not node.is_constant]
         launches = [node for node in work if node.op == "launch"]
         built = targets.launchers(target, [node.attrs["launch"] for node in launches])
@@ -42,24 +47,23 @@ class Executor:
         values += [(node, i) for node in nodes for i in range(len(node.types))]
         slots = {value: index for index, value in enumerate(values)}
         with targets.running_on(target):
-            weights = {weight: weight.resident for weight in in_loading_order(program)}
+            weights = {weight: weight.resident for weight in program.weights}
         self._weights = {slots[x, 0]: weights[x.constant] for x in nodes if x.is_constant}
         self._has_stock_work = any(node.op != "launch" for node in work)
         self._outputs = [slots[buffer_of(output)] for output in program.outputs]
 
-        needed = set(self._outputs)
+        reads = [tuple(slots[buffer_of(x)] for x in node.inputs) for node in work]
+        writes = [tuple(slots[node, i] for i in range(len(node.types))) for node in work]
+        dying = last_uses([a + b for a, b in zip(reads, writes, strict=True)], self._outputs)
         instructions = {}
-        for node in reversed(work):
-            operands = tuple(slots[buffer_of(operand)] for operand in node.inputs)
-            results = tuple(slots[node, i] for i in range(len(node.types)))
-            dying = tuple({*operands, *results} - needed)
+        for node, operands, results, dead in zip(work, reads, writes, dying, strict=True):
             function = functions.get(node) or stock_function(node)
             if node.op == "all_gather":
                 function = partial(function, group=group)
-            instructions[node] = Instruction(function, operands, results, dying)
-            needed.update(operands)
-        in_order = {node: instructions[node] for node in work}
-        self._batches = list(batches(in_order, self._waits.checkpoints, targets.replays(target)))
+            instructions[node] = Instruction(function, operands, results, tuple(dead))
+        self._batches = list(
+            batches(instructions, self._waits.checkpoints, targets.replays(target))
+        )
 
     def __call__(self, inputs: Sequence[mx.array], submitting: bool = True) -> list[mx.array]:
         """The work is submitted, unless a transform is tracing it, but not waited for.

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from mlx_kiln.codegen.lower import Program
+from mlx_kiln.codegen.program import Program
 from mlx_kiln.errors import InputError
 from mlx_kiln.ir.ops.collective import gathered
-from mlx_kiln.runtime.autodiff.transforms import Function
+from mlx_kiln.runtime.executor import Function
 
 
 def in_agreement(run: Function, program: Program, group: mx.distributed.Group) -> Function:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import mlx.core as mx
 
-from mlx_kiln.codegen.lower import Lowered, Program
+from mlx_kiln.codegen.program import Lowered, Program
 from mlx_kiln.ir import Node
+from mlx_kiln.ir.graph import last_uses
 from mlx_kiln.ir.interpret import stock_function
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.executor import Executor
@@ -40,13 +40,10 @@ class Stepped:
 
 
 def step_through(program: Program, target: str, inputs: Sequence[mx.array]) -> Iterator[Stepped]:
-    targets.launchers(target, [x for step in program.steps for x in step.launches])  # in parallel
+    targets.launchers(target, program.launches)  # in parallel
     values: dict[Node, mx.array] = dict(zip(program.inputs, inputs, strict=True))
-    reads = {step: _reads(step) for step in program.steps}
-    reads_left = Counter(x for nodes in reads.values() for x in nodes)
-    for step in program.steps:
-        if not step.work:
-            continue
+    reads = {step: _reads(step) for step in program.steps if step.calls}
+    for step, dead in zip(reads, last_uses(list(reads.values())), strict=True):
         executor = Executor(Program(reads[step], (step,), step.results), target)
         given = [values[x] for x in reads[step]]
         results = executor(given)
@@ -56,19 +53,17 @@ def step_through(program: Program, target: str, inputs: Sequence[mx.array]) -> I
             operands = [values[x] for x in step.operands]
             own = results[: len(step.node.types)]
             yield Stepped(step, target, operands, own, partial(executor, given))
-        reads_left.subtract(reads[step])
-        for x in reads[step]:
-            if not reads_left[x]:
-                del values[x]
+        for x in dead:
+            del values[x]
 
 
 def _reads(step: Lowered) -> tuple[Node, ...]:
-    own = set(step.work)
-    read = (*step.operands, *(x for node in step.work for x in node.inputs))
+    own = set(step.calls)
+    read = (*step.operands, *(x for node in step.calls for x in node.inputs))
     return tuple(x for x in dict.fromkeys(read) if x not in own)
 
 
-def seconds(*rivals: Callable[[], object]) -> list[float]:
+def race(*rivals: Callable[[], object]) -> list[float]:
     """The time of one call to each, which submits work. Several share a wait, as a model's do.
 
     The rivals take turns, so that they meet the same clock speeds. Each one's best round counts,

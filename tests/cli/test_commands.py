@@ -9,13 +9,12 @@ import numpy as np
 import onnx
 import pytest
 
-from mlx_kiln import api, codegen
-from mlx_kiln.cli.doctor_cases import CASES
-from mlx_kiln.ir.parser import parse_graph
+from mlx_kiln import codegen
+from mlx_kiln.compiler.checks.examples import compile_example, examples
 from mlx_kiln.ir.table import OPS
 from mlx_kiln.passes import pipeline
-from mlx_kiln.passes.patterns import Op
-from mlx_kiln.passes.rewriter import rewriting, rule
+from mlx_kiln.passes.matching.patterns import Op
+from mlx_kiln.passes.matching.rewriter import rewriting, rule
 from mlx_kiln.runtime import targets
 from tests import support
 from tests.support import assert_close
@@ -111,7 +110,7 @@ def test_check_names_a_wrong_kernel(kiln, monkeypatch):
 
 def test_check_names_the_step_where_a_wrong_rewrite_shows(kiln, monkeypatch):
     wrong = rule(Op("tanh"))(lambda build, node: build.emit("sin", *node.inputs))
-    monkeypatch.setitem(pipeline.PASSES, "simplify", rewriting(wrong))
+    monkeypatch.setitem(pipeline.NORMALISING, "simplify", rewriting(wrong))
     model = save("[a] a = Softmax(x) [b] b = Exp(a) [c] c = Tanh(b) [d] y = Neg(c)")
     status, out, _ = kiln("run", model, "--shape", "x=3,8", "--check", "--kernels", "stock")
     assert status == 1
@@ -133,15 +132,11 @@ def test_doctor_passes_sound_kernels(kiln):
 
 
 def test_doctor_reaches_every_kernel_template():
-    folder = Path(codegen.__file__).with_name("templates")
-    templates = {path.name: path.read_text() for path in folder.glob("*.metal")}
+    folder = Path(codegen.__file__).parent
+    templates = {path.name: path.read_text() for path in folder.rglob("*.metal")}
     parts = {name for text in templates.values() for name in re.findall(r"\w+\.metal", text)}
-    reached = set()
-    for case in CASES:
-        graph = parse_graph(case.text.replace("FLOAT", "f16"))
-        model = api.compile(graph, "metal", kernels="generated", **case.options)
-        (compiled,), _ = model._planned({})
-        reached |= {f"{x.kernel.family}.metal" for s in compiled.program.steps for x in s.launches}
+    programs = (compile_example(*each, "metal")[1] for each in examples())
+    reached = {f"{x.kernel.family}.metal" for program in programs for x in program.launches}
     assert reached >= {name for name in templates.keys() - parts if not name.startswith("tile_")}
 
 

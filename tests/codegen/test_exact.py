@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import mlx_kiln as kiln
-from mlx_kiln.codegen.exact_norm import ExactNormLowering
+from mlx_kiln.codegen.exact.norm import ExactNormKernels
 from mlx_kiln.ir import DType
 from tests import support, torch_rules
 
@@ -122,7 +122,7 @@ def test_the_statistics_themselves(chunks, numerics, monkeypatch):
     def keep_statistics(self, statistics, vectorised):
         return dict.fromkeys(self._body.outputs, statistics)
 
-    monkeypatch.setattr(ExactNormLowering, "_apply", keep_statistics)
+    monkeypatch.setattr(ExactNormKernels, "_apply", keep_statistics)
     sketch = support.Sketch(DType.f16)
     affine = (sketch.full((groups,), fill, DType.f16) for fill in (1, 0))
     eps = float(np.float32(1e-5))

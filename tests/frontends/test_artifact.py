@@ -229,7 +229,7 @@ def test_tuning_results_are_saved_and_used(tmp_path, monkeypatch):
     sketch.op("Softmax", sketch.input(wave(2, 8)))
     kiln.compile(sketch.model(), tune=True).save(tmp_path / "a.kiln")
     (key,) = json.loads(container.read(tmp_path / "a.kiln")[0]["tuning"])
-    monkeypatch.setattr("mlx_kiln.runtime.tuner.cached", None)  # nothing may be timed again
+    monkeypatch.setattr("mlx_kiln.compiler.tuning.cached", None)  # nothing may be timed again
     for variant in ("stock", "fused"):
         rewrite(tmp_path / "a.kiln", tuning=json.dumps({key: variant}))
         assert [step.variant for step in kiln.compile(tmp_path / "a.kiln").plan().steps] == [

@@ -7,7 +7,7 @@ from mlx_kiln.ir.parser import parse_graph
 from mlx_kiln.ir.verify import verify
 
 TEXT = r"""graph(%x : f16[2,8], %"odd \"name\"\n" : f16[8]) {
-  %3 = fused(%x, %"odd \"name\"\n") : f16[2,8], f16[2,8] using fused "why" of {
+  %3 = fusion(%x, %"odd \"name\"\n") : f16[2,8], f16[2,8] using fused "why" of {
     %1 = add(%x, %"odd \"name\"\n") : f16[2,8] from "a", "b */"
     %2 = maximum(%1, f16[](-inf)) : f16[2,8]
     return %2, %1
@@ -36,6 +36,9 @@ def test_text_parses_and_prints_back():
         ("%y = add(%x, f32[3](1, 2, 3))", "do not broadcast"),
         ("%y = add(%x, f16[](1))", "different types"),
         ("%y = add(%x, f32[2](1))", "do not fill"),
+        ("%y = slice(%x) {axis=0, start=0, count=1, stpe=1}", "slice has no attribute 'stpe'"),
+        ('%y = reduce(%x) {how="median", axes=[0]}', "reduce cannot take how='median'"),
+        ("%y = reshape(%x) {shape=2}", "reshape cannot take shape=2"),
         ("%y = levitate(%x)", "no such op"),
         ("%y = result(%x) {index=1} : f32[2]", "has no result 1"),
     ],

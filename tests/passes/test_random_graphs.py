@@ -2,46 +2,50 @@
 
 import math
 from functools import partial
+from itertools import permutations
 
 import mlx.core as mx
 import numpy as np
 import pytest
+from hypothesis import given, note, settings
+from hypothesis import strategies as st
 
 import mlx_kiln as kiln
+from mlx_kiln.compiler.checks.reference import in_float32
+from mlx_kiln.compiler.options import PASS_NAMES, Options
 from mlx_kiln.ir import DType
 from mlx_kiln.ir.interpret import evaluate
 from mlx_kiln.ir.ops.elementwise import widened
-from mlx_kiln.ir.ops.movement import with_size
 from mlx_kiln.ir.parser import parse_graph
 from mlx_kiln.ir.printer import named_weights
-from mlx_kiln.ir.types import to_mlx
-from mlx_kiln.passes.pipeline import PASSES, optimise
+from mlx_kiln.ir.types import to_mlx, with_size
 from mlx_kiln.runtime import targets
-from mlx_kiln.runtime.checks.reference import in_float32
-from mlx_kiln.runtime.options import Options
-from tests.support import EVERYTHING, Sketch, assert_close, interpreted
+from tests.support import EVERYTHING, Sketch, assert_close, interpreted, optimise
 
 
 class RandomGraph(Sketch):
     """Channels-first, as an importer would make it. Values stay near 1, so errors do not grow."""
 
-    def __init__(self, seed, length, dtype=DType.f32):
-        super().__init__(dtype, seed)
+    def __init__(self, data, length, dtype=DType.f32):
+        """Hypothesis draws the structure, so a failure shrinks. NumPy draws the values."""
+        super().__init__(dtype)
+        self._data = data
         shape = (self.pick(1, 2), self.pick(4, 6, 8), *(self.pick(1, 3, 4, 6) for _ in "hw"))
         self.values = [self.input(*shape)[0]]
         moves = [getattr(self, name) for name in dir(self) if name.startswith("add_")]
-        while len(self.values) <= length:
-            x = self.values[-1] if self.random.random() < 0.8 else self.pick(*self.values)
+        for _ in range(self.pick(*range(1, length), *[length] * 2 * length)):
+            x = self.values[-1] if self.pick(*[True] * 4, False) else self.pick(*self.values)
             y = self.pick(*moves)(x)
             if y is not None and y.size <= 4000:
                 self.values.append(y)
         self.outputs = (self.values[-1], self.pick(*self.values))
+        note(self.graph(*self.outputs))
 
     def pick(self, *options):
-        return options[self.random.integers(len(options))]
+        return options[self._data.draw(st.sampled_from(range(len(options))))]
 
     def axis(self, x):
-        return int(self.random.integers(x.rank))
+        return self.pick(*range(x.rank))
 
     def divisor(self, n):
         return self.pick(*(d for d in range(1, n + 1) if n % d == 0))
@@ -66,7 +70,7 @@ class RandomGraph(Sketch):
         return self.emit("add", self.emit("mul", x, self.weight(*shape)[0]), self.weight(*shape)[0])
 
     def add_transpose(self, x):
-        return self.transpose(x, tuple(map(int, self.random.permutation(x.rank))))
+        return self.transpose(x, self.pick(*permutations(range(x.rank))))
 
     def add_reshape(self, x):
         shape, axis = list(x.shape), self.axis(x)
@@ -168,11 +172,10 @@ class RandomGraph(Sketch):
         return self.emit("matmul", self.emit("softmax", scores), v)
 
 
-def options(seed):
-    limit = EVERYTHING if seed % 2 else 0
+def options(g):
+    limit = g.pick(EVERYTHING, 0)
     names = ("group_norm.fused_elements", "attention.score_bytes")
-    kernels = "generated" if seed // 2 % 2 else "auto"
-    return {"kernels": kernels, "thresholds": dict.fromkeys(names, limit)}
+    return {"kernels": g.pick("auto", "generated"), "thresholds": dict.fromkeys(names, limit)}
 
 
 def check(results, graph, inputs, tolerance=1e-4):
@@ -181,48 +184,49 @@ def check(results, graph, inputs, tolerance=1e-4):
         assert_close(*(np.append(np.array(x), 1) for x in (result, expected)), tolerance)
 
 
-def seeds(quick, in_all):
-    slow = (pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, in_all))
-    return pytest.mark.parametrize("seed", [*range(quick), *slow])
+def examples(count):
+    """Runs a test on this many graphs, or on as many times more as the profile asks."""
+    scaled = settings(max_examples=count * settings().max_examples)
+    return lambda test: scaled(given(data=st.data())(test))
 
 
-@pytest.mark.parametrize("seed", range(200))
-def test_passes_and_text_form_keep_the_meaning(seed):
-    g = RandomGraph(seed, 10)
+@examples(200)
+def test_passes_and_text_form_keep_the_meaning(data):
+    g = RandomGraph(data, 10)
     graph, inputs = g.graph(*g.outputs), [to_mlx(array) for array in g.arrays.values()]
-    optimised = optimise(graph, Options(**options(seed)).settings)
+    optimised = optimise(graph, Options(**options(g)).settings)
     reread = parse_graph(str(optimised), named_weights(optimised))
     assert str(reread) == str(optimised)
     check(interpreted(reread, inputs), graph, inputs)
 
 
-@seeds(12, 200)
-def test_kernels_keep_the_meaning(seed):
-    g = RandomGraph(1000 + seed, 7)
+@examples(12)
+def test_kernels_keep_the_meaning(data):
+    g = RandomGraph(data, 7)
     graph, inputs = g.graph(*g.outputs), [to_mlx(array) for array in g.arrays.values()]
-    check(kiln.compile(graph, **options(seed))(*inputs), graph, inputs)
+    check(kiln.compile(graph, **options(g))(*inputs), graph, inputs)
 
 
-@seeds(24, 200)
+@examples(24)
 @pytest.mark.parametrize(
     "way", [{"numerics": "torch-x86_64"}, {"precision": "mixed"}], ids=["exact", "mixed"]
 )
-def test_half_precision_kernels_keep_the_meaning(seed, way):
-    g = RandomGraph(2000 + seed, 5, DType.f16)
+def test_half_precision_kernels_keep_the_meaning(data, way):
+    g = RandomGraph(data, 5, DType.f16)
     graph, inputs = g.graph(*g.outputs), [to_mlx(array) for array in g.arrays.values()]
-    results = kiln.compile(graph, **options(seed), **way)(*inputs)
+    results = kiln.compile(graph, **options(g), **way)(*inputs)
     check(results, in_float32(graph), [widened(x) for x in inputs], 1e-2)
 
 
-@seeds(30, 300)
-def test_strips_and_left_out_passes_keep_the_meaning_and_the_gradient(seed):
-    g = RandomGraph(3000 + seed, 5)
+@examples(30)
+def test_strips_and_left_out_passes_keep_the_meaning_and_the_gradient(data):
+    g = RandomGraph(data, 5)
     graph, (x, *others) = g.graph(*g.outputs), [to_mlx(array) for array in g.arrays.values()]
     model = kiln.compile(
         graph,
         kernels=g.pick("auto", "generated"),
         thresholds={"memory.buffer_bytes": g.pick(200, 1000, EVERYTHING)},
-        disable=[name for name in PASSES if g.random.random() < 0.1],
+        disable=[name for name in PASS_NAMES if g.pick(*[False] * 9, True)],
     )
     check(model(x, *others), graph, [x, *others])
 

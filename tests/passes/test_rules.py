@@ -2,11 +2,10 @@
 
 import pytest
 
+from mlx_kiln.compiler.excerpts import seeded_inputs
+from mlx_kiln.compiler.options import PASS_NAMES, Options
 from mlx_kiln.ir.parser import parse_graph
-from mlx_kiln.passes.pipeline import PASSES, optimise
-from mlx_kiln.runtime.excerpts import seeded_inputs
-from mlx_kiln.runtime.options import Options
-from tests.support import assert_close, interpreted
+from tests.support import assert_close, interpreted, optimise
 
 CONV = "strides=[1, 1], dilations=[1, 1], low=[0, 0], high=[0, 0], groups=1, dtype=f32"
 W = "f32[2,1,1,2](1, 2, 3, 4)"
@@ -99,7 +98,7 @@ CASES = {
     "fusing both ends would make a cycle": (
         "fuse",
         '%a = silu(%x) %m = reduce(%a) {how="max", axes=[1]} %b = sub(%a, %m) %y = tanh(%b)',
-        "fused reduce fused",
+        "fusion reduce fusion",
     ),
 }
 
@@ -108,7 +107,7 @@ CASES = {
 def test_rule(name):
     only, body, after = CASES[name]
     graph = parse_graph(f"graph(%x : f32[1,3,4,2]) {{ {body} return %y }}")
-    optimised = optimise(graph, Options().settings, set(PASSES) - {only})
+    optimised = optimise(graph, Options().settings, set(PASS_NAMES) - {only})
     assert " ".join(node.op for node in optimised.nodes if node.inputs) == after
     inputs = seeded_inputs(graph)
     assert_close(interpreted(optimised, inputs)[0], interpreted(graph, inputs)[0], 1e-5)

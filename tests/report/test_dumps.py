@@ -3,7 +3,7 @@ import re
 import pytest
 
 import mlx_kiln as kiln
-from mlx_kiln.passes.pipeline import PASSES
+from mlx_kiln.compiler.options import PASS_NAMES
 from tests.report.models import HOSTILE, decoder
 
 
@@ -14,7 +14,7 @@ def only(folder, pattern):
 
 def test_every_pass_and_kernel_has_its_files(tmp_path):
     plan = kiln.compile(decoder(name=HOSTILE), target="metal", dump_dir=tmp_path).plan()
-    stems = [f"{n:02}_{name}" for n, name in enumerate(["import", "specialise", *PASSES])]
+    stems = [f"{n:02}_{name}" for n, name in enumerate(["import", "specialise", *PASS_NAMES])]
     expected = {f"{stem}.{kind}" for stem in stems for kind in ("kir", "dot", "diff")}
     expected |= {f"{name}.metal" for step in plan.steps for name in step.kernels}
     assert {path.name for path in tmp_path.iterdir()} == expected - {"00_import.diff"}

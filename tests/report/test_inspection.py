@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mlx_kiln.passes.pipeline import PASSES
+from mlx_kiln.compiler.options import PASS_NAMES
 from tests.frontends.onnx.support import Sketch
 from tests.report.models import HOSTILE, decoder, inspected, ones
 
@@ -21,7 +21,7 @@ def step_of(op, source, **options):
 def test_each_pass_has_its_time_counts_and_rewrites():
     inspection = inspected(decoder(), disable=["patches"])
     passes = {each.name: each for each in inspection.passes}
-    assert list(passes) == ["specialise", *(name for name in PASSES if name != "patches")]
+    assert list(passes) == ["specialise", *(name for name in PASS_NAMES if name != "patches")]
     assert all(each.seconds > 0 for each in inspection.passes)
     counts = [5, *(each.nodes_after for each in inspection.passes)]
     assert [each.nodes_before for each in inspection.passes] == counts[:-1]
@@ -40,12 +40,12 @@ def test_a_linear_resize_is_a_near_miss_and_a_nearest_one_is_not(target):
 
 def test_what_a_stock_convolution_cannot_take_in():
     sketch = Sketch()
-    both = sketch.op("Concat", sketch.input(ones(1, 2, 4, 4)), "x0", axis=1)
-    sketch.op("Tanh", sketch.op("Conv", both, ones(4, 2, 3, 3), group=2))
+    both = sketch.op("Concat", sketch.input(ones(1, 16, 4, 4)), "x0", axis=1)
+    sketch.op("Tanh", sketch.op("Conv", both, ones(4, 16, 3, 3), group=2))
     gather, epilogue = near_misses(sketch.model())
     assert gather.startswith("not folded: MLX's own convolution needs the concat stored")
     assert epilogue.startswith("not fused: MLX's own convolution takes no epilogue")
-    assert all("grouped" in reason for reason in (gather, epilogue))
+    assert all("conv.direct_channels" in reason for reason in (gather, epilogue))
 
 
 def after_a_norm(follow):
@@ -85,7 +85,7 @@ def test_a_norm_names_its_threshold(limit, variant):
 def test_a_convolution_names_the_thresholds_that_decided():
     channels, positions = {"conv.winograd_channels": 256}, {"conv.winograd_positions": 4096}
     for (width, size), expected in {
-        (128, 32): ("winograd", channels | positions),
+        (512, 32): ("winograd", channels | positions),
         (96, 32): ("implicit_gemm", channels),
         (128, 31): ("implicit_gemm", positions),
         (100, 32): ("implicit_gemm", {}),

@@ -8,8 +8,8 @@ import subprocess
 
 import pytest
 
+from mlx_kiln.compiler.plan import planned
 from mlx_kiln.report.page import Timing, write_page
-from mlx_kiln.runtime.plan import planned
 from tests.frontends.onnx.support import Sketch
 from tests.report.models import HOSTILE, decoder, inspected, ones
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from typing import Literal
 
 import mlx.core as mx
 
 from mlx_kiln.ir.graph import Node
 from mlx_kiln.ir.ops.elementwise import broadcast_shape
-from mlx_kiln.ir.settings import Settings
+from mlx_kiln.ir.rows import Part, Rows
 from mlx_kiln.ir.table import op
 from mlx_kiln.ir.types import DType, TensorType, require
 
@@ -41,7 +42,27 @@ def _attention_type(
     return TensorType(q.dtype, (*q.shape[:3], v.shape[3]))
 
 
-@op("attention", _attention_type)
+def _attention_multiplies(node: Node) -> int:
+    q, k, v = node.inputs[:3]
+    return math.prod(q.shape[:3]) * k.shape[1] * (q.shape[3] + v.shape[3])
+
+
+def _attention_part(node: Node, rows: Rows) -> Part | None:
+    """Some of the queries, against every key."""
+    if rows.axis != 1:
+        return None
+    is_masked_by_query = len(node.inputs) > 3 and node.inputs[3].shape[2] > 1
+    return Part({0: rows, 3: rows._replace(axis=2)} if is_masked_by_query else {0: rows})
+
+
+@op(
+    "attention",
+    _attention_type,
+    part=_attention_part,
+    costly=True,
+    strided=True,
+    multiplies=_attention_multiplies,
+)
 def attention(
     q: mx.array,
     k: mx.array,
@@ -50,7 +71,7 @@ def attention(
     *,
     scale: float,
     scores: DType,
-    masked_rows: str,
+    masked_rows: Literal["nan", "zero"],
 ) -> mx.array:
     """Operands are [batch, tokens, heads, size]; a mask is added to [batch, heads, queries, keys].
 
@@ -73,15 +94,3 @@ def attention(
         )
         out = mx.where(dead, math.nan if masked_rows == "nan" else 0, out)
     return out.transpose(SWAP_HEADS_AND_TOKENS).astype(dtype)
-
-
-def score_bytes(node: Node) -> int:
-    q, k = node.inputs[:2]
-    scores: DType = node.attrs["scores"]
-    return math.prod(q.shape[:3]) * k.shape[1] * scores.itemsize
-
-
-def queries_a_chunk(node: Node, settings: Settings) -> int:
-    """How many queries' scores fit under the threshold at once."""
-    queries = node.shape[1]
-    return max(1, settings.threshold("attention.score_bytes") * queries // score_bytes(node))

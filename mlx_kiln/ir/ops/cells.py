@@ -28,9 +28,6 @@ NO_KEY = 2**62
 ROW_BITS = 27
 """A fault's code is its kind, above this many bits that hold its row."""
 
-CELL_KERNELS = ("spread_cells", "find_repeats", "neighbours")
-"""The ops for which a kernel is generated."""
-
 
 class Fault(enum.IntEnum):
     """What can be wrong with the data. Of several, the highest is reported."""

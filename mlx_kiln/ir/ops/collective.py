@@ -5,17 +5,16 @@ from __future__ import annotations
 import mlx.core as mx
 
 from mlx_kiln.errors import KilnError
-from mlx_kiln.ir.ops.movement import with_size
-from mlx_kiln.ir.table import op
+from mlx_kiln.ir.table import op, temporaries
 from mlx_kiln.ir.tracing import reading_values
-from mlx_kiln.ir.types import TensorType
+from mlx_kiln.ir.types import TensorType, with_size
 
 
 def _gathered_type(x: TensorType, turn: TensorType, *, ranks: int) -> tuple[TensorType, ...]:
     return TensorType(x.dtype, with_size(x.shape, 0, ranks * x.shape[0])), turn
 
 
-@op("all_gather", _gathered_type)
+@op("all_gather", _gathered_type, scratch=temporaries(0))
 def all_gather(
     x: mx.array, turn: mx.array, *, ranks: int, group: mx.distributed.Group | None = None
 ) -> list[mx.array]:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import wraps
+from typing import Any
 
 import mlx.core as mx
 
-from mlx_kiln.ir.table import OPS, Kind, OpDef, TypeRule
+from mlx_kiln.ir.graph import Node
+from mlx_kiln.ir.rows import Part, Rows, aligned_rows
+from mlx_kiln.ir.table import OPS, Kind, OpDef, TypeRule, temporaries
 from mlx_kiln.ir.types import DType, Shape, TensorType, TypeMismatchError, require
 
 
@@ -59,9 +62,26 @@ def _bitcast_type(x: TensorType, *, dtype: DType) -> TensorType:
 
 
 def _declare(
-    name: str, infer: TypeRule, meaning: Callable[..., mx.array], formula: str, smooth: bool = True
+    name: str, infer: TypeRule, meaning: Callable[..., mx.array], formula: str, **traits: Any
 ) -> None:
-    OPS[name] = OpDef(infer, meaning, Kind.ELEMENTWISE, formula=formula, smooth=smooth)
+    def part(node: Node, rows: Rows) -> Part:
+        return Part(aligned_rows(node, rows, range(len(node.inputs))))
+
+    traits.setdefault("scratch", temporaries(0))
+    OPS[name] = OpDef(infer, meaning, Kind.ELEMENTWISE, formula, part=part, **traits)
+
+
+def _guarded(floats: int, integers: int) -> Callable[[Node], int]:
+    """The scratch of a division, which takes more temporaries on integers."""
+    return lambda node: temporaries(floats if node.dtype.is_float else integers)(node)
+
+
+def _cast(x: mx.array, *, dtype: DType) -> mx.array:
+    return x.astype(dtype.mlx)
+
+
+def _bitcast(x: mx.array, *, dtype: DType) -> mx.array:
+    return x.view(dtype.mlx)
 
 
 def widened(x: mx.array) -> mx.array:
@@ -122,15 +142,15 @@ def _gelu_tanh(x: mx.array) -> mx.array:
     return x * 0.5 * (1 + mx.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
-_declare("add", _same, mx.add, "{0} + {1}")
+_declare("add", _same, mx.add, "{0} + {1}", commutative=True)
 _declare("sub", _same, mx.subtract, "{0} - {1}")
-_declare("mul", _same, mx.multiply, "{0} * {1}")
-_declare("div", _same, _divide, "metal::precise::divide({0}, {1})")
+_declare("mul", _same, mx.multiply, "{0} * {1}", commutative=True)
+_declare("div", _same, _divide, "metal::precise::divide({0}, {1})", scratch=_guarded(0, 16))
 _declare("pow", _same, mx.power, "metal::precise::pow({0}, {1})")
-_declare("mod", _same, _mod, "")
-_declare("fmod", _same, _fmod, "")
-_declare("maximum", _same, mx.maximum, "kiln_maximum({0}, {1})")
-_declare("minimum", _same, mx.minimum, "kiln_minimum({0}, {1})")
+_declare("mod", _same, _mod, "", scratch=_guarded(0, 4))
+_declare("fmod", _same, _fmod, "", scratch=_guarded(4, 11))
+_declare("maximum", _same, mx.maximum, "kiln_maximum({0}, {1})", commutative=True)
+_declare("minimum", _same, mx.minimum, "kiln_minimum({0}, {1})", commutative=True)
 _declare("neg", _same, mx.negative, "-{0}")
 _declare("abs", _same, mx.abs, "metal::fabs({0})")
 _declare("sign", _same, mx.sign, "", smooth=False)
@@ -157,9 +177,11 @@ _declare("log1p", _floating, mx.log1p, "")
 _declare("erf", _floating, mx.erf, "kiln_erf({0})")
 _declare("sigmoid", _floating, mx.sigmoid, "kiln_sigmoid({0})")
 _declare("softplus", _floating, lambda x: mx.logaddexp(x, 0), "kiln_softplus({0})")
-_declare("silu", _floating, _silu, "{0} * kiln_sigmoid({0})")
-_declare("gelu", _floating, _gelu, "kiln_gelu({0})")
-_declare("gelu_tanh", _floating, _gelu_tanh, "kiln_gelu_tanh({0})")
+_declare("silu", _floating, _silu, "{0} * kiln_sigmoid({0})", scratch=temporaries(1, widens=True))
+_declare("gelu", _floating, _gelu, "kiln_gelu({0})", scratch=temporaries(4, widens=True))
+_declare(
+    "gelu_tanh", _floating, _gelu_tanh, "kiln_gelu_tanh({0})", scratch=temporaries(8, widens=True)
+)
 _declare("equal", _boolean, mx.equal, "float({0} == {1})", smooth=False)
 _declare("less", _boolean, mx.less, "float({0} < {1})", smooth=False)
 _declare("less_equal", _boolean, mx.less_equal, "float({0} <= {1})", smooth=False)
@@ -171,8 +193,8 @@ _declare("bit_and", _integral, mx.bitwise_and, "")
 _declare("bit_or", _integral, mx.bitwise_or, "")
 _declare("bit_xor", _integral, mx.bitwise_xor, "")
 _declare("bit_not", _integral, mx.bitwise_invert, "")
-_declare("shift_left", _integral, _shift_left, "")
-_declare("shift_right", _integral, _shift_right, "")
-_declare("bitcast", _bitcast_type, lambda x, *, dtype: x.view(dtype.mlx), "", smooth=False)
+_declare("shift_left", _integral, _shift_left, "", scratch=temporaries(4))
+_declare("shift_right", _integral, _shift_right, "", scratch=temporaries(6))
+_declare("bitcast", _bitcast_type, _bitcast, "", smooth=False)
 _declare("where", _where_type, mx.where, "{0} != 0.0f ? {1} : {2}")
-_declare("cast", _cast_type, lambda x, *, dtype: x.astype(dtype.mlx), "{0}")
+_declare("cast", _cast_type, _cast, "{0}")

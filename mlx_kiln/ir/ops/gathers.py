@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import mlx.core as mx
 
 from mlx_kiln.ir.ops.elementwise import broadcast_shape, widened
 from mlx_kiln.ir.table import Kind, op
 from mlx_kiln.ir.types import DType, TensorType, require
 
-ROW_POOLS = ("pool_rows", "pool_runs")
+Pooling = Literal["max", "sum", "mean"]
 
 
 def _gather_type(x: TensorType, table: TensorType, *, fill: float = 0.0) -> TensorType:
@@ -17,7 +19,7 @@ def _gather_type(x: TensorType, table: TensorType, *, fill: float = 0.0) -> Tens
     return TensorType(x.dtype, (*table.shape, x.shape[1]))
 
 
-@op("gather_rows", _gather_type, Kind.INDEX_MAP)
+@op("gather_rows", _gather_type, Kind.INDEX_MAP, side_operands=True)
 def gather_rows(x: mx.array, table: mx.array, *, fill: float) -> mx.array:
     """The row of `x` for each entry of the table, or a row of `fill` for -1."""
     return mx.where(table[..., None] >= 0, x[mx.maximum(table, 0)], mx.array(fill, x.dtype))
@@ -31,8 +33,8 @@ def _pool_rows_type(
     return TensorType(x.dtype, (rows, channels))
 
 
-@op("pool_rows", _pool_rows_type, Kind.ANCHOR)
-def pool_rows(x: mx.array, table: mx.array, weights: mx.array, *, how: str) -> mx.array:
+@op("pool_rows", _pool_rows_type, side_operands=True)
+def pool_rows(x: mx.array, table: mx.array, weights: mx.array, *, how: Pooling) -> mx.array:
     """The `max`, or the weighted `sum` or `mean`, of the rows that each row of the table names.
 
     Where it names none, the result is zero, or minus infinity for `max`.
@@ -53,8 +55,8 @@ def _pool_runs_type(
     return TensorType(DType.f32, (bounds.size - 1, channels))
 
 
-@op("pool_runs", _pool_runs_type, Kind.ANCHOR)
-def pool_runs(x: mx.array, order: mx.array, bounds: mx.array, *, how: str) -> mx.array:
+@op("pool_runs", _pool_runs_type, side_operands=True)
+def pool_runs(x: mx.array, order: mx.array, bounds: mx.array, *, how: Pooling) -> mx.array:
     """As `pool_rows`, with row i taken over the rows `order[bounds[i]:bounds[i + 1]]`.
 
     The result is float32, since the sum of a long run would overflow a half.

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import mlx.core as mx
 
 from mlx_kiln.errors import InputError
-from mlx_kiln.ir.ops.movement import with_size
-from mlx_kiln.ir.table import op
-from mlx_kiln.ir.types import DType, TensorType, require
+from mlx_kiln.ir.table import op, temporaries
+from mlx_kiln.ir.types import DType, TensorType, require, with_size
 
 _COMBINERS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
@@ -32,7 +33,13 @@ def _scatter_type(x: TensorType, rows: TensorType, updates: TensorType, *, how: 
 
 
 @op("scatter", _scatter_type)
-def scatter(x: mx.array, rows: mx.array, updates: mx.array, *, how: str) -> mx.array:
+def scatter(
+    x: mx.array,
+    rows: mx.array,
+    updates: mx.array,
+    *,
+    how: Literal["none", "add", "mul", "max", "min"],
+) -> mx.array:
     """Replace rows of `x` (if `how` is "none"), or combine them with the updates."""
     if updates.size == 0:
         return x
@@ -52,8 +59,8 @@ def _arg_reduce_type(x: TensorType, *, how: str, axis: int) -> TensorType:
     return TensorType(DType.i64, with_size(x.shape, axis, 1))
 
 
-@op("arg_reduce", _arg_reduce_type)
-def arg_reduce(x: mx.array, *, how: str, axis: int) -> mx.array:
+@op("arg_reduce", _arg_reduce_type, scratch=temporaries(1))
+def arg_reduce(x: mx.array, *, how: Literal["max", "min"], axis: int) -> mx.array:
     """The position of the first `max` or `min`. The axis is kept."""
     return (mx.argmax if how == "max" else mx.argmin)(x, axis, keepdims=True).astype(mx.int64)
 

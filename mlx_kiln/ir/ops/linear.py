@@ -8,9 +8,9 @@ import mlx.core as mx
 
 from mlx_kiln.ir.graph import Node
 from mlx_kiln.ir.ops.elementwise import broadcast_shape
-from mlx_kiln.ir.settings import Settings
-from mlx_kiln.ir.table import Kind, op
-from mlx_kiln.ir.types import DType, Shape, TensorType, require
+from mlx_kiln.ir.rows import Part, Rows, aligned_rows, under_windows
+from mlx_kiln.ir.table import op
+from mlx_kiln.ir.types import DType, Shape, TensorType, require, with_size
 
 
 def window_counts(sizes: Shape, window: Shape, strides: Shape, dilations: Shape) -> Shape:
@@ -36,7 +36,18 @@ def _matmul_type(x: TensorType, y: TensorType, bias: TensorType | None = None) -
     return result
 
 
-@op("matmul", _matmul_type)
+def _matmul_part(node: Node, rows: Rows) -> Part:
+    is_batch = rows.axis < node.rank - 2
+    return Part(aligned_rows(node, rows, range(2 if is_batch else 1)))
+
+
+@op(
+    "matmul",
+    _matmul_type,
+    part=_matmul_part,
+    costly=True,
+    multiplies=lambda node: node.size * node.inputs[0].shape[-1],
+)
 def matmul(x: mx.array, y: mx.array, bias: mx.array | None = None) -> mx.array:
     if mx.issubdtype(x.dtype, mx.floating):
         return x @ y if bias is None else mx.addmm(bias, x, y)
@@ -81,7 +92,28 @@ def _conv_type(
     return TensorType(dtype, (x.shape[0], *counts, weight.shape[0]))
 
 
-@op("conv", _conv_type, Kind.ANCHOR)
+def _conv_part(node: Node, rows: Rows) -> Part | None:
+    if rows.axis == 0:
+        return Part({0: rows})
+    (x, weight), axis = node.inputs, rows.axis - 1
+    size, taps = x.shape[rows.axis], weight.shape[rows.axis]
+    reach = (taps - 1) * node.attrs["dilations"][axis]
+    if max(node.attrs["low"][axis], node.attrs["high"][axis]) > reach:
+        return None  # some windows hold only padding
+    start, stop = (row - node.attrs["low"][axis] for row in under_windows(node, rows, taps))
+    pads = {"low": max(0, -start), "high": max(0, stop - size)}
+    changes = {side: with_size(node.attrs[side], axis, width) for side, width in pads.items()}
+    return Part({0: Rows(rows.axis, max(0, start), min(size, stop))}, changes)
+
+
+@op(
+    "conv",
+    _conv_type,
+    part=_conv_part,
+    side_operands=True,
+    costly=True,
+    multiplies=lambda node: node.size * math.prod(node.inputs[1].shape[1:]),
+)
 def conv(
     x: mx.array,
     weight: mx.array,
@@ -108,34 +140,3 @@ def conv(
         return convolve(x, weight, groups)
     pairs = zip(mx.split(x, groups, -1), mx.split(weight, groups), strict=True)  # MLX has no 3-D
     return mx.concatenate([convolve(*pair, 1) for pair in pairs], -1)
-
-
-def multiplies(node: Node) -> int:
-    """Those of a `conv` or a `matmul`, done directly."""
-    x, weight = node.inputs[:2]
-    return node.size * (math.prod(weight.shape[1:]) if node.op == "conv" else x.shape[-1])
-
-
-def reaches_winograd(node: Node, settings: Settings) -> bool:
-    """Whether MLX on Metal runs a `conv` by Winograd's F(6x6, 3x3); a 3-D one, by planes."""
-    sizes = winograd_sizes(node, settings)
-    return bool(sizes) and all(size >= settings.threshold(name) for name, size in sizes.items())
-
-
-def winograd_sizes(node: Node, settings: Settings) -> dict[str, int]:
-    """What must reach each threshold; nothing, if the `conv` has the wrong form at any size."""
-    x, weight = node.inputs
-    channels, outputs = x.shape[-1] * math.prod(weight.shape[1:-3]), weight.shape[0]
-    has_form = (
-        settings.machine.stock_conv == "winograd"
-        and x.rank in (4, 5)
-        and weight.shape[-3:-1] == (3, 3)
-        and {*node.attrs["strides"], *node.attrs["dilations"], node.attrs["groups"]} == {1}
-        and channels % 32 == outputs % 32 == 0
-    )
-    if not (has_form and channels):
-        return {}
-    return {
-        "conv.winograd_channels": channels + outputs,
-        "conv.winograd_positions": math.prod((*node.shape[:-3], *x.shape[-3:-1])),
-    }

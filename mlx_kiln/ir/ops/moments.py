@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mlx.core as mx
 
-from mlx_kiln.ir.table import Kind, op
+from mlx_kiln.ir.table import op, temporaries
 from mlx_kiln.ir.types import DType, TensorType, require
 
 
@@ -14,7 +14,7 @@ def _moments_type(x: TensorType, *, groups: int) -> TensorType:
     return TensorType(DType.f32, (1, x.shape[0], groups, 3))
 
 
-@op("moments", _moments_type, Kind.ANCHOR)
+@op("moments", _moments_type, scratch=temporaries(3, widens=True))
 def moments(x: mx.array, *, groups: int) -> mx.array:
     """For each image and group: the count, the mean, and the sum of squared deviations."""
     x = x.astype(mx.float32).reshape(x.shape[0], -1, groups, x.shape[-1] // groups)

@@ -5,17 +5,15 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from typing import Literal
 
 import mlx.core as mx
 
 from mlx_kiln.ir.graph import Node, ancestors
 from mlx_kiln.ir.ops.elementwise import broadcast_shape
-from mlx_kiln.ir.table import Kind, is_view, kind_of, op
-from mlx_kiln.ir.types import Shape, TensorType, ceil_div, require
-
-
-def with_size(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
+from mlx_kiln.ir.rows import Part, Rows, aligned_rows, through_tables
+from mlx_kiln.ir.table import Kind, is_view, kind_of, op, temporaries, traits
+from mlx_kiln.ir.types import Shape, TensorType, ceil_div, require, with_size
 
 
 def permuted(values: Shape, perm: Iterable[int]) -> Shape:
@@ -49,13 +47,32 @@ def copies_behind(node: Node) -> list[str]:
     return [x.op for x in maps if not is_view(x)]
 
 
+def fill_of(node: Node) -> float:
+    """What an index map gives where it reads no operand."""
+    return float(node.attrs["fill"]) if "fill" in traits(node).attributes else 0.0
+
+
 def _reshape_type(x: TensorType, *, shape: Shape) -> TensorType:
     fits = math.prod(shape) == x.size and all(size >= 0 for size in shape)
     require(fits, f"cannot reshape {x} to {list(shape)}")
     return TensorType(x.dtype, shape)
 
 
-@op("reshape", _reshape_type, Kind.INDEX_MAP, view=True)
+def _reshape_part(node: Node, rows: Rows) -> Part | None:
+    """Needs an axis of the operand that has as many elements before it."""
+    shape, outer = node.inputs[0].shape, math.prod(node.shape[: rows.axis])
+    axes = [a for a, size in enumerate(shape) if size > 1 and math.prod(shape[:a]) == outer]
+    if not axes:
+        return None
+    common = math.gcd(shape[axes[0]], node.shape[rows.axis])
+    theirs, ours = shape[axes[0]] // common, node.shape[rows.axis] // common
+    first, last = rows.start // ours, ceil_div(rows.stop, ours)
+    changes = {"shape": with_size(node.shape, rows.axis, (last - first) * ours)}
+    part = Part({0: Rows(axes[0], first * theirs, last * theirs)}, changes, rows.start % ours)
+    return part if common > 1 else None
+
+
+@op("reshape", _reshape_type, Kind.INDEX_MAP, view=True, part=_reshape_part, scratch=temporaries(0))
 def reshape(x: mx.array, *, shape: Shape) -> mx.array:
     return x.reshape(shape)
 
@@ -65,7 +82,11 @@ def _transpose_type(x: TensorType, *, perm: Shape) -> TensorType:
     return TensorType(x.dtype, permuted(x.shape, perm))
 
 
-@op("transpose", _transpose_type, Kind.INDEX_MAP, view=True)
+def _transpose_part(node: Node, rows: Rows) -> Part:
+    return Part({0: rows._replace(axis=node.attrs["perm"][rows.axis])})
+
+
+@op("transpose", _transpose_type, Kind.INDEX_MAP, view=True, part=_transpose_part, strided=True)
 def transpose(x: mx.array, *, perm: Shape) -> mx.array:
     return mx.transpose(x, perm)
 
@@ -76,7 +97,12 @@ def _broadcast_type(x: TensorType, *, shape: Shape) -> TensorType:
     return TensorType(x.dtype, shape)
 
 
-@op("broadcast", _broadcast_type, Kind.INDEX_MAP, view=True)
+def _broadcast_part(node: Node, rows: Rows) -> Part:
+    shape = with_size(node.shape, rows.axis, rows.height)
+    return Part(aligned_rows(node, rows, range(1)), {"shape": shape})
+
+
+@op("broadcast", _broadcast_type, Kind.INDEX_MAP, view=True, part=_broadcast_part, strided=True)
 def broadcast(x: mx.array, *, shape: Shape) -> mx.array:
     return mx.broadcast_to(x, shape)
 
@@ -88,7 +114,15 @@ def _slice_type(x: TensorType, *, axis: int, start: int, count: int, step: int) 
     return TensorType(x.dtype, with_size(x.shape, axis, count))
 
 
-@op("slice", _slice_type, Kind.INDEX_MAP, view=True)
+def _slice_part(node: Node, rows: Rows) -> Part | None:
+    if rows.axis != node.attrs["axis"]:
+        return Part({0: rows})
+    start, step = node.attrs["start"], node.attrs["step"]
+    read = Rows(rows.axis, start + rows.start * step, start + (rows.stop - 1) * step + 1)
+    return Part({0: read}, {"start": 0, "count": rows.height}) if step > 0 else None
+
+
+@op("slice", _slice_type, Kind.INDEX_MAP, view=True, part=_slice_part)
 def slice_(x: mx.array, *, axis: int, start: int, count: int, step: int = 1) -> mx.array:
     stop = start + count * step
     along = slice(start, stop if stop >= 0 else None, step) if count else slice(0, 0)
@@ -103,7 +137,13 @@ def _concat_type(*parts: TensorType, axis: int) -> TensorType:
     return TensorType(parts[0].dtype, with_size(parts[0].shape, axis, total))
 
 
-@op("concat", _concat_type, Kind.INDEX_MAP)
+def _concat_part(node: Node, rows: Rows) -> Part | None:
+    if rows.axis == node.attrs["axis"]:
+        return None
+    return Part(dict.fromkeys(range(len(node.inputs)), rows))
+
+
+@op("concat", _concat_type, Kind.INDEX_MAP, part=_concat_part, scratch=temporaries(0))
 def concat(*parts: mx.array, axis: int) -> mx.array:
     return mx.concatenate(list(parts), axis)
 
@@ -116,8 +156,27 @@ def _pad_type(x: TensorType, *, low: Shape, high: Shape, mode: str, fill: float)
     return TensorType(x.dtype, tuple(map(sum, zip(x.shape, low, high, strict=True))))
 
 
-@op("pad", _pad_type, Kind.INDEX_MAP)
-def pad(x: mx.array, *, low: Shape, high: Shape, mode: str, fill: float) -> mx.array:
+def _pad_part(node: Node, rows: Rows) -> Part:
+    axis, size = rows.axis, node.inputs[0].shape[rows.axis]
+    start, stop = (row - node.attrs["low"][axis] for row in (rows.start, rows.stop))
+    low, high = max(0, -start), max(0, stop - size)
+    mirrored = node.attrs["mode"] == "reflect"
+    first = max(0, min(start, size - 1 - mirrored * high))
+    last = min(size, max(stop, 1 + mirrored * low))
+    pads = {"low": low, "high": high}
+    changes = {side: with_size(node.attrs[side], axis, width) for side, width in pads.items()}
+    return Part({0: Rows(axis, first, last)}, changes, start - first + low)
+
+
+@op("pad", _pad_type, Kind.INDEX_MAP, part=_pad_part, scratch=temporaries(1))
+def pad(
+    x: mx.array,
+    *,
+    low: Shape,
+    high: Shape,
+    mode: Literal["constant", "edge", "reflect"],
+    fill: float,
+) -> mx.array:
     widths = list(zip(low, high, strict=True))
     if mode == "constant":
         return mx.pad(x, widths, constant_values=mx.array(fill, x.dtype))
@@ -135,7 +194,13 @@ def _upsample_type(x: TensorType, *, factors: Shape) -> TensorType:
     return TensorType(x.dtype, tuple(map(math.prod, zip(x.shape, factors, strict=True))))
 
 
-@op("upsample", _upsample_type, Kind.INDEX_MAP)
+def _upsample_part(node: Node, rows: Rows) -> Part:
+    factor = node.attrs["factors"][rows.axis]
+    read = Rows(rows.axis, rows.start // factor, ceil_div(rows.stop, factor))
+    return Part({0: read}, surplus=rows.start % factor)
+
+
+@op("upsample", _upsample_type, Kind.INDEX_MAP, part=_upsample_part, scratch=temporaries(1))
 def upsample(x: mx.array, *, factors: Shape) -> mx.array:
     """Repeat each element a whole number of times along each axis."""
     for axis, factor in enumerate(factors):
@@ -159,7 +224,25 @@ def _interleave_type(x: TensorType, *, shifts: tuple[Shape, ...], sizes: Shape) 
     return TensorType(x.dtype, (batch, *sizes, channels // phases))
 
 
-@op("interleave", _interleave_type, Kind.INDEX_MAP)
+def _interleave_part(node: Node, rows: Rows) -> Part:
+    if rows.axis == 0:
+        return Part({0: rows})
+    shifts = node.attrs["shifts"][rows.axis - 1]
+    first, surplus = divmod(rows.start, len(shifts))
+    size = surplus + rows.height
+    count = phase_length(shifts, size)
+    sizes = with_size(node.attrs["sizes"], rows.axis - 1, size)
+    return Part({0: Rows(rows.axis, first, first + count)}, {"sizes": sizes}, surplus)
+
+
+@op(
+    "interleave",
+    _interleave_type,
+    Kind.INDEX_MAP,
+    part=_interleave_part,
+    strided=True,
+    scratch=temporaries(3),
+)
 def interleave(x: mx.array, *, shifts: tuple[Shape, ...], sizes: Shape) -> mx.array:
     """Weave a convolution's phases, stacked along the channels, into one larger image.
 
@@ -189,6 +272,12 @@ def _take_type(x: TensorType, indices: TensorType, *, axis: int) -> TensorType:
     return TensorType(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
-@op("take", _take_type, Kind.INDEX_MAP)
+def _take_part(node: Node, rows: Rows) -> Part | None:
+    if node.inputs[1].rank != 1:
+        return None
+    return through_tables(node, rows, [1]) if rows.axis == node.attrs["axis"] else Part({0: rows})
+
+
+@op("take", _take_type, Kind.INDEX_MAP, part=_take_part, side_operands=True, scratch=temporaries(1))
 def take(x: mx.array, indices: mx.array, *, axis: int) -> mx.array:
     return mx.take(x, indices, axis)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import mlx.core as mx
 
+from mlx_kiln.ir.graph import Node
 from mlx_kiln.ir.ops.elementwise import widened
-from mlx_kiln.ir.table import Kind, op
-from mlx_kiln.ir.types import TensorType, require
+from mlx_kiln.ir.rows import Part, Rows, same_rows
+from mlx_kiln.ir.table import op, temporaries
+from mlx_kiln.ir.types import DType, TensorType, require
 
 
 def _norm_type(x: TensorType, *affine: TensorType, eps: float, groups: int = 1) -> TensorType:
@@ -20,6 +23,11 @@ def _norm_type(x: TensorType, *affine: TensorType, eps: float, groups: int = 1) 
     return x
 
 
+def _norm_traits(count: int) -> dict[str, Any]:
+    scratch = temporaries(count, widens=True)
+    return {"side_operands": True, "scales_channels": True, "scratch": scratch}
+
+
 def _standardised(x: mx.array, axes: tuple[int, ...], eps: float) -> mx.array:
     def mean(values: mx.array) -> mx.array:
         return values.mean(axes, keepdims=True)
@@ -29,7 +37,12 @@ def _standardised(x: mx.array, axes: tuple[int, ...], eps: float) -> mx.array:
     return centred * mx.rsqrt(mean(mx.square(centred)) + eps)
 
 
-@op("group_norm", _norm_type, Kind.ANCHOR)
+def _group_norm_part(node: Node, rows: Rows) -> Part | None:
+    """Only its second pass is local. Splitting gathers the statistics that that is given."""
+    return Part({0: rows}) if rows.axis > 0 and node.dtype is not DType.f64 else None
+
+
+@op("group_norm", _norm_type, part=_group_norm_part, **_norm_traits(5))
 def group_norm(
     x: mx.array, scale: mx.array, shift: mx.array, *, groups: int, eps: float
 ) -> mx.array:
@@ -39,20 +52,20 @@ def group_norm(
     return (normal * scale + shift).astype(x.dtype)
 
 
-@op("layer_norm", _norm_type, Kind.ANCHOR)
+@op("layer_norm", _norm_type, part=same_rows, **_norm_traits(6))
 def layer_norm(x: mx.array, scale: mx.array, shift: mx.array, *, eps: float) -> mx.array:
     """Over the last axis."""
     return (_standardised(widened(x), (-1,), eps) * scale + shift).astype(x.dtype)
 
 
-@op("rms_norm", _norm_type, Kind.ANCHOR)
+@op("rms_norm", _norm_type, part=same_rows, **_norm_traits(3))
 def rms_norm(x: mx.array, scale: mx.array, *, eps: float) -> mx.array:
     """Over the last axis."""
     wide = widened(x)
     return (wide * mx.rsqrt(mx.square(wide).mean(-1, keepdims=True) + eps) * scale).astype(x.dtype)
 
 
-@op("l2_norm", _norm_type, Kind.ANCHOR)
+@op("l2_norm", _norm_type, part=same_rows, **_norm_traits(3))
 def l2_norm(x: mx.array, scale: mx.array, *, eps: float) -> mx.array:
     """Divide by the length along the last axis, or by `eps` if that is larger."""
     wide = widened(x)
@@ -60,7 +73,7 @@ def l2_norm(x: mx.array, scale: mx.array, *, eps: float) -> mx.array:
     return (wide / mx.maximum(length, eps) * scale).astype(x.dtype)
 
 
-@op("softmax", lambda x: _norm_type(x, eps=0), Kind.ANCHOR)
+@op("softmax", lambda x: _norm_type(x, eps=0), part=same_rows, scratch=temporaries(0))
 def softmax(x: mx.array) -> mx.array:
     """Over the last axis."""
     return mx.softmax(x, axis=-1, precise=True)

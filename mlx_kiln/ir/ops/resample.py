@@ -6,10 +6,11 @@ import functools
 
 import mlx.core as mx
 
+from mlx_kiln.ir.graph import Node
 from mlx_kiln.ir.ops.elementwise import widened
-from mlx_kiln.ir.ops.movement import with_size
-from mlx_kiln.ir.table import Kind, op
-from mlx_kiln.ir.types import DType, Shape, TensorType, require
+from mlx_kiln.ir.rows import Part, Rows, through_tables
+from mlx_kiln.ir.table import op
+from mlx_kiln.ir.types import DType, Shape, TensorType, require, with_size
 
 
 def _resample_type(x: TensorType, *tables: TensorType, axes: Shape) -> TensorType:
@@ -23,7 +24,27 @@ def _resample_type(x: TensorType, *tables: TensorType, axes: Shape) -> TensorTyp
     return TensorType(x.dtype, shape)
 
 
-@op("resample", _resample_type, Kind.ANCHOR)
+def _resample_scratch(node: Node) -> int:
+    taps = sum(indices.shape[0] for indices in node.inputs[1::2])
+    largest = TensorType(node.dtype, tuple(map(max, node.shape, node.inputs[0].shape)))
+    return (2 + taps) * largest.wide_bytes
+
+
+def _resample_part(node: Node, rows: Rows) -> Part | None:
+    if rows.axis not in node.attrs["axes"]:
+        return Part({0: rows})
+    first = 1 + 2 * node.attrs["axes"].index(rows.axis)
+    return through_tables(node, rows, [first, first + 1])
+
+
+@op(
+    "resample",
+    _resample_type,
+    part=_resample_part,
+    side_operands=True,
+    costly=True,
+    scratch=_resample_scratch,
+)
 def resample(x: mx.array, *tables: mx.array, axes: Shape) -> mx.array:
     """Each axis has a table of indices and one of weights, as in `Taps`. It rounds once."""
     y = widened(x)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import mlx.core as mx
 import numpy as np
 
@@ -11,7 +13,13 @@ from mlx_kiln.ir.types import DType, Shape, TensorType, require, to_numpy
 
 
 @op("random", lambda *, shape, **_: TensorType(DType.f32, shape))
-def random(*, distribution: str, shape: Shape, seed: int | None, draw: int) -> mx.array:
+def random(
+    *,
+    distribution: Literal["normal", "uniform", "gumbel"],
+    shape: Shape,
+    seed: int | None,
+    draw: int,
+) -> mx.array:
     """`draw` tells apart nodes that would otherwise be equal, and so be merged."""
     key = None if seed is None else mx.random.key(seed << 32 | draw)
     if distribution == "normal":

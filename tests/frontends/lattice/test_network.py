@@ -10,11 +10,11 @@ import torch
 import mlx_kiln as kiln
 from benchmarks.measure import TORCH_DEVICE
 from benchmarks.sparse import INPUTS, InTorch, Level, Written, scene, unet
+from mlx_kiln.compiler.checks import first_use
 from mlx_kiln.errors import FallbackWarning
-from mlx_kiln.ir.ops.fused import unfused
+from mlx_kiln.ir.ops.fusion import anchor_of
 from mlx_kiln.ir.parser import parse_graph
 from mlx_kiln.ir.printer import named_weights
-from mlx_kiln.runtime.checks import safety
 from tests.support import assert_close
 
 WIDTHS = (8, 8)
@@ -112,13 +112,13 @@ def test_the_gradient_matches_pytorchs(tmp_path):
 
 
 def test_first_use_checks_accept_every_kernel_on_few_rows(graph, untried, monkeypatch):
-    deviation, rows = safety.deviation, []
+    deviation, rows = first_use.deviation, []
 
     def observed(trial, *arrays):
-        rows.extend(x.shape[0] for x in unfused(trial).nodes if x.op == "conv")
+        rows.extend(x.shape[0] for x in map(anchor_of, trial.nodes) if x.op == "conv")
         return deviation(trial, *arrays)
 
-    monkeypatch.setattr(safety, "deviation", observed)
+    monkeypatch.setattr(first_use, "deviation", observed)
     with warnings.catch_warnings(action="error", category=FallbackWarning):
         kiln.compile(graph)(*inputs(300))
     assert 0 < max(rows) < 64

@@ -11,8 +11,7 @@ import numpy.typing as npt
 
 from mlx_kiln.ir import Array, Builder, DType, Node, Shape
 from mlx_kiln.ir.dialect import check_table
-from mlx_kiln.ir.ops.movement import with_size
-from mlx_kiln.ir.types import require
+from mlx_kiln.ir.types import require, with_size
 
 
 def axis_of(axis: int, rank: int) -> int:

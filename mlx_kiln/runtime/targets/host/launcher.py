@@ -15,7 +15,7 @@ from mlx_kiln.codegen.kernel import SIZES, Launch
 from mlx_kiln.errors import KernelError
 from mlx_kiln.ir.settings import MAX_BUFFERS
 from mlx_kiln.ir.tracing import reading_values
-from mlx_kiln.runtime.targets.host.program import MAX_THREADS, Bytes, Memory, Program
+from mlx_kiln.runtime.targets.host.binary import MAX_THREADS, Binary, Bytes, Memory
 from mlx_kiln.runtime.targets.host.source import complete_source
 from mlx_kiln.runtime.targets.metal import Launcher, sizes_buffer
 
@@ -27,7 +27,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
-_programs: dict[str, Program] = {}
+_binaries: dict[str, Binary] = {}
 _order_checked: set[Launch] = set()
 
 
@@ -36,19 +36,19 @@ def launchers(launches: Sequence[Launch]) -> list[Launcher]:
         with _blaming(launch):
             _check_limits(launch)
     sources = [complete_source(launch) for launch in launches]
-    missing = {s: launch for s, launch in zip(sources, launches, strict=True) if s not in _programs}
+    missing = {s: launch for s, launch in zip(sources, launches, strict=True) if s not in _binaries}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        _programs.update(zip(missing, pool.map(_load, missing, missing.values()), strict=True))
+        _binaries.update(zip(missing, pool.map(_load, missing, missing.values()), strict=True))
     return [
-        _HostLauncher(launch, _programs[source])
+        _HostLauncher(launch, _binaries[source])
         for launch, source in zip(launches, sources, strict=True)
     ]
 
 
 class _HostLauncher:
-    def __init__(self, launch: Launch, program: Program) -> None:
+    def __init__(self, launch: Launch, binary: Binary) -> None:
         self._launch = launch
-        self._program = program
+        self._binary = binary
         self._sizes = sizes_buffer(launch)
 
     def __call__(self, *operands: mx.array) -> list[mx.array]:
@@ -73,7 +73,7 @@ class _HostLauncher:
                 launch.kernel.outputs, launch.results, targets, strict=True
             )
         ]
-        self._program.run([*inputs, *outputs], launch.threads, launch.threadgroup, reverse)
+        self._binary.run([*inputs, *outputs], launch.threads, launch.threadgroup, reverse)
         for output in outputs:
             assert output.written is not None
             if np.count_nonzero(output.written) < output.written.size:
@@ -103,9 +103,9 @@ def _buffer_names(launch: Launch) -> tuple[str, ...]:
     return (*launch.kernel.inputs, SIZES, *launch.kernel.outputs)
 
 
-def _load(source: str, launch: Launch) -> Program:
+def _load(source: str, launch: Launch) -> Binary:
     with _blaming(launch):
-        return Program(source, _buffer_names(launch))
+        return Binary(source, _buffer_names(launch))
 
 
 def _check_limits(launch: Launch) -> None:

@@ -10,7 +10,7 @@ from mlx_kiln.ir import DType, TensorType
 from mlx_kiln.ir.types import to_mlx, to_numpy
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.targets import host
-from mlx_kiln.runtime.targets.host import launcher, program, toolchain
+from mlx_kiln.runtime.targets.host import binary, launcher, toolchain
 
 PREAMBLE = "const uint i = thread_position_in_grid.x;\n"
 
@@ -47,7 +47,7 @@ def launch_of():
 
 @pytest.fixture(params=[math.inf, 0], ids=["quick", "optimised"])
 def run(request, monkeypatch):
-    monkeypatch.setattr(program, "_OPTIMISE_AFTER_SECONDS", request.param)
-    monkeypatch.setattr(launcher, "_programs", {})
+    monkeypatch.setattr(binary, "_OPTIMISE_AFTER_SECONDS", request.param)
+    monkeypatch.setattr(launcher, "_binaries", {})
     monkeypatch.setattr(launcher, "_order_checked", set())
     return run_kernel

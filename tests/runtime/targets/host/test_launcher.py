@@ -10,7 +10,7 @@ import pytest
 
 from mlx_kiln.errors import KernelError, KilnError
 from mlx_kiln.runtime.targets import host
-from mlx_kiln.runtime.targets.host import launcher, program, toolchain
+from mlx_kiln.runtime.targets.host import binary, launcher, toolchain
 
 COPY = "y[i] = x[i];"
 
@@ -23,7 +23,7 @@ def copy(launch_of):
 @pytest.fixture
 def no_compiler(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
-    monkeypatch.setattr(launcher, "_programs", {})
+    monkeypatch.setattr(launcher, "_binaries", {})
     toolchain._zig.cache_clear()
     toolchain.fingerprint.cache_clear()
 
@@ -76,16 +76,16 @@ def test_launchers_can_be_made_under_mx_compile(launch_of):
 
 
 def test_the_optimised_build_takes_over_in_the_middle_of_a_grid(launch_of, monkeypatch):
-    monkeypatch.setattr(program, "_OPTIMISE_AFTER_SECONDS", 2)
+    monkeypatch.setattr(binary, "_OPTIMISE_AFTER_SECONDS", 2)
     monkeypatch.setattr(time, "thread_time", itertools.count().__next__)
     launch = launch_of("y[i] = x[i] * 2;", group=4)
     assert host.launchers([launch])[0](mx.arange(64.0))[0].tolist() == list(range(0, 128, 2))
-    assert launcher._programs[host.complete_source(launch)]._library.optimised
+    assert launcher._binaries[host.complete_source(launch)]._library.optimised
 
 
 def test_a_built_kernel_comes_from_the_disk_cache(run, monkeypatch):
     run(COPY)
-    monkeypatch.setattr(launcher, "_programs", {})
+    monkeypatch.setattr(launcher, "_binaries", {})
     monkeypatch.delattr(subprocess, "run")
     assert run(COPY).tolist() == list(range(64))
 

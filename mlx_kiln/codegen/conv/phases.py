@@ -1,0 +1,130 @@
+"""A convolution of a nearest upsample, as a convolution of the small image.
+
+Outputs that lie alike among the repeated pixels form a phase. Taps that read the same small pixel
+merge, so after a doubling, each of a 3x3 kernel's four phases has 2x2 taps.
+
+With no upsample, the same algebra makes each block of neighbouring outputs one position with more
+channels, which suits a convolution that has too few to fill a tile.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+
+from mlx_kiln.ir import Array, Builder, DType, Node, Shape
+from mlx_kiln.ir.graph import sources_of
+from mlx_kiln.ir.ops.movement import phase_length
+
+
+@dataclass(frozen=True)
+class _Axis:
+    merging: Array
+    """[phase, merged tap, tap]: one where the tap falls on that small pixel."""
+    shifts: Shape
+    stride: int
+    low: int
+    high: int
+
+
+def _upsample_before(conv: Node) -> Node | None:
+    """The spatial upsample that a convolution reads: all of it, or the rows of one strip."""
+    x = conv.inputs[0]
+    if x.op == "slice" and x.attrs["step"] == 1 and 0 < (axis := x.attrs["axis"]) < x.rank - 1:
+        before, after = x.attrs["start"], x.inputs[0].shape[axis] - x.attrs["start"] - x.shape[axis]
+        if not (before and conv.attrs["low"][axis - 1]) and not (
+            after and conv.attrs["high"][axis - 1]
+        ):
+            x = x.inputs[0]
+    return (
+        x if x.op == "upsample" and x.attrs["factors"][0] == x.attrs["factors"][-1] == 1 else None
+    )
+
+
+def has_phases(conv: Node) -> bool:
+    is_real = conv.size and conv.inputs[0].size and conv.dtype is not DType.f64
+    return bool(is_real and conv.inputs[1].is_constant and _upsample_before(conv))
+
+
+def _axis(conv: Node, axis: int, aligned: bool, block: int) -> _Axis:
+    (x, weight), upsample = conv.inputs, _upsample_before(conv)
+    factor = upsample.attrs["factors"][axis] if upsample else 1
+    small = (upsample or x).shape[axis] // factor
+    stride, gap, low = (conv.attrs[key][axis - 1] for key in ("strides", "dilations", "low"))
+    if upsample and x.op == "slice" and x.attrs["axis"] == axis:
+        low -= x.attrs["start"]
+    period = factor // math.gcd(factor, stride) * (block if weight.shape[axis] > 1 else 1)
+    small_stride = period * stride // factor
+    reads = (
+        np.arange(period)[:, None] * stride - low + np.arange(weight.shape[axis]) * gap
+    ) // factor
+    first = int(reads[0, 0])
+    shifts = reads[:, 0] - first if small_stride == 1 and not aligned else np.zeros(period, int)
+    merged = reads - first - shifts[:, None]
+    taps = int(merged.max()) + 1
+    whole_shifts = tuple(map(int, shifts))
+    count = phase_length(whole_shifts, conv.shape[axis])
+    high = max(0, (count - 1) * small_stride + taps - small + first)
+    merging = merged[:, None, :] == np.arange(taps)[:, None]
+    return _Axis(merging, whole_shifts, small_stride, -first, high)
+
+
+@dataclass(frozen=True)
+class Phases:
+    """A `conv` whose channels hold every phase, and the shifts by which to weave them."""
+
+    conv: Node
+    shifts: tuple[Shape, ...]
+    original: Node
+
+    def woven(
+        self, build: Builder, how: str, prepare: Callable[[Node], Node] = lambda x: x
+    ) -> Node:
+        """The original's result. `how` opens the reason for its choice."""
+        original = self.original
+        assert original.choice is not None
+        choice = replace(original.choice, reason=f"{how}; {original.choice.reason}")
+        sources = sources_of(filter(None, (_upsample_before(original), original)))
+        small = prepare(replace(self.conv, sources=sources, choice=choice))
+        return build.interleave(small, self.shifts, original.shape[1:-1], original.attrs["groups"])
+
+
+def by_phases(build: Builder, conv: Node, *, aligned: bool = False, block: int = 1) -> Phases:
+    """A convolution by its phases. If `aligned`, they share one window in height and width."""
+    weight = conv.inputs[1]
+    axes = [
+        _axis(conv, axis, aligned and axis >= conv.rank - 3, block)
+        for axis in range(1, conv.rank - 1)
+    ]
+    outputs, channels, groups = weight.shape[0], weight.shape[-1], conv.attrs["groups"]
+    # One product, since a table of taps would take many times the weight's size to apply.
+    shares = reduce(np.kron, (along.merging.reshape(-1, along.merging.shape[2]) for along in axes))
+    taps = build.reshape(build.cast(weight, DType.f32), (outputs, shares.shape[1], channels))
+    merged = build.emit("matmul", build.constant(shares, DType.f32), taps)
+    pairs = [n for along in axes for n in along.merging.shape[:2]]
+    split = (groups, outputs // groups, *pairs, channels)
+    last, phases = len(split) - 1, math.prod(pairs[::2])
+    phases_first = (0, *range(2, last, 2), *range(1, last, 2), last)
+    merged = build.transpose(build.reshape(merged, split), phases_first)
+    stacked = (outputs * phases, *pairs[1::2], channels)
+    upsample = _upsample_before(conv)
+    image = upsample.inputs[0] if upsample else conv.inputs[0]
+    for axis, along in enumerate(axes, 1):
+        if along.low < 0:  # a strip that starts further in
+            image = build.slice(image, axis, -along.low, image.shape[axis] + along.low)
+    small = build.emit(
+        "conv",
+        image,
+        build.cast(build.reshape(merged, stacked), weight.dtype),
+        strides=tuple(along.stride for along in axes),
+        dilations=(1,) * len(axes),
+        low=tuple(max(0, along.low) for along in axes),
+        high=tuple(along.high for along in axes),
+        groups=groups,
+        dtype=conv.dtype,
+    )
+    return Phases(small, tuple(along.shifts for along in axes), conv)

@@ -1,0 +1,1 @@
+"""Writes Metal text. Every kernel family uses it."""

@@ -1,0 +1,149 @@
+"""Writes the statements that compute a fused body's values. Prologues, gathers and epilogues
+of every kernel come from here.
+
+A value is an array of floats, one for each lane, and is passed around as the expression for lane
+`e`. It is rounded to its own type only where that can be observed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mlx_kiln.codegen.emit.exact_silu import silu_table
+from mlx_kiln.codegen.emit.index_maps import INDEX_MAPS, Source
+from mlx_kiln.codegen.emit.snippet import Position, Snippet
+from mlx_kiln.codegen.kernel import MIN_ELEMENTS
+from mlx_kiln.ir import DType, Node, traits
+
+if TYPE_CHECKING:
+    from mlx_kiln.codegen.emit.writer import KernelWriter
+
+METAL_TYPES = {
+    DType.f32: "float",
+    DType.f16: "float16_t",
+    DType.bf16: "bfloat16_t",
+    DType.bool: "bool",
+}
+
+
+def literal(value: float) -> str:
+    with np.errstate(over="ignore"):
+        single = np.float32(value)
+    if math.isnan(single):
+        return "NAN"
+    text = "INFINITY" if math.isinf(single) else f"{abs(single)!s}f"
+    return f"(-{text})" if np.signbit(single) else text
+
+
+def _rounded(expression: str, dtype: DType) -> str:
+    if dtype is DType.bool:
+        return f"float(({expression}) != 0.0f)"
+    return f"float({METAL_TYPES[dtype]}({expression}))" if dtype.is_half else expression
+
+
+class Expressions:
+    """A snippet of arithmetic. `given` has what the template computes, as the anchor's result."""
+
+    def __init__(self, writer: KernelWriter, given: Mapping[Node, str]) -> None:
+        self.code = Snippet(writer.names)
+        self._writer = writer
+        self._given = given
+
+    def buffer(self, node: Node) -> str:
+        return self._writer.input(self._writer.stored[node])
+
+    def define(self, name: str, node: Node, at: Position) -> None:
+        """Declare the array `name`, and fill it with a node's value."""
+        self._array(name, at.lanes, self.value(node, self.code.reshaped(at, node.shape)))
+
+    def store(self, node: Node, at: Position) -> None:
+        at = self.code.reshaped(at, node.shape)
+        lane, buffer = self.value(node, at), self._writer.output_of(node)
+        if _is_vector(node, at) and lane.endswith("[e]"):
+            self.code.line(f"kiln_put({buffer} + ({at.offset}), {lane.removesuffix('[e]')});")
+        else:
+            element = f"{METAL_TYPES[node.dtype]}({lane})"
+            self.code.line(f"KILN_EACH(e, {at.lanes}) {buffer}[{at.offset} + e] = {element};")
+
+    def value(self, node: Node, at: Position) -> str:
+        if (node, at) not in self.code.known:
+            self.code.known[node, at] = self._compute(node, at)
+        return self.code.known[node, at]
+
+    def point(self, pointer: str, node: Node, at: Position) -> None:
+        """Aim a pointer at the stored element. It is left alone where the element is padding."""
+        if node in self._writer.stored:
+            self.code.line(f"{pointer} = {self.buffer(node)} + ({at.offset});")
+            return
+
+        def follow(source: Source) -> None:
+            if isinstance(source.operand, Node):
+                self.point(pointer, source.operand, source.at)
+
+        self._branch(INDEX_MAPS[node.op](self, node, at), follow)
+
+    def _compute(self, node: Node, at: Position) -> str:
+        if node.scalar is not None:
+            return literal(node.scalar)
+        if node in self._writer.stored:
+            return self._load(node, at)
+        if node in self._given:
+            lane = f"{self._given[node]}[e]"
+            if not (self._writer.must_round(node) and node.dtype.is_half):
+                return lane
+        elif node.op in INDEX_MAPS:
+            lane = self._follow(node, at)
+            if not self._writer.must_round(node):
+                return lane
+        elif self._writer.is_exact and (node.op, node.dtype) == ("silu", DType.f16):
+            bits = f"as_type<ushort>(float16_t({self.value(node.inputs[0], at)}))"
+            lane = f"float({self._writer.input(silu_table())}[{bits}])"
+        else:
+            operands = (self.value(x, self.code.broadcast_from(at, x.shape)) for x in node.inputs)
+            lane = traits(node).formula.format(*operands)
+        lane = _rounded(lane, node.dtype) if self._writer.must_round(node) else lane
+        return self._array(self.code.fresh("v"), at.lanes, lane)
+
+    def _array(self, name: str, lanes: int, lane: str | None = None) -> str:
+        fill = f" KILN_EACH(e, {lanes}) {name}[e] = {lane};" if lane else ""
+        self.code.line(f"float {name}[{lanes}];{fill}")
+        return f"{name}[e]" if lanes > 1 else f"{name}[0]"
+
+    def _load(self, node: Node, at: Position) -> str:
+        name, buffer = self.code.fresh("v"), self.buffer(node)
+        if not _is_vector(node, at):
+            return self._array(name, at.lanes, f"float({buffer}[{at.offset} + e])")
+        fetch = "kiln_fetch" if self._writer.is_aligned(node) else "kiln_fetch_packed"
+        self.code.line(f"float {name}[{at.lanes}]; {fetch}({name}, {buffer} + ({at.offset}));")
+        return f"{name}[e]"
+
+    def _follow(self, node: Node, at: Position) -> str:
+        def lane_of(source: Source) -> str:
+            if isinstance(source.operand, Node):
+                return self.value(source.operand, source.at)
+            return _rounded(literal(source.operand), node.dtype)
+
+        sources = INDEX_MAPS[node.op](self, node, at)
+        if len(sources) == 1:
+            return lane_of(sources[0])
+        name = self.code.fresh("v")
+        result = self._array(name, at.lanes)
+        self._branch(
+            sources, lambda s: self.code.line(f"KILN_EACH(e, {at.lanes}) {name}[e] = {lane_of(s)};")
+        )
+        return result
+
+    def _branch(self, sources: list[Source], write: Callable[[Source], None]) -> None:
+        for index, source in enumerate(sources):
+            test = f"if ({source.condition})" if source.condition else ""
+            with self.code.block(f"else {test}".strip() if index else test):
+                write(source)
+
+
+def _is_vector(node: Node, at: Position) -> bool:
+    """Only subscripts work on a small input, whose address space differs."""
+    return at.lanes % 4 == 0 and node.dtype.is_float and node.size >= MIN_ELEMENTS

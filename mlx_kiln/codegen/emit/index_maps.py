@@ -1,0 +1,173 @@
+"""Where each index map finds an element. Loads of values and of addresses both follow these."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from typing import Protocol
+
+from mlx_kiln.codegen.emit.snippet import Position, Snippet
+from mlx_kiln.ir import Kind, Node, kind_of, traits
+from mlx_kiln.ir.graph import ancestors
+from mlx_kiln.ir.ops.movement import inverse
+
+
+@dataclass(frozen=True)
+class Source:
+    """A place that an element may come from. The first whose condition holds supplies it."""
+
+    operand: Node | float
+    at: Position
+    condition: str = ""
+
+
+class Reader(Protocol):
+    code: Snippet
+
+    def buffer(self, node: Node) -> str: ...
+
+
+IndexMap = Callable[[Reader, Node, Position], list[Source]]
+INDEX_MAPS: dict[str, IndexMap] = {}
+
+
+def _index_map(function: IndexMap) -> IndexMap:
+    INDEX_MAPS[function.__name__.lstrip("_")] = function
+    return function
+
+
+def moved(code: Snippet, operand: Node, at: Position, changes: dict[int, str]) -> Position:
+    if set(changes) == {operand.rank - 1}:
+        return code.at_row(operand.shape, at.row, changes[operand.rank - 1], at.lanes)
+    coords = [changes.get(axis, coord) for axis, coord in enumerate(at.coords)]
+    return code.at_coords(operand.shape, coords, at.lanes)
+
+
+def _only(reader: Reader, node: Node, at: Position, changes: dict[int, str]) -> list[Source]:
+    return [Source(node.inputs[0], moved(reader.code, node.inputs[0], at, changes))]
+
+
+def chosen(index: str, options: tuple[int, ...]) -> str:
+    """A small table as an expression, since an indexed array would leave the registers."""
+    tests = "".join(f"{index} == {i} ? {n} : " for i, n in enumerate(options) if n != options[-1])
+    return f"({tests}{options[-1]})"
+
+
+@_index_map
+def _reshape(reader: Reader, node: Node, at: Position) -> list[Source]:
+    return [Source(node.inputs[0], reader.code.reshaped(at, node.inputs[0].shape))]
+
+
+@_index_map
+def _broadcast(reader: Reader, node: Node, at: Position) -> list[Source]:
+    return [Source(node.inputs[0], reader.code.broadcast_from(at, node.inputs[0].shape))]
+
+
+@_index_map
+def _transpose(reader: Reader, node: Node, at: Position) -> list[Source]:
+    axes = inverse(node.attrs["perm"])
+    return _only(reader, node, at, {axis: at.coords[moved] for axis, moved in enumerate(axes)})
+
+
+@_index_map
+def _slice(reader: Reader, node: Node, at: Position) -> list[Source]:
+    axis, step = node.attrs["axis"], node.attrs["step"]
+    along = at.coords[axis] if step == 1 else f"{at.coords[axis]} * {step}"
+    return _only(reader, node, at, {axis: f"{at.extent(axis, node.attrs['start'])} + {along}"})
+
+
+@_index_map
+def _upsample(reader: Reader, node: Node, at: Position) -> list[Source]:
+    factors = enumerate(node.attrs["factors"])
+    changes = {axis: f"int(uint({at.coords[axis]}) / {n}u)" for axis, n in factors if n > 1}
+    return _only(reader, node, at, changes)
+
+
+@_index_map
+def _take(reader: Reader, node: Node, at: Position) -> list[Source]:
+    axis = node.attrs["axis"]
+    return _only(reader, node, at, {axis: f"{reader.buffer(node.inputs[1])}[{at.coords[axis]}]"})
+
+
+@_index_map
+def _gather_rows(reader: Reader, node: Node, at: Position) -> list[Source]:
+    x, table = node.inputs
+    row = reader.code.let("int", f"{reader.buffer(table)}[{at.row}]")
+    where = reader.code.at_coords(x.shape, (row, at.column), at.lanes)
+    return [Source(x, where, f"{row} >= 0"), Source(node.attrs["fill"], at)]
+
+
+@_index_map
+def _concat(reader: Reader, node: Node, at: Position) -> list[Source]:
+    axis, start, sources = node.attrs["axis"], 0, []
+    for part in node.inputs:
+        along = f"{at.coords[axis]} - {at.extent(axis, start)}" if start else at.coords[axis]
+        start += part.shape[axis]
+        condition = f"{at.coords[axis]} < {at.extent(axis, start)}"
+        where = moved(reader.code, part, at, {axis: along})
+        sources.append(Source(part, where, condition if start < node.shape[axis] else ""))
+    return sources
+
+
+@_index_map
+def _pad(reader: Reader, node: Node, at: Position) -> list[Source]:
+    x, mode = node.inputs[0], node.attrs["mode"]
+    changes, tests = {}, []
+    for axis, (low, high) in enumerate(zip(node.attrs["low"], node.attrs["high"], strict=True)):
+        if low or high:
+            shifted = reader.code.let("int", f"{at.coords[axis]} - {low}")
+            last = f"({at.extent(axis, x.shape[axis])} - 1)"
+            tests.append(f"{shifted} >= 0 && {shifted} <= {last}")
+            changes[axis] = (
+                f"{last} - metal::abs({last} - metal::abs({shifted}))"
+                if mode == "reflect"
+                else f"metal::clamp({shifted}, 0, {last})"
+            )
+    where = moved(reader.code, x, at, changes)
+    if mode != "constant" or not tests:  # an inner strip has no padding left
+        return [Source(x, where)]
+    return [Source(x, where, " && ".join(tests)), Source(node.attrs["fill"], at)]
+
+
+@_index_map
+def _interleave(reader: Reader, node: Node, at: Position) -> list[Source]:
+    changes, phase = {}, "0"
+    for axis, shifts in enumerate(node.attrs["shifts"], 1):
+        period = len(shifts)
+        along = reader.code.let("int", f"{at.coords[axis]} % {period}")
+        changes[axis] = f"{at.coords[axis]} / {period} + {chosen(along, shifts)}"
+        phase = along if phase == "0" else reader.code.let("int", f"{phase} * {period} + {along}")
+    changes[node.rank - 1] = f"{phase} * {node.shape[-1]} + {at.column}"
+    return _only(reader, node, at, changes)
+
+
+def lane_limit(node: Node, leaves: Container[Node] = ()) -> int:
+    """The number that a vector's lanes must divide, to stay neighbours in all that `node` reads."""
+
+    def read_by_vectors(value: Node) -> tuple[Node, ...]:
+        if value in leaves or kind_of(value) is Kind.ANCHOR:
+            return ()
+        if kind_of(value) is Kind.ELEMENTWISE or value.op == "broadcast":
+            return tuple(x for x in value.inputs if x.shape[-1:] == value.shape[-1:])
+        return value.inputs[:1] if traits(value).side_operands else value.inputs
+
+    values = ancestors([node], operands_of=read_by_vectors)
+    return math.gcd(*(math.gcd((x.shape or (1,))[-1], _own_limit(x)) for x in values))
+
+
+def _own_limit(node: Node) -> int:
+    """0 for an op that leaves the last axis in order."""
+    last, attrs = node.rank - 1, node.attrs
+    match node.op:
+        case "slice" if attrs["axis"] == last:
+            return int(attrs["start"]) if attrs["step"] == 1 else 1
+        case "pad" if attrs["low"][last] or attrs["high"][last]:
+            return int(attrs["low"][last]) if attrs["mode"] == "constant" else 1
+        case "upsample":
+            return int(attrs["factors"][last] > 1)
+        case "take":
+            return int(attrs["axis"] == last)
+        case "transpose":
+            return int(attrs["perm"][last] != last)
+    return 0

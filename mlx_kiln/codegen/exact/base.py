@@ -1,0 +1,32 @@
+"""What the bit-exact variants share."""
+
+from __future__ import annotations
+
+from mlx_kiln.codegen.variant import Example, Variant
+from mlx_kiln.ir import DType, Fusions, Node, Settings
+from mlx_kiln.ir.settings import Numerics
+
+BLOCK_EXAMPLE = """graph(%x : FLOAT[1,64,64,4], %w : FLOAT[8,3,3,4], %affine : FLOAT[8]) {
+  %sums = conv(%x, %w)
+    {strides=[1, 1], dilations=[1, 1], low=[1, 1], high=[1, 1], groups=1, dtype=FLOAT}
+  %normal = group_norm(%sums, %affine, %affine) {groups=2, eps=1e-05}
+  %y = silu(%normal)
+  return %y as "y"
+}"""
+
+
+def in_both_orders(name: str, text: str) -> list[Example]:
+    orders: tuple[Numerics, ...] = ("torch-arm64", "torch-x86_64")
+    return [
+        Example(f"{name}, as {order}", text, numerics=order, dtypes=(DType.f16,))
+        for order in orders
+    ]
+
+
+class ExactVariant(Variant):
+    is_exact = True
+    fuses = Fusions.GATHER | Fusions.EPILOGUE
+
+    def declines(self, node: Node, settings: Settings) -> str | None:
+        is_half = node.inputs[0].dtype is DType.f16 and all(x.size for x in node.inputs)
+        return None if is_half else "PyTorch's order is only kept in float16"

@@ -1,0 +1,176 @@
+"""Kernels that take a statistic of each segment of a tensor, and then apply it.
+
+A segment is a group of one image for `group_norm`, and a row for the other norms and softmax.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from mlx_kiln.codegen.emit.snippet import Snippet
+from mlx_kiln.codegen.emit.writer import THREADS, KernelWriter
+from mlx_kiln.codegen.variant import PARTIALS, BoundStep, Held
+from mlx_kiln.ir import DType, Node, TensorType, traits
+from mlx_kiln.ir.graph import ancestors
+from mlx_kiln.ir.types import ceil_div
+
+_VECTORS_A_THREAD = 4
+_MAX_STEPS = 64
+"""Rows that one thread folds into its running mean. More would let rounding errors add up."""
+
+
+def partials_type(images: int, units: int, blocks: int) -> TensorType:
+    return TensorType(DType.f32, (images, units, blocks, 3))
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How a threadgroup covers rows: each thread keeps one vector of columns, and steps down."""
+
+    lanes: int
+    across: int
+    down: int
+
+    def unit(self, group_channels: int) -> int:
+        """The most neighbouring channels that always share both a thread and a group."""
+        return math.gcd(self.lanes, group_channels)
+
+
+def affine_of(writer: KernelWriter, norm: Node, lanes: int) -> Snippet:
+    """Defines `gain` and `shift` at `column`, as far as the norm has them."""
+    work = writer.expressions()
+    for name, vector in zip(("gain", "shift"), norm.inputs[1:], strict=False):
+        work.define(name, vector, work.code.at_row(vector.shape, "0", "column", lanes))
+    return work.code
+
+
+class NormKernels:
+    """The launches of a step whose anchor is a norm, a softmax or `moments`."""
+
+    def __init__(self, step: BoundStep) -> None:
+        body, norm = step.body, step.anchor
+        self._step, self._body, self._norm, self._settings = step, body, norm, step.settings
+        self._stored: dict[Node, Node] = {}
+        self._eps = norm.attrs["eps"] if "eps" in traits(norm).attributes else None
+        self._x = norm.inputs[0]
+        self._channels = self._x.shape[-1]
+        self._groups = norm.attrs["groups"] if "groups" in traits(norm).attributes else 1
+        self._width = self._channels // self._groups
+        rows = self._x.size // self._channels
+        self._images = self._x.shape[0] if "groups" in norm.attrs else rows
+        self._rows = rows // self._images
+        self._late = [out for out in body.outputs if norm in ancestors([out])]
+        self._early = [out for out in body.outputs if out not in self._late]
+
+    def one_kernel(self) -> Held:
+        writer = self._writer()
+        lanes = writer.lanes((self._x, *self._body.outputs), self._width)
+        vectors = self._rows * self._width // lanes
+        team = min(THREADS, 1 << (ceil_div(vectors, _VECTORS_A_THREAD) - 1).bit_length())
+        segments = self._images * self._groups
+        return writer.launch(
+            "normalise",
+            ceil_div(segments, THREADS // team),
+            {"images": self._images, "rows": self._rows},
+            headers=("softmax.h" if self._norm.op == "softmax" else "moments.h",),
+            op=self._norm.op,
+            eps=self._eps,
+            groups=self._groups,
+            width=self._width,
+            lanes=lanes,
+            team=team,
+            prologue=self._read(writer, lanes, self._early),
+            operand=self._read(writer, lanes, []),
+            affine=affine_of(writer, self._norm, lanes),
+            epilogue=writer.epilogue(self._norm, self._late, lanes),
+        )
+
+    def two_passes(self, partials: Node | None) -> Held:
+        """The first pass is left out if the kernel that wrote the operand gave its `partials`."""
+        results: Held = {}
+        if partials is None:
+            results = self._gather_partials()
+            partials = results.pop(PARTIALS)
+            self._stored |= {output: results[output] for output in self._early}
+        else:
+            self._late = list(self._body.outputs)
+        if self._norm.op == "moments":
+            return results | {self._norm: self._finish(partials)}
+        return results | self._apply(self._finish(partials))
+
+    def _gather_partials(self) -> Held:
+        writer = self._writer()
+        cover, tiles = self._cover(writer.lanes((self._x, *self._early)))
+        wanted = ceil_div(
+            max(1, self._settings.threshold("group_norm.blocks")), self._images * tiles
+        )
+        steps = min(_MAX_STEPS, max(_VECTORS_A_THREAD, ceil_div(self._rows, wanted * cover.down)))
+        blocks = ceil_div(self._rows, steps * cover.down)
+        unit = cover.unit(self._width)
+        return writer.launch(
+            "partial_moments",
+            self._images * blocks * tiles,
+            {"rows": self._rows, "blocks": blocks, "steps": steps},
+            headers=("moments.h",),
+            channels=self._channels,
+            cover=cover,
+            tiles=tiles,
+            unit=unit,
+            prologue=self._read(writer, cover.lanes, self._early),
+            partials=writer.output(
+                PARTIALS, partials_type(self._images, self._channels // unit, blocks)
+            ),
+        )
+
+    def _finish(self, partials: Node) -> Node:
+        writer = self._writer()
+        segments = self._images * self._groups
+        is_strip = self._norm.op == "moments"
+        statistics = self._norm.type if is_strip else TensorType(DType.f32, (segments, 2))
+        return writer.launch(
+            "finish_moments",
+            segments,
+            {"count": partials.size // 3 // segments},
+            headers=("moments.h",),
+            eps=self._eps,
+            partials=writer.input(partials),
+            statistics=writer.output("statistics", statistics),
+        )["statistics"]
+
+    def _apply(self, statistics: Node) -> Held:
+        writer = self._writer()
+        cover, tiles = self._cover(writer.lanes((self._x, *self._late)))
+        steps = min(_MAX_STEPS, max(1, self._settings.threshold("group_norm.apply_steps")))
+        blocks = ceil_div(self._rows, steps * cover.down)
+        return writer.launch(
+            "apply_moments",
+            self._images * blocks * tiles,
+            {"rows": self._rows, "blocks": blocks},
+            channels=self._channels,
+            groups=self._groups,
+            cover=cover,
+            tiles=tiles,
+            steps=steps,
+            statistics=writer.input(statistics),
+            operand=self._read(writer, cover.lanes, []),
+            affine=affine_of(writer, self._norm, cover.lanes),
+            epilogue=writer.epilogue(self._norm, self._late, cover.lanes),
+        )
+
+    def _writer(self) -> KernelWriter:
+        return KernelWriter(self._step, self._stored)
+
+    def _cover(self, lanes: int) -> tuple[Coverage, int]:
+        columns = self._channels // lanes
+        tiles = ceil_div(columns, THREADS)
+        across = ceil_div(columns, tiles)
+        return Coverage(lanes, across, THREADS // across), tiles
+
+    def _read(self, writer: KernelWriter, lanes: int, outputs: list[Node]) -> Snippet:
+        work = writer.expressions()
+        at = work.code.at_row(self._x.shape, "row", "column", lanes)
+        work.define("x", self._x, at)
+        for output in outputs:
+            work.store(output, at)
+        return work.code

@@ -1,0 +1,73 @@
+{# Leaves every thread of each run of `team` threads with the merge of the run's `statistic`s. #}
+%% macro merge_team(team, threads)
+%% if team > 1
+for (int reach = 1; reach < {{ [team, 32] | min }}; reach *= 2) {
+  float other[KILN_FIELDS];
+  KILN_EACH(f, KILN_FIELDS) other[f] = metal::simd_shuffle_xor(statistic[f], ushort(reach));
+  kiln_merge(statistic, other);
+}
+%% endif
+%% if team > 32
+threadgroup float by_simdgroup[{{ threads // 32 }} * KILN_FIELDS];
+if (worker % 32 == 0) {
+  KILN_EACH(f, KILN_FIELDS) by_simdgroup[worker / 32 * KILN_FIELDS + f] = statistic[f];
+}
+threadgroup_barrier(mem_flags::mem_threadgroup);
+kiln_clear(statistic);
+for (int part = 0; part < {{ team // 32 }}; ++part) {
+  const int from = (worker / {{ team }} * {{ team // 32 }} + part) * KILN_FIELDS;
+  float other[KILN_FIELDS];
+  KILN_EACH(f, KILN_FIELDS) other[f] = by_simdgroup[from + f];
+  kiln_merge(statistic, other);
+}
+%% endif
+%% endmacro
+
+{# A thread's running moments: one for each `unit` channels of its vector. #}
+%% macro start_moments(cover, unit)
+float moments[{{ cover.lanes // unit }}][3];
+KILN_EACH(u, {{ cover.lanes // unit }}) kiln_clear(moments[u]);
+%% endmacro
+
+%% macro observe(cover, unit)
+KILN_EACH(u, {{ cover.lanes // unit }}) kiln_observe<{{ unit }}>(moments[u], x, u * {{ unit }});
+%% endmacro
+
+{# Merges down each column of threads, into the threads whose `thread_row` is 0. #}
+%% macro merge_columns(cover, unit, threads, scratch)
+%% set units = cover.lanes // unit
+for (int left = {{ cover.down }}; left > 1; left = (left + 1) / 2) {
+  const int kept = (left + 1) / 2;
+  if (thread_row >= kept && thread_row < left) {
+    KILN_EACH(f, {{ 3 * units }}) {{ scratch }}[f * {{ threads }} + worker] = moments[f / 3][f % 3];
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  if (thread_row + kept < left) {
+    const int partner = worker + kept * {{ cover.across }};
+    KILN_EACH(u, {{ units }}) {
+      float other[3];
+      KILN_EACH(f, 3) other[f] = {{ scratch }}[(3 * u + f) * {{ threads }} + partner];
+      kiln_merge(moments[u], other);
+    }
+  }
+}
+%% endmacro
+
+{# The layout is [image, unit, block, field], so that a group's partials are one run. #}
+%% macro write_moments(partials, cover, unit, channels, channel, block, blocks)
+KILN_EACH(u, {{ cover.lanes // unit }}) {
+  const kiln_index series = kiln_index(image) * {{ channels // unit }} + {{ channel }} / {{ unit }} + u;
+  KILN_EACH(f, 3) {{ partials }}[(series * {{ blocks }} + {{ block }}) * 3 + f] = moments[u][f];
+}
+%% endmacro
+
+{# Finds a threadgroup's image, block of rows and tile of columns, and a thread's place in them. #}
+%% macro place(cover, tiles, backwards=false)
+const int worker = int(thread_position_in_threadgroup.x);
+const int job = int(threadgroup_position_in_grid.x);
+const int image = job / {{ tiles }} / blocks;
+const int block = {{ "blocks - 1 - " if backwards }}job / {{ tiles }} % blocks;
+const int first_column = job % {{ tiles }} * {{ cover.across * cover.lanes }};
+const int column = first_column + worker % {{ cover.across }} * {{ cover.lanes }};
+const int thread_row = worker / {{ cover.across }};
+%% endmacro

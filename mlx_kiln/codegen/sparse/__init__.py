@@ -1,0 +1,1 @@
+"""The variants of ops on sets of voxels."""

@@ -1,0 +1,47 @@
+"""What a launch asks of a device, in the terms that the cost model turns into seconds."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+from mlx_kiln.ir import DType, Node
+from mlx_kiln.ir.types import ceil_div
+
+
+class Unit(enum.Enum):
+    """The code that does the multiplies. Each has its own rate on a chip."""
+
+    SCALAR = enum.auto()
+    SIMDGROUP_TILE = enum.auto()
+    HOPPER_TILE = enum.auto()
+    STOCK_MATMUL = enum.auto()
+    STOCK_CONV = enum.auto()
+
+
+@dataclass(frozen=True)
+class Work:
+    """One launch, or the sum of several that are alike."""
+
+    bytes_moved: float
+    multiplies: float = 0
+    """Those that are executed, which Winograd's algorithm makes fewer."""
+    unit: Unit = Unit.SCALAR
+    dtype: DType = DType.f32
+    """Of the factors."""
+    utilisation: float = 1
+    """The share of the unit's rate that the shape lets it reach."""
+    launches: int = 1
+    is_stock: bool = True
+    scratch_bytes: int = 0
+    """What MLX allocates inside a stock op. A variant's own buffers are nodes, and so are seen."""
+
+
+def traffic(node: Node) -> int:
+    """The bytes of a node's operands and results."""
+    return sum(type_.nbytes for type_ in (*node.types, *(x.type for x in node.inputs)))
+
+
+def filled(count: int, tile: int) -> float:
+    """The share of whole tiles that `count` items fill."""
+    return max(1, count) / (ceil_div(max(1, count), tile) * tile)

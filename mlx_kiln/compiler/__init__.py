@@ -1,0 +1,1 @@
+"""Takes a static graph to a program: runs the passes, chooses variants, and fits the memory."""

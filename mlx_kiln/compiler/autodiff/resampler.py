@@ -1,0 +1,70 @@
+"""A resize whose gradient is another resize, by the transposed tables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+
+import mlx.core as mx
+
+from mlx_kiln.codegen.lower import lower
+from mlx_kiln.codegen.program import Program
+from mlx_kiln.compiler.autodiff.transforms import differentiable
+from mlx_kiln.compiler.checks import first_use
+from mlx_kiln.compiler.choice import CHOOSING
+from mlx_kiln.errors import UnsupportedError
+from mlx_kiln.ir import Builder, Graph, Settings, TensorType
+from mlx_kiln.ir.graph import input_node
+from mlx_kiln.ir.taps import Taps, resampled
+from mlx_kiln.ir.types import TypeMismatchError
+from mlx_kiln.passes.pipeline import run_passes
+from mlx_kiln.runtime.executor import Executor, Function
+
+BackwardObserver = Callable[[Graph, Program], None]
+
+
+class Resampler:
+    """Each direction is compiled when it is first used. `observe` is shown the backward one."""
+
+    def __init__(
+        self,
+        type_: TensorType,
+        by_axis: Mapping[int, Taps],
+        settings: Settings,
+        observe: BackwardObserver = lambda graph, program: None,
+    ) -> None:
+        self._by_axis, self._settings, self._observe = by_axis, settings, observe
+        x = input_node("x", type_)
+        self._source = Graph((x,), (resampled(Builder(), x, by_axis),))
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return self._run([x])[0]
+
+    @cached_property
+    def graph(self) -> Graph:
+        return run_passes(CHOOSING, self._source, self._settings)
+
+    @cached_property
+    def program(self) -> Program:
+        return lower(self.graph, self._settings)
+
+    @cached_property
+    def adjoint(self) -> Resampler:
+        try:
+            transposed = {axis: taps.transposed() for axis, taps in self._by_axis.items()}
+        except TypeMismatchError as error:
+            raise UnsupportedError(f"the gradient of a resize is too large: {error}") from error
+        adjoint = Resampler(self._source.outputs[0].type, transposed, self._settings)
+        self._observe(adjoint.graph, adjoint.program)
+        return adjoint
+
+    @cached_property
+    def _run(self) -> Function:
+        program = self.program
+        if first_use.needs_vetting(self._settings):
+            program = lower(first_use.vetted(self.graph, program, self._settings), self._settings)
+        # So few launches gain nothing from an early start, and under mx.vjp the attempt is slow.
+        forward = partial(Executor(program, self._settings.machine.name), submitting=False)
+        return differentiable(
+            forward, lambda _, cotangents: [self.adjoint(cotangents[0])], self._source.inputs
+        )

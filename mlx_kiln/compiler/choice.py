@@ -1,0 +1,171 @@
+"""The passes that choose each step's variant, and that fuse the graph by those choices."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from operator import or_
+
+from mlx_kiln.codegen.lower import lower
+from mlx_kiln.codegen.program import Program
+from mlx_kiln.codegen.variant import Variant, variant_of, variants_for
+from mlx_kiln.compiler.contests import BEFORE_FUSION, Contest, contests, refusals, signature
+from mlx_kiln.compiler.cost import modelled_seconds, work_of_step
+from mlx_kiln.compiler.excerpts import excerpt
+from mlx_kiln.compiler.memory.footprint import scratch_bytes
+from mlx_kiln.ir import Builder, Choice, Fusions, Graph, Node, Settings
+from mlx_kiln.ir.ops.fusion import anchor_of, anchor_source, op_of
+from mlx_kiln.passes.fusion.fuse import fuse
+from mlx_kiln.passes.matching.rewriter import Context
+from mlx_kiln.passes.pipeline import Pass, run_passes
+
+TIMED = "timed as the fastest on this device"
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What the cost model makes of one variant in one contest."""
+
+    seconds: float
+    """With the neighbours."""
+    scratch_bytes: int
+    flops: float
+    longest_flops: float
+    """In any one launch."""
+
+
+def trial(contest: Contest, variant: Variant) -> Program:
+    """The contest's excerpt, compiled with this variant."""
+    settings = replace(contest.settings, winners={})
+    marked = {contest.node: Choice(variant.name, "")}
+    graph = excerpt(contest.nodes, contest.kept, choices=marked)
+    if contest.node.op in BEFORE_FUSION:
+        graph = run_passes(
+            CHOOSING, _prepared(graph, settings), settings, ("select_conv", "select_attention")
+        )
+    return lower(graph, settings)
+
+
+def estimate(contest: Contest, variant: Variant) -> Estimate:
+    settings, key = contest.settings, (variant, contest.key)
+    if key not in settings.estimates:
+        program = trial(contest, variant)
+        step = next(step for step in program.steps if op_of(step.node) == op_of(contest.node))
+        works = work_of_step(step, settings)
+        settings.estimates[key] = Estimate(
+            modelled_seconds(program.steps, settings),
+            scratch_bytes(step, settings),
+            2 * sum(work.multiplies for work in works),
+            max((2 * work.multiplies / max(1, work.launches) for work in works), default=0),
+        )
+    found: Estimate = settings.estimates[key]
+    return found
+
+
+def choose(contest: Contest) -> tuple[Variant, str]:
+    """The variant for a node, and why.
+
+    A winner of tuning comes first, and then a variant that a threshold of the user's picks. Else
+    it is the fastest by the cost model, of those that lie within their bounds.
+    """
+    settings, node, able = contest.settings, anchor_of(contest.node), contest.candidates
+    if winners := settings.winners:
+        name = winners.get(signature(contest.node)) or winners.get(op_of(contest.node))
+        if timed := next((each for each in able if each.name == name), None):
+            return timed, TIMED
+    bounds = {each: list(each.bounds(node, settings)) for each in able}
+    within = [each for each in able if all(bound.holds(settings) for bound in bounds[each])]
+    overridden = settings.machine.overridden
+    picked = [x for x in within if any(b.decisive and b.threshold in overridden for b in bounds[x])]
+    best, *rivals = picked or within or able
+    notes = []
+    if rivals:
+        best, second, *_ = sorted([best, *rivals], key=lambda each: estimate(contest, each).seconds)
+        gain = estimate(contest, second).seconds / max(estimate(contest, best).seconds, 1e-9)
+        notes.append(f"modelled at {gain:.2f}x the speed of {second.name}")
+    cited = [b for each in able for b in bounds[each] if b.holds(settings) == (each is best)]
+    sizes = dict.fromkeys(bound.describe(settings) for bound in cited)
+    if settings.kernels != "auto":
+        notes.append(f'kernels="{settings.kernels}"')
+    elif not any(each.is_generated for each in able):
+        notes += [
+            f"not {x.name}: {why}" for x, why in contest.refusals.items() if why and x.is_generated
+        ]
+    return best, "; ".join(filter(None, (best.summary, ", ".join(sizes), *notes)))
+
+
+def _chosen(graph: Graph, context: Context, *ops: str) -> Graph:
+    choices = {}
+    for contest in contests(graph, context.settings, *ops):
+        variant, reason = choose(contest)
+        choices[contest.node] = Choice(variant.name, reason)
+        context.fired[variant.name] += 1
+    return graph.with_choices(choices) if choices else graph
+
+
+def _prepared(graph: Graph, settings: Settings, ops: tuple[str, ...] = BEFORE_FUSION) -> Graph:
+    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
+        node = replace(node, inputs=operands)
+        # A builder of its own, since a shared one would merge what strips mean to compute again.
+        return variant_of(node).prepare(Builder(), node, settings) if node.op in ops else node
+
+    return graph.mapped(rebuild)
+
+
+def _select(op: str, graph: Graph, context: Context) -> Graph:
+    chosen = _chosen(graph, context, op)
+    return graph if chosen is graph else _prepared(chosen, context.settings, (op,))
+
+
+def _fusions_of(settings: Settings, node: Node) -> Fusions:
+    """What the node's variant takes in; if that is yet to be chosen, what any of them would."""
+    if node.op in BEFORE_FUSION:
+        return variant_of(node).fuses
+    able = (each.fuses for each, refusal in refusals(node, settings).items() if not refusal)
+    return reduce(or_, able, Fusions.NOTHING)
+
+
+def _fuse(graph: Graph, context: Context) -> Graph:
+    return fuse(graph, context, partial(_fusions_of, context.settings))
+
+
+def _select_variants(graph: Graph, context: Context) -> Graph:
+    """Chooses for the remaining steps, and has convolutions gather the next norm's moments."""
+    graph = _chosen(graph, context)
+    choices: dict[Node, Choice] = {}
+    moments: dict[Node, int] = {}
+    for step in graph.nodes:
+        given = [
+            x for x in variants_for(op_of(step)).values() if x.name_alone == variant_of(step).name
+        ]
+        if step.choice and given and (source := _moments_giver(step)):
+            norm = anchor_of(step)
+            width = norm.inputs[0].shape[-1] // norm.attrs["groups"]
+            moments[source] = math.gcd(moments.get(source, 0), width)
+            choices[step] = Choice(given[0].name, f"{step.choice.reason}; {given[0].summary}")
+            context.fired.update({given[0].name: 1, step.choice.variant: -1})
+
+    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
+        attrs = {**node.attrs, "moments": moments[node]} if node in moments else node.attrs
+        return replace(node, inputs=operands, attrs=attrs, choice=choices.get(node, node.choice))
+
+    return graph.mapped(rebuild) if choices else graph
+
+
+def _moments_giver(step: Node) -> Node | None:
+    """The step that stores a norm's operand image for image, if it can gather moments."""
+    source = anchor_source(step)
+    if source is None or source.op != "fusion" or Fusions.MOMENTS not in variant_of(source).fuses:
+        return None
+    conv, shape = anchor_of(source), anchor_of(step).inputs[0].shape
+    result = next((x for x in source.attrs["body"].users[conv] if x.op == "interleave"), conv)
+    return source if (result.shape[0], result.shape[-1]) == (shape[0], shape[-1]) else None
+
+
+CHOOSING: dict[str, Pass] = {
+    "select_conv": partial(_select, "conv"),
+    "select_attention": partial(_select, "attention"),
+    "fuse": _fuse,
+    "select_variants": _select_variants,
+}

@@ -1,0 +1,129 @@
+"""A contest: the variants that can run a node, each to be judged together with its neighbours.
+
+A choice moves work to or from the ops around it, so the cost model and the tuner both judge an
+excerpt that holds them too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from mlx_kiln.codegen.variant import Variant, variants_for
+from mlx_kiln.ir import Fusions, Graph, Kind, Node, Settings, kind_of
+from mlx_kiln.ir.graph import ancestors
+from mlx_kiln.ir.ops.fusion import anchor_of, op_of
+from mlx_kiln.ir.ops.movement import copies_behind
+from mlx_kiln.ir.table import is_view
+
+BEFORE_FUSION = ("conv", "attention")
+"""The ops whose variants change the graph around them, and so are chosen before it is fused."""
+
+
+def signature(node: Node) -> str:
+    """Text that is equal for nodes that do the same work, whatever their names and weights.
+
+    Saved tuning results are kept under it, which is why a fusion is spelt as it is.
+    """
+    attrs = ", ".join(
+        " ".join(map(signature, value.nodes)) if isinstance(value, Graph) else f"{name}={value}"
+        for name, value in node.attrs.items()
+        if name not in ("value", "moments")
+    )
+    gather = copies_behind(node.inputs[0]) if node.op == "conv" else ""
+    operands = ", ".join(str(x.type) for x in node.inputs)
+    op = "fused" if node.op == "fusion" else node.op
+    return f"{op}({gather}{operands}; {attrs}) -> {len(node.types)}"
+
+
+def refusals(step: Node, settings: Settings) -> dict[Variant, str | None]:
+    """Each variant that the options allow, and why it cannot run the step; None if it can."""
+    node, needed = anchor_of(step), _fusions_in(step)
+    found = {
+        each: each.declines(node, settings)
+        or (
+            "it cannot take in the ops around it"
+            if each.is_generated and needed & ~each.fuses
+            else None
+        )
+        for each in variants_for(op_of(step)).values()
+        if not (each.takes_moments or (each.is_exact and not settings.is_exact))
+        and not (each.is_generated and settings.kernels == "stock")
+    }
+    exact = [each for each, refusal in found.items() if each.is_exact and not refusal]
+    return dict.fromkeys(exact) if exact else found
+
+
+def _fusions_in(step: Node) -> Fusions:
+    anchor, found = anchor_of(step), Fusions.NOTHING
+    if anchor is not step:
+        before = [x for x in ancestors(anchor.inputs) if x.inputs]
+        found |= Fusions.GATHER if before else found
+        found |= Fusions.EPILOGUE if step.attrs["body"].users[anchor] else found
+    return found
+
+
+@dataclass(frozen=True, eq=False)
+class Contest:
+    graph: Graph
+    node: Node
+    settings: Settings
+
+    @cached_property
+    def refusals(self) -> dict[Variant, str | None]:
+        return refusals(self.node, self.settings)
+
+    @cached_property
+    def candidates(self) -> list[Variant]:
+        """Those that can run the node; with `kernels="generated"`, generated ones if any can."""
+        able = [each for each, refusal in self.refusals.items() if not refusal]
+        wanted = [x for x in able if x.is_generated and self.settings.kernels == "generated"]
+        return wanted or able or [variants_for(op_of(self.node))["stock"]]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """The node with its gather, its epilogue and the next norm, as far as it has those."""
+        if self.node.op != "conv":
+            return [self.node]
+
+        def gathered(node: Node) -> list[Node]:
+            return [x for x in node.inputs if kind_of(x) is Kind.INDEX_MAP and x.op != "transpose"]
+
+        nodes = list(ancestors([self.node], operands_of=gathered))
+        while nodes[-1].op not in ("group_norm", "moments"):
+            followers = [
+                user
+                for user in self.graph.users[nodes[-1]]
+                if user.op in ("group_norm", "moments", "interleave")
+                or (kind_of(user) is Kind.ELEMENTWISE and user.size == nodes[-1].size)
+            ]
+            if not followers:
+                break
+            nodes.append(min(followers, key=lambda user: kind_of(user) is not Kind.ANCHOR))
+        return nodes
+
+    @cached_property
+    def kept(self) -> list[Node]:
+        """Those of `nodes` that the rest of the graph reads."""
+        after = self.nodes[self.nodes.index(self.node) : -1]
+        shared = (
+            x for x in after if self.graph.use_count(x) > sum(x in y.inputs for y in self.nodes)
+        )
+        return [*shared, self.nodes[-1]]
+
+    @cached_property
+    def key(self) -> tuple[object, ...]:
+        """Equal for contests that must end alike."""
+        ends = (
+            x.op if x.is_constant or is_view(x) else "" for node in self.nodes for x in node.inputs
+        )
+        return (*map(signature, self.nodes), *map(self.nodes.index, self.kept), *ends)
+
+
+def contests(graph: Graph, settings: Settings, *ops: str) -> Iterator[Contest]:
+    """For each node of these ops. With none named, for each step that is chosen after fusion."""
+    for node in graph.nodes:
+        op = op_of(node)
+        if op in ops or (not ops and op not in BEFORE_FUSION and len(variants_for(op)) > 1):
+            yield Contest(graph, node, settings)

@@ -1,0 +1,98 @@
+"""The cost model: the seconds that some work takes on a chip. docs/performance.md has its fit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from mlx_kiln.codegen.program import Lowered
+from mlx_kiln.codegen.variant import variant_of
+from mlx_kiln.codegen.work import Unit, Work
+from mlx_kiln.ir import Settings
+
+
+@dataclass(frozen=True)
+class Chip:
+    """The rates that real code reaches on a GPU."""
+
+    teraflops: Mapping[Unit, tuple[float, float]]
+    """With half factors, and with float32."""
+    gigabytes: float
+    """A second, for generated kernels and for products."""
+    stock_gigabytes: float
+    """A second, for MLX's other ops."""
+    launch_seconds: float
+    conv_seconds: float
+    """What a call to the stock convolution takes besides."""
+
+    def seconds(self, works: Iterable[Work]) -> float:
+        """Each launch takes a fixed time, and then the longer of its arithmetic and its traffic."""
+        total = 0.0
+        for work in works:
+            rate = self.teraflops[work.unit][not work.dtype.is_half] * 1e12 * work.utilisation
+            is_stock_pass = work.is_stock and not work.multiplies
+            bandwidth = 1e9 * (self.stock_gigabytes if is_stock_pass else self.gigabytes)
+            fixed = self.launch_seconds + self.conv_seconds * (work.unit is Unit.STOCK_CONV)
+            total += work.launches * fixed + max(
+                2 * work.multiplies / rate, work.bytes_moved / bandwidth
+            )
+        return total
+
+
+def _apple(teraflops: float, gigabytes: float, tensor_gain: float = 1) -> Chip:
+    """From peak rates. The shares are fitted to published timings, but for our tile's, a guess.
+
+    An M5's tensor units multiply halves `tensor_gain` times as fast, in `mx.matmul` alone.
+    """
+    shares = {
+        Unit.SCALAR: 0.3,
+        Unit.SIMDGROUP_TILE: 0.6,
+        Unit.HOPPER_TILE: 0.6,
+        Unit.STOCK_CONV: 0.7,
+    }
+    rates = {unit: (share * teraflops, share * teraflops) for unit, share in shares.items()}
+    rates[Unit.STOCK_MATMUL] = (0.7 * teraflops * tensor_gain, 0.7 * teraflops)
+    return Chip(rates, 0.62 * gigabytes, 0.3 * gigabytes, 10e-6, 0)
+
+
+def _hopper(gigabytes: float) -> Chip:
+    """Measured. The simdgroup tile is only emulated there, and float32 is without TF32."""
+    rates = {
+        Unit.SCALAR: (12.0, 12.0),
+        Unit.SIMDGROUP_TILE: (4.0, 4.0),
+        Unit.HOPPER_TILE: (470.0, 470.0),
+        Unit.STOCK_MATMUL: (560.0, 42.0),
+        Unit.STOCK_CONV: (660.0, 34.0),
+    }
+    return Chip(rates, gigabytes, 0.8 * gigabytes, 8e-6, 30e-6)
+
+
+CHIPS = {
+    "M1": _apple(2.6, 68),
+    "M1 Pro": _apple(5.3, 200),
+    "M1 Max": _apple(10.6, 400),
+    "M2": _apple(3.6, 100),
+    "M2 Max": _apple(13.6, 400),
+    "M3": _apple(3.5, 100),
+    "M3 Max": _apple(15, 400),
+    "M4": _apple(4, 120),
+    "M4 Max": _apple(17, 546),
+    "M5": _apple(4, 153, tensor_gain=4),
+    "M5 Max": _apple(18, 614, tensor_gain=4),
+    "H100": _hopper(2500),
+    "H200": _hopper(3400),
+}
+
+
+def chip_named(device_name: str, default: str) -> str:
+    """The chip that a device's name spells out most fully."""
+    return max((name for name in CHIPS if name in device_name), key=len, default=default)
+
+
+def work_of_step(step: Lowered, settings: Settings) -> list[Work]:
+    return variant_of(step.node).work(step, settings)
+
+
+def modelled_seconds(steps: Iterable[Lowered], settings: Settings) -> float:
+    chip = CHIPS[settings.machine.chip]
+    return sum(chip.seconds(work_of_step(step, settings)) for step in steps)

@@ -1,0 +1,53 @@
+"""Parts of a graph as graphs of their own, with seeded inputs, to be timed or checked alone."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import mlx.core as mx
+
+from mlx_kiln.ir import Choice, Graph, Node
+from mlx_kiln.ir.graph import ancestors, result_node
+
+
+def excerpt(
+    nodes: Sequence[Node],
+    kept: Sequence[Node],
+    aligned: Mapping[Node, bool] | None = None,
+    choices: Mapping[Node, Choice] | None = None,
+) -> Graph:
+    """The graph of these nodes, with other `choices`, which gives the results of those `kept`.
+
+    Constants stay constants, unless `aligned` is given: then float ones become inputs too, and it
+    says which inputs kernels may take to start their buffers, as they could in the whole graph.
+    """
+
+    def is_input(x: Node) -> bool:
+        return x not in nodes and (not x.is_constant or (aligned is not None and x.dtype.is_float))
+
+    new = {}
+    for i, x in enumerate(dict.fromkeys(x for node in nodes for x in node.inputs if is_input(x))):
+        marks = {"aligned": True} if (aligned or {}).get(x, True) else {}
+        new[x] = Node("input", (), {"name": f"in{i}", **marks}, x.types[:1])
+    inputs = tuple(new.values())
+    for node in ancestors(kept, set(new)):
+        operands = tuple(new[x] for x in node.inputs)
+        new[node] = replace(node, inputs=operands, choice=(choices or {}).get(node, node.choice))
+    return Graph(inputs, tuple(result_node(new[x], i) for x in kept for i in range(len(x.types))))
+
+
+def seeded_inputs(graph: Graph) -> list[mx.array]:
+    """Floats are noise. Integers are zero, which is always a valid index, or a permutation."""
+    permutations = [node.inputs[2] for node in graph.nodes if node.op == "find_repeats"]
+
+    def draw(seed: int, x: Node) -> mx.array:
+        if x in permutations:
+            return mx.arange(x.size)
+        if not x.dtype.is_float:
+            return mx.zeros(x.shape, x.dtype.mlx)
+        return mx.random.normal(x.shape, key=mx.random.key(seed)).astype(x.dtype.mlx)
+
+    arrays = [draw(seed, node) for seed, node in enumerate(graph.inputs)]
+    mx.eval(arrays)
+    return arrays

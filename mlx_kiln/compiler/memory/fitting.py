@@ -1,0 +1,129 @@
+"""Finds the least splitting with which a graph fits its memory limit."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+from mlx_kiln.codegen.lower import lower
+from mlx_kiln.codegen.program import Program
+from mlx_kiln.compiler.choice import CHOOSING
+from mlx_kiln.compiler.memory.footprint import Lifetimes, footprint
+from mlx_kiln.compiler.memory.ladder import Ladder, Rung
+from mlx_kiln.compiler.memory.schedule import scheduled
+from mlx_kiln.compiler.options import Options
+from mlx_kiln.errors import InputError
+from mlx_kiln.ir import Graph, Settings
+from mlx_kiln.passes.pipeline import PassRecord, run_passes
+from mlx_kiln.passes.splitting.distribute import Distributor
+from mlx_kiln.passes.splitting.split import Splitter
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to run a graph, compiled to the end."""
+
+    whole: Graph
+    """Normalised, and not split."""
+    split: PassRecord | None
+    graph: Graph
+    """As the last pass left it."""
+    program: Program
+    settings: Settings
+    records: list[PassRecord]
+    least_bytes: int
+    """The peak if the executor waits wherever that helps."""
+
+    @property
+    def strips(self) -> Graph:
+        """The graph that the choosing passes were given."""
+        return self.split.graph if self.split else self.whole
+
+
+def finished(
+    whole: Graph, split: PassRecord | None, settings: Settings, options: Options
+) -> Candidate:
+    """Choose, fuse and lower a graph, or its strips if it was `split`."""
+    records = [split] if split else []
+    graph = run_passes(
+        CHOOSING, split.graph if split else whole, settings, options.disable, records.append
+    )
+    program = program_of(graph, len(whole.outputs), settings)
+    least = footprint(program, settings, limit=0).peak_bytes
+    return Candidate(whole, split, graph, program, settings, records, least)
+
+
+def program_of(graph: Graph, outputs: int, settings: Settings) -> Program:
+    """The graph lowered and ordered. Outputs before the last `outputs` are strips, in order."""
+    program, strips = lower(graph, settings), len(graph.outputs) - outputs
+    if strips:
+        return replace(program, outputs=program.outputs[strips:])
+    return scheduled(program, settings)
+
+
+def fitted(graph: Graph, settings: Settings, options: Options) -> Candidate:
+    """The first candidate that fits. Without a limit from the user, the leanest will do."""
+    best = _Search(graph, settings, options).best()
+    if options.memory_limit is not None and best.least_bytes > options.limit_bytes:
+        raise InputError(
+            f"memory_limit={options.memory_limit!r} is too small at these shapes. The smallest "
+            f"that works is {best.least_bytes} bytes ({math.ceil(best.least_bytes / 2**20)}MiB)"
+        )
+    return best
+
+
+class _Search:
+    def __init__(self, graph: Graph, settings: Settings, options: Options) -> None:
+        self._graph, self._settings, self._options = graph, settings, options
+        group = options.group
+        self._rank, self._ranks = (group.rank(), group.size()) if group else (0, 1)
+        self._whole = finished(graph, None, settings, options)
+        self._tried: dict[Rung, Candidate] = {}
+
+    def best(self) -> Candidate:
+        limit = self._options.limit_bytes
+        may_be_whole = self._ranks == 1 and not self._ladder.has_oversize
+        if may_be_whole and self._whole.least_bytes <= limit:
+            return self._whole
+        rungs = []
+        for rung in self._ladder.rungs():
+            rungs.append(rung)
+            if self._estimate(rung) <= limit and self._exact(rung).least_bytes <= limit:
+                return self._exact(rung)
+        best = self._whole if may_be_whole else self._exact(rungs[-1])
+        for rung in reversed(rungs):
+            if self._estimate(rung) < best.least_bytes:
+                best = min(best, self._exact(rung), key=lambda candidate: candidate.least_bytes)
+        return best
+
+    @cached_property
+    def _ladder(self) -> Ladder:
+        return Ladder(self._graph, self._settings, self._ranks)
+
+    @cached_property
+    def _fixed_bytes(self) -> int:
+        return Lifetimes(self._whole.program, self._settings).fixed_bytes
+
+    def _estimate(self, rung: Rung) -> int:
+        return self._fixed_bytes + int(rung.peak)
+
+    def _exact(self, rung: Rung) -> Candidate:
+        """A rung, compiled. It never counts as needing less than the estimate that admits it."""
+        if rung not in self._tried:
+            # Under a limit, each rank plans for all, so that all come to the same rung.
+            ranks = [self._rank] if self._options.memory_limit is None else range(self._ranks)
+            by_rank = {rank: self._split(rung, rank) for rank in ranks}
+            least = max(self._estimate(rung), *(each.least_bytes for each in by_rank.values()))
+            self._tried[rung] = replace(by_rank[self._rank], least_bytes=least)
+        return self._tried[rung]
+
+    def _split(self, rung: Rung, rank: int) -> Candidate:
+        count = partial(self._ladder.strips, strip_bytes=rung.strip_bytes)
+        how = (self._ladder.sweeps, rung.recomputed, count)
+        splitter = Distributor(*how, rank, self._ranks) if self._ranks > 1 else Splitter(*how)
+        records: list[PassRecord] = []
+        run_passes(
+            {"split": lambda *_: splitter.run()}, self._graph, self._settings, (), records.append
+        )
+        return finished(self._graph, records[0], self._settings, self._options)

@@ -1,0 +1,175 @@
+"""When each buffer lives, where the executor waits for the device, and the peak that results.
+
+MLX frees a buffer only once the work that reads it has finished. So the executor submits a window
+of work at a time, and waits for the window before: at most two windows' dead buffers exist at once.
+Near a limit the windows shrink, until each call is waited for.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
+
+from mlx_kiln.codegen.kernel import MIN_ELEMENTS
+from mlx_kiln.codegen.program import Buffer, Lowered, Program, buffer_of
+from mlx_kiln.codegen.variant import work_of
+from mlx_kiln.ir import Kind, Node, Settings, kind_of, traits
+from mlx_kiln.ir.graph import last_uses
+from mlx_kiln.ir.table import is_view
+from mlx_kiln.runtime.batches import Checkpoint, Waits
+
+_WINDOWS_IN_SPARE_MEMORY = 3
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The memory that a program takes."""
+
+    weight_bytes: int
+    loading_bytes: int
+    """The most that is allocated while the first run repacks the weights."""
+    during: dict[Node, int]
+    """The most that is allocated, weights and inputs too, while each call runs."""
+    waits: Waits
+    views: frozenset[Node]
+    """The calls that move no data."""
+
+    @property
+    def peak_bytes(self) -> int:
+        return max([self.loading_bytes, *self.during.values()])
+
+
+class Lifetimes:
+    """What each of a program's calls allocates, and which buffers it reads."""
+
+    def __init__(self, program: Program, settings: Settings) -> None:
+        self._settings = settings
+        self._page = max(1, settings.threshold("memory.page_bytes"))
+        self._strided: set[Node] = set()
+        self._owners: dict[Node, Buffer] = {}
+        self.views: set[Node] = set()
+        self.sizes: dict[Buffer, int] = {}
+        """Of the buffers that the program makes."""
+        self.scratch: dict[Node, int] = {}
+        """For each call that moves data."""
+        calls = program.calls
+        for node in calls:
+            self._place(node)
+        self.kept = {self.owner(node) for node in program.outputs}
+        weights = program.weights
+        self.weight_bytes = sum(weight.type.nbytes for weight in weights)
+        launches = (node.attrs["launch"] for node in calls if node.op == "launch")
+        arguments = [4 * max(MIN_ELEMENTS, len(launch.sizes)) for launch in launches]
+        given = [weight.type.nbytes for weight in weights] + [x.type.nbytes for x in program.inputs]
+        self.fixed_bytes = sum(map(self._allocation, (*given, *arguments)))
+        self.loading_bytes = held = self.fixed_bytes
+        for weight in reversed(weights):
+            self.loading_bytes = max(
+                self.loading_bytes, held + self._allocation(weight.making_bytes)
+            )
+            held -= self._allocation(weight.type.nbytes)
+
+    def owner(self, node: Node) -> Buffer:
+        """The buffer that a value lies in."""
+        return self._owners.get(node) or buffer_of(node)
+
+    def made_by(self, node: Node) -> list[Buffer]:
+        return [(node, index) for index in range(len(node.types)) if (node, index) in self.sizes]
+
+    def read_by(self, node: Node) -> set[Buffer]:
+        operands = () if node.op == "result" else node.inputs
+        return {buffer for buffer in map(self.owner, operands) if buffer in self.sizes}
+
+    def _allocation(self, size: int) -> int:
+        """A GPU's allocator rounds up, and any may hand out a cached buffer that is larger."""
+        if self._settings.machine.name != "host":
+            size += -size % self._page if size > self._page else size
+        return min(2 * size, size + 2 * self._page)
+
+    def _place(self, node: Node) -> None:
+        if self._is_strided(node):
+            self._strided.add(node)
+        if self._is_view(node):
+            self.views.add(node)
+            if node.op != "result":
+                self._owners[node] = self.owner(node.inputs[0])
+        elif not node.is_constant:
+            for index, type_ in enumerate(node.types):
+                self.sizes[node, index] = self._allocation(type_.nbytes)
+            copies = [x.type.nbytes for x in node.inputs if x in self._strided]
+            takes_strides = kind_of(node) in (Kind.ELEMENTWISE, Kind.INDEX_MAP)
+            own = sum(work.scratch_bytes for work in work_of(node, self._settings))
+            self.scratch[node] = sum(
+                map(self._allocation, [own, *([] if takes_strides else copies)])
+            )
+
+    def _is_view(self, node: Node) -> bool:
+        if node.op == "reshape":
+            return node.inputs[0] not in self._strided or _only_splits(node)
+        return node.op == "result" or is_view(node)
+
+    def _is_strided(self, node: Node) -> bool:
+        inherits = any(x in self._strided and x.size >= node.size for x in node.inputs)
+        match node.op:
+            case "reshape":
+                return inherits and _only_splits(node)
+            case "slice":
+                leading = math.prod(node.shape[: node.attrs["axis"]])
+                return inherits or not leading == node.attrs["step"] == 1
+        keeps_order = inherits and kind_of(node) is Kind.ELEMENTWISE  # as MLX does
+        return keeps_order or traits(node).strided
+
+
+def _only_splits(reshape: Node) -> bool:
+    before, after = (set(accumulate(x.shape, mul, initial=1)) for x in (*reshape.inputs, reshape))
+    return before <= after
+
+
+def footprint(program: Program, settings: Settings, limit: float = math.inf) -> Footprint:
+    """A program's memory, waiting as far as `limit` needs. A limit of 0 gives the lowest peak."""
+    lives = Lifetimes(program, settings)
+    calls = program.calls
+    dying = last_uses([(*lives.made_by(x), *lives.read_by(x)) for x in calls], lives.kept)
+    window_bytes = settings.threshold("memory.window_bytes")
+    during: dict[Node, int] = {}
+    ends: list[tuple[Node, bool, int]] = []
+    last: Node | None = None
+    live, window, dead, dead_before = lives.fixed_bytes, 0, 0, 0
+    for node, ending in zip(calls, dying, strict=True):
+        allocated = lives.scratch.get(node, 0) + sum(
+            lives.sizes[buffer] for buffer in lives.made_by(node)
+        )
+        spare = limit - live - allocated
+        is_full = window >= window_bytes or _WINDOWS_IN_SPARE_MEMORY * dead >= spare
+        if last and node in lives.scratch and (is_full or dead + dead_before > spare):
+            drains = dead > spare or not window_bytes
+            ends.append((last, drains, window))
+            window, dead, dead_before = 0, 0, 0 if drains else dead
+        during[node] = live + allocated + dead + dead_before
+        freed = lives.scratch.get(node, 0) + sum(lives.sizes[buffer] for buffer in ending)
+        live, window, dead = live + allocated - freed, window + allocated, dead + freed
+        last = node if node in lives.scratch else last
+    own_peak = max(during.values(), default=0) - lives.fixed_bytes
+    next_windows = [*(size for _, _, size in ends), window][1:]
+    checkpoints = {
+        end: Checkpoint(drains, own_peak - size)
+        for (end, drains, _), size in zip(ends, next_windows, strict=True)
+    }
+    waits = Waits(checkpoints, at_start=lives.fixed_bytes + 2 * own_peak > limit)
+    return Footprint(lives.weight_bytes, lives.loading_bytes, during, waits, frozenset(lives.views))
+
+
+def scratch_bytes(step: Lowered, settings: Settings) -> int:
+    """The most that one step holds at once, besides its operands and its results."""
+    lives = Lifetimes(Program(step.operands, (step,), step.results), settings)
+    dying = last_uses([(*lives.made_by(x), *lives.read_by(x)) for x in step.calls], lives.kept)
+    most = held = 0
+    for call, ending in zip(step.calls, dying, strict=True):
+        held += sum(
+            lives.sizes[buffer] for buffer in lives.made_by(call) if buffer not in lives.kept
+        )
+        most = max(most, held + lives.scratch.get(call, 0))
+        held -= sum(lives.sizes[buffer] for buffer in ending)
+    return most

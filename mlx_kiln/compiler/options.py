@@ -1,0 +1,87 @@
+"""The options of `compile`, checked."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, get_args
+
+import mlx.core as mx
+
+from mlx_kiln.compiler.choice import CHOOSING
+from mlx_kiln.compiler.machines import machine
+from mlx_kiln.errors import InputError
+from mlx_kiln.ir import Settings
+from mlx_kiln.ir.settings import Kernels, Numerics, Precision
+from mlx_kiln.passes.pipeline import NORMALISING
+from mlx_kiln.runtime import targets
+
+Target = Literal["auto", "metal", "cuda", "host"]
+
+PASS_NAMES = (*NORMALISING, *CHOOSING)
+
+_UNITS = {"b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+_SIZE = re.compile(rf"(?P<number>(\d+\.?\d*|\.\d+)(e\+?\d+)?) *(?P<unit>{'|'.join(_UNITS)})?")
+
+
+@dataclass(frozen=True)
+class Options:
+    target: Target = "auto"
+    precision: Precision = "source"
+    kernels: Kernels = "auto"
+    numerics: Numerics = "fast"
+    memory_limit: int | str | None = None
+    thresholds: Mapping[str, int] = field(default_factory=dict)
+    tune: bool = False
+    disable: tuple[str, ...] = ()
+    group: mx.distributed.Group | None = None
+
+    def __post_init__(self) -> None:
+        kinds = {"target": Target, "precision": Precision, "kernels": Kernels, "numerics": Numerics}
+        for name, kind in kinds.items():
+            _require_one_of(name, getattr(self, name), get_args(kind))
+        if self.numerics != "fast" and (self.precision != "source" or self.kernels == "stock"):
+            raise InputError(
+                f"numerics={self.numerics!r} needs generated kernels and precision='source': "
+                "export the model in float16"
+            )
+        for name in self.disable:
+            _require_one_of("a pass to disable", name, PASS_NAMES)
+        if not isinstance(self.group, mx.distributed.Group | None):
+            raise InputError(f"group is what mx.distributed.init() returns; not {self.group!r}")
+        if self.numerics != "fast" and self.group:
+            raise InputError(f"numerics={self.numerics!r} cannot be shared among a group")
+        _ = self.settings, self.limit_bytes  # checks the thresholds and the limit
+
+    @cached_property
+    def settings(self) -> Settings:
+        target = targets.available()[0] if self.target == "auto" else self.target
+        return Settings(
+            machine(target, self.thresholds), self.precision, self.kernels, self.numerics
+        )
+
+    @cached_property
+    def limit_bytes(self) -> int:
+        if self.memory_limit is None:
+            return self.settings.threshold("memory.working_set_bytes")
+        return _in_bytes(self.memory_limit)
+
+
+def _in_bytes(limit: object) -> int:
+    found = _SIZE.fullmatch(str(limit).strip().lower())
+    count = found and float(found["number"]) * _UNITS[found["unit"] or "b"]
+    if not count or not 1 <= count < math.inf:
+        raise InputError(f'memory_limit is a number of bytes, or like "1.5GiB"; not {limit!r}')
+    return int(count)
+
+
+def _require_one_of(what: str, value: object, allowed: tuple[str, ...]) -> None:
+    if value not in allowed:
+        raise InputError(f"{what} must be one of {', '.join(allowed)}; not {value!r}")

@@ -1,0 +1,56 @@
+"""The `fusion` op: several nodes that run as one step. Its meaning is the subgraph of them."""
+
+from __future__ import annotations
+
+import mlx.core as mx
+
+from mlx_kiln.ir.graph import Graph, Node, beneath_reshapes
+from mlx_kiln.ir.interpret import evaluate
+from mlx_kiln.ir.table import Kind, kind_of, op
+from mlx_kiln.ir.types import DType, TensorType, require
+
+CHAIN = "elementwise"
+"""What stands for the op of a fusion that has no anchor."""
+
+
+def _fusion_type(*operands: TensorType, body: Graph, **_: int) -> tuple[TensorType, ...]:
+    expected = tuple(parameter.type for parameter in body.inputs)
+    require(operands == expected, "the operands are not those that the body declares")
+    return tuple(output.type for output in body.outputs)
+
+
+@op("fusion", _fusion_type)
+def fusion(*operands: mx.array, body: Graph, moments: int = 0) -> list[mx.array]:
+    """`moments` asks the kernel to also gather statistics for groups of that many channels."""
+    return evaluate(body, operands)
+
+
+def inner_nodes(step: Node) -> list[Node]:
+    return [x for x in step.attrs["body"].nodes if x.inputs] if step.op == "fusion" else [step]
+
+
+def anchor_of(step: Node) -> Node:
+    """The node that a fusion is built around; the step itself if it is no fusion, or has none."""
+    return next((x for x in inner_nodes(step) if kind_of(x) is Kind.ANCHOR), step)
+
+
+def op_of(step: Node) -> str:
+    """The op whose variants can run a step."""
+    name = anchor_of(step).op
+    return CHAIN if name == "fusion" else name
+
+
+def anchor_operand(step: Node) -> int | None:
+    """Which operand of a fusion its anchor reads with the values unchanged, if any."""
+    if step.op != "fusion":
+        return None
+    parameters, x = step.attrs["body"].inputs, anchor_of(step).inputs[0]
+    while x.op == "reshape" or (x.op == "cast" and x.dtype is DType.f32):
+        x = x.inputs[0]
+    return parameters.index(x) if x in parameters else None
+
+
+def anchor_source(step: Node) -> Node | None:
+    """The step that stores that operand."""
+    index = anchor_operand(step)
+    return None if index is None else beneath_reshapes(step.inputs[index])

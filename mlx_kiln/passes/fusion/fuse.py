@@ -1,0 +1,103 @@
+"""Replaces each cluster of nodes by one `fusion` node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from mlx_kiln.ir import Fusions, Graph, Kind, Node, kind_of, traits
+from mlx_kiln.ir.graph import ancestors, input_node, result_node, sources_of
+from mlx_kiln.ir.ops.fusion import op_of
+from mlx_kiln.ir.ops.movement import copies_behind
+from mlx_kiln.ir.table import is_view
+from mlx_kiln.passes.fusion.grouping import Cluster, Grouping
+from mlx_kiln.passes.matching.rewriter import Context
+
+
+def fuse(graph: Graph, context: Context, fusions_of: Callable[[Node], Fusions]) -> Graph:
+    if context.settings.kernels == "stock":
+        return graph
+    grouping = Grouping(graph, fusions_of)
+    context.declined += _near_misses(graph, grouping)
+    return _Fuser(graph, grouping, context).run()
+
+
+def _near_misses(graph: Graph, grouping: Grouping) -> Iterator[tuple[str, tuple[str, ...], str]]:
+    """The grouper's refusals that cost a pass over memory, as entries for `Context.declined`."""
+    for (x, node), refusal in grouping.refusals.items():
+        source, home = grouping.reads((x,))[0], grouping.cluster_of.get(node)
+        while source.op == "transpose":
+            source = source.inputs[0]
+        cluster = grouping.cluster_of.get(source)
+        anchor = cluster.anchor if cluster else source if traits(source).multiplies else None
+        if node.op == "conv" and anchor and anchor.op == "resample":
+            reason = "the Resize is linear or cubic, and only a nearest one is a pure gather"
+            yield "fold_gather", sources_of((anchor, node)), f"not folded: {reason}"
+        elif node.op == "conv" and not home and copies_behind(x):
+            yield "fold_gather", sources_of((x, node)), f"not folded: {refusal.reason}"
+        elif kind_of(node) is Kind.ELEMENTWISE and anchor and graph.use_count(source) == 1:
+            chain = home or Cluster([node])
+            if not chain.anchor:
+                yield "fuse_epilogue", sources_of(chain.members), f"not fused: {refusal.reason}"
+
+
+class _Fuser:
+    def __init__(self, graph: Graph, grouping: Grouping, context: Context) -> None:
+        self._graph, self._grouping, self._context = graph, grouping, context
+        self._new = {x: x for x in (*graph.inputs, *graph.nodes) if not x.inputs}
+        self._exported = set(grouping.reads(graph.outputs))
+        homes = grouping.cluster_of
+        for node in graph.nodes:
+            if node not in grouping.floating:
+                reads = grouping.reads(node.inputs)
+                self._exported.update(x for x in reads if homes.get(x) is not homes.get(node))
+
+    def run(self) -> Graph:
+        for item in self._grouping.schedule:
+            if isinstance(item, Cluster):
+                self._fuse([x for x in item.members if x in self._exported], item)
+            else:
+                self._keep(item)
+        return self._graph.with_outputs(map(self._stored, self._graph.outputs))
+
+    def _keep(self, node: Node) -> None:
+        if node.inputs:
+            self._new[node] = replace(node, inputs=tuple(map(self._stored, node.inputs)))
+
+    def _stored(self, node: Node) -> Node:
+        """The new node that holds a value in memory. A floating one is only now given a step."""
+        if node not in self._new:
+            if is_view(node):
+                self._keep(node)
+            else:
+                self._fuse([node], Cluster([node]))
+        return self._new[node]
+
+    def _reads(self, node: Node) -> list[Node]:
+        gathers = Fusions.GATHER in self._grouping.fuses.get(node, Fusions.GATHER)
+        return self._grouping.reads(node.inputs) if gathers else list(node.inputs)
+
+    def _fuse(self, outputs: list[Node], cluster: Cluster) -> None:
+        members = set(cluster.members)
+        reads = dict.fromkeys(x for node in cluster.members for x in self._reads(node))
+        operands = [x for x in reads if x not in members and x.scalar is None]
+        covered = list(ancestors(outputs, set(operands)))
+        work = [node for node in covered if node.inputs and not is_view(node)]
+        is_one_stock_kernel = len(work) == 1 and not traits(work[0]).scratch(work[0])
+        if self._context.settings.kernels == "auto" and is_one_stock_kernel and not cluster.anchor:
+            self._keep(outputs[0])
+            return
+        parameters = tuple(input_node(f"in{i}", x.type) for i, x in enumerate(operands))
+        inner = dict(zip(operands, parameters, strict=True))
+        for node in covered:
+            inner[node] = replace(node, inputs=tuple(inner[x] for x in node.inputs))
+        fusion = Node(
+            "fusion",
+            tuple(map(self._stored, operands)),
+            {"body": Graph(parameters, tuple(inner[output] for output in outputs))},
+            tuple(output.type for output in outputs),
+            sources_of(covered),
+            inner[cluster.anchor].choice if cluster.anchor else None,
+        )
+        self._new.update((output, result_node(fusion, i)) for i, output in enumerate(outputs))
+        self._context.fired[f"fuse_{op_of(fusion)}"] += 1

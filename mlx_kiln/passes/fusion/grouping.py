@@ -1,0 +1,238 @@
+"""Decides which nodes share a step, and says why two neighbours do not.
+
+A *cluster* is elementwise ops over one number of elements, around at most one anchor. Index maps
+and widening casts join no cluster: they *float*, and each kernel that reads one does it itself.
+
+Clusters grow in one walk. A cluster is *sealed* when something outside first reads it, and it runs
+at that point. Until then nothing depends on it, so it can take in any operand without a cycle.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from mlx_kiln.ir import DType, Fusions, Graph, Kind, Node, kind_of, traits
+from mlx_kiln.ir.graph import ancestors, beneath_reshapes
+from mlx_kiln.ir.ops.movement import copies_behind
+from mlx_kiln.ir.settings import KERNEL_TYPES, MAX_BUFFERS
+from mlx_kiln.ir.table import multiplies
+from mlx_kiln.passes.matching.rewriter import Declined
+
+_MAX_MEMBERS = 48
+_MAX_FLOATING = 40
+"""Index maps and loads behind one operand. It bounds the text of a kernel."""
+_MAX_FLOATING_READS = 23
+"""Distinct values behind one operand, each of which takes a buffer."""
+_ROTARY_OPS = ("neg", "add", "sub", "mul")
+_SPARE_BUFFERS = 3
+"""For the sizes, and for moments coming in and going out."""
+_NOUNS = {"conv": "convolution", "matmul": "matrix product"}
+
+
+@dataclass(eq=False)
+class Cluster:
+    members: list[Node] = field(default_factory=list)
+    anchor: Node | None = None
+    sealed: bool = False
+
+
+class Grouping:
+    """The clusters of a graph. `fusions_of` says what each anchor's variant can take in."""
+
+    def __init__(self, graph: Graph, fusions_of: Callable[[Node], Fusions]) -> None:
+        self._graph = graph
+        self.fuses = {x: fusions_of(x) for x in graph.nodes if kind_of(x) is Kind.ANCHOR}
+        self.cluster_of: dict[Node, Cluster] = {}
+        self.floating: dict[Node, int] = {}
+        """Each floating node, with the size of its expression."""
+        self.schedule: list[Node | Cluster] = []
+        self.refusals: dict[tuple[Node, Node], Declined] = {}
+        """By a value and the node that reads it, why they are not in one step."""
+        for node in _deepest_first(graph):
+            self._place(node)
+        self._seal_reads(graph.outputs)
+
+    def reads(self, operands: tuple[Node, ...]) -> list[Node]:
+        """The values that are not floating, which these operands come from."""
+        found: dict[Node, None] = {}
+        for x in operands:
+            found |= dict.fromkeys(self.reads(x.inputs) if x in self.floating else [x])
+        return list(found)
+
+    def _place(self, node: Node) -> None:
+        if node.op == "interleave" and self._can_scatter(node.inputs[0]):
+            self._join(node, [self.cluster_of[node.inputs[0]]])
+        elif (size := self._floating_size(node)) <= _MAX_FLOATING:
+            self.floating[node] = size
+        elif refusal := self._without_kernel(node) or self._too_large(node, []):
+            self._refuse(node, node.inputs, refusal)
+            self.schedule.append(node)
+        else:
+            self._join(node, self._clusters_to_join(node))
+
+    def _can_scatter(self, phases: Node) -> bool:
+        scatters = phases in self.cluster_of and Fusions.SCATTER in self._fuses(phases)
+        return scatters and self._graph.use_count(phases) == 1
+
+    def _fuses(self, node: Node | None) -> Fusions:
+        """An elementwise op, and a cluster without an anchor, take in anything."""
+        anything = Fusions.GATHER | Fusions.PROLOGUE | Fusions.EPILOGUE
+        return self.fuses.get(node, anything) if node else anything
+
+    def _without_kernel(self, node: Node) -> Declined | None:
+        if kind_of(node) is Kind.ELEMENTWISE:
+            return _not_generated(node)
+        if self.fuses.get(node):
+            return None
+        copies = copies_behind(node.inputs[0]) if node.inputs else []
+        needs = f"needs the {copies[-1]} stored" if copies else "takes no prologue"
+        return Declined(f"MLX's own {_NOUNS.get(node.op, node.op)} {needs}{_because(node)}")
+
+    def _floating_size(self, node: Node) -> int:
+        def is_in_kernel(user: Node) -> bool:
+            is_anchor = kind_of(user) is Kind.ANCHOR
+            return Fusions.GATHER in self.fuses[user] if is_anchor else not _not_generated(user)
+
+        is_inner = node not in self._graph.outputs
+        floats = kind_of(node) in (Kind.INDEX_MAP, Kind.ELEMENTWISE) and (
+            kind_of(node) is Kind.INDEX_MAP
+            or (_widens(node) and is_inner and all(map(is_in_kernel, self._graph.users[node])))
+            or self._lies_between_split_and_join(node)
+        )
+        if not floats or _not_generated(node) or len(self.reads(node.inputs)) > _MAX_FLOATING_READS:
+            return _MAX_FLOATING + 1
+        return 1 + sum(self.floating.get(x, 1) for x in node.inputs)
+
+    def _lies_between_split_and_join(self, node: Node) -> bool:
+        """Whether it is arithmetic on halves of a vector that are then joined, as in RoPE."""
+        operands = [x for x in map(beneath_reshapes, node.inputs) if x in self.floating]
+        is_split = any(x.op in ("slice", *_ROTARY_OPS) and x.size == node.size for x in operands)
+        is_epilogue = any(isinstance(self._link(node, x), Cluster) for x in node.inputs)
+        if node.op not in _ROTARY_OPS or not is_split or is_epilogue:
+            return False
+        while node.op in ("reshape", *_ROTARY_OPS) and self._graph.use_count(node) == 1:
+            if not (users := self._graph.users[node]):
+                break
+            node = users[0]
+        return node.op == "concat" and node.attrs["axis"] == node.rank - 1
+
+    def _link(self, node: Node, x: Node) -> Cluster | Declined:
+        """The cluster whose i-th element `node` reads through `x` for its own, or why none is."""
+        is_anchor = kind_of(node) is Kind.ANCHOR
+        if is_anchor and not (Fusions.PROLOGUE in self.fuses[node] and x is node.inputs[0]):
+            return Declined(f"the {node.op} takes no prologue")
+        while x in self.floating and (x.op == "reshape" or _widens(x)):
+            x = x.inputs[0]
+        source = self.reads((x,))[0]
+        cluster = self.cluster_of.get(source)
+        anchor = cluster.anchor if cluster else source
+        if cluster is None and source.op == "transpose":
+            return Declined("it reads its operand in another order")
+        if cluster is None or Fusions.EPILOGUE not in self._fuses(anchor):
+            whose = "the generated" if cluster else "MLX's own"
+            name = _NOUNS.get(source.op, source.op)
+            return Declined(f"{whose} {name} takes no epilogue{_because(source)}")
+        if x is not source:
+            return Declined(f"it reads {_before(cluster)} in another order")
+        if x.size != (node.inputs[0] if is_anchor else node).size:
+            return Declined(f"its size differs from that of {_before(cluster)}")
+        return cluster
+
+    def _clusters_to_join(self, node: Node) -> list[Cluster]:
+        links = {x: self._link(node, x) for x in node.inputs}
+        others = {x: link for x, link in links.items() if isinstance(link, Declined)}
+        for x, refusal in others.items():
+            self._refuse(node, (x,), refusal)
+        near = {link: x for x, link in links.items() if isinstance(link, Cluster)}
+        # A sealed cluster has its place in the schedule, so it can read only what comes before.
+        needs_nothing_else = len(near) == 1 and not any(x.inputs for x in self.reads((*others,)))
+        joined: list[Cluster] = []
+        # A norm's epilogue comes before a product's, since it saves a whole pass over memory.
+        latest_first = list(reversed(near))
+        for cluster in sorted(latest_first, key=lambda c: not c.anchor or multiplies(c.anchor) > 0):
+            if clash := self._clash(node, cluster, joined, needs_nothing_else):
+                self._refuse(node, (near[cluster],), clash)
+            else:
+                joined.append(cluster)
+        return joined
+
+    def _clash(
+        self, node: Node, cluster: Cluster, joined: list[Cluster], needs_nothing_else: bool
+    ) -> Declined | None:
+        if cluster.anchor and (node in self.fuses or any(other.anchor for other in joined)):
+            return Declined("a step has only one anchor")
+        if cluster.sealed and not needs_nothing_else:
+            return Declined(f"{_before(cluster)} must run before another operand is ready")
+        return self._too_large(node, [*joined, cluster])
+
+    def _too_large(self, node: Node, clusters: list[Cluster]) -> Declined | None:
+        members = {node, *(member for cluster in clusters for member in cluster.members)}
+        read = {x for member in members for x in self.reads(member.inputs) if x.scalar is None}
+        maybe_stored = [
+            member
+            for member in members
+            if member in self._graph.outputs or not members.issuperset(self._graph.users[member])
+        ]
+        buffers = len(read - members) + len(maybe_stored) + _SPARE_BUFFERS
+        if len(members) <= _MAX_MEMBERS and buffers <= MAX_BUFFERS:
+            return None
+        return Declined(f"{_before(clusters[-1])} is full" if clusters else "it reads too much")
+
+    def _join(self, node: Node, clusters: list[Cluster]) -> None:
+        home, *merged = clusters or [Cluster()]
+        for member in (*(member for cluster in merged for member in cluster.members), node):
+            home.members.append(member)
+            self.cluster_of[member] = home
+            if member in self.fuses:
+                home.anchor = member
+
+    def _refuse(self, node: Node, operands: tuple[Node, ...], refusal: Declined) -> None:
+        self.refusals |= {(x, node): refusal for x in operands}
+        self._seal_reads(operands)
+
+    def _seal_reads(self, operands: tuple[Node, ...]) -> None:
+        for cluster in (self.cluster_of[x] for x in self.reads(operands) if x in self.cluster_of):
+            if not cluster.sealed:
+                cluster.sealed = True
+                self.schedule.append(cluster)
+
+
+def _before(cluster: Cluster) -> str:
+    return f"the {cluster.anchor.op if cluster.anchor else 'chain'} before it"
+
+
+def _because(node: Node) -> str:
+    return f" ({node.choice.variant}: {node.choice.reason})" if node.choice else ""
+
+
+def _widens(node: Node) -> bool:
+    return node.op == "cast" and node.inputs[0].dtype.is_half and node.dtype is DType.f32
+
+
+def _not_generated(node: Node) -> Declined | None:
+    """Why the emitter cannot write an elementwise op or an index map, if it cannot."""
+    data = node.inputs[:1] if traits(node).side_operands else node.inputs
+    if not all(x.size and x.dtype in KERNEL_TYPES for x in (node, *data)):
+        return Declined("kernels are generated for floats of up to 32 bits")
+    if node.op == "transpose":  # moving the last axis needs MLX's tiled copy to be quick
+        is_written = node.attrs["perm"][-1] == node.rank - 1
+    elif node.op == "take":
+        table = node.inputs[1]
+        is_table = table.is_constant and table.rank == 1 and table.dtype is DType.i32
+        is_written = is_table and table.size > 1 and table.constant.numpy().min() >= 0
+    else:
+        is_written = kind_of(node) is Kind.INDEX_MAP or bool(traits(node).formula)
+    return None if is_written else Declined(f"no kernel is generated for {node.op}")
+
+
+def _deepest_first(graph: Graph) -> Iterator[Node]:
+    """The nodes, main branches before shortcuts, so a value's first reader is usually a norm."""
+    depth = dict.fromkeys(graph.inputs, 0)
+    for node in graph.nodes:
+        depth[node] = 1 + max((depth[x] for x in node.inputs), default=0)
+    return ancestors(
+        graph.outputs,
+        set(graph.inputs),
+        lambda node: sorted(node.inputs, key=depth.__getitem__, reverse=True),
+    )

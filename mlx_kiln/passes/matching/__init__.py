@@ -1,0 +1,1 @@
+"""Patterns, and the rewriter that applies rules made from them."""

@@ -1,0 +1,1 @@
+"""Passes that bring every spelling of a model to one form, whatever the target."""

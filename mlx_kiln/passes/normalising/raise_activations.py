@@ -1,0 +1,37 @@
+"""Recognises activations that exporters spell out."""
+
+from __future__ import annotations
+
+import math
+
+from mlx_kiln.ir import Node
+from mlx_kiln.passes.matching.patterns import Either, Op, Product, Scalar, Value
+from mlx_kiln.passes.matching.rewriter import Rewriter, rewriting, rule
+
+X = Value("x")
+_OVER_ROOT_2 = Either(Op("div", X, Scalar(math.sqrt(2))), Op("mul", X, Scalar(math.sqrt(0.5))))
+_CUBIC = Op("add", X, Product(Scalar(0.044715), X, X, X))
+_TANH = Op("tanh", Op("mul", Scalar(math.sqrt(2 / math.pi)), _CUBIC))
+
+
+def _raised(build: Rewriter, op: str, node: Node, x: Node) -> Node:
+    build.absorb_between(node, x)
+    return build.emit(op, x)
+
+
+@rule(Op("mul", X, Op("sigmoid", X)))
+def silu(build: Rewriter, node: Node, x: Node) -> Node:
+    return _raised(build, "silu", node, x)
+
+
+@rule(Product(Op("add", Op("erf", _OVER_ROOT_2), Scalar(1)), X, Scalar(0.5)))
+def gelu(build: Rewriter, node: Node, x: Node) -> Node:
+    return _raised(build, "gelu", node, x)
+
+
+@rule(Product(Op("add", _TANH, Scalar(1)), X, Scalar(0.5)))
+def gelu_tanh(build: Rewriter, node: Node, x: Node) -> Node:
+    return _raised(build, "gelu_tanh", node, x)
+
+
+raise_activations = rewriting(silu, gelu, gelu_tanh)

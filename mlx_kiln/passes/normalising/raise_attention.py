@@ -1,0 +1,174 @@
+"""Recognises attention: a product, a softmax and a product, with scales and masks between."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from mlx_kiln.ir import Builder, DType, Node, Shape
+from mlx_kiln.ir.graph import beneath_reshapes
+from mlx_kiln.ir.ops.attention import SWAP_HEADS_AND_TOKENS
+from mlx_kiln.passes.matching.patterns import Either, Op, Scalar, Value, maybe_cast
+from mlx_kiln.passes.matching.rewriter import Declined, Rewriter, rewriting, rule
+from mlx_kiln.passes.normalising.simplify import TIDYING, uniform_value
+
+_SOFTMAX = Op("softmax", name="softmax")
+_GUARDED = Op("where", Op("is_nan", _SOFTMAX), Scalar(0), _SOFTMAX, name="guard")
+_WEIGHTS = maybe_cast(Either(_GUARDED, _SOFTMAX))
+_SCALED = Op(("mul", "div"), Value("x"), Scalar(name="factor"))
+_LONGEST_PATH = 10
+_SWAMPING = -1e15
+"""Adding a score to this changes nothing, so adding it is the same as filling with it."""
+_HIGHEST_FILL = -9984
+"""-1e4, as bfloat16 has it. A fill this low is taken to lie far below every unmasked score."""
+
+
+def _scaling(node: Node) -> tuple[Node, float] | None:
+    """The node as a value and a positive factor."""
+    for bound in _SCALED.matches(node, {}):
+        x, factor = bound["x"], bound["factor"].scalar
+        if x.type == node.type and factor and 0 < factor < math.inf:
+            return x, factor if node.op == "mul" else 1 / factor
+    return None
+
+
+def _unscaled(build: Rewriter, node: Node) -> tuple[Node, float]:
+    scale = 1.0
+    while scaling := _scaling(node):
+        build.absorb(node)
+        node, scale = scaling[0], scale * scaling[1]
+    return node, scale
+
+
+def _fill(where: Node) -> float:
+    return min(arm.scalar or 0 for arm in where.inputs[1:])
+
+
+def _possible_scores(node: Node) -> list[Node]:
+    """The operands of which the node may be a scaled, masked, cast or rebatched copy."""
+    if scaling := _scaling(node):
+        return [scaling[0]]
+    if node.op in ("cast", "reshape"):
+        return [x for x in node.inputs if x.dtype.is_float and x.shape[-2:] == node.shape[-2:]]
+    if node.op == "add" or (node.op == "where" and _fill(node) <= _HIGHEST_FILL):
+        return [x for x in node.inputs if x.type == node.type]
+    return []
+
+
+def _path_to(node: Node, depth: int = _LONGEST_PATH) -> list[Node] | None:
+    """The nodes from a matrix product up to this one."""
+    if node.op == "matmul":
+        return [node] if len(node.inputs) == 2 else None
+    paths = (_path_to(x, depth - 1) for x in _possible_scores(node) if depth)
+    return next(([*path, node] for path in paths if path), None)
+
+
+def _has_weak_fill(path: list[Node]) -> bool:
+    """Whether a scale or a second mask could bring a filled score back among the others."""
+    is_alone, scale = sum(node.op in ("add", "where") for node in path) == 1, 1.0
+    for node in reversed(path):
+        if scaling := _scaling(node):
+            scale *= scaling[1]
+        is_mild = node.op == "where" and _fill(node) > _SWAMPING
+        if is_mild and not (is_alone and _fill(node) * scale <= _HIGHEST_FILL):
+            return True
+    return False
+
+
+def _batch_and_heads(*scores: Node) -> Shape:
+    """Those that the model itself uses somewhere, so that reshapes cancel."""
+    leading = max((x.shape[:-2] for x in scores), key=len)
+    if len(leading) < 2:
+        return (math.prod(leading), 1)
+    return (math.prod(leading[:-1]), leading[-1])
+
+
+def _framed(build: Builder, x: Node, user: Node, frame: Shape) -> Node:
+    """An operand of `user`, with axes that broadcast to that batch and those heads."""
+    x, leading = build.with_rank(x, max(user.rank, 2)), user.shape[:-2]
+    if leading == frame:
+        return x
+    if math.prod(x.shape[:-2]) == 1:
+        return build.reshape(x, (1, 1, *x.shape[-2:]))
+    whole = build.emit("broadcast", x, shape=(*leading, *x.shape[-2:]))
+    return build.reshape(whole, (*frame, *x.shape[-2:]))
+
+
+def _scale_and_mask(build: Builder, path: list[Node], frame: Shape) -> tuple[float, Node]:
+    """What the path multiplies its product by, and what it then adds."""
+    scale, mask = 1.0, build.constant(0, DType.f32)
+    for scores, node in itertools.pairwise(path):
+        if scaling := _scaling(node):
+            scale *= scaling[1]
+            mask = build.emit("mul", mask, build.scalar(scaling[1], mask))
+        elif node.op == "add":
+            added = _framed(build, node.inputs[node.inputs[0] is scores], node, frame)
+            if mask.scalar != 0:
+                added = build.emit("add", *(build.cast(x, DType.f32) for x in (mask, added)))
+            mask = added
+        elif node.op == "where":
+            fill = build.constant(min(_fill(node), _SWAMPING), DType.f32)
+            arms = (build.cast(mask, DType.f32) if x is scores else fill for x in node.inputs[1:])
+            mask = build.emit("where", _framed(build, node.inputs[0], node, frame), *arms)
+    return scale, build.with_rank(mask, 4)
+
+
+def _attended(
+    build: Rewriter, node: Node, weights: Node, v: Node, softmax: Node, guard: Node | None = None
+) -> Node | Declined | None:
+    """`weights` times `v`, with the batch axes of `node`."""
+    path = _path_to(softmax.inputs[0])
+    if path is None or weights.shape[-2:] != softmax.shape[-2:]:
+        return None
+    product = path[0]
+    if build.is_shared(softmax, 2 if guard else 1) or build.is_shared(product):
+        return Declined("the scores are also needed elsewhere")
+    if weights.shape[:-2] != node.shape[:-2]:
+        return Declined("one set of weights is applied to a batch of values")
+    if _has_weak_fill(path):
+        return Declined("a mask's fill is not sure to lie far below the other scores")
+    if any(x.dtype is DType.f64 or not x.size for x in (v, *product.inputs, *path)):
+        return Declined("it is empty, or in float64")
+    build.absorb(*path, softmax, weights)
+    (q, q_scale), (k, k_scale) = (_unscaled(build, x) for x in product.inputs)
+    unmerged = beneath_reshapes(q)
+    has_heads = unmerged.shape[-2:] == q.shape[-2:] and q.shape[:-2] == product.shape[:-2]
+    frame = _batch_and_heads(*path, *[unmerged] * has_heads)
+    dtype = v.dtype if q.dtype is v.dtype else DType.f32
+
+    def operand(x: Node, user: Node, perm: Shape = SWAP_HEADS_AND_TOKENS) -> Node:
+        x = _framed(build, build.cast(x, dtype), user, frame)
+        return build.transpose(build.emit("broadcast", x, shape=(*frame, *x.shape[2:])), perm)
+
+    operands = operand(q, product), operand(k, product, (0, 3, 1, 2)), operand(v, node)
+    scale, mask = _scale_and_mask(build, path, frame)
+    attrs = {"scores": dtype, "masked_rows": "zero" if guard else "nan"}
+    out = build.emit("attention", *operands, mask, scale=scale * q_scale * k_scale, **attrs)
+    out = build.transpose(out, SWAP_HEADS_AND_TOKENS)
+    return build.cast(build.reshape(out, (*weights.shape[:-1], v.shape[-1])), node.dtype)
+
+
+@rule(Op("matmul", Either(_WEIGHTS, Op("reshape", _WEIGHTS)), Value("v")))
+def attention(build: Rewriter, node: Node, **bound: Node) -> Node | Declined | None:
+    return _attended(build, node, node.inputs[0], **bound)
+
+
+@rule(Op("matmul", Value("v"), Op("transpose", _WEIGHTS, name="swap")))
+def transposed_attention(
+    build: Rewriter, node: Node, v: Node, swap: Node, **bound: Node
+) -> Node | Declined | None:
+    """Convolutional networks keep channels first, and so compute the result's transpose."""
+    if swap.attrs["perm"] != (*range(swap.rank - 2), swap.rank - 1, swap.rank - 2):
+        return None
+    out = _attended(build, node, swap.inputs[0], build.move_axis(v, -1, -2), **bound)
+    return build.move_axis(out, -1, -2) if isinstance(out, Node) else out
+
+
+@rule(Op("attention", Value("q"), Value("k"), Value("v"), Value("mask")))
+def drop_empty_mask(
+    build: Rewriter, node: Node, q: Node, k: Node, v: Node, mask: Node
+) -> Node | None:
+    return build.rebuild(node, (q, k, v)) if uniform_value(mask) == 0 else None
+
+
+raise_attention = rewriting(*TIDYING, attention, transposed_attention, drop_empty_mask)

@@ -1,0 +1,103 @@
+"""Recognises normalisations that exporters spell out."""
+
+from __future__ import annotations
+
+from mlx_kiln.ir import DType, Node
+from mlx_kiln.passes.matching.patterns import Either, Op, Pattern, Scalar, Value, maybe_cast
+from mlx_kiln.passes.matching.rewriter import Declined, Rewriter, rewriting, rule
+from mlx_kiln.passes.normalising.simplify import TIDYING
+
+X = Value("x")
+_EPS = Scalar(name="eps")
+
+
+def _reduced_square(operand: Pattern) -> Op:
+    return Op("reduce", Op("mul", operand, operand), name="total")
+
+
+# The dynamo exporter drops an epsilon of 1e-8 or less.
+_MEAN_SQUARE = Either(Op("add", _reduced_square(X), _EPS), _reduced_square(X))
+_ROOT_MEAN_SQUARE = Either(Op("sqrt", _MEAN_SQUARE), Op("pow", _MEAN_SQUARE, Scalar(0.5)))
+_RECIPROCAL = Either(Op("div", Scalar(1), _ROOT_MEAN_SQUARE), Op("pow", _MEAN_SQUARE, Scalar(-0.5)))
+_LENGTH = Op("maximum", maybe_cast(Op("sqrt", maybe_cast(_reduced_square(Value("y"))))), _EPS)
+INSTANCE_NORM = Op("transpose", Op("group_norm", name="norm"), name="back")
+
+
+@rule(Op("reshape", maybe_cast(INSTANCE_NORM)))
+def group_norm(build: Rewriter, node: Node, back: Node, norm: Node) -> Node | Declined | None:
+    """An instance norm over [batch, groups, rest] is a group norm of the shape that it is given."""
+    x, scale, shift = norm.inputs
+    groups = norm.attrs["groups"]
+    if back.attrs["perm"] != (0, 2, 1) or groups != norm.shape[-1]:
+        return None
+    flat = build.channels_first(x)
+    if (flat.inputs[0] if flat.op == "cast" else flat).op != "reshape":
+        return None
+    if node.rank < 2 or node.shape[0] != x.shape[0] or node.shape[1] % groups:
+        return Declined(f"{list(node.shape)} does not divide into {groups} groups of channels")
+    build.absorb(flat, norm, node.inputs[0])
+    per_channel = (
+        build.emit("upsample", vector, factors=(node.shape[1] // groups,))
+        for vector in (scale, shift)
+    )
+    whole = build.channels_last(build.reshape(flat, node.shape))
+    raised = build.emit("group_norm", whole, *per_channel, **norm.attrs)
+    return build.cast(build.channels_first(raised), node.dtype)
+
+
+def _along(build: Rewriter, op: str, x: Node, total: Node, eps: Node | None) -> Node | Declined:
+    """The norm `op` with an affine that does nothing, over the axes that `total` reduced."""
+    axes = tuple(sorted(total.attrs["axes"]))
+    if x.dtype is DType.f64 or not x.size:
+        return Declined("the norm kernels take non-empty tensors of 32 bits or fewer")
+    if not axes or axes != tuple(range(axes[0], axes[-1] + 1)):
+        return Declined("the axes that it reduces are not neighbours")
+    width, epsilon = x.size // total.size, eps.scalar if eps else 0.0
+    if op == "layer_norm" and x.rank > 3 and axes == tuple(range(2, x.rank)):
+        # An instance norm, which then runs in the layout of the convolutions around it.
+        affine = [build.full(x.shape[1:2], fill, DType.f32) for fill in (1, 0)]
+        image = build.channels_last(x)
+        normal = build.emit("group_norm", image, *affine, groups=x.shape[1], eps=epsilon)
+        return build.channels_first(normal)
+    rows = build.reshape(x, (*x.shape[: axes[0]], width, *x.shape[axes[-1] + 1 :]))
+    affine = [build.full((width,), fill, DType.f32) for fill in (1, 0)[: 1 + (op == "layer_norm")]]
+    normal = build.emit(op, build.move_axis(rows, axes[0], -1), *affine, eps=epsilon)
+    return build.reshape(build.move_axis(normal, -1, axes[0]), x.shape)
+
+
+def _standardised(
+    build: Rewriter, node: Node, x: Node, total: Node, eps: Node | None = None
+) -> Node | Declined | None:
+    if total.attrs["how"] != "mean":
+        return None
+    centring = Op("sub", X, Op("reduce", X, name="mean"))
+    centred = next(centring.matches(x, {}), None)
+    op = "rms_norm"
+    if centred and centred["mean"].attrs == total.attrs:
+        op, x = "layer_norm", centred["x"]
+    build.absorb_between(node, x)
+    return _along(build, op, x, total, eps)
+
+
+@rule(Op("div", X, _ROOT_MEAN_SQUARE))
+def norm_by_division(build: Rewriter, node: Node, **bound: Node) -> Node | Declined | None:
+    return _standardised(build, node, **bound)
+
+
+@rule(Op("mul", X, _RECIPROCAL))
+def norm_by_reciprocal(build: Rewriter, node: Node, **bound: Node) -> Node | Declined | None:
+    return _standardised(build, node, **bound)
+
+
+@rule(Op("div", X, Either(_LENGTH, Op("cast", _LENGTH))))
+def l2_norm(
+    build: Rewriter, node: Node, x: Node, y: Node, total: Node, eps: Node
+) -> Node | Declined | None:
+    widened = y.op == "cast" and y.inputs[0] is x and y.dtype is DType.f32
+    if total.attrs["how"] != "sum" or not (y is x or widened):
+        return None
+    build.absorb_between(node, x)
+    return _along(build, "l2_norm", x, total, eps)
+
+
+raise_norms = rewriting(*TIDYING, group_norm, norm_by_division, norm_by_reciprocal, l2_norm)

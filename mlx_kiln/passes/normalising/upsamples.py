@@ -1,0 +1,94 @@
+"""Rules that move repetition down to the convolution or the attention that can do without it."""
+
+from __future__ import annotations
+
+import math
+
+from mlx_kiln.ir import Builder, Node
+from mlx_kiln.ir.ops.movement import permuted, regroupings
+from mlx_kiln.ir.types import with_size
+from mlx_kiln.passes.matching.patterns import Op, Value
+from mlx_kiln.passes.matching.rewriter import Rewriter, rule
+from mlx_kiln.passes.normalising.simplify import ELEMENTWISE
+
+X = Value("x")
+_HEADS = 2
+
+
+@rule(Op("reshape", Op("upsample", X, name="upsample")))
+def sink_upsample(build: Rewriter, node: Node, upsample: Node, x: Node) -> Node | None:
+    """Brings an upsample nearer to the convolution that can absorb it."""
+    factors = [1] * node.rank
+    for source, result in regroupings(upsample.shape, node.shape) if node.size else ():
+        *outer, inner = permuted(upsample.attrs["factors"], source)
+        if math.prod(outer) > 1 or node.shape[result[-1]] % inner:
+            return None
+        factors[result[-1]] = inner
+    if not node.size:
+        return None
+    small = [size // factor for size, factor in zip(node.shape, factors, strict=True)]
+    return build.rebuild(upsample, [build.reshape(x, small)], factors=tuple(factors))
+
+
+@rule(Op("concat"))
+def sink_upsample_below_concat(build: Rewriter, node: Node) -> Node | None:
+    if any(part.op != "upsample" for part in node.inputs):
+        return None
+    by_part = [part.attrs["factors"] for part in node.inputs]
+    common = tuple(math.gcd(*factors) for factors in zip(*by_part, strict=True))
+    if max(common) == 1:
+        return None
+    build.absorb(*node.inputs)
+    parts = [
+        build.rebuild(part, factors=tuple(a // b for a, b in zip(own, common, strict=True)))
+        for part, own in zip(node.inputs, by_part, strict=True)
+    ]
+    return build.emit("upsample", build.rebuild(node, parts), factors=common)
+
+
+@rule(Op(ELEMENTWISE))
+def sink_upsample_below_elementwise(build: Rewriter, node: Node) -> Node | None:
+    """Possible if every other operand is the same all along the axes that are upsampled."""
+    upsample = next((x for x in node.inputs if x.op == "upsample" and x.shape == node.shape), None)
+    if upsample is None:
+        return None
+    operands = []
+    for x in node.inputs:
+        along = zip(reversed(x.shape), reversed(upsample.attrs["factors"]), strict=False)
+        if x.op == "upsample" and x.attrs == upsample.attrs and x.shape == node.shape:
+            operands.append(x.inputs[0])
+        elif all(1 in pair for pair in along):
+            operands.append(x)
+        else:
+            return None
+    return build.rebuild(upsample, [build.rebuild(node, operands)])
+
+
+def _distinct_heads(build: Builder, x: Node) -> Node:
+    if x.op == "transpose":
+        copies, perm = x.inputs[0], x.attrs["perm"]
+    else:
+        copies, perm = x, tuple(range(x.rank))
+    if copies.op not in ("upsample", "broadcast"):
+        return x
+    few = build.transpose(build.with_rank(copies.inputs[0], x.rank), perm)
+    return few if with_size(few.shape, _HEADS, x.shape[_HEADS]) == x.shape else x
+
+
+@rule(Op("attention"))
+def share_heads(build: Rewriter, node: Node) -> Node | None:
+    """Keys and values need not be repeated for each query head of a group."""
+    q, k, v, *mask = node.inputs
+    few_k, few_v = (_distinct_heads(build, x) for x in (k, v))
+    if not few_k.shape[_HEADS] == few_v.shape[_HEADS] < k.shape[_HEADS]:
+        return None
+    build.absorb(k, v)
+    return build.emit("attention", q, few_k, few_v, *mask, **node.attrs)
+
+
+SINKING_UPSAMPLES = (
+    sink_upsample,
+    sink_upsample_below_concat,
+    sink_upsample_below_elementwise,
+    share_heads,
+)

@@ -1,0 +1,1 @@
+"""Divides large tensors into strips, and among ranks."""

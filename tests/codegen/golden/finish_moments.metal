@@ -1,0 +1,34 @@
+  const int count = kiln_sizes[0];
+  const int worker = int(thread_position_in_threadgroup.x);
+  const kiln_index segment = kiln_index(threadgroup_position_in_grid.x);
+
+  float statistic[3];
+  kiln_clear(statistic);
+  _Pragma("clang loop unroll_count(4)")
+  for (int part = worker; part < count; part += 256) {
+    float other[3];
+    KILN_EACH(f, 3) other[f] = in0[(segment * count + part) * 3 + f];
+    kiln_merge(statistic, other);
+  }
+  for (int reach = 1; reach < 32; reach *= 2) {
+    float other[KILN_FIELDS];
+    KILN_EACH(f, KILN_FIELDS) other[f] = metal::simd_shuffle_xor(statistic[f], ushort(reach));
+    kiln_merge(statistic, other);
+  }
+  threadgroup float by_simdgroup[8 * KILN_FIELDS];
+  if (worker % 32 == 0) {
+    KILN_EACH(f, KILN_FIELDS) by_simdgroup[worker / 32 * KILN_FIELDS + f] = statistic[f];
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  kiln_clear(statistic);
+  for (int part = 0; part < 8; ++part) {
+    const int from = (worker / 256 * 8 + part) * KILN_FIELDS;
+    float other[KILN_FIELDS];
+    KILN_EACH(f, KILN_FIELDS) other[f] = by_simdgroup[from + f];
+    kiln_merge(statistic, other);
+  }
+
+  if (worker == 0) {
+    out0[2 * segment] = statistic[1];
+    out0[2 * segment + 1] = metal::precise::rsqrt(kiln_variance(statistic) + 1e-05f);
+  }

@@ -1,0 +1,111 @@
+from dataclasses import replace
+
+import pytest
+
+import mlx_kiln as kiln
+from mlx_kiln.codegen.emit import writer
+from mlx_kiln.codegen.lower import moments_source
+from mlx_kiln.compiler.checks import first_use
+from mlx_kiln.errors import FallbackWarning
+from mlx_kiln.ir import DType
+from tests import support
+from tests.support import SAME, TWO_PASS, Sketch, assert_close
+
+
+def block(height=5, width=6):
+    g = Sketch()
+    (x, x64), (w, w64) = g.input(1, height, width, 8), g.weight(8, 3, 3, 8)
+    residual, residual64 = g.input(1, 2 * height, 2 * width, 8)
+    affine, affine64 = g.weight(8)
+    h = g.emit("add", g.conv(g.emit("upsample", x, factors=(1, 2, 2, 1)), w, **SAME), residual)
+    y = g.emit("group_norm", h, affine, affine, groups=2, eps=1e-5)
+    h64 = support.conv(x64.repeat(2, 1).repeat(2, 2), w64, **SAME) + residual64
+    return g, y, support.group_norm(h64, affine64, affine64, 2, 1e-5)
+
+
+def break_kernel(monkeypatch, family, old, new):
+    def broken(*arguments):
+        kernel = real(*arguments)
+        if kernel.family != family:
+            return kernel
+        assert old in kernel.body
+        return replace(kernel, body=kernel.body.replace(old, new))
+
+    real = writer.Kernel
+    monkeypatch.setattr(writer, "Kernel", broken)
+
+
+def test_sound_kernels_are_kept_and_checked_once(untried, monkeypatch):
+    g, y, expected = block()
+    (result,), steps = g.run(y, thresholds=TWO_PASS)
+    assert_close(result, expected, 1e-5)
+    assert [step.kind for step in steps] == ["generated"] * 2
+    assert list(untried.values()) == [b"", b""]
+    monkeypatch.delattr(first_use, "trial_graph")
+    g.run(y, thresholds=TWO_PASS)
+
+
+@pytest.mark.parametrize(
+    ("family", "old", "new", "fault", "kinds"),
+    [
+        ("apply_moments", "- centre[e]", "+ centre[e]", "is off by", ["generated", "stock"]),
+        ("conv", "++tap1", "++tap1 oops", "does not run", ["stock", "stock"]),
+    ],
+)
+def test_a_broken_kernel_gives_way_to_stock_ops(
+    untried, monkeypatch, family, old, new, fault, kinds
+):
+    break_kernel(monkeypatch, family, old, new)
+    g, y, expected = block()
+    with pytest.warns(FallbackWarning, match=f"kiln_{family}_.* {fault}"):
+        (result,), steps = g.run(y, thresholds=TWO_PASS)
+    assert_close(result, expected, 1e-5)
+    assert [step.kind for step in steps] == kinds
+
+
+def trials(g, y):
+    model = kiln.compile(g.graph(y), target="metal", kernels="generated")
+    _, compiled, _ = next(model._stages(g.arrays))
+    steps = {step.node: step for step in compiled.program.steps if step.launches}
+    for node, step in steps.items():
+        source = moments_source(node)
+        yield first_use.trial_graph([steps[source], step] if source else [step], compiled.settings)
+
+
+def test_a_large_step_is_checked_on_a_small_input():
+    g, y, _ = block(157, 93)
+    sizes = [max(x.size for x in trial.inputs) for trial in trials(g, y)]
+    assert len(sizes) == 2
+    assert max(sizes) < y.size / 30
+
+
+def tokens_as_image(g):
+    (x, _), (residual, _) = g.input(1, 160 * 96, 8), g.input(1, 160, 96, 8)
+    image, affine = g.emit("add", g.reshape(x, residual.shape), residual), g.weight(8)[0]
+    return g.emit("group_norm", image, affine, affine, groups=2, eps=1e-5)
+
+
+def few_outputs(g):
+    return g.conv(g.input(1, 160, 96, 32)[0], g.weight(3, 3, 3, 32)[0], **SAME)
+
+
+def joined_strips(g):
+    strips = g.emit("concat", g.input(1, 18, 700, 8)[0], g.input(1, 30, 700, 8)[0], axis=1)
+    y = g.conv(strips, g.weight(8, 3, 3, 8)[0], **SAME)
+    return g.emit("add", y, g.input(*y.shape)[0])
+
+
+@pytest.mark.parametrize("build", [tokens_as_image, few_outputs, joined_strips])
+def test_sizes_that_depend_on_each_other_shrink_together(build):
+    g = Sketch()
+    y = build(g)
+    (trial,) = trials(g, y)
+    assert trial.outputs[0].size < y.size / 10
+
+
+def test_attention_is_checked_on_few_queries():
+    g = Sketch(DType.f16)
+    operands = [g.input(1, 1024, 1, 160)[0] for _ in "qkv"]
+    y = g.emit("attention", *operands, scale=1.0, scores=DType.f16, masked_rows="nan")
+    (trial,) = trials(g, y)
+    assert trial.outputs[0].shape == (1, 16, 1, 160)

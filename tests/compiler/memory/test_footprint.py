@@ -1,0 +1,189 @@
+import math
+
+import mlx.core as mx
+import pytest
+
+import mlx_kiln as kiln
+from mlx_kiln.cli import progress
+from mlx_kiln.codegen.variant import work_of
+from mlx_kiln.compiler.options import Options
+from mlx_kiln.ir import Builder, DType, TensorType
+from mlx_kiln.ir.graph import input_node
+from mlx_kiln.ir.interpret import stock_function
+from mlx_kiln.runtime import executor
+from tests.runtime.networks import Network, decoder, measured
+from tests.support import SAME
+
+SHAPE = (2, 48, 40, 32)
+
+
+def unary(op, **attrs):
+    return lambda net, x: net.emit(op, x, **attrs)
+
+
+def norm(op, vectors, **attrs):
+    return lambda net, x: net.emit(
+        op, x, *(net.weight(32)[0] for _ in range(vectors)), eps=1e-5, **attrs
+    )
+
+
+def conv(*weight, **attrs):
+    return lambda net, x: net.conv(x, net.weight(*weight)[0], **attrs)
+
+
+def transposed(net, x):
+    return net.emit("transpose", x, perm=(0, 2, 1, 3))
+
+
+PADS = {"low": (0, 2, 2, 0), "high": (0, 2, 2, 0), "fill": 0.0}
+STOCK_OPS = {
+    "conv": conv(16, 3, 3, 32, **SAME),
+    "wide conv": conv(128, 1, 1, 32),
+    "strided conv": conv(16, 3, 3, 32, strides=(2, 2)),
+    "depthwise conv": conv(32, 3, 3, 1, groups=32),
+    "conv3d": lambda net, x: net.conv(net.with_rank(x, 5), net.weight(8, 2, 3, 3, 32)[0]),
+    "matmul": lambda net, x: net.emit("matmul", transposed(net, x), net.weight(32, 64)[0]),
+    "attention": lambda net, x: net.emit(
+        "attention", x, x, x, scale=0.2, scores=DType.f32, masked_rows="nan"
+    ),
+    "group_norm": norm("group_norm", 2, groups=4),
+    "layer_norm": norm("layer_norm", 2),
+    "rms_norm": norm("rms_norm", 1),
+    "l2_norm": norm("l2_norm", 1),
+    "moments": unary("moments", groups=4),
+    **{op: unary(op) for op in ("silu", "gelu", "gelu_tanh", "softmax", "softplus")},
+    **{f"{mode} pad": unary("pad", mode=mode, **PADS) for mode in ("constant", "reflect")},
+    "upsample": unary("upsample", factors=(1, 2, 2, 1)),
+    "interleave": unary("interleave", shifts=((0, 1), (0, 1)), sizes=(94, 78)),
+    "pool": unary("pool", how="mean", window=(3, 3), strides=(1, 1), dilations=(1, 1)),
+    "reduce": unary("reduce", how="mean", axes=(1,)),
+    "cumulative": unary("cumulative", how="sum", axis=1, exclusive=True, reverse=True),
+    "argsort": unary("argsort", axis=1, descending=True),
+    "strided reshape": lambda net, x: net.reshape(net.emit("neg", transposed(net, x)), (x.size,)),
+}
+
+
+@pytest.mark.parametrize("dtype", [DType.f32, DType.f16], ids=str)
+@pytest.mark.parametrize("name", STOCK_OPS)
+def test_a_stock_op_stays_under_its_prediction(name, dtype):
+    net = Network(dtype)
+    y = STOCK_OPS[name](net, net.input(*SHAPE)[0])
+    model = kiln.compile(net.graph(y), kernels="stock")
+    assert measured(model, net.arrays)[1] <= model.plan().peak_bytes
+
+
+VIEWS = [
+    "Broadcast",
+    "Reshape",
+    "Transpose",
+    "Slice",
+    "ExpandDims",
+    "Squeeze",
+    "Flatten",
+    "Unflatten",
+]
+
+
+def assert_every_temporary_is_counted(node):
+    """MLX will not write over a cached buffer that is too large, so the bound cannot rely on it."""
+    events, operands = [], (mx.zeros(x.shape, x.dtype.mlx) for x in node.inputs)
+    mx.export_function(events.append, stock_function(node), *operands)
+    work = [x for x in events if x["type"] == "primitive" and x["name"] not in VIEWS]
+    sizes = [math.prod(shape) * dtype.size for x in work for _, shape, dtype in x["outputs"]]
+    counted = node.type.nbytes + sum(
+        x.scratch_bytes for x in work_of(node, Options("metal").settings)
+    )
+    assert sum(size for size in sizes if size > 4096) <= counted
+
+
+@pytest.mark.parametrize("dtype", [DType.f32, DType.f16], ids=str)
+@pytest.mark.parametrize("name", STOCK_OPS)
+def test_a_stock_ops_temporaries_are_all_counted(name, dtype):
+    net = Network(dtype)
+    assert_every_temporary_is_counted(STOCK_OPS[name](net, net.input(*SHAPE)[0]))
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype"),
+    [(op, DType.i8) for op in ("div", "mod", "fmod", "shift_left", "shift_right")]
+    + [(op, DType.f16) for op in ("div", "mod", "fmod")],
+    ids=str,
+)
+def test_the_temporaries_of_guarded_arithmetic_are_all_counted(op, dtype):
+    x, y = (input_node(name, TensorType(dtype, SHAPE)) for name in "xy")
+    assert_every_temporary_is_counted(Builder().emit(op, x, y))
+
+
+def test_the_prediction_for_generated_kernels_is_close():
+    graph, arrays, _ = decoder(127, 97)
+    model = kiln.compile(graph, kernels="generated", thresholds={"memory.window_bytes": 0})
+    assert 0.8 <= measured(model, arrays)[1] / model.plan().peak_bytes <= 1
+
+
+def test_the_prediction_covers_repacking_the_weights():
+    net = Network()
+    y, _ = net.doubled(net.input(1, 2, 2, 4096))
+    model = kiln.compile(net.graph(y), kernels="generated")
+    assert model.plan().weight_bytes * 2 < measured(model, net.arrays)[1] <= model.plan().peak_bytes
+
+
+def chain(length):
+    """Each step reads its operand twice, so MLX cannot write over it."""
+    net = Network()
+    x = net.input(512, 512)[0]
+    for _ in range(length):
+        x = net.emit("add", x, net.transpose(net.emit("sin", x), (1, 0)))
+    return net.graph(x), net.arrays, x.type.nbytes
+
+
+@pytest.mark.parametrize("tensors", [4.5, 6, 9])
+def test_windows_shrink_to_meet_a_limit_without_splitting(tensors):
+    graph, arrays, size = chain(12)
+    options = {"kernels": "stock", "thresholds": {"memory.window_bytes": 100 * size}}
+    free = kiln.compile(graph, **options)
+    limited = kiln.compile(graph, memory_limit=int(tensors * size), **options)
+    assert len(limited.plan().steps) == len(free.plan().steps)
+    assert measured(limited, arrays)[1] <= limited.plan().peak_bytes <= tensors * size
+    assert free.plan().peak_bytes > 20 * size
+
+
+@pytest.mark.parametrize("tensors", [4.5, 5.5, 9])
+def test_a_limit_holds_from_call_to_call_when_mlx_frees_late(monkeypatch, tensors):
+    """A busy machine can starve the thread on which MLX frees. Here only a full wait runs it."""
+    unfreed, synchronize = [], mx.synchronize
+
+    def holding_operands(node):
+        return lambda *operands: unfreed.append(operands) or stock_function(node)(*operands)
+
+    monkeypatch.setattr(executor, "stock_function", holding_operands)
+    monkeypatch.setattr(mx, "synchronize", lambda: (unfreed.clear(), synchronize()))
+    graph, arrays, size = chain(12)
+    model = kiln.compile(graph, kernels="stock", memory_limit=int(tensors * size))
+    resident = {name: mx.array(array) for name, array in arrays.items()}
+
+    def three_calls():
+        for _ in range(3):
+            mx.eval(model(**resident))
+
+    assert size + measured(three_calls, {})[1] <= tensors * size
+
+
+def test_a_short_branch_waits_for_the_long_one():
+    net = Network()
+    x = net.input(1, 64, 64, 8)
+    shortcut = net.convolve(x, outputs=64, taps=1)[0]
+    main = net.convolve(net.convolve(net.convolve(x, 64), 64), 64)[0]
+    graph = net.graph(net.emit("add", shortcut, main))
+    model = kiln.compile(graph, kernels="stock", thresholds={"memory.window_bytes": 0})
+    convolutions = [step.flops for step in model.plan().steps if step.op == "conv"]
+    assert convolutions[-1] == min(convolutions)
+
+
+def test_progress_is_shown_only_once_a_run_is_long(monkeypatch, capsys):
+    graph, arrays, _ = chain(2)
+    model = kiln.compile(graph, kernels="stock", thresholds={"memory.window_bytes": 0})
+    for quiet, expected in ((1e9, []), (0, ["25%", "50%", "75%"])):
+        monkeypatch.setattr(progress, "QUIET_SECONDS", quiet)
+        with progress.showing_progress():
+            mx.eval(model(**arrays))
+        assert [line.split()[0] for line in capsys.readouterr().err.splitlines()] == expected
