@@ -1,5 +1,7 @@
 """Timing, memory and error measures that every benchmark shares."""
 
+import copy
+import gc
 import statistics
 import time
 from dataclasses import dataclass
@@ -42,6 +44,7 @@ def time_mlx(function, repeats=12, in_a_row=1):
             mx.async_eval(function())
         mx.eval(function())
 
+    gc.collect()
     mx.synchronize()
     mx.clear_cache()  # cached buffers that were read back may be in slower, managed memory
     call()
@@ -79,6 +82,14 @@ def to_numpy(values):
     if isinstance(values, mx.array):
         return np.array(values.astype(mx.float32))
     return values.detach().float().cpu().numpy() if isinstance(values, torch.Tensor) else values
+
+
+@torch.no_grad()
+def in_float32(model, inputs):
+    """A PyTorch model's output, with no half values and no TF32."""
+    wide = (x.float() if x.is_floating_point() else x for x in inputs.values())
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+        return to_numpy(copy.deepcopy(model).float()(*wide))
 
 
 def psnr(result, reference):

@@ -17,6 +17,7 @@ import torch
 import mlx_kiln as kiln
 from benchmarks.measure import gib, print_table
 from benchmarks.workloads import WORKLOADS
+from mlx_kiln.codegen.conv import routes
 from mlx_kiln.codegen.variant import work_of
 from mlx_kiln.codegen.work import Work, traffic
 from mlx_kiln.compiler.cost import CHIPS
@@ -63,6 +64,8 @@ def stock_ms(chip, graph, shapes):
     def works(call):
         if call.op in NN_PASSES:
             return [Work(traffic(call))] * NN_PASSES[call.op]
+        if call.op == "conv" and call.rank > 2:  # as it is, even where that is inexact
+            return routes.on_metal(call, stage.settings)
         return work_of(call, stage.settings)
 
     return 1000 * sum(CHIPS[chip].seconds(works(call)) for call in stage.program.calls)

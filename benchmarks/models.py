@@ -1,6 +1,6 @@
 """Times whole models beside PyTorch eager, torch.compile and an mlx.nn port under mx.compile.
 
-    python -m benchmarks.models [--small] [WORKLOAD ...]
+    python -m benchmarks.models [--precision P] [--quick] [--small] [WORKLOAD ...]
 
 Each workload has a process of its own. They export and run torch.compile side by side, and then
 take turns to have the machine to themselves.
@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import mlx.core as mx
@@ -22,11 +23,10 @@ import numpy as np
 import torch
 
 import mlx_kiln as kiln
-from benchmarks import measure
+from benchmarks import measure, precisions
 from benchmarks.mlx_ports import PORTS
 from benchmarks.workloads import WORKLOADS
 
-LEAST_PSNR = {torch.float16: 50, torch.bfloat16: 40}
 CACHE_VARIABLES = ("KILN_CACHE_DIR", "MLX_PTX_CACHE_DIR", "CUDA_CACHE_PATH", "PYTHONPYCACHEPREFIX")
 
 
@@ -58,9 +58,12 @@ def floor_ms(plan, dtype, small):
 
 
 @torch.no_grad()
-def benchmark(name, small, everyone_ready, turn):
+def benchmark(name, precision, small, everyone_ready, turn):
     workload = WORKLOADS[name]
-    torch.backends.cudnn.benchmark = True
+    precision = precision or str(workload.dtype).removeprefix("torch.")
+    if precision != "mixed":  # for which the file and the peers stay in half
+        workload = replace(workload, dtype=getattr(torch, precision))
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     with tempfile.TemporaryDirectory() as folder:
         try:
             model, inputs = workload.model(small), workload.inputs(small)
@@ -77,7 +80,7 @@ def benchmark(name, small, everyone_ready, turn):
                 "PyTorch eager": (lambda: model(*inputs.values()), ""),
                 "torch.compile": (lambda: compiled(*moved_inputs), f"{compile_seconds:.0f}"),
             }
-            compare(name, model, inputs, path, peers, small)
+            compare(name, workload, precision, (model, inputs, path), peers, small)
 
 
 def time_port(workload, model, arrays, repeats):
@@ -85,20 +88,18 @@ def time_port(workload, model, arrays, repeats):
     return measure.time_mlx(lambda: port(*arrays), repeats), measure.to_numpy(port(*arrays)), ""
 
 
-def compare(name, model, inputs, path, torch_peers, small):
-    workload, repeats = WORKLOADS[name], 1 if small else 12
-    torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.benchmark = False
-    wide = (x.float() if x.is_floating_point() else x for x in inputs.values())
-    reference = measure.to_numpy(copy.deepcopy(model).float()(*wide))
-    torch.backends.cudnn.benchmark = True
+def compare(name, workload, precision, subject, torch_peers, small):
+    (model, inputs, path), repeats = subject, 1 if small else 12
+    reference = measure.in_float32(model, inputs)
     results = {}
     for peer, (call, first) in torch_peers.items():
         results[peer] = (measure.time_torch(call, repeats), call(), first)
     torch.cuda.empty_cache()
 
     arrays = [measure.to_mlx(x) for x in inputs.values()]
-    results["mx.compile"] = time_port(workload, model, arrays, repeats)
-    ours = kiln.compile(path)
+    if not (precision == "float32" and mx.cuda.is_available()):  # where cuDNN's FFT crashes it
+        results["mx.compile"] = time_port(workload, model, arrays, repeats)
+    ours = kiln.compile(path, precision="mixed" if precision == "mixed" else "source")
     timing = measure.time_mlx(lambda: ours(*arrays), repeats)
     cold, warm = first_results(path, inputs)
     first = f"{sum(cold.values()):.1f}; {sum(warm.values()):.1f} cached"
@@ -108,7 +109,8 @@ def compare(name, model, inputs, path, torch_peers, small):
     plan = ours.plan({key: x.shape for key, x in inputs.items()})
     floor, ceilings = floor_ms(plan, workload.dtype, small)
     mx.clear_cache()
-    print(f"{name}: {timing.median / floor:.2f}x its floor of {floor:.3g} ms, at {ceilings}\n")
+    print(f"{name}: {timing.median / floor:.2f}x its floor of {floor:.3g} ms, at {ceilings}")
+    print(f"The cost model gives {1000 * sum(step.seconds for step in plan.steps):.3g} ms.\n")
     measure.print_table(
         [name, "ms", "over mlx-kiln", "peak GiB", "PSNR, dB", "first result, s"],
         [
@@ -127,7 +129,7 @@ def compare(name, model, inputs, path, torch_peers, small):
         ["first result, s", "caches empty", "cached"],
         [[phase, f"{cold[phase]:.2f}", f"{warm[phase]:.2f}"] for phase in cold],
     )
-    if not quality["mlx-kiln"] >= LEAST_PSNR[workload.dtype]:
+    if not quality["mlx-kiln"] >= precisions.LEAST_PSNR[precision]:
         sys.exit(f"{name}: the output does not match PyTorch's in float32")
 
 
@@ -135,10 +137,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--small", action="store_true", help="toy sizes, to try the benchmark")
+    parser.add_argument("--precision", choices=precisions.LEAST_PSNR, help="default: half")
+    parser.add_argument("--quick", action="store_true", help="every precision, with no peers")
     options = parser.parse_args()
     print(measure.describe_machine(), end="\n\n", flush=True)
+    if options.quick:
+        chosen = [options.precision] if options.precision else list(precisions.LEAST_PSNR)
+        wrong = [x for x in options.workloads if not precisions.is_right(x, chosen, options.small)]
+        sys.exit(f"the output does not match PyTorch's: {', '.join(wrong)}" if wrong else 0)
     spawn = multiprocessing.get_context("spawn")
-    shared = (options.small, spawn.Barrier(len(options.workloads)), spawn.Lock())
+    shared = (options.precision, options.small, spawn.Barrier(len(options.workloads)), spawn.Lock())
     workers = [spawn.Process(target=benchmark, args=(name, *shared)) for name in options.workloads]
     for worker in workers:
         worker.start()

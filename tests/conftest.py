@@ -1,4 +1,5 @@
 import hypothesis
+import mlx.core as mx
 import pytest
 
 from mlx_kiln.codegen.variant import VARIANTS
@@ -8,6 +9,7 @@ from mlx_kiln.ir import OPS
 from mlx_kiln.ir.verify import verify
 from mlx_kiln.passes import pipeline
 from mlx_kiln.runtime import targets
+from tests import metal_routes
 
 
 def pytest_addoption(parser):
@@ -89,3 +91,10 @@ def golden(request):
         assert text == path.read_text(encoding="utf-8"), "if this is meant, run pytest --rewrite"
 
     return compare
+
+
+@pytest.fixture(autouse=True, scope="session")
+def refuse_unequal_padding():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mx, "conv_general", metal_routes.refusing_unequal_padding)
+        yield

@@ -18,5 +18,12 @@ jobs:
         with:
           python-version: "3.11"
       - run: pip install -e ".[cpu,dev]"
-      - run: kiln doctor
       - run: pytest
+      - if: ${{ !cancelled() }}
+        shell: bash
+        run: kiln doctor 2>&1 | tee doctor.md
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: doctor
+          path: doctor.md

@@ -10,9 +10,7 @@ import mlx.core as mx
 
 from mlx_kiln.api import Model
 from mlx_kiln.compiler.checks.diagnosis import first_departure, first_overflow, is_finite
-from mlx_kiln.compiler.checks.reference import in_float32, relative_error, tolerance
-from mlx_kiln.ir.interpret import evaluate
-from mlx_kiln.ir.ops.elementwise import widened
+from mlx_kiln.compiler.checks.reference import reference, relative_error, tolerance
 from mlx_kiln.runtime import targets
 
 
@@ -21,8 +19,7 @@ def check(model: Model, inputs: Mapping[str, Any]) -> bool:
     for stage, compiled, arrays in model._stages(inputs):
         results = compiled.run(arrays)
         with targets.running_on(compiled.settings.machine.name):
-            expected = evaluate(in_float32(stage.graph), [widened(x) for x in arrays])
-            mx.eval(expected)
+            expected = reference(stage.graph, arrays)
         errors = list(map(relative_error, results, expected))
         allowed = tolerance(compiled.graph.nodes)
         passed = all(error <= allowed for error in errors)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from mlx_kiln.codegen.norm.kernels import NormKernels
-from mlx_kiln.codegen.variant import Bound, BoundStep, Stock, Variant, variant
+from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Stock, Variant, variant
 from mlx_kiln.codegen.work import Unit, Work, traffic
 from mlx_kiln.ir import Builder, DType, Graph, Node, Settings
 from mlx_kiln.ir.dialect import inline
@@ -20,6 +21,11 @@ _FEW_QUERIES = 8
 """Up to here MLX takes another kernel, which has fewer head sizes."""
 _STOCK_CHUNKS = 4
 """MLX may store every score, so even tuning tries it only up to this many chunks' worth."""
+_EXAMPLE = """graph(%q : FLOAT[2,37,4,72], %k : FLOAT[2,45,2,72], %v : FLOAT[2,45,2,72],
+    %mask : FLOAT[2,1,37,45]) {
+  %y = attention(%q, %k, %v, %mask) {scale=0.1, scores=FLOAT, masked_rows="nan"}
+  return %y as "y"
+}"""
 
 
 def _score_bytes(node: Node) -> int:
@@ -64,6 +70,7 @@ class _Attention(Stock):
 @variant
 class FusedAttention(_Attention):
     name, summary = "fused", "MLX's one-launch kernel, with heads padded to a size that it has"
+    examples = (Example("MLX's attention", _EXAMPLE),)
 
     def declines(self, node: Node, settings: Settings) -> str | None:
         if not _kernel_head(node, settings):
@@ -85,6 +92,7 @@ class FusedAttention(_Attention):
 @variant
 class WholeAttention(_Attention):
     name, summary = "whole", "two products around a softmax"
+    examples: Sequence[Example] = (Example("attention by products", _EXAMPLE),)
 
     def declines(self, node: Node, settings: Settings) -> str | None:
         fits = _scores_fit(node).holds(settings)
@@ -100,6 +108,7 @@ class WholeAttention(_Attention):
 @variant
 class ChunkedAttention(WholeAttention):
     name, summary = "chunked", "two products around a softmax, for some queries at a time"
+    examples = ()
 
     def declines(self, node: Node, settings: Settings) -> str | None:
         fits = _scores_fit(node).holds(settings)

@@ -62,6 +62,8 @@ class Example:
     thresholds: Mapping[str, int] = field(default_factory=dict)
     numerics: Numerics = "fast"
     dtypes: tuple[DType, ...] = (DType.f32, DType.f16, DType.bf16)
+    digest: str = ""
+    """For a bit-exact variant, how the SHA-256 of its results on seeded noise starts."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 
 from mlx_kiln.codegen.program import Program
@@ -9,7 +10,7 @@ from mlx_kiln.compiler.autodiff.gradients import Gradient
 from mlx_kiln.compiler.autodiff.resampler import BackwardObserver
 from mlx_kiln.compiler.autodiff.transforms import differentiable
 from mlx_kiln.compiler.checks import first_use
-from mlx_kiln.compiler.memory.fitting import Candidate, program_of
+from mlx_kiln.compiler.memory.fitting import Candidate, fitted, program_of
 from mlx_kiln.compiler.memory.footprint import footprint
 from mlx_kiln.compiler.options import Options
 from mlx_kiln.ir import Graph
@@ -31,13 +32,24 @@ class Compiled:
         self.graph, self.program = graph, program
         self.memory = footprint(program, self.settings, self._options.limit_bytes)
 
+    def _vet(self) -> None:
+        graph = first_use.vetted(self.graph, self.program, self.settings)
+        if graph is self.graph:
+            return
+        program = program_of(graph, len(self.program.outputs), self.settings)
+        if footprint(program, self.settings, limit=0).peak_bytes > self._options.limit_bytes:
+            # Stock ops need more memory, and the strips were cut for kernels.
+            stock = fitted(
+                self._whole, replace(self.settings, kernels="stock", estimates={}), self._options
+            )
+            graph, program = stock.graph, stock.program
+        self._adopt(graph, program)
+
     @cached_property
     def run(self) -> Function:
         settings, group = self.settings, self._options.group
         if first_use.needs_vetting(settings):
-            graph = first_use.vetted(self.graph, self.program, settings)
-            if graph is not self.graph:
-                self._adopt(graph, program_of(graph, len(self.program.outputs), settings))
+            self._vet()
         executor = Executor(self.program, settings.machine.name, self.memory.waits, group)
         return differentiable(
             in_agreement(executor, self.program, group) if group else executor,

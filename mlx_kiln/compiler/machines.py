@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlx_kiln.codegen.conv.routes import WINOGRAD_CHANNELS, WINOGRAD_POSITIONS
 from mlx_kiln.compiler.cost import chip_named
 from mlx_kiln.errors import InputError
 from mlx_kiln.ir import Machine
-from mlx_kiln.runtime.targets import MLX_VERSION, available
+from mlx_kiln.ir.ops.conv import WINOGRAD_CHANNELS, WINOGRAD_POSITIONS
+from mlx_kiln.runtime.targets import available
 
 MiB = 2**20
 _UNLIMITED = 2**62
@@ -87,10 +87,7 @@ def machine(target: str, overrides: Mapping[str, int]) -> Machine:
     thresholds["index.narrow_elements"] = min(
         thresholds["index.narrow_elements"], _SHARED["index.narrow_elements"].value
     )
-    if target == "cuda":
-        heads = tuple(range(8, 129, 8))
-    else:
-        heads = (64, 72, 80, 96, 128) if MLX_VERSION >= (0, 32, 5) else (64, 80, 128)
+    heads = tuple(range(8, 129, 8)) if target == "cuda" else (64, 72, 80, 96, 128)
     is_here = target != "host" and target in available()
     device = str(mx.device_info(mx.gpu)["device_name"]) if is_here else ""
     chip = chip_named(device, "H100" if target == "cuda" else "M4 Max")

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, MutableMapping
 from dataclasses import replace
 from functools import partial
 
+import mlx.core as mx
 from rich.console import Console
 from rich.progress import track
 
@@ -70,6 +71,8 @@ def _fastest(contest: Contest, rivals: list[Variant]) -> bytes:
     target = contest.settings.machine.name
     programs = [trial(contest, variant) for variant in rivals]
     with targets.running_on(target):
-        inputs = seeded_inputs(Graph(programs[0].inputs, ()))
+        # Copies, so that no rival is timed gathering the noise, or fetching it from the host.
+        inputs = [mx.pad(x, 0) for x in seeded_inputs(Graph(programs[0].inputs, ()))]
+        mx.eval(inputs)
     times = race(*(partial(Executor(program, target), inputs) for program in programs))
     return rivals[times.index(min(times))].name.encode()

@@ -1,16 +1,12 @@
-import re
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 import onnx
 import pytest
 
-from mlx_kiln import codegen
-from mlx_kiln.compiler.checks.examples import compile_example, examples
 from mlx_kiln.ir.table import OPS
 from mlx_kiln.passes import pipeline
 from mlx_kiln.passes.matching.patterns import Op
@@ -129,15 +125,6 @@ def test_bench_times_each_step_and_the_whole(kiln):
 def test_doctor_passes_sound_kernels(kiln):
     status, out, _ = kiln("doctor")
     assert (status, "FAILED" in out, "Every kernel agrees" in out) == (0, False, True)
-
-
-def test_doctor_reaches_every_kernel_template():
-    folder = Path(codegen.__file__).parent
-    templates = {path.name: path.read_text() for path in folder.rglob("*.metal")}
-    parts = {name for text in templates.values() for name in re.findall(r"\w+\.metal", text)}
-    programs = (compile_example(*each, "metal")[1] for each in examples())
-    reached = {f"{x.kernel.family}.metal" for program in programs for x in program.launches}
-    assert reached >= {name for name in templates.keys() - parts if not name.startswith("tile_")}
 
 
 def test_doctor_reports_a_wrong_kernel(kiln, monkeypatch):

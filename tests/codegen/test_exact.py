@@ -1,5 +1,6 @@
 """The bit-exact mode, against PyTorch 2.13 on x86-64 and against a NumPy model of its rules."""
 
+import hashlib
 import io
 import platform
 import warnings
@@ -13,7 +14,10 @@ from torch import nn
 
 import mlx_kiln as kiln
 from mlx_kiln.codegen.exact.norm import ExactNormKernels
+from mlx_kiln.compiler.checks.examples import examples
+from mlx_kiln.compiler.excerpts import seeded_inputs
 from mlx_kiln.ir import DType
+from mlx_kiln.ir.parser import parse_graph
 from tests import support, torch_rules
 
 X86, ARM = "torch-x86_64", "torch-arm64"
@@ -212,3 +216,15 @@ def test_options_that_cannot_be_exact(options):
     sketch = support.Sketch(DType.f16)
     with pytest.raises(kiln.InputError, match="numerics"):
         kiln.compile(sketch.graph(sketch.input(4)[0]), **{"numerics": X86, **options})
+
+
+@pytest.mark.parametrize("example", [x for _, x, _ in examples() if x.digest], ids=lambda x: x.name)
+def test_the_doctors_digests_are_of_pytorchs_bits(example):
+    graph = parse_graph(example.text.replace("FLOAT", "f16"))
+    x, *weights, affine = map(np.array, seeded_inputs(graph))
+    x = np.moveaxis(x, -1, 1)
+    for weight in weights:
+        x = torch_rules.conv(x, np.moveaxis(weight, -1, 1), padding=1)
+    (groups,) = (node.attrs["groups"] for node in graph.nodes if node.op == "group_norm")
+    y = torch_rules.silu(torch_rules.group_norm(x, groups, affine, affine, 1e-5, example.numerics))
+    assert hashlib.sha256(np.moveaxis(y, 1, -1).tobytes()).hexdigest().startswith(example.digest)

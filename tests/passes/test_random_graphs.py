@@ -11,11 +11,10 @@ from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 import mlx_kiln as kiln
-from mlx_kiln.compiler.checks.reference import in_float32
+from mlx_kiln.compiler.checks.reference import reference
 from mlx_kiln.compiler.options import PASS_NAMES, Options
 from mlx_kiln.ir import DType
 from mlx_kiln.ir.interpret import evaluate
-from mlx_kiln.ir.ops.elementwise import widened
 from mlx_kiln.ir.parser import parse_graph
 from mlx_kiln.ir.printer import named_weights
 from mlx_kiln.ir.types import to_mlx, with_size
@@ -178,8 +177,13 @@ def options(g):
     return {"kernels": g.pick("auto", "generated"), "thresholds": dict.fromkeys(names, limit)}
 
 
+def expected_of(graph, inputs):
+    with targets.running_on(targets.available()[0]):
+        return reference(graph, inputs)
+
+
 def check(results, graph, inputs, tolerance=1e-4):
-    for result, expected in zip(results, interpreted(graph, inputs), strict=True):
+    for result, expected in zip(results, expected_of(graph, inputs), strict=True):
         # Against values near 1, since a sum may cancel to almost nothing.
         assert_close(*(np.append(np.array(x), 1) for x in (result, expected)), tolerance)
 
@@ -215,7 +219,7 @@ def test_half_precision_kernels_keep_the_meaning(data, way):
     g = RandomGraph(data, 5, DType.f16)
     graph, inputs = g.graph(*g.outputs), [to_mlx(array) for array in g.arrays.values()]
     results = kiln.compile(graph, **options(g), **way)(*inputs)
-    check(results, in_float32(graph), [widened(x) for x in inputs], 1e-2)
+    check(results, graph, inputs, 1e-2)
 
 
 @examples(30)

@@ -7,13 +7,11 @@ from dataclasses import replace
 
 from mlx_kiln.codegen.conv.tiles import utilisation
 from mlx_kiln.codegen.work import Unit, Work, traffic
-from mlx_kiln.ir import Builder, Node, Settings, TensorType
+from mlx_kiln.ir import Builder, DType, Node, Settings, TensorType
 from mlx_kiln.ir.graph import input_node
+from mlx_kiln.ir.ops.conv import reaches_winograd
 from mlx_kiln.ir.table import multiplies
 from mlx_kiln.ir.types import ceil_div
-
-WINOGRAD_CHANNELS, WINOGRAD_POSITIONS = 256, 4096
-"""From here, in input and output channels together and in input positions, Metal takes Winograd."""
 
 _TILE, _POINTS = 6, 8
 """MLX's Winograd is F(6x6, 3x3)."""
@@ -22,21 +20,11 @@ _FEW_POSITIONS = 256
 _MOST_DEPTH_TAPS = 7
 
 
-def has_winograd_form(conv: Node, channels: int) -> bool:
-    """Whether planes of this many channels would take Metal's Winograd, if large enough."""
-    is_plain = {*conv.attrs["strides"], *conv.attrs["dilations"], conv.attrs["groups"]} == {1}
-    is_3x3 = conv.rank in (4, 5) and conv.inputs[1].shape[-3:-1] == (3, 3)
-    return is_plain and is_3x3 and channels > 0 and channels % 32 == conv.shape[-1] % 32 == 0
-
-
 def takes_winograd(conv: Node) -> bool:
-    """Whether MLX on Metal runs a 2-D convolution by Winograd's algorithm."""
-    *positions, channels = conv.inputs[0].shape
-    is_large = (
-        channels + conv.shape[-1] >= WINOGRAD_CHANNELS
-        and math.prod(positions) >= WINOGRAD_POSITIONS
-    )
-    return conv.rank == 4 and is_large and has_winograd_form(conv, channels)
+    """Whether the `conv` op's meaning would run in float32 on Metal, for Winograd's sake."""
+    (x, weight), attrs = conv.inputs, conv.attrs
+    steps = (*attrs["strides"], *attrs["dilations"])
+    return reaches_winograd(x.shape, weight.shape, steps, attrs["low"], attrs["groups"])
 
 
 def route(conv: Node, settings: Settings) -> list[Work]:
@@ -62,12 +50,19 @@ def route(conv: Node, settings: Settings) -> list[Work]:
             groups=1,
         )
         works = [_copy(traffic(conv), groups + 1), *route(one, settings) * groups]
+    elif conv.attrs["low"] != conv.attrs["high"]:
+        equal = tuple(map(min, conv.attrs["low"], conv.attrs["high"]))
+        sides = zip(x.shape[1:-1], conv.attrs["low"], conv.attrs["high"], strict=True)
+        image = (x.shape[0], *(n + abs(low - high) for n, low, high in sides), x.shape[-1])
+        even = _like(conv, image, weight.shape, low=equal, high=equal)
+        return [_copy(even.inputs[0].type.nbytes, 2), *route(even, settings)]
+    elif settings.machine.name == "cuda":
+        works = _on_cuda(conv, settings)
+    elif conv.dtype.is_half and takes_winograd(conv):
+        wide = _like(conv, x.shape, weight.shape, dtype=DType.f32)
+        works = [*(_copy(n.type.nbytes) for n in (*wide.inputs, wide)), *on_metal(wide, settings)]
     else:
-        works = (
-            _on_cuda(conv, settings)
-            if settings.machine.name == "cuda"
-            else _on_metal(conv, settings)
-        )
+        works = on_metal(conv, settings)
     if settings.machine.name == "host":  # which chooses as Metal does, but allocates as a CPU
         sides = zip(x.shape[1:-1], conv.attrs["low"], conv.attrs["high"], strict=True)
         padded = x.shape[0] * math.prod(map(sum, sides)) * x.shape[-1]
@@ -78,8 +73,9 @@ def route(conv: Node, settings: Settings) -> list[Work]:
 
 
 def _like(conv: Node, image: tuple[int, ...], weight: tuple[int, ...], **changes: object) -> Node:
-    operands = (input_node("", TensorType(conv.dtype, shape)) for shape in (image, weight))
-    return Builder().emit("conv", *operands, **{**conv.attrs, **changes})
+    attrs = {**conv.attrs, **changes}
+    operands = (input_node("", TensorType(attrs["dtype"], shape)) for shape in (image, weight))
+    return Builder().emit("conv", *operands, **attrs)
 
 
 def _copy(size: int, launches: int = 1) -> Work:
@@ -113,11 +109,24 @@ def _padding_channels(conv: Node, multiple: int) -> list[Work]:
 
 
 def _on_cuda(conv: Node, settings: Settings) -> list[Work]:
-    workspace = settings.threshold("memory.workspace_bytes") + conv.inputs[1].type.nbytes
-    return [_product(conv, settings, workspace), *_padding_channels(conv, _CUDNN_CHANNELS)]
+    x, weight = conv.inputs
+    workspace = settings.threshold("memory.workspace_bytes") + weight.type.nbytes
+    copies = _padding_channels(conv, _CUDNN_CHANNELS)
+    if conv.dtype is DType.f32:
+        workspace += x.type.wide_bytes + conv.type.nbytes  # cuDNN works channels-first
+    if conv.dtype is DType.f32 and conv.rank == 5:  # a padded copy, and a call for each depth tap
+        taps, planes = weight.shape[1], x.shape[1] + 2 * conv.attrs["low"][0]
+        is_strided = x.shape[0] > 1 or conv.attrs["strides"][0] > 1
+        copies += [_copy(x.type.wide_bytes // max(1, x.shape[1]) * planes, 2)] * (
+            1 + taps * is_strided
+        )
+        copies += [_copy(conv.type.nbytes)] * 2 * (taps - 1)
+        workspace *= taps
+    return [_product(conv, settings, workspace), *copies]
 
 
-def _on_metal(conv: Node, settings: Settings) -> list[Work]:
+def on_metal(conv: Node, settings: Settings) -> list[Work]:
+    """The work of a call to `mx.conv_general` itself."""
     x, weight = conv.inputs
     groups, inputs = conv.attrs["groups"], weight.shape[-1]
     outputs = conv.shape[-1] // groups
@@ -132,7 +141,7 @@ def _on_metal(conv: Node, settings: Settings) -> list[Work]:
         planes = _like(
             conv, (conv.shape[1], *x.shape[2:]), (weight.shape[0], *weight.shape[2:]), **planar
         )
-        each = [_copy(planes.inputs[1].type.nbytes), *_on_metal(planes, settings)]
+        each = [_copy(planes.inputs[1].type.nbytes), *on_metal(planes, settings)]
         return each * weight.shape[1] + [_copy(conv.type.nbytes)] * (weight.shape[1] - 1)
     if takes_winograd(conv):
         return _winograd(conv)

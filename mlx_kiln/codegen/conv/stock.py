@@ -3,31 +3,46 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from functools import partial
 
 from mlx_kiln.codegen.conv import routes
 from mlx_kiln.codegen.conv.phases import by_phases, has_phases
 from mlx_kiln.codegen.conv.tiles import suits_tensor_cores
-from mlx_kiln.codegen.variant import Bound, BoundStep, Stock, variant
+from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Stock, variant
 from mlx_kiln.codegen.work import Work
 from mlx_kiln.ir import Builder, Graph, Kind, Node, Settings, kind_of
 from mlx_kiln.ir.dialect import inline
 from mlx_kiln.ir.graph import input_node
+from mlx_kiln.ir.ops.conv import has_winograd_form
 from mlx_kiln.ir.ops.movement import copies_behind
 from mlx_kiln.ir.types import ceil_div
 
 _BY_PHASES = "by phases on the small image"
+_UNEQUAL = """graph(%x : FLOAT[1,5,6,7,16], %w : FLOAT[16,2,2,2,16], %wave : FLOAT[1,40,16],
+    %each : FLOAT[16,4,1]) {
+  %y = conv(%x, %w) {strides=[1, 1, 1], dilations=[1, 1, 1],
+    low=[0, 0, 0], high=[1, 1, 1], groups=1, dtype=FLOAT}
+  %z = conv(%wave, %each) {strides=[1], dilations=[1], low=[0], high=[3], groups=16, dtype=FLOAT}
+  return %y as "y", %z as "z"
+}"""
+_WINOGRAD = """graph(%x : FLOAT[1,64,65,32], %w : FLOAT[224,3,3,32]) {
+  %y = conv(%x, %w)
+    {strides=[1, 1], dilations=[1, 1], low=[0, 1], high=[2, 1], groups=1, dtype=FLOAT}
+  return %y as "y"
+}"""
 
 
 @variant
 class StockConv(Stock):
     ops = ("conv",)
+    examples = (Example("MLX's convolution, with unequal padding", _UNEQUAL),)
 
     def declines(self, node: Node, settings: Settings) -> str | None:
         if node.inputs[0].op == "gather_rows":
             return "it would store a row for each tap"
-        is_winograd = settings.machine.name != "cuda" and routes.takes_winograd(node)
+        is_winograd = (
+            settings.machine.name != "cuda" and node.rank == 4 and routes.takes_winograd(node)
+        )
         return "MLX would take Winograd's route" if is_winograd and not has_phases(node) else None
 
     def bounds(self, node: Node, settings: Settings) -> list[Bound]:
@@ -62,6 +77,7 @@ class StockWinograd(Stock):
     """
 
     name, ops, summary = "winograd", ("conv",), "MLX's Winograd needs a fifth of the multiplies"
+    examples = (Example("MLX's Winograd", _WINOGRAD),)
 
     def declines(self, node: Node, settings: Settings) -> str | None:
         if settings.machine.name == "cuda":
@@ -69,7 +85,11 @@ class StockWinograd(Stock):
         conv = _as_planes_see_it(node, settings)
         if "upsample" in copies_behind(conv.inputs[0]):
             return "it would store the upsampled image"
-        has_form = conv.size and routes.has_winograd_form(conv, _stacked_channels(conv))
+        has_form = conv.size and has_winograd_form(
+            (*conv.inputs[1].shape[:-1], _stacked_channels(conv)),
+            (*conv.attrs["strides"], *conv.attrs["dilations"]),
+            conv.attrs["groups"],
+        )
         return None if has_form else "this is no plain 3x3 layer with channels in 32s"
 
     def bounds(self, node: Node, settings: Settings) -> list[Bound]:
@@ -92,8 +112,20 @@ class StockWinograd(Stock):
 
 
 def _for_mlx(build: Builder, conv: Node) -> Node:
-    """With operands cast to the result's type here, where the casts can still fuse or fold."""
-    return replace(conv, inputs=tuple(build.cast(x, conv.dtype) for x in conv.inputs))
+    """With the casts that the meaning would make, which can fuse or fold out here.
+
+    Unequal padding is rounded up and the spare results cut off, which saves a padded copy.
+    """
+    operands = [build.cast(x, conv.dtype) for x in conv.inputs]
+    sides = list(zip(conv.attrs["low"], conv.attrs["high"], conv.attrs["strides"], strict=True))
+    skipped = [ceil_div(max(0, high - low), stride) for low, high, stride in sides]
+    equal = tuple(low + n * stride for (low, _, stride), n in zip(sides, skipped, strict=True))
+    with build.standing_for(conv.sources):
+        y = build.rebuild(conv, operands, low=equal, high=equal)
+        for axis, first in enumerate(skipped, 1):
+            if y.shape[axis] != conv.shape[axis]:
+                y = build.slice(y, axis, first, conv.shape[axis])
+    return y
 
 
 def _as_planes_see_it(conv: Node, settings: Settings) -> Node:

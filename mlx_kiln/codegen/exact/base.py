@@ -6,7 +6,7 @@ from mlx_kiln.codegen.variant import Example, Variant
 from mlx_kiln.ir import DType, Fusions, Node, Settings
 from mlx_kiln.ir.settings import Numerics
 
-BLOCK_EXAMPLE = """graph(%x : FLOAT[1,64,64,4], %w : FLOAT[8,3,3,4], %affine : FLOAT[8]) {
+_BLOCK = """graph(%x : FLOAT[1,64,64,4], %w : FLOAT[8,3,3,4], %affine : FLOAT[8]) {
   %sums = conv(%x, %w)
     {strides=[1, 1], dilations=[1, 1], low=[1, 1], high=[1, 1], groups=1, dtype=FLOAT}
   %normal = group_norm(%sums, %affine, %affine) {groups=2, eps=1e-05}
@@ -15,12 +15,16 @@ BLOCK_EXAMPLE = """graph(%x : FLOAT[1,64,64,4], %w : FLOAT[8,3,3,4], %affine : F
 }"""
 
 
-def in_both_orders(name: str, text: str) -> list[Example]:
-    orders: tuple[Numerics, ...] = ("torch-arm64", "torch-x86_64")
+def in_both_orders(name: str, text: str, arm64: str, x86_64: str) -> list[Example]:
+    """An example for each order of sums, with the digest of PyTorch's result."""
+    digests: dict[Numerics, str] = {"torch-arm64": arm64, "torch-x86_64": x86_64}
     return [
-        Example(f"{name}, as {order}", text, numerics=order, dtypes=(DType.f16,))
-        for order in orders
+        Example(f"{name}, as {order}", text, {}, order, (DType.f16,), digest)
+        for order, digest in digests.items()
     ]
+
+
+BLOCK_EXAMPLES = in_both_orders("large block", _BLOCK, "215ead89fb19", "4a00424447cf")
 
 
 class ExactVariant(Variant):

@@ -7,7 +7,7 @@ import math
 from mlx_kiln.codegen.conv.windows import into_registers
 from mlx_kiln.codegen.emit.snippet import Snippet, size
 from mlx_kiln.codegen.emit.writer import KernelWriter
-from mlx_kiln.codegen.exact.base import BLOCK_EXAMPLE, ExactVariant, in_both_orders
+from mlx_kiln.codegen.exact.base import BLOCK_EXAMPLES, ExactVariant
 from mlx_kiln.codegen.variant import BoundStep, variant
 from mlx_kiln.codegen.work import Work
 from mlx_kiln.ir import Node, Shape
@@ -25,7 +25,7 @@ _VECTOR_WINDOWS = range(8, 28)
 @variant
 class OrderedConv(ExactVariant):
     name, ops, summary = "torch_order", ("conv",), "four partial sums, in PyTorch's order"
-    examples = in_both_orders("large block", BLOCK_EXAMPLE)
+    examples = BLOCK_EXAMPLES
 
     def lower(self, step: BoundStep) -> list[Node]:
         conv = step.anchor

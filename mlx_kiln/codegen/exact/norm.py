@@ -13,7 +13,7 @@ import numpy as np
 
 from mlx_kiln.codegen.emit.snippet import Snippet
 from mlx_kiln.codegen.emit.writer import KernelWriter
-from mlx_kiln.codegen.exact.base import BLOCK_EXAMPLE, ExactVariant, in_both_orders
+from mlx_kiln.codegen.exact.base import BLOCK_EXAMPLES, ExactVariant, in_both_orders
 from mlx_kiln.codegen.norm.kernels import affine_of
 from mlx_kiln.codegen.norm.variants import GROUP_NORM_EXAMPLE
 from mlx_kiln.codegen.variant import Bound, BoundStep, Held, variant
@@ -34,7 +34,9 @@ def _positions(norm: Node) -> int:
 class ScalarOrderedNorm(ExactVariant):
     name, ops, summary = "torch_scalar", ("group_norm",), "PyTorch's order, an element a thread"
     fuses = ExactVariant.fuses | Fusions.PROLOGUE
-    examples = in_both_orders("small group norm", GROUP_NORM_EXAMPLE)
+    examples = in_both_orders(
+        "small group norm", GROUP_NORM_EXAMPLE, "7c9e31c35d4f", "40cda1397e92"
+    )
 
     def bounds(self, node: Node, settings: Settings) -> list[Bound]:
         below = Bound(_positions(node), "positions", "<", "group_norm.vector_positions")
@@ -47,7 +49,7 @@ class ScalarOrderedNorm(ExactVariant):
 @variant
 class VectorOrderedNorm(ScalarOrderedNorm):
     name, summary = "torch_vector", "PyTorch's order, a vector a thread"
-    examples = in_both_orders("large block", BLOCK_EXAMPLE)
+    examples = BLOCK_EXAMPLES
 
     def declines(self, node: Node, settings: Settings) -> str | None:
         odd = "the positions are not in fours"

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from mlx_kiln.compiler.checks.reference import in_float32, relative_error, tolerance
+from mlx_kiln.codegen.variant import BoundStep
+from mlx_kiln.compiler.checks.reference import deviation, reference, relative_error, tolerance
 from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.ir import Graph, Node
 from mlx_kiln.ir.graph import ancestors
-from mlx_kiln.ir.interpret import evaluate
-from mlx_kiln.ir.ops.elementwise import widened
 from mlx_kiln.ir.ops.fusion import inner_nodes
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.stepping import step_through
@@ -51,7 +50,7 @@ def first_overflow(compiled: Compiled, inputs: Sequence[mx.array]) -> str | None
 
 
 def first_departure(source: Graph, compiled: Compiled, inputs: Sequence[mx.array]) -> str | None:
-    """The first kernel that is wrong in itself, or else the first step that drifts for good."""
+    """The first step that is wrong in itself, or else the first that drifts for good."""
     target = compiled.settings.machine.name
     expected: dict[tuple[str, int], list[mx.array]] = defaultdict(list)
 
@@ -60,16 +59,19 @@ def first_departure(source: Graph, compiled: Compiled, inputs: Sequence[mx.array
             expected[name, node.size].append(_fingerprint(value))
 
     with targets.running_on(target):
-        evaluate(in_float32(source), [widened(x) for x in inputs], record)
+        reference(source, inputs, record)
     allowed = tolerance(compiled.graph.nodes)
     drifting: dict[Node, str] = {}
     agreeing: list[Node] = []
     for number, done in enumerate(step_through(compiled.program, target, inputs), 1):
         node = done.step.node
-        if done.step.launches:
-            error = max(map(relative_error, done.results, done.stock()))
+        if node.choice:
+            with targets.running_on(target):
+                alone = BoundStep(node, compiled.settings).body
+                error = deviation(alone, done.operands, list(done.results), allowed)
             if error > allowed:
-                return f"The kernel of {_name(number, node)} is off by {error:.1e} from MLX's ops."
+                what = "The kernel" if done.step.launches else "MLX's own op"
+                return f"{what} of {_name(number, node)} is off by {error:.1e}."
         own = done.results[-1]
         if twins := [twin for name in node.sources for twin in expected[name, own.size]]:
             error = min(relative_error(_fingerprint(own), twin) for twin in twins)

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import hashlib
+
 from mlx_kiln.codegen.lower import lower
 from mlx_kiln.codegen.program import Program
 from mlx_kiln.codegen.variant import Example, Variant, all_variants
+from mlx_kiln.compiler.checks.first_use import measured_error
+from mlx_kiln.compiler.checks.reference import tolerance
 from mlx_kiln.compiler.choice import CHOOSING
+from mlx_kiln.compiler.excerpts import seeded_inputs
 from mlx_kiln.compiler.machines import machine
+from mlx_kiln.errors import KernelError
 from mlx_kiln.ir import DType, Graph, Settings
 from mlx_kiln.ir.parser import parse_graph
 from mlx_kiln.ir.settings import Kernels
+from mlx_kiln.ir.types import to_numpy
 from mlx_kiln.passes.pipeline import run_passes
+from mlx_kiln.runtime.executor import Executor
 
 
 def examples() -> list[tuple[Variant, Example, DType]]:
@@ -29,3 +37,19 @@ def compile_example(
         machine(target, example.thresholds), "source", kernels, example.numerics, winners=winners
     )
     return graph, lower(run_passes(CHOOSING, graph, settings), settings)
+
+
+def examine(variant: Variant, example: Example, dtype: DType, target: str) -> tuple[bool, str]:
+    """Whether a variant gets its example right on this device, and how near it comes."""
+    graph, program = compile_example(variant, example, dtype, target)
+    try:
+        if example.digest:
+            results = Executor(program, target)(seeded_inputs(graph))
+            digest = hashlib.sha256(b"".join(to_numpy(x).tobytes() for x in results)).hexdigest()
+            is_same = digest.startswith(example.digest)
+            return is_same, "the same bits" if is_same else f"other bits, {digest[:12]}"
+        allowed = tolerance(graph.inputs)
+        error_size = measured_error(graph, program, target, allowed)
+    except (KernelError, RuntimeError, ValueError) as error:
+        return False, " ".join(str(error).split())[:500]
+    return error_size <= allowed, f"off by {error_size:.1e}"

@@ -8,16 +8,15 @@ from functools import partial
 
 import mlx.core as mx
 
+from mlx_kiln._version import __version__
 from mlx_kiln.codegen.emit.writer import starts_buffer
 from mlx_kiln.codegen.lower import lower, moments_source
 from mlx_kiln.codegen.program import Lowered, Program
 from mlx_kiln.compiler.checks.miniature import miniatures
-from mlx_kiln.compiler.checks.reference import in_float32, relative_error, tolerance
+from mlx_kiln.compiler.checks.reference import deviation, tolerance
 from mlx_kiln.compiler.excerpts import excerpt, seeded_inputs
-from mlx_kiln.errors import FallbackWarning, KernelError
+from mlx_kiln.errors import FallbackWarning, KernelError, UnsupportedError
 from mlx_kiln.ir import Choice, Graph, Node, Settings
-from mlx_kiln.ir.interpret import evaluate
-from mlx_kiln.ir.ops.elementwise import widened
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.cache import cached
 from mlx_kiln.runtime.executor import Executor
@@ -44,8 +43,7 @@ def vetted(graph: Graph, program: Program, settings: Settings) -> Graph:
         together = [steps[source], step] if source else [step]
         names = " + ".join(_kernel_names(together))
         if names not in verdicts:
-            check = partial(_fault, together, settings)
-            verdicts[names] = cached("verdicts", f"{device} {names}", check).decode()
+            verdicts[names] = _fault(together, settings, f"{__version__} {device} {names}")
             if verdicts[names]:
                 message = f"{names} {verdicts[names]}. MLX's own ops run in its place."
                 warnings.warn(f"{message} Please report `kiln doctor`.", FallbackWarning, 2)
@@ -73,26 +71,41 @@ def trial_graph(together: list[Lowered], settings: Settings) -> Graph:
     return next(same, whole)
 
 
-def _fault(together: list[Lowered], settings: Settings) -> bytes:
-    graph, target = trial_graph(together, settings), settings.machine.name
+def _fault(together: list[Lowered], settings: Settings, key: str) -> str:
+    """Why the steps' kernels must not run; empty if they may."""
+    try:
+        return cached("verdicts", key, partial(_verdict, together, settings)).decode()
+    except (KernelError, RuntimeError, ValueError, MemoryError) as error:
+        # Not remembered, since it may pass, as a failed allocation does.
+        return f"could not be run and checked ({' '.join(str(error).split())[:300]})"
+
+
+def _verdict(together: list[Lowered], settings: Settings) -> bytes:
+    graph = trial_graph(together, settings)
+    allowed = _MARGIN * tolerance((*graph.inputs, *graph.outputs))
+
+    def error_of(lowered: Graph) -> float:
+        return measured_error(graph, lower(lowered, settings), settings.machine.name, allowed)
+
+    if (error := error_of(graph)) <= allowed:
+        return b""
+    stock = _falling_back(graph, {step: "" for step in graph.nodes if step.choice})
+    if (stock_error := error_of(stock)) > allowed:
+        raise UnsupportedError(
+            f"this device gets a step wrong both ways: {' + '.join(_kernel_names(together))} by "
+            f"{error:.1e}, and MLX's own ops by {stock_error:.1e}. Please report `kiln doctor`."
+        )
+    return f"is off by {error:.1e}".encode()
+
+
+def measured_error(graph: Graph, program: Program, target: str, allowed: float) -> float:
+    """How far a program's results on seeded noise are from the yardstick for its graph."""
     with targets.running_on(target):
         inputs = seeded_inputs(graph)
-        if together[-1].node.op == "merge_moments":  # counts and squares are never negative
-            inputs = list(map(mx.abs, inputs))
-        try:
-            results = Executor(lower(graph, settings), target)(inputs)
-            mx.eval(results)
-        except (KernelError, RuntimeError, ValueError) as error:
-            return f"does not run ({' '.join(str(error).split())[:300]})".encode()
-        error_size = deviation(graph, inputs, results)
-    allowed = _MARGIN * tolerance((*graph.inputs, *graph.outputs))
-    return f"is off by {error_size:.1e}".encode() if error_size > allowed else b""
-
-
-def deviation(graph: Graph, inputs: list[mx.array], results: list[mx.array]) -> float:
-    """From stock ops, in the graph's own types or in float32: a kernel rounds in between."""
-    references = evaluate(graph, inputs), evaluate(in_float32(graph), [widened(x) for x in inputs])
-    return min(max(map(relative_error, results, expected)) for expected in references)
+        results = Executor(program, target)(inputs)
+        mx.eval(results)
+        mx.synchronize()  # which frees the launches' copies of the noise
+        return deviation(graph, inputs, results, allowed)
 
 
 def _falling_back(graph: Graph, faults: dict[Node, str]) -> Graph:

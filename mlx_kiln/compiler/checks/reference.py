@@ -1,37 +1,115 @@
-"""The unoptimised graph as a yardstick, and how far a result is from it."""
+"""The yardstick of every check, and how far a result is from it.
+
+It is the ops' meanings in float32, but with convolutions summed tap by tap from matrix products.
+So it depends on none of the routes that MLX's convolution takes on a GPU.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
-from mlx_kiln.ir import Builder, DType, Graph, Node, TensorType
-from mlx_kiln.ir.graph import input_node
+from mlx_kiln.ir import DType, Graph, Node
+from mlx_kiln.ir.interpret import evaluate, stock_function
+from mlx_kiln.ir.ops.elementwise import widened
+from mlx_kiln.ir.ops.fusion import unfused
+from mlx_kiln.ir.table import is_view
+from mlx_kiln.passes.splitting.split import Splitter
+from mlx_kiln.passes.splitting.sweeps import Sweep, Sweeps
 
 _TOLERANCES = {DType.bf16: 5e-2, DType.f16: 1e-2}
+_STRIP_ELEMENTS = 2**15
+_MOST_STRIPS = 64
 
 
-def in_float32(graph: Graph) -> Graph:
-    """The same graph with no half-precision value, so that it neither rounds nor overflows."""
+def reference(
+    graph: Graph,
+    inputs: Sequence[mx.array],
+    observe: Callable[[Node, mx.array], None] = lambda node, value: None,
+    *,
+    rounds: bool = False,
+) -> list[mx.array]:
+    """The graph's outputs. If it `rounds`, each value has its own type, and not float32."""
 
-    def wide(value: object) -> object:
-        if isinstance(value, Graph):
-            return in_float32(value)
-        return DType.f32 if isinstance(value, DType) and value.is_half else value
+    def finish(node: Node, value: mx.array) -> None:
+        mx.eval(value)  # so that one op's temporaries exist at a time
+        observe(node, value)
 
-    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
-        if node.is_constant:
-            return build.cast(node, DType.f32) if node.dtype.is_half else node
-        return build.rebuild(node, operands, **{k: wide(v) for k, v in node.attrs.items()})
+    return evaluate(graph, inputs, finish, partial(_function, rounds=rounds))
 
-    build = Builder()
-    inputs = (
-        input_node(x.attrs["name"], TensorType(DType.f32, x.shape)) if x.dtype.is_half else x
-        for x in graph.inputs
-    )
-    return graph.mapped(rebuild, inputs)
+
+def _function(node: Node, *, rounds: bool) -> Callable[..., Any]:
+    if node.op == "conv" and node.dtype is not DType.f64 and node.size and node.inputs[0].size:
+        dtype = node.dtype.mlx if rounds else mx.float32
+        return lambda x, weight: _by_taps(node, x, weight).astype(dtype)
+    if rounds or is_view(node) or node.op == "bitcast":
+        return stock_function(node)
+    halves = (name for name, x in node.attrs.items() if isinstance(x, DType) and x.is_half)
+    wide = stock_function(replace(node, attrs={**node.attrs, **dict.fromkeys(halves, DType.f32)}))
+    return lambda *operands: wide(*map(widened, operands))
+
+
+def _by_taps(conv: Node, x: mx.array, weight: mx.array) -> mx.array:
+    attrs, groups = conv.attrs, conv.attrs["groups"]
+    x = mx.pad(x, [(0, 0), *zip(attrs["low"], attrs["high"], strict=True), (0, 0)])
+    total = mx.array(0.0)
+    for tap in np.ndindex(weight.shape[1:-1]):
+        axes = zip(tap, attrs["dilations"], attrs["strides"], conv.shape[1:-1], strict=True)
+        under = [slice(i * gap, i * gap + (n - 1) * step + 1, step) for i, gap, step, n in axes]
+        rows = widened(x[:, *under]).reshape(-1, groups, weight.shape[-1]).swapaxes(0, 1)
+        columns = widened(weight[:, *tap]).reshape(groups, -1, weight.shape[-1]).swapaxes(1, 2)
+        total += rows @ columns
+        mx.eval(total)
+    return total.swapaxes(0, 1).reshape(conv.shape)
+
+
+def deviation(
+    graph: Graph, inputs: Sequence[mx.array], results: list[mx.array], allowed: float
+) -> float:
+    """How far a few steps' results are from the yardstick. It empties `results`, to free them.
+
+    A kernel may round less often than the graph does, and a GPU's own ops may be what is wrong.
+    So an error above `allowed` stands only if rounding, and then the CPU, bear it out.
+    """
+    plain = unfused(graph)
+    samples = [_sample(Graph(plain.inputs, (output,)), results.pop(0)) for output in plain.outputs]
+
+    least = math.inf
+    for device, rounds in product((mx.default_device(), mx.Device(mx.cpu)), (False, True)):
+        with mx.stream(device):
+            errors = (
+                max(map(relative_error, own, reference(strips, inputs, rounds=rounds)))
+                for strips, own in samples
+            )
+            if (least := min(least, max(errors))) <= allowed:
+                break
+    return least
+
+
+def _sample(graph: Graph, result: mx.array) -> tuple[Graph, list[mx.array]]:
+    """A large output's first, middle and last strips, and copies of those rows of `result`."""
+
+    def count(sweep: Sweep) -> int:
+        largest = max(x.size for x in (*sweep.nodes, *sweep.reads))
+        return min(_MOST_STRIPS, sweep.rows // 2, largest // _STRIP_ELEMENTS)
+
+    sweeps = Sweeps(graph)
+    joined = Splitter(sweeps, sweeps.optional, count).run().outputs[-1]
+    if joined.op != "concat" or joined.shape != result.shape:
+        return graph, [result]
+    strips, axis = joined.inputs, joined.attrs["axis"]
+    parts = mx.split(result, np.cumsum([x.shape[axis] for x in strips[:-1]]).tolist(), axis)
+    chosen = sorted({0, len(strips) // 2, len(strips) - 1})
+    copies = [mx.pad(parts[index], 0) for index in chosen]
+    mx.eval(copies)
+    return graph.with_outputs(strips[index] for index in chosen), copies
 
 
 def tolerance(values: Iterable[Node]) -> float:

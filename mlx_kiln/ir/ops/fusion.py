@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import mlx.core as mx
 
+from mlx_kiln.ir.dialect import inline
 from mlx_kiln.ir.graph import Graph, Node, beneath_reshapes
 from mlx_kiln.ir.interpret import evaluate
 from mlx_kiln.ir.table import Kind, kind_of, op
@@ -54,3 +57,17 @@ def anchor_source(step: Node) -> Node | None:
     """The step that stores that operand."""
     index = anchor_operand(step)
     return None if index is None else beneath_reshapes(step.inputs[index])
+
+
+def unfused(graph: Graph) -> Graph:
+    """The graph with each fusion's body in its place."""
+    results = {x: [x] for x in graph.inputs}
+    for node in graph.nodes:
+        operands = tuple(results[x][0] for x in node.inputs)
+        if node.op == "fusion":
+            results[node] = inline(node.attrs["body"], operands)
+        elif node.op == "result" and node.inputs[0].op == "fusion":
+            results[node] = [results[node.inputs[0]][node.attrs["index"]]]
+        else:
+            results[node] = [replace(node, inputs=operands)]
+    return graph.with_outputs(results[output][0] for output in graph.outputs)

@@ -10,8 +10,8 @@ from typing import Literal
 import mlx.core as mx
 
 from mlx_kiln.ir.graph import Node
+from mlx_kiln.ir.ops.conv import window_counts
 from mlx_kiln.ir.ops.elementwise import widened
-from mlx_kiln.ir.ops.linear import window_counts
 from mlx_kiln.ir.rows import Part, Rows, same_rows, under_windows
 from mlx_kiln.ir.table import op, temporaries
 from mlx_kiln.ir.types import Shape, TensorType, require

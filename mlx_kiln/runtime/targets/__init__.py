@@ -17,6 +17,8 @@ from mlx_kiln.runtime.targets.metal import Launcher
 
 _MODULES = {"metal": metal, "cuda": cuda, "host": host}
 MLX_VERSION = tuple(map(int, version("mlx").split(".")[:3]))
+# With the second on, MLX raises once a process has seen a few hundred shapes of convolution.
+_MLX_SETTINGS = {"MLX_ENABLE_TF32": 0, "MLX_ENABLE_CACHE_THRASHING_CHECK": 0}
 
 
 def available() -> list[str]:
@@ -58,7 +60,7 @@ def replays(target: str) -> bool:
 def running_on(target: str) -> Iterator[None]:
     """Stock ops that are built and submitted in here run beside the kernels, in full float32."""
     config = getattr(mx, "config", None)  # older MLX reads only the environment
-    exact = config.scoped_update(MLX_ENABLE_TF32=0) if config else nullcontext()
+    exact = config.scoped_update(**_MLX_SETTINGS) if config else nullcontext()
     device = mx.cpu if target == "host" else mx.gpu
     with exact, nullcontext() if mx.default_device() == device else mx.stream(device):
         yield

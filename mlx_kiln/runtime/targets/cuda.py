@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,10 +19,6 @@ from mlx_kiln.errors import KernelError, UnsupportedError
 from mlx_kiln.ir import DType
 from mlx_kiln.runtime.cache import cached
 from mlx_kiln.runtime.targets.metal import Launcher
-
-if mx.cuda.is_available():
-    # Otherwise MLX raises once a process has seen a few hundred shapes of convolution.
-    os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
 
 _COMPATIBILITY = files(__package__).joinpath("metal_on_cuda.h").read_text(encoding="utf-8")
 _THREADGROUP_ARRAY = re.compile(r"\bthreadgroup (?=\w+ \w+\[)")

@@ -24,22 +24,36 @@ struct float16_t {
     return x;
   }
   static uint pair(float low, float high) {
+#if __CUDA_ARCH__ >= 800
     uint both;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
     return both;
+#else
+    return float16_t(low).bits | uint(float16_t(high).bits) << 16;
+#endif
   }
 };
 
 struct bfloat16_t {
   ushort bits;
   bfloat16_t() = default;
-  explicit bfloat16_t(float x) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
   explicit operator float() const { return __uint_as_float(uint(bits) << 16); }
+#if __CUDA_ARCH__ >= 800
+  explicit bfloat16_t(float x) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
   static uint pair(float low, float high) {
     uint both;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
     return both;
   }
+#else
+  explicit bfloat16_t(float x) {
+    const uint wide = __float_as_uint(x);
+    bits = x != x ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;  // ties go to even
+  }
+  static uint pair(float low, float high) {
+    return bfloat16_t(low).bits | uint(bfloat16_t(high).bits) << 16;
+  }
+#endif
 };
 
 template <typename To, typename From>

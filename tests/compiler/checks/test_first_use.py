@@ -1,14 +1,17 @@
+import itertools
 from dataclasses import replace
 
+import mlx.core as mx
 import pytest
 
 import mlx_kiln as kiln
 from mlx_kiln.codegen.emit import writer
 from mlx_kiln.codegen.lower import moments_source
-from mlx_kiln.compiler.checks import first_use
+from mlx_kiln.compiler.checks import first_use, reference
 from mlx_kiln.errors import FallbackWarning
 from mlx_kiln.ir import DType
 from tests import support
+from tests.runtime.networks import decoder, measured
 from tests.support import SAME, TWO_PASS, Sketch, assert_close
 
 
@@ -49,7 +52,7 @@ def test_sound_kernels_are_kept_and_checked_once(untried, monkeypatch):
     ("family", "old", "new", "fault", "kinds"),
     [
         ("apply_moments", "- centre[e]", "+ centre[e]", "is off by", ["generated", "stock"]),
-        ("conv", "++tap1", "++tap1 oops", "does not run", ["stock", "stock"]),
+        ("conv", "++tap1", "++tap1 oops", "could not be run", ["stock", "stock"]),
     ],
 )
 def test_a_broken_kernel_gives_way_to_stock_ops(
@@ -109,3 +112,64 @@ def test_attention_is_checked_on_few_queries():
     y = g.emit("attention", *operands, scale=1.0, scores=DType.f16, masked_rows="nan")
     (trial,) = trials(g, y)
     assert trial.outputs[0].shape == (1, 16, 1, 160)
+
+
+def test_a_passing_fault_leaves_no_verdict(untried, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("[malloc] Unable to allocate 1024 bytes")
+
+    g, y, expected = block()
+    with monkeypatch.context() as patch, pytest.warns(FallbackWarning, match="Unable to allocate"):
+        patch.setattr(reference, "reference", fail)
+        assert_close(g.run(y)[0][0], expected, 1e-5)
+    assert not untried
+    assert {step.kind for step in g.run(y)[1]} == {"generated"}
+    assert all(key.startswith(kiln.__version__) for key in untried)
+
+
+def test_a_kernel_is_kept_if_the_devices_yardstick_is_what_is_wrong(untried, monkeypatch):
+    real, calls = reference.reference, itertools.count()
+
+    def wrong_until_the_cpu(*arguments, **keywords):
+        outputs = real(*arguments, **keywords)
+        return outputs if next(calls) % 3 == 2 else [2 * x for x in outputs]
+
+    monkeypatch.setattr(reference, "reference", wrong_until_the_cpu)
+    g, y, _ = block()
+    assert {step.kind for step in g.run(y)[1]} == {"generated"}
+
+
+def test_a_wrong_kernel_is_not_replaced_by_a_wrong_stock_op(untried, monkeypatch):
+    break_kernel(monkeypatch, "conv", "++tap1", "tap1 += 1 + (tap0 == 0)")
+    real = mx.conv_general
+    monkeypatch.setattr(mx, "conv_general", lambda *x, **named: 2 * real(*x, **named))
+    g, y, _ = block()
+    with pytest.raises(kiln.UnsupportedError, match="wrong both ways"):
+        g.run(y)
+
+
+@pytest.mark.parametrize("shrinks", [True, False])
+@pytest.mark.parametrize("share", [None, 0.6])
+def test_the_check_stays_within_the_plans_peak(untried, monkeypatch, share, shrinks):
+    if not shrinks:
+        monkeypatch.setattr(first_use, "miniatures", lambda graph: ())
+    graph, arrays, expected = decoder(96, 320, dtype=DType.f16)
+    limit = share and int(share * kiln.compile(graph, kernels="generated").plan().peak_bytes)
+    model = kiln.compile(graph, kernels="generated", memory_limit=limit)
+    output, peak = measured(model, arrays)
+    assert_close(output, expected, 1e-2)
+    assert untried
+    # At full size the check repeats the very step that makes the peak, beside its noise.
+    assert peak <= model.plan().peak_bytes + (0 if shrinks else 2**17)
+
+
+def test_a_fallback_keeps_to_the_limit(untried, monkeypatch):
+    break_kernel(monkeypatch, "conv", "++tap1", "++tap1 oops")
+    graph, arrays, expected = decoder(48, 48)
+    limit = 2 * kiln.compile(graph, kernels="generated").plan().peak_bytes
+    assert kiln.compile(graph, kernels="stock").plan().peak_bytes > limit
+    model = kiln.compile(graph, kernels="generated", memory_limit=limit)
+    with pytest.warns(FallbackWarning):
+        output, peak = measured(model, arrays)
+    assert_close(output, expected, 1e-4)
+    assert peak <= limit
