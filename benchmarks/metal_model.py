@@ -78,6 +78,8 @@ def published():
         ("The decoder at 512 px", "M1 Max", workload("vae-512"), stock_ms, (286, 352)),
         ("3x3 on 128 channels of 256^2", "M1 Pro", layer(256, 128), stock_ms, (4.0, 4.0)),
         ("3x3 on 256 channels of 128^2", "M1 Pro", layer(128, 256), stock_ms, (3.05, 3.05)),
+        ("The first by a custom Winograd", "M1 Pro", layer(256, 128), ours_ms, (2.1, 2.1)),
+        ("The second by a custom Winograd", "M1 Pro", layer(128, 256), ours_ms, (2.0, 2.0)),
     ):
         ms, timed = model(chip, *subject), " to ".join(map(str, sorted({low, high})))
         yield name, chip, timed, f"{ms:.3g}", f"{2 * ms / (low + high) - 1:+.0%}"

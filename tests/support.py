@@ -22,6 +22,8 @@ SAME = {"low": (1, 1), "high": (1, 1)}
 EVERYTHING = 2**40
 FUSED = {"group_norm.fused_elements": EVERYTHING}
 TWO_PASS = {"group_norm.fused_elements": 0}
+NO_WINOGRAD = {"conv.winograd_channels": EVERYTHING}
+"""For tests of memory on small graphs, which on CUDA its product's workspace would dwarf."""
 
 
 class Sketch(Builder):

@@ -164,7 +164,7 @@ def test_no_threshold_breaks_a_plan(name, value):
     y = g.conv(g.emit("group_norm", x, affine, affine, groups=4, eps=1e-5), w)
     thresholds = {"group_norm.fused_elements": 0, name: value}
     plan = kiln.compile(g.graph(y), "metal", thresholds=thresholds).plan()
-    assert sum(step.flops for step in plan.steps) >= 2 * y.size * 9 * 32
+    assert sum(step.flops for step in plan.steps) >= 2 * y.size * 9 * 32 / 4  # by Winograd
 
 
 def test_dropping_a_model_frees_its_weights_at_once():

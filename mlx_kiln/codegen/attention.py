@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from mlx_kiln.codegen.conv.implicit_gemm import ImplicitGemm
+from mlx_kiln.codegen.conv.tiles import suits_tensor_cores
 from mlx_kiln.codegen.norm.kernels import NormKernels
 from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Stock, Variant, variant
 from mlx_kiln.codegen.work import Unit, Work, traffic
@@ -102,7 +104,13 @@ class WholeAttention(_Attention):
         return [_scores_fit(node)]
 
     def lower(self, step: BoundStep) -> list[Node]:
-        return [_by_products(step.node, step.settings)]
+        node, settings = step.node, step.settings
+        if not _scores_on_our_tile(node, settings) or node.shape[0] == 1:
+            return [_by_products(node, settings)]
+        build = Builder()
+        images = ([build.slice(x, 0, i, 1) for x in node.inputs] for i in range(node.shape[0]))
+        parts = (_by_products(build.rebuild(node, operands), settings) for operands in images)
+        return [build.emit("concat", *parts, axis=0)]
 
 
 @variant
@@ -149,6 +157,25 @@ class StockAttention(_Attention):
         return [products, Work(2 * scores * (1 + len(masks)), launches=2 + len(masks)), *masking]
 
 
+def _scores_on_our_tile(node: Node, settings: Settings) -> bool:
+    """Whether one head's float32 scores can come from half operands, as MLX's product's cannot."""
+    q, *_ = node.inputs
+    is_plain = q.shape[2] == 1 and len(node.inputs) == 3 and settings.kernels != "stock"
+    return is_plain and node.attrs["scores"] is DType.f32 and suits_tensor_cores(node, settings)
+
+
+def _scaled_scores(q: Node, k: Node, scale: float, settings: Settings) -> Node:
+    """One head's, in float32, as a linear layer whose weights are the keys."""
+    build = Builder()
+    operands = tuple(build.reshape(x, (x.size // x.shape[-1], x.shape[-1])) for x in (q, k))
+    inputs = tuple(input_node(f"in{i}", x.type) for i, x in enumerate(operands))
+    window = dict.fromkeys(("strides", "dilations", "low", "high"), ())
+    sums = build.emit("conv", *inputs, **window, groups=1, dtype=DType.f32)
+    body = Graph(inputs, (build.emit("mul", sums, build.scalar(scale, sums)),))
+    step = BoundStep(Node("fusion", operands, {"body": body}, sums.types), settings)
+    return ImplicitGemm().lower(step)[0]
+
+
 def _softmax(body: Graph, operands: tuple[Node, ...], settings: Settings) -> Node:
     if settings.kernels == "stock":
         return inline(body, operands)[0]
@@ -161,11 +188,11 @@ def _by_products(node: Node, settings: Settings) -> Node:
     wide = node.attrs["scores"]
     q, k, v, *masks = node.inputs
     (batch, queries, heads, _), (_, keys, shared, _) = q.shape, k.shape
-    if node.attrs["scale"] != 1:
-        q = build.cast(q, wide)
-        q = build.emit("mul", q, build.scalar(node.attrs["scale"], q))
-    q = build.transpose(build.cast(q, wide), SWAP_HEADS_AND_TOKENS)
-    k = build.transpose(build.cast(k, wide), (0, 2, 3, 1))
+    scale, on_our_tile = node.attrs["scale"], _scores_on_our_tile(node, settings)
+    if not on_our_tile:
+        q, k = build.cast(q, wide), build.transpose(build.cast(k, wide), (0, 2, 3, 1))
+        q = q if scale == 1 else build.emit("mul", q, build.scalar(scale, q))
+    q = build.transpose(q, SWAP_HEADS_AND_TOKENS)
     v = build.transpose(v, SWAP_HEADS_AND_TOKENS)
     chunk = max(1, settings.threshold("attention.score_bytes") * queries // _score_bytes(node))
     parts = []
@@ -176,7 +203,10 @@ def _by_products(node: Node, settings: Settings) -> Node:
         )
         # Heads that share keys are stacked as more queries.
         stacked = (batch, shared, heads // shared * count)
-        scores = build.emit("matmul", build.reshape(mine, (*stacked, q.shape[3])), k)
+        if on_our_tile:
+            scores = _scaled_scores(mine, k, scale, settings)
+        else:
+            scores = build.emit("matmul", build.reshape(mine, (*stacked, q.shape[3])), k)
         operands = (build.reshape(scores, (batch, heads, count, keys)), *own_masks)
         weights = _softmax(_softmax_body(node, operands), operands, settings)
         part = build.emit("matmul", build.reshape(weights, (*stacked, keys)), v)

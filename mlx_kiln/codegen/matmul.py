@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from mlx_kiln.codegen.variant import Stock, variant
-from mlx_kiln.codegen.work import Unit, Work, traffic
+from mlx_kiln.codegen.work import Unit, Work, filled, traffic
 from mlx_kiln.ir import DType, Node, Settings
 from mlx_kiln.ir.table import multiplies
+
+_TILE, _TILE_DEPTH = 32, 16
 
 
 @variant
@@ -16,15 +18,15 @@ class StockMatmul(Stock):
         if not call.dtype.is_float:  # the meaning stores every product
             scratch = (call.inputs[0].shape[-1] + 2) * call.size * DType.i64.itemsize
             return [Work(2 * scratch, multiplies(call), launches=3, scratch_bytes=scratch)]
-        scratch = settings.threshold("memory.workspace_bytes") + call.type.nbytes * (
-            len(call.inputs) > 2
-        )
+        x, has_bias = call.inputs[0], len(call.inputs) > 2
+        scratch = settings.threshold("memory.workspace_bytes") + has_bias * call.type.nbytes
+        moved = traffic(call)
+        if x.op == "stack_rows":  # whose rows share memory, and which only a CPU copies
+            moved -= x.type.nbytes - x.inputs[0].type.nbytes
+            scratch += x.type.nbytes * (settings.machine.name == "host" and x.attrs["window"] > 1)
+        share = filled(call.shape[-1], _TILE) * filled(x.shape[-1], _TILE_DEPTH)
         return [
             Work(
-                traffic(call),
-                multiplies(call),
-                Unit.STOCK_MATMUL,
-                call.dtype,
-                scratch_bytes=scratch,
+                moved, multiplies(call), Unit.STOCK_MATMUL, call.dtype, share, scratch_bytes=scratch
             )
         ]

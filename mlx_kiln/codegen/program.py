@@ -50,5 +50,8 @@ class Program:
     @property
     def weights(self) -> list[Constant]:
         """In loading order: those that take most to repack come first, while memory is emptiest."""
-        weights = dict.fromkeys(call.constant for call in self.calls if call.is_constant)
+        # Not every constant, since a variant may read only what it derives from one.
+        read = (*(x for call in self.calls for x in call.inputs), *self.outputs)
+        own = set(self.calls)
+        weights = dict.fromkeys(x.constant for x in read if x.is_constant and x in own)
         return sorted(weights, key=lambda weight: -weight.making_bytes)

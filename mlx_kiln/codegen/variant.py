@@ -119,6 +119,10 @@ class Variant(ABC):
     takes_moments = False
     """Whether it only runs after a step that gathers its moments, in place of `name_alone`."""
     name_alone = ""
+    margin = 1.0
+    """How much faster it must be modelled to be chosen, for one that is less accurate."""
+    scratch_limit = ""
+    """A threshold on a step's scratch. A step that would need more runs in strips."""
     examples: Sequence[Example] = ()
 
     def declines(self, node: Node, settings: Settings) -> str | None:

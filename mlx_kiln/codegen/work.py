@@ -13,6 +13,7 @@ class Unit(enum.Enum):
     """The code that does the multiplies. Each has its own rate on a chip."""
 
     SCALAR = enum.auto()
+    HALO_TILE = enum.auto()
     SIMDGROUP_TILE = enum.auto()
     HOPPER_TILE = enum.auto()
     STOCK_MATMUL = enum.auto()
@@ -31,6 +32,8 @@ class Work:
     """Of the factors."""
     utilisation: float = 1
     """The share of the unit's rate that the shape lets it reach."""
+    instructions: float = 0
+    """Scalar ones, for a kernel without products in which they may take longer than its traffic."""
     launches: int = 1
     is_stock: bool = True
     scratch_bytes: int = 0

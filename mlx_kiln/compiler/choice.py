@@ -8,6 +8,7 @@ from functools import partial, reduce
 from operator import or_
 
 from mlx_kiln.codegen.lower import lower
+from mlx_kiln.codegen.norm.variants import group_size
 from mlx_kiln.codegen.program import Program
 from mlx_kiln.codegen.variant import Variant, variant_of, variants_for
 from mlx_kiln.compiler.contests import BEFORE_FUSION, Contest, contests, refusals, signature
@@ -17,6 +18,7 @@ from mlx_kiln.compiler.memory.footprint import scratch_bytes
 from mlx_kiln.ir import Builder, Choice, Fusions, Graph, Node, Settings
 from mlx_kiln.ir.ops.fusion import anchor_of, anchor_source, op_of
 from mlx_kiln.passes.fusion.fuse import fuse
+from mlx_kiln.passes.fusion.open_norms import norm_prologues, with_open_norms
 from mlx_kiln.passes.matching.rewriter import Context
 from mlx_kiln.passes.pipeline import Pass, run_passes
 
@@ -81,7 +83,9 @@ def choose(contest: Contest) -> tuple[Variant, str]:
     best, *rivals = picked or within or able
     notes = []
     if rivals:
-        best, second, *_ = sorted([best, *rivals], key=lambda each: estimate(contest, each).seconds)
+        best, second, *_ = sorted(
+            [best, *rivals], key=lambda each: each.margin * estimate(contest, each).seconds
+        )
         gain = estimate(contest, second).seconds / max(estimate(contest, best).seconds, 1e-9)
         notes.append(f"modelled at {gain:.2f}x the speed of {second.name}")
     cited = [b for each in able for b in bounds[each] if b.holds(settings) == (each is best)]
@@ -110,7 +114,16 @@ def _prepared(graph: Graph, settings: Settings, ops: tuple[str, ...] = BEFORE_FU
         # A builder of its own, since a shared one would merge what strips mean to compute again.
         return variant_of(node).prepare(Builder(), node, settings) if node.op in ops else node
 
-    return graph.mapped(rebuild)
+    graph = graph.mapped(rebuild)
+    # A small norm is one launch as it is, and its statistics alone would be two.
+    norms = {
+        node
+        for conv, prologue in norm_prologues(graph).items()
+        if Fusions.GATHERED_PROLOGUE in variant_of(conv).fuses
+        for node in prologue
+        if node.op == "group_norm" and group_size(node, ">").holds(settings)
+    }
+    return with_open_norms(graph, norms) if norms else graph
 
 
 def _select(op: str, graph: Graph, context: Context) -> Graph:

@@ -6,7 +6,7 @@ excerpt that holds them too.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,6 +16,7 @@ from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.ops.fusion import anchor_of, op_of
 from mlx_kiln.ir.ops.movement import copies_behind
 from mlx_kiln.ir.table import is_view
+from mlx_kiln.passes.fusion.open_norms import norm_prologues
 
 BEFORE_FUSION = ("conv", "attention")
 """The ops whose variants change the graph around them, and so are chosen before it is fused."""
@@ -69,6 +70,8 @@ class Contest:
     graph: Graph
     node: Node
     settings: Settings
+    prologue: Sequence[Node] = ()
+    """For a convolution, the norm that it alone reads, and the ops between them."""
 
     @cached_property
     def refusals(self) -> dict[Variant, str | None]:
@@ -83,12 +86,16 @@ class Contest:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        """The node with its gather, its epilogue and the next norm, as far as it has those."""
+        """The node with what comes before and after it, up to the next norm."""
         if self.node.op != "conv":
             return [self.node]
 
         def gathered(node: Node) -> list[Node]:
-            return [x for x in node.inputs if kind_of(x) is Kind.INDEX_MAP and x.op != "transpose"]
+            return [
+                x
+                for x in node.inputs
+                if x in self.prologue or (kind_of(x) is Kind.INDEX_MAP and x.op != "transpose")
+            ]
 
         nodes = list(ancestors([self.node], operands_of=gathered))
         while nodes[-1].op not in ("group_norm", "moments"):
@@ -123,7 +130,8 @@ class Contest:
 
 def contests(graph: Graph, settings: Settings, *ops: str) -> Iterator[Contest]:
     """For each node of these ops. With none named, for each step that is chosen after fusion."""
+    prologues = norm_prologues(graph) if "conv" in ops else {}
     for node in graph.nodes:
         op = op_of(node)
         if op in ops or (not ops and op not in BEFORE_FUSION and len(variants_for(op)) > 1):
-            yield Contest(graph, node, settings)
+            yield Contest(graph, node, settings, prologues.get(node, ()))

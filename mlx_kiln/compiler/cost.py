@@ -21,6 +21,8 @@ class Chip:
     """A second, for generated kernels and for products."""
     stock_gigabytes: float
     """A second, for MLX's other ops."""
+    instructions: float
+    """A second."""
     launch_seconds: float
     conv_seconds: float
     """What a call to the stock convolution takes besides."""
@@ -34,37 +36,41 @@ class Chip:
             bandwidth = 1e9 * (self.stock_gigabytes if is_stock_pass else self.gigabytes)
             fixed = self.launch_seconds + self.conv_seconds * (work.unit is Unit.STOCK_CONV)
             total += work.launches * fixed + max(
-                2 * work.multiplies / rate, work.bytes_moved / bandwidth
+                2 * work.multiplies / rate,
+                work.instructions / self.instructions,
+                work.bytes_moved / bandwidth,
             )
         return total
 
 
 def _apple(teraflops: float, gigabytes: float, tensor_gain: float = 1) -> Chip:
-    """From peak rates. The shares are fitted to published timings, but for our tile's, a guess.
+    """From peak rates. The shares are fitted to published timings, but for our tiles', guesses.
 
     An M5's tensor units multiply halves `tensor_gain` times as fast, in `mx.matmul` alone.
     """
     shares = {
         Unit.SCALAR: 0.3,
+        Unit.HALO_TILE: 0.6,
         Unit.SIMDGROUP_TILE: 0.6,
         Unit.HOPPER_TILE: 0.6,
         Unit.STOCK_CONV: 0.7,
     }
     rates = {unit: (share * teraflops, share * teraflops) for unit, share in shares.items()}
     rates[Unit.STOCK_MATMUL] = (0.7 * teraflops * tensor_gain, 0.7 * teraflops)
-    return Chip(rates, 0.62 * gigabytes, 0.3 * gigabytes, 10e-6, 0)
+    return Chip(rates, 0.62 * gigabytes, 0.3 * gigabytes, 0.3e12 * teraflops, 10e-6, 0)
 
 
 def _hopper(gigabytes: float) -> Chip:
     """Measured. The simdgroup tile is only emulated there, and float32 is without TF32."""
     rates = {
         Unit.SCALAR: (12.0, 12.0),
+        Unit.HALO_TILE: (40.0, 40.0),
         Unit.SIMDGROUP_TILE: (4.0, 4.0),
         Unit.HOPPER_TILE: (470.0, 470.0),
         Unit.STOCK_MATMUL: (560.0, 42.0),
         Unit.STOCK_CONV: (660.0, 34.0),
     }
-    return Chip(rates, gigabytes, 0.8 * gigabytes, 8e-6, 30e-6)
+    return Chip(rates, gigabytes, 0.8 * gigabytes, 19e12, 8e-6, 30e-6)
 
 
 CHIPS = {

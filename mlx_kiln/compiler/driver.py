@@ -25,7 +25,7 @@ def compile_graph(
     if options.tune and options.kernels == "auto" and not settings.is_exact:
         room = max(0, options.limit_bytes - best.least_bytes)
         settings = tune(
-            best.strips, settings, options.disable, room, {} if tuning is None else tuning
+            best.strips, best.settings, options.disable, room, {} if tuning is None else tuning
         )
         tuned = finished(graph, best.split, settings, options)
         best = tuned if tuned.least_bytes <= best.least_bytes + room else best

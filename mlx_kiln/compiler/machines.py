@@ -25,6 +25,7 @@ class Threshold:
 
 _SHARED = {
     "conv.few_outputs": Threshold(4, "modelled: half of the narrowest tile"),
+    "conv.resident_bytes": Threshold(10 * MiB, "modelled: above it, 1% of the time saves most"),
     "conv.direct_channels": Threshold(8, "modelled: fewer leave MLX's tiles mostly padding"),
     "index.narrow_elements": Threshold(2**31 - 2**16, "exact: int32, less a threadgroup's reach"),
     "group_norm.vector_positions": Threshold(4096, "modelled: fewer would leave threads idle"),
@@ -44,10 +45,12 @@ _METAL = {
     "group_norm.blocks": Threshold(512, "modelled: a dozen threadgroups for each of 40 cores"),
     "group_norm.apply_steps": Threshold(8, "modelled: spreads the loads of the affine"),
     "attention.score_bytes": Threshold(128 * MiB, "modelled: milliseconds of work in each launch"),
+    "conv.band_bytes": Threshold(256 * MiB, "modelled: milliseconds of work in each launch"),
     "conv.plane_bytes": Threshold(128 * MiB, "modelled: milliseconds of work in each launch"),
     "conv.winograd_channels": Threshold(WINOGRAD_CHANNELS, "exact: MLX's routing"),
     "conv.winograd_positions": Threshold(WINOGRAD_POSITIONS, "exact: MLX's routing"),
     "memory.window_bytes": Threshold(256 * MiB, "modelled: a wait costs under 1% of such a run"),
+    "memory.slack_bytes": Threshold(256 * MiB, "modelled: one window"),
     "launch.flops": Threshold(10**12, "modelled: half a second on a base M1"),
 }
 THRESHOLDS = {
@@ -63,12 +66,16 @@ THRESHOLDS = {
         "group_norm.blocks": Threshold(2048, "measured: no faster at half or at twice this"),
         "group_norm.apply_steps": Threshold(8, "measured: no faster at half or at twice this"),
         "attention.score_bytes": Threshold(256 * MiB, "measured: larger chunks are no faster"),
+        "conv.band_bytes": Threshold(640 * MiB, "measured: slower at half and at twice this"),
         "conv.generated_depth": Threshold(512, "measured: faster at 512, and slower at 1,152"),
         "conv.generated_flops": Threshold(4 * 10**10, "measured: faster here, and slower at twice"),
         "conv.wave_results": Threshold(132 * 128**2, "exact: a tile for each of an H200's SMs"),
         "conv.direct_channels": Threshold(8, "measured: the variants cross about here"),
         "resize.fused_elements": Threshold(2**21, "measured: either takes under 0.1 ms here"),
         "memory.window_bytes": Threshold(512 * MiB, "measured: as fast as never waiting"),
+        "memory.slack_bytes": Threshold(
+            224 * MiB, "measured: 5% of the time, for a quarter of the peak"
+        ),
         "memory.workspace_bytes": Threshold(4 * MiB, "modelled: above what cuDNN and cuBLAS took"),
     },
 }

@@ -41,7 +41,8 @@ class Constant:
     def of(array: Array, name: str = "") -> Constant:
         type_ = TensorType(DType.of(array), array.shape)
         fresh = Constant(type_, lambda: to_mlx(array), name, array)
-        if array.size > SMALL:
+        # A table is identified by its contents too, so that recipes which use equal ones are equal.
+        if array.size > (SMALL if name else _VECTOR):
             return fresh
         return _interned.setdefault((type_, array.tobytes(), name), fresh)
 

@@ -29,6 +29,8 @@ class Fusions(enum.Flag):
     """Read its operands through index maps."""
     PROLOGUE = enum.auto()
     """Compute its first operand from elementwise ops, once for each element."""
+    GATHERED_PROLOGUE = enum.auto()
+    """The same, but wherever it gathers that operand, and so without storing anything."""
     EPILOGUE = enum.auto()
     """Apply elementwise ops to its result."""
     SCATTER = enum.auto()

@@ -65,6 +65,8 @@ class OpDef:
     """For an elementwise op, its Metal expression on floats."""
     smooth: bool = True
     """False if rounding an operand can change the result by a whole step."""
+    magnitude: Callable[..., float] | None = None
+    """A bound on the result's absolute value, from bounds on the operands'."""
     commutative: bool = False
     view: bool = False
     """MLX can return the result without moving any data."""

@@ -48,7 +48,11 @@ class Executor:
         slots = {value: index for index, value in enumerate(values)}
         with targets.running_on(target):
             weights = {weight: weight.resident for weight in program.weights}
-        self._weights = {slots[x, 0]: weights[x.constant] for x in nodes if x.is_constant}
+        self._weights = {
+            slots[x, 0]: weights[x.constant]
+            for x in nodes
+            if x.is_constant and x.constant in weights
+        }
         self._has_stock_work = any(node.op != "launch" for node in work)
         self._outputs = [slots[buffer_of(output)] for output in program.outputs]
 

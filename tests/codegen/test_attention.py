@@ -32,7 +32,7 @@ def test_grouped_heads_and_a_fully_masked_row(head, limit, variant, dtype, maske
     mask, mask64 = g.given(added)
     attrs = {"scale": head**-0.5, "scores": dtype, "masked_rows": masked_rows}
     y = g.emit("attention", q, k, v, mask, **attrs)
-    prefer = {"attention": "fused"} if head == 36 else {}  # padding does not pay at this size
+    prefer = {"attention": "fused"} if variant == "fused" else {}  # it may not pay at this size
     (y,), steps = g.run(y, thresholds={"attention.score_bytes": limit}, prefer=prefer)
     expected = reference(q64, k64, v64, mask64, attrs["scale"])
     assert_close(

@@ -2,10 +2,12 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+import mlx_kiln as kiln
 from mlx_kiln.ir import DType
 from tests import support
 from tests.support import FUSED, ROUNDING, SAME, TWO_PASS, Sketch, assert_close
 
+ON_THE_TILE = {"conv": "implicit_gemm"}
 GEOMETRIES = {
     "3x3": ((2, 9, 7, 32), (64, 3, 3), SAME),
     "1x1": ((1, 5, 15, 96), (96, 1, 1), {}),
@@ -34,7 +36,7 @@ def test_convolution_with_bias(name, dtype):
     g = Sketch(dtype)
     (x, x64), (w, w64) = g.input(*shape), g.weight(*window, shape[-1], deviation=0.1)
     bias, bias64 = g.weight(window[0])
-    (y,), steps = g.run(g.emit("add", g.conv(x, w, **attrs), bias))
+    (y,), steps = g.run(g.emit("add", g.conv(x, w, **attrs), bias), prefer=ON_THE_TILE)
     assert_close(y, support.conv(x64, w64, **attrs) + bias64, ROUNDING[dtype])
     assert [(step.op, step.kind, step.launches) for step in steps] == [("conv", "generated", 1)]
 
@@ -43,7 +45,9 @@ def test_convolution_with_bias(name, dtype):
 def test_a_deep_layer_on_the_wide_tile_and_on_the_narrow(wave_results):
     g = Sketch(DType.f16)
     (x, x64), (w, w64) = g.input(1, 13, 11, 232), g.weight(256, 3, 3, 232, deviation=0.1)
-    (y,), _ = g.run(g.conv(x, w, **SAME), thresholds={"conv.wave_results": wave_results})
+    (y,), _ = g.run(
+        g.conv(x, w, **SAME), prefer=ON_THE_TILE, thresholds={"conv.wave_results": wave_results}
+    )
     assert_close(y, support.conv(x64, w64, **SAME), ROUNDING[DType.f16])
 
 
@@ -135,7 +139,7 @@ def test_convolution_gathers_the_next_norms_moments(channels, groups, factor, dt
     h64 = support.conv(x64.repeat(factor, 1).repeat(factor, 2), w64, **SAME)
     expected = support.group_norm(h64, scale64, shift64, groups, 1e-5)
     for thresholds, launches in ((TWO_PASS, [1, 2]), (FUSED, [1, 1])):
-        (result,), steps = g.run(y, thresholds=thresholds)
+        (result,), steps = g.run(y, prefer=ON_THE_TILE, thresholds=thresholds)
         assert_close(result, expected, 2 * ROUNDING[dtype])
         assert [step.launches for step in steps] == launches
 
@@ -146,8 +150,8 @@ def test_mixed_precision_results_may_exceed_half(kernels):
     x, x64 = g.given(np.full((1, 4, 4, 128), 100, np.float32))
     w64 = np.full((128, 3, 3, 128), 2.0)
     y = g.conv(x, g.constant(w64, DType.f32), **SAME)
-    thresholds = {"conv.winograd_positions": 0}
-    (y,), _ = g.run(y, kernels=kernels, precision="mixed", thresholds=thresholds)
+    prefer = {"conv": "implicit_gemm" if kernels == "generated" else "winograd"}
+    (y,), _ = g.run(y, kernels=kernels, precision="mixed", prefer=prefer)
     assert_close(y, support.conv(x64, w64, **SAME), 1e-5)
 
 
@@ -178,7 +182,7 @@ def test_wide_indices():
 def test_few_output_channels_run_by_blocks(shape, window, attrs):
     g = Sketch(DType.f16)
     (x, x64), (w, w64) = g.input(*shape), g.weight(*window, 32, deviation=0.1)
-    (y,), (step,) = g.run(g.conv(x, w, **attrs), kernels="auto")
+    (y,), (step,) = g.run(g.conv(x, w, **attrs), prefer=ON_THE_TILE)
     assert_close(y, support.conv(x64, w64, **attrs), ROUNDING[DType.f16])
     assert step.reason.startswith("by blocks")
 
@@ -189,11 +193,14 @@ def test_a_volume_reaches_winograd_by_planes(taps, low, high, plane_bytes):
     g = Sketch()
     (x, x64), (w, w64) = g.input(2, 5, 4, 3, 32), g.weight(32, taps, 3, 3, 32, deviation=0.1)
     attrs = {"low": (low, 1, 1), "high": (high, 1, 0)}
+    name = "stock" if mx.cuda.is_available() else "winograd"
     sizes = {"conv.winograd_channels": 96, "conv.winograd_positions": 0}
     thresholds = {**sizes, "conv.plane_bytes": plane_bytes}
-    (y,), (step,) = g.run(g.conv(x, w, **attrs), kernels="auto", thresholds=thresholds)
+    (y,), (step,) = g.run(
+        g.conv(x, w, **attrs), kernels="auto", prefer={"conv": name}, thresholds=thresholds
+    )
     assert_close(y, support.conv(x64, w64, **attrs), 1e-4)
-    assert step.variant == ("stock" if mx.cuda.is_available() else "winograd")
+    assert step.variant == name
 
 
 def test_a_tiny_scale_does_not_erase_half_weights():
@@ -201,3 +208,14 @@ def test_a_tiny_scale_does_not_erase_half_weights():
     (x, x64), (w, w64) = g.input(1, 4, 4, 8, deviation=1000), g.weight(8, 1, 1, 8, deviation=0.002)
     (y,), _ = g.run(g.emit("mul", g.conv(x, w), g.scalar(2**-14, x)))
     assert_close(y, support.conv(x64, w64) * 2**-14, ROUNDING[DType.f16])
+
+
+@pytest.mark.skipif(not mx.cuda.is_available(), reason="the fault was in the tensor-core tile")
+def test_warps_that_stage_only_padding_never_fault():
+    g = Sketch()
+    (x, _), (w, _), (v, _) = g.input(1, 16, 128, 128), g.weight(512, 3, 3, 16), g.weight(512)
+    y = g.emit("add", g.conv(g.channels_last(x), w, **SAME), v)
+    normal = g.emit("group_norm", y, v, v, groups=32, eps=1e-5)
+    model, image = kiln.compile(g.graph(y, normal), precision="mixed"), mx.array(g.arrays["x0"])
+    first, _ = model(image)
+    assert all(mx.array_equal(model(image)[0], first) for _ in range(5000))

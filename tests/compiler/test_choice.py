@@ -5,7 +5,7 @@ import pytest
 import mlx_kiln as kiln
 from mlx_kiln.compiler.machines import machine
 from mlx_kiln.ir import DType
-from tests.support import SAME, Sketch
+from tests.support import EVERYTHING, SAME, Sketch
 
 pytestmark = pytest.mark.skipif(not machine("cuda", {}).hopper, reason="this GPU has no tile")
 
@@ -15,7 +15,8 @@ def planned(side, channels, dtype=DType.f16, first_channel=0):
     x, _ = g.input(1, side, side, first_channel + channels)
     x = g.slice(x, 3, first_channel, channels)
     graph = g.graph(g.conv(x, g.weight(256, 3, 3, channels)[0], **SAME))
-    (step,) = (x for x in kiln.compile(graph, target="cuda").plan().steps if x.op == "conv")
+    model = kiln.compile(graph, target="cuda", thresholds={"conv.winograd_channels": EVERYTHING})
+    (step,) = (x for x in model.plan().steps if x.op == "conv")
     return step
 
 
@@ -27,7 +28,7 @@ def planned(side, channels, dtype=DType.f16, first_channel=0):
         ({"side": 256, "channels": 256}, "stock", "conv.generated_flops"),
         ({"side": 4, "channels": 2048}, "stock", "conv.generated_flops"),
         ({"side": 8, "channels": 256, "first_channel": 3}, "stock", "the speed of implicit_gemm"),
-        ({"side": 8, "channels": 256, "dtype": DType.f32}, "stock", "the speed of implicit_gemm"),
+        ({"side": 8, "channels": 256, "dtype": DType.f32}, "stock", "modelled at"),
     ],
     ids=["shallow", "small", "large", "few long sums", "unaligned", "float32"],
 )

@@ -5,6 +5,7 @@ import pytest
 
 import mlx_kiln as kiln
 from mlx_kiln.compiler import tuning
+from mlx_kiln.compiler.choice import trial
 from mlx_kiln.runtime import stepping
 from tests import support
 from tests.codegen.test_attention import reference
@@ -22,18 +23,31 @@ def block():
 
 
 @pytest.mark.parametrize(
-    ("times", "variants"),
+    "variants",
     [
-        ([2, 1, 3, 2, 1], ["stock", "stock"]),
-        ([1, 2, 1, 3, 2], ["implicit_gemm", "fused"]),
-        ([2, 1, 2, 1, 3], ["stock", "two_pass"]),
+        ["stock", "stock"],
+        ["implicit_gemm", "fused"],
+        ["halo", "fused"],
+        ["stock", "two_pass"],
+        ["fused_winograd", "fused"],
     ],
 )
-def test_the_fastest_candidate_wins_and_is_remembered(remembered, monkeypatch, times, variants):
-    clock = iter(times)
-    monkeypatch.setattr(tuning, "race", lambda *runs: [run() and next(clock) for run in runs])
+def test_the_fastest_candidate_wins_and_is_remembered(remembered, monkeypatch, variants):
+    def noting(contest, variant):
+        names.append(variant.name)
+        return trial(contest, variant)
+
+    def race(*runs):
+        winner = next(winners)
+        return [
+            run() and name != winner for run, name in zip(runs, names[-len(runs) :], strict=True)
+        ]
+
+    names, winners = [], iter(variants)
+    monkeypatch.setattr(tuning, "trial", noting)
+    monkeypatch.setattr(tuning, "race", race)
     g, y, expected = block()
-    for _ in range(2):  # the clock has run out by the second time
+    for _ in range(2):  # a second round of races would find no winners
         (result,), steps = g.run(y, kernels="auto", tune=True)
         assert_close(result, expected, 1e-5)
         assert [step.variant for step in steps] == variants

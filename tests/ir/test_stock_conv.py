@@ -67,22 +67,25 @@ def test_half_operands_never_reach_mlxs_winograd(on_metal, dtype, rank):
 @pytest.mark.parametrize(
     ("sizes", "groups", "gap"),
     [
-        ((9,), 1, 1),
-        ((9,), 2, 2),
-        ((5, 6), 1, 2),
-        ((5, 6), 2, 1),
+        ((19,), 1, 1),
+        ((19,), 2, 2),
+        ((15, 6), 1, 2),
+        ((15, 6), 2, 1),
         ((4, 3, 5), 1, 1),
         ((5, 3, 4), 2, 2),
     ],
 )
-def test_float32_reaches_cudnn_only_with_a_stride(monkeypatch, sizes, groups, gap, way):
+def test_float32_reaches_cudnn_in_small_parts_with_a_stride(monkeypatch, sizes, groups, gap, way):
     def without_fft(x, weight, strides, *others, **keywords):
         assert max(strides) > 1
         assert x.ndim < 5 or x.shape[1] == 1
-        return metal_routes.REAL(x, weight, strides, *others, **keywords)
+        y = metal_routes.REAL(x, weight, strides, *others, **keywords)
+        return y if x.nbytes + y.nbytes <= whole else y * np.nan  # harmless unless it is used
 
     monkeypatch.setattr(mx, "conv_general", without_fft)
     monkeypatch.setattr(conv, "gpu_in_use", lambda: "cuda")
+    whole = 2 * np.prod(sizes) * 32 * groups
+    monkeypatch.setattr(conv, "CUDNN_BYTES", whole)
     g, attrs = Sketch(), dict.fromkeys(("low", "high", "dilations"), (gap,) * len(sizes))
     (x, x64), (w, w64) = g.input(2, *sizes, 32 * groups), g.weight(6, *(3,) * len(sizes), 32)
     (y,), _ = g.run(g.conv(x, w, groups=groups, **attrs), kernels="stock", **way)

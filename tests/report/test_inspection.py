@@ -82,16 +82,19 @@ def test_a_norm_names_its_threshold(limit, variant):
     assert (step.variant, step.thresholds) == (variant, thresholds)
 
 
-def test_a_convolution_names_the_thresholds_that_decided():
-    channels, positions = {"conv.winograd_channels": 256}, {"conv.winograd_positions": 4096}
-    for (width, size), expected in {
-        (512, 32): ("winograd", channels | positions),
-        (96, 32): ("implicit_gemm", channels),
-        (128, 31): ("implicit_gemm", positions),
-        (100, 32): ("implicit_gemm", {}),
-    }.items():
-        step = step_of("conv", decoder("linear", width, size))
-        assert (step.variant, step.thresholds) == expected
+@pytest.mark.parametrize(
+    ("width", "size", "is_winograd", "cited"),
+    [
+        (128, 32, True, {"channels", "positions"}),
+        (96, 32, False, {"channels"}),
+        (128, 31, False, {"positions"}),
+    ],
+)
+def test_a_convolution_names_the_thresholds_that_decided(width, size, is_winograd, cited):
+    thresholds = {"conv.winograd_channels": 256, "conv.winograd_positions": 4096}
+    step = step_of("conv", decoder("linear", width, size), thresholds=thresholds)
+    assert ("winograd" in step.variant) == is_winograd
+    assert step.thresholds == {k: n for k, n in thresholds.items() if k.split("_")[1] in cited}
 
 
 def test_stages_are_summed_and_what_waits_is_named():

@@ -31,7 +31,7 @@ def outcome(network, group, is_limited=False, kernels="stock"):
     graph, arrays, expected = network
     options = {"kernels": kernels, "thresholds": {"memory.window_bytes": 0}}
     alone = kiln.compile(graph, **options).plan()
-    activations = alone.peak_bytes - alone.weight_bytes
+    on_every_rank = alone.weight_bytes + sum(array.nbytes for array in arrays.values())
     limit = smallest_limit(graph, group=group, **options) if is_limited else None
     model = kiln.compile(graph, memory_limit=limit, group=group, **options)
     output, peak = measured(model, arrays)
@@ -39,7 +39,7 @@ def outcome(network, group, is_limited=False, kernels="stock"):
         "error": np.abs(as_float64(output) - expected).max() / np.abs(expected).max(),
         "peak": peak,
         "allowed": limit or model.plan().peak_bytes,
-        "share": (peak - alone.weight_bytes) / activations,
+        "share": (peak - on_every_rank) / (alone.peak_bytes - on_every_rank),
     }
 
 

@@ -63,11 +63,6 @@ for (int r = thread_row; r < (column < {{ outputs }} ? block_rows : 0); r += {{ 
   %% endif
 }
 %% if unit
-%% set phases = outputs // channels
 threadgroup_barrier(mem_flags::mem_threadgroup);
-{{ reductions.merge_columns(cover, unit, threads, "tile") }}
-if (column < {{ outputs }} && thread_row == 0) {
-  const int part = block * {{ phases }} + column / {{ channels }};
-  {{ reductions.write_moments(partials, cover, unit, channels, "column %% %d" % channels, "part", "blocks * %d" % phases) | trim }}
-}
+{{ reductions.store_moments(partials, cover, unit, threads, "tile", "column < %d" % outputs, outputs, channels) | trim }}
 %% endif

@@ -7,17 +7,17 @@ inline float* kiln_shared_memory() {
   return reinterpret_cast<float*>(everything + (-kiln_shared_address(everything) & 1023) / 16);
 }
 
-// Copies 16 bytes, or writes zeros if there is no source. The instruction wants an address anyway.
-inline void kiln_copy(uint to, const void* source, const void* any_address) {
+// Copies 16 bytes, or writes zeros if none were `found`. The instruction wants an address anyway.
+inline void kiln_copy(uint to, const void* source, bool found) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :: "r"(to), "l"(source ? source : any_address), "r"(source ? 16 : 0));
+               :: "r"(to), "l"(source), "r"(found ? 16 : 0));
 }
 
 // The same from a view that starts off a 16-byte boundary. That is rare, so the code is kept small.
 template <typename T>
-inline void kiln_copy_packed(uint to, const T* source, const void*) {
+inline void kiln_copy_packed(uint to, const T* source, bool found) {
   _Pragma("clang loop unroll_count(1)") for (int e = 0; e < 8; ++e) {
-    asm volatile("st.shared.b16 [%0], %1;" :: "r"(to + 2 * e), "h"(source ? source[e].bits : ushort(0)));
+    asm volatile("st.shared.b16 [%0], %1;" :: "r"(to + 2 * e), "h"(found ? source[e].bits : ushort(0)));
   }
 }
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from mlx_kiln.codegen.conv.phases import by_phases, has_phases
+from mlx_kiln.codegen.conv.epilogue import finishing, woven_result
+from mlx_kiln.codegen.conv.phases import BY_PHASES, by_phases, has_phases
 from mlx_kiln.codegen.conv.tiles import tile_for, utilisation
-from mlx_kiln.codegen.conv.windows import window_gather, window_origin
-from mlx_kiln.codegen.emit.index_maps import chosen
-from mlx_kiln.codegen.emit.snippet import Position, Snippet, size
+from mlx_kiln.codegen.conv.windows import is_dense, window_gather, window_origin
+from mlx_kiln.codegen.emit.snippet import Position, Snippet
 from mlx_kiln.codegen.emit.writer import KernelWriter
-from mlx_kiln.codegen.norm.kernels import Coverage, partials_type
+from mlx_kiln.codegen.norm.kernels import Coverage
 from mlx_kiln.codegen.norm.variants import TWO_PASSES
-from mlx_kiln.codegen.variant import PARTIALS, Bound, BoundStep, Example, Held, Variant, variant
+from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Held, Variant, variant
 from mlx_kiln.codegen.work import Work
 from mlx_kiln.ir import Builder, Fusions, Node, Settings
 from mlx_kiln.ir.graph import ancestors
@@ -45,18 +45,17 @@ class ImplicitGemm(Variant):
         if has_phases(node):
             phases = by_phases(build, node)
             saves = multiplies(phases.conv) < multiplies(node)
-            return phases.woven(build, "by phases on the small image") if saves else node
+            return phases.woven(build, BY_PHASES) if saves else node
         # With few output channels the gather is the whole cost, and a block's windows overlap.
         few = Bound(node.shape[-1], "output channels", "<=", "conv.few_outputs")
-        is_dense = {*node.attrs["strides"], *node.attrs["dilations"]} == {1}
         overlaps = max(weight.shape[1:-1], default=1) > 1
-        if few.holds(settings) and x.shape[-1] >= _WIDE_INPUT and is_dense and overlaps:
+        if few.holds(settings) and x.shape[-1] >= _WIDE_INPUT and is_dense(node) and overlaps:
             blocks = by_phases(build, node, block=2)
             return blocks.woven(build, f"by blocks, as {few.describe(settings)}")
         return node
 
     def lower(self, step: BoundStep) -> list[Node]:
-        return step.results(_Kernel(step).lower(step.moments))
+        return step.results(_Kernel(step).lower())
 
 
 class _Kernel:
@@ -65,34 +64,30 @@ class _Kernel:
     def __init__(self, step: BoundStep) -> None:
         self._body, self._conv, self._stored = step.body, (conv := step.anchor), step.stored
         self._x, self._weight = conv.inputs
-        self._writer = KernelWriter(step)
-        self._result = next((u for u in step.body.users[conv] if u.op == "interleave"), conv)
+        self._step, self._writer = step, KernelWriter(step)
+        self._result = woven_result(step)
         self._depth = self._weight.size // conv.shape[-1]
         self._tile = tile_for(conv, self._writer, step.settings)
         share = utilisation(conv, step.settings)
         self._arithmetic = Work(0, multiplies(conv), self._tile.unit, self._x.dtype, share)
 
-    def lower(self, group_channels: int) -> Held:
-        """With `group_channels`, also gather the first output's partial moments for such groups."""
+    def lower(self) -> Held:
+        gathers_moments = self._step.moments > 0
         conv, tile, writer = self._conv, self._tile, self._writer
-        images = conv.shape[0] if group_channels else 1  # a tile's moments belong to one image
+        images = conv.shape[0] if gathers_moments else 1  # a tile's moments belong to one image
         rows = conv.size // conv.shape[-1] // images
         blocks, tiles = ceil_div(rows, tile.rows), ceil_div(conv.shape[-1], tile.columns)
         lanes = tile.lanes
         out_lanes = writer.lanes((self._result, *self._body.outputs))
         across = tile.columns // out_lanes
         cover = Coverage(out_lanes, across, tile.threads // across)
-        epilogue = self._epilogue(out_lanes, observed=group_channels > 0)
-        channels = self._result.shape[-1]
-        phases = conv.shape[-1] // channels
-        unit = group_channels and cover.unit(group_channels)
-        partials = unit and partials_type(images, channels // unit, blocks * phases)
+        finish = finishing(writer, self._step, cover, blocks)
         return writer.launch(
             "conv",
             images * blocks * tiles,
             {"rows": rows, "blocks": blocks},
             threads=tile.threads,
-            headers=(("moments.h",) if unit else ()) + tile.headers,
+            headers=(("moments.h",) if gathers_moments else ()) + tile.headers,
             shared_bytes=tile.shared_bytes,
             arithmetic=self._arithmetic,
             tile=tile,
@@ -102,8 +97,6 @@ class _Kernel:
             window=self._weight.shape[1:-1],
             in_channels=self._x.shape[-1],
             depth=self._depth,
-            outputs=conv.shape[-1],
-            channels=channels,
             origin=window_origin(writer, conv, lanes),
             gather=window_gather(writer, conv, lanes, tile.load, "live"),
             weights=self._weights(lanes),
@@ -112,10 +105,7 @@ class _Kernel:
                 for x in ancestors(conv.inputs)
                 if x in self._stored and x.dtype.is_float and not writer.is_aligned(x)
             ],
-            cover=cover,
-            epilogue=epilogue,
-            unit=unit,
-            partials=partials and writer.output(PARTIALS, partials),
+            **finish,
         )
 
     def _weights(self, lanes: int) -> Snippet:
@@ -128,28 +118,3 @@ class _Kernel:
                 work, self._weight, flat if stored else work.code.reshaped(flat, self._weight.shape)
             )
         return work.code
-
-    def _epilogue(self, lanes: int, *, observed: bool) -> Snippet:
-        work = self._writer.expressions({self._result: "y"})
-        at = work.code.at_row(self._conv.shape, "row", "column", lanes)
-        if self._result is not self._conv:
-            at = self._scattered(work.code, at)
-        for output in self._body.outputs:
-            work.store(output, at)
-        if observed:
-            work.define("x", self._body.outputs[0], at)
-        return work.code
-
-    def _scattered(self, code: Snippet, at: Position) -> Position:
-        """The inverse of `interleave`: where a phase's result lies in the woven image."""
-        woven = self._result
-        coords = [*at.coords[:-1], f"{at.column} % {woven.shape[-1]}"]
-        phase = code.let("int", f"{at.column} / {woven.shape[-1]}")
-        for axis, shifts in reversed(list(enumerate(woven.attrs["shifts"], 1))):
-            period = len(shifts)
-            along = code.let("int", f"{phase} % {period}")
-            phase = code.let("int", f"{phase} / {period}")
-            place = f"({at.coords[axis]} - {chosen(along, shifts)}) * {period} + {along}"
-            coords[axis] = code.let("int", place)
-            code.line(f"if (uint({coords[axis]}) >= uint({size(woven.shape[axis])})) continue;")
-        return code.at_coords(woven.shape, coords, at.lanes)

@@ -20,6 +20,8 @@ from mlx_kiln.ir import Array, Builder, DType, Node, Shape
 from mlx_kiln.ir.graph import sources_of
 from mlx_kiln.ir.ops.movement import phase_length
 
+BY_PHASES = "by phases on the small image"
+
 
 @dataclass(frozen=True)
 class _Axis:

@@ -9,7 +9,7 @@ from mlx_kiln.codegen.conv.tiles import utilisation
 from mlx_kiln.codegen.work import Unit, Work, traffic
 from mlx_kiln.ir import Builder, DType, Node, Settings, TensorType
 from mlx_kiln.ir.graph import input_node
-from mlx_kiln.ir.ops.conv import reaches_winograd
+from mlx_kiln.ir.ops.conv import CUDNN_BYTES, is_pointwise, reaches_winograd
 from mlx_kiln.ir.table import multiplies
 from mlx_kiln.ir.types import ceil_div
 
@@ -31,7 +31,8 @@ def route(conv: Node, settings: Settings) -> list[Work]:
     """The work of one call to the `conv` op's meaning."""
     x, weight = conv.inputs
     groups = conv.attrs["groups"]
-    if conv.rank == 2:
+    padding = (*conv.attrs["low"], *conv.attrs["high"])
+    if is_pointwise(weight.shape, conv.attrs["strides"], padding, groups):
         workspace = settings.threshold("memory.workspace_bytes")
         works = [
             Work(
@@ -114,6 +115,8 @@ def _on_cuda(conv: Node, settings: Settings) -> list[Work]:
     copies = _padding_channels(conv, _CUDNN_CHANNELS)
     if conv.dtype is DType.f32:
         workspace += x.type.wide_bytes + conv.type.nbytes  # cuDNN works channels-first
+        halvings = math.ceil(math.log2(max(1, workspace / CUDNN_BYTES)))
+        copies += [_copy(x.type.wide_bytes), _copy(conv.type.nbytes)] * halvings
     if conv.dtype is DType.f32 and conv.rank == 5:  # a padded copy, and a call for each depth tap
         taps, planes = weight.shape[1], x.shape[1] + 2 * conv.attrs["low"][0]
         is_strided = x.shape[0] > 1 or conv.attrs["strides"][0] > 1

@@ -6,7 +6,7 @@ import math
 from functools import partial
 
 from mlx_kiln.codegen.conv import routes
-from mlx_kiln.codegen.conv.phases import by_phases, has_phases
+from mlx_kiln.codegen.conv.phases import BY_PHASES, by_phases, has_phases
 from mlx_kiln.codegen.conv.tiles import suits_tensor_cores
 from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Stock, variant
 from mlx_kiln.codegen.work import Work
@@ -17,7 +17,6 @@ from mlx_kiln.ir.ops.conv import has_winograd_form
 from mlx_kiln.ir.ops.movement import copies_behind
 from mlx_kiln.ir.types import ceil_div
 
-_BY_PHASES = "by phases on the small image"
 _UNEQUAL = """graph(%x : FLOAT[1,5,6,7,16], %w : FLOAT[16,2,2,2,16], %wave : FLOAT[1,40,16],
     %each : FLOAT[16,4,1]) {
   %y = conv(%x, %w) {strides=[1, 1, 1], dilations=[1, 1, 1],
@@ -61,7 +60,7 @@ class StockConv(Stock):
 
     def prepare(self, build: Builder, node: Node, settings: Settings) -> Node:
         if has_phases(node) and not settings.is_exact:
-            return by_phases(build, node).woven(build, _BY_PHASES, partial(_for_mlx, build))
+            return by_phases(build, node).woven(build, BY_PHASES, partial(_for_mlx, build))
         return _for_mlx(build, node)
 
     def call_work(self, call: Node, settings: Settings) -> list[Work]:
@@ -104,7 +103,7 @@ class StockWinograd(Stock):
     def prepare(self, build: Builder, node: Node, settings: Settings) -> Node:
         if has_phases(node) and not settings.is_exact:
             phases = by_phases(build, node, aligned=True)
-            return phases.woven(build, _BY_PHASES, partial(_for_mlx, build))
+            return phases.woven(build, BY_PHASES, partial(_for_mlx, build))
         return _for_mlx(build, node)
 
     def lower(self, step: BoundStep) -> list[Node]:

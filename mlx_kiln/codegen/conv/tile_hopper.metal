@@ -7,9 +7,11 @@
 %% set ahead = tile.stages - 1 - in_flight
 %% macro copy_stage(copy)
 %% call(load, row) stage()
-const device {{ types[dtype] }}* source = nullptr;
+{# Padding keeps a valid address. With a null one, a warp that was all padding sometimes faulted. #}
+const device {{ types[dtype] }}* source = reinterpret_cast<const device {{ types[dtype] }}*>(in0);
+bool found = false;
 {{ load }}
-{{ copy }}(own_piece + filling * {{ stage_bytes }} + ({{ row }}) * 128, source, in0);
+{{ copy }}(own_piece + filling * {{ stage_bytes }} + ({{ row }}) * 128, source, found);
 %% endcall
 %% endmacro
 %% macro load_stage()

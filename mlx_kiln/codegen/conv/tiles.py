@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from mlx_kiln.codegen.conv.windows import Loader, into_registers
 from mlx_kiln.codegen.emit.expressions import Expressions
 from mlx_kiln.codegen.emit.index_maps import INDEX_MAPS, lane_limit
-from mlx_kiln.codegen.emit.snippet import Position
 from mlx_kiln.codegen.emit.writer import KernelWriter
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
 from mlx_kiln.codegen.work import Unit, filled
@@ -110,12 +109,15 @@ def _hopper_tile(conv: Node, writer: KernelWriter, settings: Settings) -> Tile |
     stages = 3 if columns == 128 else 4  # at 128, three leave room for two threadgroups an SM
     sizes = (rows, columns, depth, 2 * rows, columns + 8, stages * (rows + columns) * depth // 2)
     return Tile(
-        "hopper", Unit.HOPPER_TILE, *sizes, _HOPPER_LANES, _by_pointer, stages, ("hopper.h",), True
+        "hopper",
+        Unit.HOPPER_TILE,
+        *sizes,
+        _HOPPER_LANES,
+        Expressions.point,
+        stages,
+        ("hopper.h",),
+        True,
     )
-
-
-def _by_pointer(work: Expressions, operand: Node, at: Position) -> None:
-    work.point("source", operand, at)
 
 
 def _is_copyable(operand: Node, stored: Container[Node]) -> bool:

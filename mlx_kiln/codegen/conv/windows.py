@@ -1,8 +1,9 @@
-"""Where a convolution's windows lie, for templates that keep several rows `i` to a thread."""
+"""Where a convolution's windows lie, as templates need to know it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from mlx_kiln.codegen.emit.expressions import Expressions
 from mlx_kiln.codegen.emit.snippet import Position, Snippet, size
@@ -13,12 +14,48 @@ Loader = Callable[[Expressions, Node, Position], None]
 """Writes the load of an operand at a position."""
 
 
+@dataclass(frozen=True)
+class Axis:
+    """One spatial axis of a convolution. The default stands for an axis that it lacks."""
+
+    size: int = 1
+    results: int = 1
+    taps: int = 1
+    low: int = 0
+
+
+def axes_of(conv: Node) -> list[Axis]:
+    """Depth, height and width, which templates call z, y and x."""
+    x, weight = conv.inputs
+    own = map(Axis, x.shape[1:-1], conv.shape[1:-1], weight.shape[1:-1], conv.attrs["low"])
+    return [*[Axis()] * (5 - conv.rank), *own]
+
+
+def axis_sizes(axes: Iterable[Axis]) -> dict[str, int]:
+    """The arguments `size_z`, `results_z`, `low_z` and so on."""
+    return {
+        f"{field}_{name}": getattr(axis, field)
+        for name, axis in zip("zyx", axes, strict=True)
+        for field in ("size", "results", "low")
+    }
+
+
+def coords_of(x: Node, stem: str, channel: str = "column") -> list[str]:
+    """A template's names for a position in an image: `image`, then `STEM_y` and so on."""
+    return ["image", *(f"{stem}_{name}" for name in "zyx"[5 - x.rank :]), channel]
+
+
+def is_dense(conv: Node) -> bool:
+    """Whether it has no stride, no dilation and one group."""
+    return {*conv.attrs["strides"], *conv.attrs["dilations"], conv.attrs["groups"]} == {1}
+
+
 def into_registers(work: Expressions, operand: Node, at: Position) -> None:
     work.code.line(f"KILN_EACH(e, {at.lanes}) staged[e] = {work.value(operand, at)};")
 
 
 def window_origin(writer: KernelWriter, conv: Node, lanes: int) -> Snippet:
-    """Where the window of output `row` starts, worked out once, outside the main loop."""
+    """Where the window of a thread's `i`-th `row` starts, worked out before the main loop."""
     code = writer.expressions().code
     at = code.at_row(conv.shape, "row", "0", lanes)
     code.line(f"origin[i][0] = {at.coords[0]};")

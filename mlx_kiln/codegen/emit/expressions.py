@@ -17,7 +17,8 @@ from mlx_kiln.codegen.emit.exact_silu import silu_table
 from mlx_kiln.codegen.emit.index_maps import INDEX_MAPS, Source
 from mlx_kiln.codegen.emit.snippet import Position, Snippet
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
-from mlx_kiln.ir import DType, Node, traits
+from mlx_kiln.ir import DType, Kind, Node, kind_of, traits
+from mlx_kiln.ir.graph import ancestors
 
 if TYPE_CHECKING:
     from mlx_kiln.codegen.emit.writer import KernelWriter
@@ -37,6 +38,11 @@ def literal(value: float) -> str:
         return "NAN"
     text = "INFINITY" if math.isinf(single) else f"{abs(single)!s}f"
     return f"(-{text})" if np.signbit(single) else text
+
+
+def instructions(x: Node) -> int:
+    """Roughly what gathering one element of a kernel's operand takes, as counted in CUDA code."""
+    return 6 + 6 * sum(kind_of(node) is Kind.ELEMENTWISE for node in ancestors([x]))
 
 
 def _rounded(expression: str, dtype: DType) -> str:
@@ -74,15 +80,15 @@ class Expressions:
             self.code.known[node, at] = self._compute(node, at)
         return self.code.known[node, at]
 
-    def point(self, pointer: str, node: Node, at: Position) -> None:
-        """Aim a pointer at the stored element. It is left alone where the element is padding."""
+    def point(self, node: Node, at: Position) -> None:
+        """Aim `source` at the stored element and set `found`, unless it is padding."""
         if node in self._writer.stored:
-            self.code.line(f"{pointer} = {self.buffer(node)} + ({at.offset});")
+            self.code.line(f"source = {self.buffer(node)} + ({at.offset}); found = true;")
             return
 
         def follow(source: Source) -> None:
             if isinstance(source.operand, Node):
-                self.point(pointer, source.operand, source.at)
+                self.point(source.operand, source.at)
 
         self._branch(INDEX_MAPS[node.op](self, node, at), follow)
 
@@ -132,10 +138,34 @@ class Expressions:
             return lane_of(sources[0])
         name = self.code.fresh("v")
         result = self._array(name, at.lanes)
+        if self._only_picks(node, at):
+            # One load and no branch, so that it can be in flight together with others.
+            buffer, offset = self._picked(node, at)
+            self.code.line(f"kiln_fetch({name}, {buffer} + {offset});")
+            return result
         self._branch(
             sources, lambda s: self.code.line(f"KILN_EACH(e, {at.lanes}) {name}[e] = {lane_of(s)};")
         )
         return result
+
+    def _only_picks(self, node: Node, at: Position) -> bool:
+        """Whether each vector of a node is a whole, aligned vector of some stored operand."""
+        if node in self._writer.stored:
+            return _is_vector(node, at) and self._writer.is_aligned(node)
+        is_pick = node.op in ("concat", "slice")
+        return is_pick and all(self._only_picks(x, at) for x in node.inputs)
+
+    def _picked(self, node: Node, at: Position) -> tuple[str, str]:
+        """The buffer and the offset of such a vector."""
+        if node in self._writer.stored:
+            return self.buffer(node), self.code.let("kiln_index", at.offset)
+        buffer = offset = ""
+        for source in reversed(INDEX_MAPS[node.op](self, node, at)):
+            assert isinstance(source.operand, Node)
+            own_buffer, own_offset = self._picked(source.operand, source.at)
+            buffer = f"({source.condition} ? {own_buffer} : {buffer})" if buffer else own_buffer
+            offset = f"({source.condition} ? {own_offset} : {offset})" if offset else own_offset
+        return buffer, offset
 
     def _branch(self, sources: list[Source], write: Callable[[Source], None]) -> None:
         for index, source in enumerate(sources):
@@ -146,4 +176,4 @@ class Expressions:
 
 def _is_vector(node: Node, at: Position) -> bool:
     """Only subscripts work on a small input, whose address space differs."""
-    return at.lanes % 4 == 0 and node.dtype.is_float and node.size >= MIN_ELEMENTS
+    return at.lanes > 1 and node.dtype.is_float and node.size >= MIN_ELEMENTS

@@ -11,11 +11,23 @@ for (int part = worker; part < count; part += {{ threads }}) {
   kiln_merge(statistic, other);
 }
 {{ reductions.merge_team(threads, threads) }}
+%% if op == "moments"
 if (worker == 0) {
-  %% if eps is none
   KILN_EACH(f, 3) {{ statistics }}[3 * segment + f] = statistic[f];
-  %% else
-  {{ statistics }}[2 * segment] = statistic[1];
-  {{ statistics }}[2 * segment + 1] = metal::precise::rsqrt(kiln_variance(statistic) + {{ eps | literal }});
-  %% endif
 }
+%% else
+const float factor = metal::precise::rsqrt(kiln_variance(statistic) + {{ eps | literal }});
+%% endif
+%% if op == "group_norm"
+if (worker == 0) {
+  {{ statistics }}[2 * segment] = statistic[1];
+  {{ statistics }}[2 * segment + 1] = factor;
+}
+%% elif op == "norm_factors"
+for (int own = worker; own < {{ width }}; own += {{ threads }}) {
+  const int column = int(segment % {{ groups }}) * {{ width }} + own;
+  {{ affine }}
+  {{ statistics }}[segment * {{ width }} + own] = statistic[1];
+  {{ statistics }}[(segments + segment) * {{ width }} + own] = gain[0] * factor;
+}
+%% endif

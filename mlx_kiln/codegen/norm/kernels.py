@@ -46,7 +46,7 @@ def affine_of(writer: KernelWriter, norm: Node, lanes: int) -> Snippet:
 
 
 class NormKernels:
-    """The launches of a step whose anchor is a norm, a softmax or `moments`."""
+    """The launches of a step whose anchor is a norm, its statistics alone, or a softmax."""
 
     def __init__(self, step: BoundStep) -> None:
         body, norm = step.body, step.anchor
@@ -95,7 +95,7 @@ class NormKernels:
             self._stored |= {output: results[output] for output in self._early}
         else:
             self._late = list(self._body.outputs)
-        if self._norm.op == "moments":
+        if self._norm.op != "group_norm":
             return results | {self._norm: self._finish(partials)}
         return results | self._apply(self._finish(partials))
 
@@ -126,13 +126,17 @@ class NormKernels:
     def _finish(self, partials: Node) -> Node:
         writer = self._writer()
         segments = self._images * self._groups
-        is_strip = self._norm.op == "moments"
-        statistics = self._norm.type if is_strip else TensorType(DType.f32, (segments, 2))
+        is_norm = self._norm.op == "group_norm"
+        statistics = TensorType(DType.f32, (segments, 2)) if is_norm else self._norm.type
         return writer.launch(
             "finish_moments",
             segments,
-            {"count": partials.size // 3 // segments},
+            {"count": partials.size // 3 // segments, "segments": segments},
             headers=("moments.h",),
+            op=self._norm.op,
+            groups=self._groups,
+            width=self._width,
+            affine=self._norm.op == "norm_factors" and affine_of(writer, self._norm, 1),
             eps=self._eps,
             partials=writer.input(partials),
             statistics=writer.output("statistics", statistics),

@@ -10,5 +10,5 @@ for (int part = 0; part < count; ++part) {
   KILN_EACH(f, 3) other[f] = {{ parts }}[from + f];
   kiln_merge(statistic, other);
 }
-{{ centre }}[item] = statistic[1];
-{{ gain }}[item] = {{ scale }}[channel] * metal::precise::rsqrt(kiln_variance(statistic) + {{ eps | literal }});
+{{ factors }}[item] = statistic[1];
+{{ factors }}[images * {{ channels }} + item] = {{ scale }}[channel] * metal::precise::rsqrt(kiln_variance(statistic) + {{ eps | literal }});

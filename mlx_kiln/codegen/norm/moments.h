@@ -24,6 +24,23 @@ inline void kiln_observe(thread float (&into)[3], const thread float (&x)[N], in
   kiln_merge(into, seen);
 }
 
+// A few values, more cheaply: `sums` has the first, and the sums of the gaps and squared gaps to it.
+template <int COUNT, int N>
+inline void kiln_add_around(thread float (&sums)[3], const thread float (&x)[N], int first, bool is_new) {
+  sums[0] = is_new ? x[first] : sums[0];
+  KILN_EACH(e, COUNT) {
+    const float gap = x[first + e] - sums[0];
+    sums[1] += gap;
+    sums[2] += gap * gap;
+  }
+}
+
+inline void kiln_merge_around(thread float (&into)[3], const thread float (&sums)[3], float count) {
+  const float offset = metal::fast::divide(sums[1], metal::fmax(count, 1.0f));
+  const float seen[3] = {count, sums[0] + offset, sums[2] - offset * sums[1]};
+  kiln_merge(into, seen);
+}
+
 inline float kiln_variance(const thread float (&statistic)[3]) {
   return metal::precise::divide(statistic[2], statistic[0]);
 }

@@ -29,18 +29,16 @@ _STRIPS = """graph(%top : FLOAT[2,9,21,24], %bottom : FLOAT[2,5,21,24], %scale :
   %first = moments(%top) {groups=4}
   %second = moments(%bottom) {groups=4}
   %parts = concat(%first, %second) {axis=0}
-  %centre = merge_moments(%parts, %scale) {eps=1e-05}
-  %gain = result(%centre) {index=1} : f32[2,24]
-  return %centre as "centre", %gain as "gain"
+  %merged = merge_moments(%parts, %scale) {eps=1e-05}
+  %own = norm_factors(%top, %scale) {groups=4, eps=1e-05}
+  return %merged as "merged", %own as "own"
 }"""
 TWO_PASSES = {"group_norm.fused_elements": 0}
 
 
-def _group_bound(node: Node, relation: Literal["<=", ">"]) -> list[Bound]:
-    if node.op != "group_norm":
-        return []
-    elements = node.size // node.shape[0] // node.attrs["groups"]
-    return [Bound(elements, "elements a group", relation, "group_norm.fused_elements")]
+def group_size(norm: Node, relation: Literal["<=", ">"]) -> Bound:
+    elements = norm.size // max(1, norm.shape[0] * norm.attrs["groups"])
+    return Bound(elements, "elements a group", relation, "group_norm.fused_elements")
 
 
 @variant
@@ -54,7 +52,7 @@ class FusedNorm(Variant):
     )
 
     def bounds(self, node: Node, settings: Settings) -> list[Bound]:
-        return _group_bound(node, "<=")
+        return [group_size(node, "<=")] if node.op == "group_norm" else []
 
     def lower(self, step: BoundStep) -> list[Node]:
         return step.results(NormKernels(step).one_kernel())
@@ -62,27 +60,28 @@ class FusedNorm(Variant):
 
 @variant
 class TwoPassNorm(Variant):
-    name, ops, summary = "two_pass", ("group_norm",), "partial moments, their merge, and their use"
+    name, summary = "two_pass", "partial moments, their merge, and their use"
+    ops: tuple[str, ...] = ("group_norm",)
     fuses = FusedNorm.fuses
     examples = (Example("group norm, two passes", GROUP_NORM_EXAMPLE),)
 
     def bounds(self, node: Node, settings: Settings) -> list[Bound]:
-        return _group_bound(node, ">")
+        return [group_size(node, ">")] if node.op == "group_norm" else []
 
     def lower(self, step: BoundStep) -> list[Node]:
         return step.results(NormKernels(step).two_passes(step.partials))
 
 
 @variant
-class StripMoments(TwoPassNorm):
-    ops, summary = ("moments",), "the statistics of one strip"
+class Statistics(TwoPassNorm):
+    ops, summary = ("moments", "norm_factors"), "partial moments, and their merge"
     fuses = Fusions.GATHER | Fusions.PROLOGUE
     examples = (Example("moments of strips, merged", _STRIPS),)
 
 
 @variant
 class GivenMoments(Variant):
-    name, name_alone, ops = "given_moments", "two_pass", ("group_norm", "moments")
+    name, name_alone, ops = "given_moments", "two_pass", ("group_norm", *Statistics.ops)
     summary = "the convolution before it does the first pass"
     takes_moments = True
     examples = (Example("group norm, given its moments", _AFTER_CONVOLUTION, TWO_PASSES),)
@@ -95,7 +94,7 @@ class GivenMoments(Variant):
 class MergedMoments(Variant):
     name, ops = "merged_moments", ("merge_moments",)
     summary = "the strips' statistics make the whole image's"
-    examples = StripMoments.examples
+    examples = Statistics.examples
 
     def lower(self, step: BoundStep) -> list[Node]:
         node, writer = step.node, KernelWriter(step)
@@ -103,7 +102,7 @@ class MergedMoments(Variant):
         count, images, groups, _ = parts.shape
         held = writer.launch_each(
             "merge_moments",
-            node.size,
+            images * scale.size,
             {"count": count, "images": images},
             headers=("moments.h",),
             eps=node.attrs["eps"],
@@ -111,7 +110,6 @@ class MergedMoments(Variant):
             channels=scale.size,
             parts=writer.input(parts),
             scale=writer.input(scale),
-            centre=writer.output("centre", node.type),
-            gain=writer.output("gain", node.type),
+            factors=writer.output_of(node),
         )
         return list(held.values())

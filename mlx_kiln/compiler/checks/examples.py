@@ -34,7 +34,11 @@ def compile_example(
     kernels: Kernels = "generated" if variant.is_generated else "auto"
     winners = dict.fromkeys(variant.ops, variant.name)
     settings = Settings(
-        machine(target, example.thresholds), "source", kernels, example.numerics, winners=winners
+        machine(target, example.thresholds),
+        "source",
+        kernels,
+        example.numerics,
+        winners=winners,
     )
     return graph, lower(run_passes(CHOOSING, graph, settings), settings)
 

@@ -16,10 +16,11 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_kiln.ir import DType, Graph, Node
+from mlx_kiln.ir import Builder, DType, Graph, Node
 from mlx_kiln.ir.interpret import evaluate, stock_function
 from mlx_kiln.ir.ops.elementwise import widened
 from mlx_kiln.ir.ops.fusion import unfused
+from mlx_kiln.ir.ops.moments import merge_moments
 from mlx_kiln.ir.table import is_view
 from mlx_kiln.passes.splitting.split import Splitter
 from mlx_kiln.passes.splitting.sweeps import Sweep, Sweeps
@@ -95,21 +96,46 @@ def deviation(
 
 def _sample(graph: Graph, result: mx.array) -> tuple[Graph, list[mx.array]]:
     """A large output's first, middle and last strips, and copies of those rows of `result`."""
-
-    def count(sweep: Sweep) -> int:
-        largest = max(x.size for x in (*sweep.nodes, *sweep.reads))
-        return min(_MOST_STRIPS, sweep.rows // 2, largest // _STRIP_ELEMENTS)
-
-    sweeps = Sweeps(graph)
-    joined = Splitter(sweeps, sweeps.optional, count).run().outputs[-1]
-    if joined.op != "concat" or joined.shape != result.shape:
+    (output,) = graph.outputs
+    if output.op in ("moments", "norm_factors"):
+        return _statistics_by_strips(graph, result)
+    strips, axis = _strips(graph, output)
+    if len(strips) == 1:
         return graph, [result]
-    strips, axis = joined.inputs, joined.attrs["axis"]
     parts = mx.split(result, np.cumsum([x.shape[axis] for x in strips[:-1]]).tolist(), axis)
     chosen = sorted({0, len(strips) // 2, len(strips) - 1})
     copies = [mx.pad(parts[index], 0) for index in chosen]
     mx.eval(copies)
     return graph.with_outputs(strips[index] for index in chosen), copies
+
+
+def _strips(graph: Graph, x: Node) -> tuple[Sequence[Node], int]:
+    """The nodes that make a value strip by strip from the graph's inputs, and their axis."""
+
+    def count(sweep: Sweep) -> int:
+        largest = max(node.size for node in (*sweep.nodes, *sweep.reads))
+        return min(_MOST_STRIPS, sweep.rows // 2, largest // _STRIP_ELEMENTS)
+
+    # The cast changes nothing. It gives even an input a sweep, and makes any concat the strips'.
+    sweeps = Sweeps(graph.with_outputs([Builder().emit("cast", x, dtype=x.dtype)]))
+    joined = Splitter(sweeps, sweeps.optional, count).run().outputs[-1]
+    return (joined.inputs, joined.attrs["axis"]) if joined.op == "concat" else ([x], 0)
+
+
+def _statistics_by_strips(graph: Graph, result: mx.array) -> tuple[Graph, list[mx.array]]:
+    """A norm's factors, merged from strips. Bare moments are compared as such factors too."""
+    build, (output,) = Builder(), graph.outputs
+    groups, eps = output.attrs["groups"], output.attrs.get("eps", 1e-5)
+    parts = [build.emit("moments", x, groups=groups) for x in _strips(graph, output.inputs[0])[0]]
+    if output.op == "moments":
+        scale, result = (
+            build.full((groups,), 1, DType.f32),
+            merge_moments(result, mx.ones(groups), eps=eps),
+        )
+    else:
+        scale = output.inputs[1]
+    merged = build.emit("merge_moments", build.emit("concat", *parts, axis=0), scale, eps=eps)
+    return graph.with_outputs([merged]), [result]
 
 
 def tolerance(values: Iterable[Node]) -> float:

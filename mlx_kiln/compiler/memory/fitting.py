@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 from mlx_kiln.codegen.lower import lower
 from mlx_kiln.codegen.program import Program
@@ -63,8 +63,15 @@ def program_of(graph: Graph, outputs: int, settings: Settings) -> Program:
 
 
 def fitted(graph: Graph, settings: Settings, options: Options) -> Candidate:
-    """The first candidate that fits. Without a limit from the user, the leanest will do."""
-    best = _Search(graph, settings, options).best()
+    """The first candidate that fits. Without a limit from the user, the leanest will do.
+
+    If the quickest does not fit, no weight is kept in a form that is larger than its own.
+    """
+    best = _Search(graph, settings, options).quickest()
+    if best.least_bytes > options.limit_bytes:
+        thresholds = {**settings.machine.thresholds, "conv.resident_bytes": 0}
+        lean = replace(settings.machine, thresholds=thresholds)
+        best = _Search(graph, replace(settings, machine=lean, estimates={}), options).best()
     if options.memory_limit is not None and best.least_bytes > options.limit_bytes:
         raise InputError(
             f"memory_limit={options.memory_limit!r} is too small at these shapes. The smallest "
@@ -78,24 +85,34 @@ class _Search:
         self._graph, self._settings, self._options = graph, settings, options
         group = options.group
         self._rank, self._ranks = (group.rank(), group.size()) if group else (0, 1)
-        self._whole = finished(graph, None, settings, options)
         self._tried: dict[Rung, Candidate] = {}
+
+    def quickest(self) -> Candidate:
+        """Split only where an op is oversize, or among ranks."""
+        return self._whole if self._may_be_whole else self._exact(next(self._ladder.rungs()))
 
     def best(self) -> Candidate:
         limit = self._options.limit_bytes
-        may_be_whole = self._ranks == 1 and not self._ladder.has_oversize
-        if may_be_whole and self._whole.least_bytes <= limit:
+        if self._may_be_whole and self._whole.least_bytes <= limit:
             return self._whole
         rungs = []
         for rung in self._ladder.rungs():
             rungs.append(rung)
             if self._estimate(rung) <= limit and self._exact(rung).least_bytes <= limit:
                 return self._exact(rung)
-        best = self._whole if may_be_whole else self._exact(rungs[-1])
+        best = self._whole if self._may_be_whole else self._exact(rungs[-1])
         for rung in reversed(rungs):
             if self._estimate(rung) < best.least_bytes:
                 best = min(best, self._exact(rung), key=lambda candidate: candidate.least_bytes)
         return best
+
+    @cached_property
+    def _whole(self) -> Candidate:
+        return finished(self._graph, None, self._settings, self._options)
+
+    @cached_property
+    def _may_be_whole(self) -> bool:
+        return self._ranks == 1 and not self._ladder.has_oversize
 
     @cached_property
     def _ladder(self) -> Ladder:
@@ -119,8 +136,8 @@ class _Search:
         return self._tried[rung]
 
     def _split(self, rung: Rung, rank: int) -> Candidate:
-        count = partial(self._ladder.strips, strip_bytes=rung.strip_bytes)
-        how = (self._ladder.sweeps, rung.recomputed, count)
+        counts = self._ladder.strip_counts(rung)
+        how = (self._ladder.sweeps, rung.recomputed, lambda sweep: counts.get(sweep.target, 1))
         splitter = Distributor(*how, rank, self._ranks) if self._ranks > 1 else Splitter(*how)
         records: list[PassRecord] = []
         run_passes(

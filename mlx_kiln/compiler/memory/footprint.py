@@ -128,10 +128,16 @@ def _only_splits(reshape: Node) -> bool:
 
 
 def footprint(program: Program, settings: Settings, limit: float = math.inf) -> Footprint:
-    """A program's memory, waiting as far as `limit` needs. A limit of 0 gives the lowest peak."""
+    """A program's memory, waiting as far as `limit` needs. A limit of 0 gives the lowest peak.
+
+    Under any limit, dead buffers raise the peak by at most `memory.slack_bytes`.
+    """
     lives = Lifetimes(program, settings)
     calls = program.calls
     dying = last_uses([(*lives.made_by(x), *lives.read_by(x)) for x in calls], lives.kept)
+    ceiling = limit and min(
+        limit, footprint(program, settings, 0).peak_bytes + settings.threshold("memory.slack_bytes")
+    )
     window_bytes = settings.threshold("memory.window_bytes")
     during: dict[Node, int] = {}
     ends: list[tuple[Node, bool, int]] = []
@@ -141,7 +147,7 @@ def footprint(program: Program, settings: Settings, limit: float = math.inf) -> 
         allocated = lives.scratch.get(node, 0) + sum(
             lives.sizes[buffer] for buffer in lives.made_by(node)
         )
-        spare = limit - live - allocated
+        spare = ceiling - live - allocated
         is_full = window >= window_bytes or _WINDOWS_IN_SPARE_MEMORY * dead >= spare
         if last and node in lives.scratch and (is_full or dead + dead_before > spare):
             drains = dead > spare or not window_bytes
@@ -157,7 +163,7 @@ def footprint(program: Program, settings: Settings, limit: float = math.inf) -> 
         end: Checkpoint(drains, own_peak - size)
         for (end, drains, _), size in zip(ends, next_windows, strict=True)
     }
-    waits = Waits(checkpoints, at_start=lives.fixed_bytes + 2 * own_peak > limit)
+    waits = Waits(checkpoints, at_start=lives.fixed_bytes + 2 * own_peak > ceiling)
     return Footprint(lives.weight_bytes, lives.loading_bytes, during, waits, frozenset(lives.views))
 
 

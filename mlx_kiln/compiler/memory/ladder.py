@@ -22,6 +22,9 @@ from mlx_kiln.ir.table import is_view, multiplies
 from mlx_kiln.passes.splitting.sweeps import Sweep, Sweeps, divided
 
 _MAX_STRIPS = 64
+_DOUBLINGS = _MAX_STRIPS.bit_length()
+_MOST_JOINED = 4
+"""The strips that one strip should read, halos aside."""
 _MIN_ROWS = 2
 _MAX_WORK = 8
 """As a multiple of the work of the whole graph."""
@@ -44,6 +47,8 @@ class Rung:
     """What one strip of any op, with its scratch, should stay under."""
     peaks: tuple[float, ...]
     """The estimate for each sweep, without weights and inputs."""
+    held: tuple[float, ...]
+    """The same, if it freed nothing before its end, and without its own working memory."""
     work: float
     products: int
 
@@ -69,9 +74,13 @@ class Ladder:
         self._estimates: dict[Node, Estimate] = {}
         self._scratch: dict[Node, int | None] = {}
         self._in_library: set[Node] = set()
+        self._bands: dict[Node, float] = {}
         for contest in contests(graph, settings, *BEFORE_FUSION):
             variant, _ = choose(contest)
             self._estimates[contest.node] = estimate(contest, variant)
+            if variant.scratch_limit:
+                room = max(1, settings.threshold(variant.scratch_limit))
+                self._bands[contest.node] = self._estimates[contest.node].scratch_bytes / room
             if contest.node.op == "conv" and not variant.is_generated:
                 self._in_library.add(contest.node)
         self._costs: dict[tuple[tuple[Node, ...], float], _Cost] = {}
@@ -87,11 +96,12 @@ class Ladder:
         return any(self._oversize(node) > 1 for node in self._computed)
 
     def _oversize(self, node: Node) -> float:
-        """How many times too large an op is for one buffer, or too long for one launch."""
+        """How many times too large an op is for one buffer, one launch or its scratch."""
         if kind_of(node) in (Kind.INDEX_MAP, None):
             return 0
         known, limit = self._estimates.get(node), self._settings.threshold
         return max(
+            self._bands.get(node, 0),
             node.type.nbytes / max(1, limit("memory.buffer_bytes")),
             (known.longest_flops if known else 2 * multiplies(node))
             / max(1, limit("launch.flops")),
@@ -100,15 +110,36 @@ class Ladder:
             else 0,
         )
 
-    def strips(self, sweep: Sweep, strip_bytes: float) -> int:
-        return self._cost(sweep, strip_bytes).strips
+    def strip_counts(self, rung: Rung) -> dict[Node, int]:
+        """For each sweep's target. A sweep far below the peak takes fewer than the rung would give.
+
+        One near the peak relies on its operands being freed strip by strip, so those keep theirs.
+        """
+        sweeps = [sweep for sweep, _ in self._in_order(rung.recomputed)]
+        counts = {sweep.target: self._cost(sweep, rung.strip_bytes).strips for sweep in sweeps}
+        if self._ranks > 1:
+            return counts
+        fewest = dict(counts)
+        needed_in_strips: set[Node] = set()
+        for sweep, held in reversed(list(zip(sweeps, rung.held, strict=True))):
+            costs = (self._cost(sweep, rung.strip_bytes * 2**n) for n in range(_DOUBLINGS))
+            roomy = [cost.strips for cost in costs if held + cost.working_bytes <= rung.peak]
+            if not roomy:
+                needed_in_strips.update(sweep.reads)
+            elif sweep.target not in needed_in_strips:
+                fewest[sweep.target] = min(roomy)
+        for sweep in sweeps:
+            read = max((fewest.get(x, 1) for x in sweep.reads), default=1)
+            least = min(counts[sweep.target], read // _MOST_JOINED)
+            fewest[sweep.target] = max(fewest[sweep.target], least)
+        return fewest
 
     def rungs(self) -> Iterator[Rung]:
         """From the quickest to the leanest. The first splits only what is oversize."""
         last = first = self._rung(frozenset(), math.inf)
         yield first
         largest = max((self._bytes(node, 1) for node in self._computed), default=0)
-        sizes = [largest / 2**halvings for halvings in range(1, _MAX_STRIPS.bit_length() + 2)]
+        sizes = [largest / 2**halvings for halvings in range(1, _DOUBLINGS + 2)]
         recomputed: frozenset[Node] | None = frozenset()
         while recomputed is not None:
             rungs = [self._rung(recomputed, size) for size in sizes]
@@ -147,7 +178,7 @@ class Ladder:
         sweeps = self._in_order(recomputed)
         last_read = {x: sweep for sweep, _ in sweeps for x in sweep.reads}
         alive: dict[Node, int] = {}
-        peaks, work, products = [], 0.0, 0
+        peaks, held, work, products = [], [], 0.0, 0
         for sweep, stores in sweeps:
             target, cost = sweep.target, self._cost(sweep, strip_bytes)
             ending = [x for x in sweep.reads if last_read[x] is sweep]
@@ -161,11 +192,12 @@ class Ladder:
                 made *= cost.ranks
                 own = max(own, 2 * made)
             peaks.append(sum(alive.values()) + own)
+            held.append(sum(alive.values()) + max(dying + made, own - cost.working_bytes))
             if stores:
                 alive[target] = made
             work += cost.work
             products += cost.strips * sum(traits(node).costly for node in sweep.nodes)
-        return Rung(recomputed, strip_bytes, tuple(peaks), work, products)
+        return Rung(recomputed, strip_bytes, tuple(peaks), tuple(held), work, products)
 
     def _cost(self, sweep: Sweep, strip_bytes: float) -> _Cost:
         key = (sweep.nodes, strip_bytes)

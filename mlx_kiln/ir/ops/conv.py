@@ -17,6 +17,8 @@ from mlx_kiln.ir.types import DType, Shape, TensorType, ceil_div, require, with_
 WINOGRAD_CHANNELS, WINOGRAD_POSITIONS = 256, 4096
 """From here, in input and output channels together and in input positions, Metal takes Winograd."""
 
+CUDNN_BYTES = 3 * 2**29
+"""Of a float32 convolution's operand and result together, which cuDNN copies to channels-first."""
 FFT_CHANNELS = 32
 """With fewer in a group, cuDNN was not seen to choose an FFT."""
 
@@ -73,6 +75,11 @@ def _conv_part(node: Node, rows: Rows) -> Part | None:
     return Part({0: Rows(rows.axis, max(0, start), min(size, stop))}, changes)
 
 
+def is_pointwise(weight: Shape, strides: Shape, padding: Shape, groups: int) -> bool:
+    """Whether a convolution is a linear layer at each position."""
+    return {*weight[1:-1], *strides, groups} == {1} and not any(padding)
+
+
 def has_winograd_form(weight: Shape, steps: Shape, groups: int) -> bool:
     """Whether Metal takes Winograd's route for large planes. `steps` are strides and dilations."""
     is_3x3 = len(weight) in (4, 5) and weight[-3:-1] == (3, 3)
@@ -120,8 +127,8 @@ def conv(
     `dtype`, the type of the result, may be wider than the operands.
     """
     x, weight = x.astype(dtype.mlx), weight.astype(dtype.mlx)
-    if x.ndim == 2:
-        return x @ weight.T
+    if is_pointwise(weight.shape, strides, (*low, *high), groups):
+        return x @ weight.reshape(weight.shape[0], weight.shape[-1]).T
     padding = tuple(map(min, low, high))
     if low != high:  # Metal's routes are told only the low padding
         rest = [
@@ -131,7 +138,7 @@ def conv(
     window = _Window(strides, dilations, padding)
     gpu = gpu_in_use()
     if gpu == "cuda" and dtype is DType.f32:
-        return _without_fft(x, weight, window, groups)
+        return _in_float32_on_cuda(x, weight, window, groups)
     if gpu == "metal" and reaches_winograd(
         x.shape, weight.shape, strides + dilations, padding, groups
     ):
@@ -156,17 +163,31 @@ def _in_mlx(x: mx.array, weight: mx.array, window: _Window, groups: int) -> mx.a
     return mx.concatenate([run(*pair, 1) for pair in pairs], -1)
 
 
-def _without_fft(x: mx.array, weight: mx.array, window: _Window, groups: int) -> mx.array:
-    """In float32, cuDNN takes an FFT for some layers of stride 1, which crashes or fills memory.
+def _in_float32_on_cuda(x: mx.array, weight: mx.array, window: _Window, groups: int) -> mx.array:
+    """Keeps cuDNN's workspace small. MLX holds its size in an int, and crashes past 2 GiB.
 
-    It has none for a stride of 2, which costs nothing along a further axis of length 1.
+    An FFT's is far larger. cuDNN has none for a stride of 2, which is free on an axis of length 1.
     """
     if x.ndim == 5:
         return _by_depth_taps(x, weight, window, groups)
     if max(window.strides) > 1 or (groups > 1 and weight.shape[-1] < FFT_CHANNELS):
-        return _in_mlx(x, weight, window, groups)
-    longer = _Window((2, *window.strides), (1, *window.dilations), (0, *window.padding))
-    return _in_mlx(x[:, None], weight[:, None], longer, groups).squeeze(1)
+        y = _in_mlx(x, weight, window, groups)
+    else:
+        longer = _Window((2, *window.strides), (1, *window.dilations), (0, *window.padding))
+        y = _in_mlx(x[:, None], weight[:, None], longer, groups).squeeze(1)
+    if x.nbytes + y.nbytes <= CUDNN_BYTES or y.shape[:2] == (1, 1):
+        return y
+    if x.shape[0] > 1:  # `y` is lazy, and gave only its size
+        axis, halves = 0, [x[: x.shape[0] // 2], x[x.shape[0] // 2 :]]
+    else:
+        (stride, gap, padding), half = (along[0] for along in window), y.shape[1] // 2
+        x = mx.pad(x, [(0, 0), (padding, padding), *[(0, 0)] * (x.ndim - 2)])
+        first = x[:, : (half - 1) * stride + (weight.shape[1] - 1) * gap + 1]
+        axis, halves = 1, [first, x[:, half * stride :]]
+        window = window._replace(padding=(0, *window.padding[1:]))
+    return mx.concatenate(
+        [_in_float32_on_cuda(part, weight, window, groups) for part in halves], axis
+    )
 
 
 def _by_depth_taps(x: mx.array, weight: mx.array, window: _Window, groups: int) -> mx.array:
@@ -176,7 +197,7 @@ def _by_depth_taps(x: mx.array, weight: mx.array, window: _Window, groups: int) 
     span = x.shape[1] - (weight.shape[1] - 1) * gap
     planes = (x[:, tap * gap : tap * gap + span : stride] for tap in range(weight.shape[1]))
     sums = (
-        _without_fft(p.flatten(0, 1), weight[:, tap], planar, groups)
+        _in_float32_on_cuda(p.flatten(0, 1), weight[:, tap], planar, groups)
         for tap, p in enumerate(planes)
     )
     return mx.unflatten(reduce(mx.add, sums), 0, (x.shape[0], ceil_div(span, stride)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -69,6 +70,12 @@ def _declare(
 
     traits.setdefault("scratch", temporaries(0))
     OPS[name] = OpDef(infer, meaning, Kind.ELEMENTWISE, formula, part=part, **traits)
+
+
+def _gate(name: str, meaning: Callable[..., mx.array], formula: str, copies: int) -> None:
+    """Declare an activation that multiplies its operand by a number from 0 to 1."""
+    scratch = temporaries(copies, widens=True)
+    _declare(name, _floating, meaning, formula, scratch=scratch, magnitude=abs)
 
 
 def _guarded(floats: int, integers: int) -> Callable[[Node], int]:
@@ -142,15 +149,15 @@ def _gelu_tanh(x: mx.array) -> mx.array:
     return x * 0.5 * (1 + mx.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
-_declare("add", _same, mx.add, "{0} + {1}", commutative=True)
-_declare("sub", _same, mx.subtract, "{0} - {1}")
-_declare("mul", _same, mx.multiply, "{0} * {1}", commutative=True)
+_declare("add", _same, mx.add, "{0} + {1}", commutative=True, magnitude=operator.add)
+_declare("sub", _same, mx.subtract, "{0} - {1}", magnitude=operator.add)
+_declare("mul", _same, mx.multiply, "{0} * {1}", commutative=True, magnitude=operator.mul)
 _declare("div", _same, _divide, "metal::precise::divide({0}, {1})", scratch=_guarded(0, 16))
 _declare("pow", _same, mx.power, "metal::precise::pow({0}, {1})")
 _declare("mod", _same, _mod, "", scratch=_guarded(0, 4))
 _declare("fmod", _same, _fmod, "", scratch=_guarded(4, 11))
-_declare("maximum", _same, mx.maximum, "kiln_maximum({0}, {1})", commutative=True)
-_declare("minimum", _same, mx.minimum, "kiln_minimum({0}, {1})", commutative=True)
+_declare("maximum", _same, mx.maximum, "kiln_maximum({0}, {1})", commutative=True, magnitude=max)
+_declare("minimum", _same, mx.minimum, "kiln_minimum({0}, {1})", commutative=True, magnitude=max)
 _declare("neg", _same, mx.negative, "-{0}")
 _declare("abs", _same, mx.abs, "metal::fabs({0})")
 _declare("sign", _same, mx.sign, "", smooth=False)
@@ -162,7 +169,7 @@ _declare("exp", _floating, mx.exp, "metal::precise::exp({0})")
 _declare("log", _floating, mx.log, "metal::precise::log({0})")
 _declare("sin", _floating, mx.sin, "metal::precise::sin({0})")
 _declare("cos", _floating, mx.cos, "metal::precise::cos({0})")
-_declare("tanh", _floating, mx.tanh, "metal::precise::tanh({0})")
+_declare("tanh", _floating, mx.tanh, "metal::precise::tanh({0})", magnitude=lambda _: 1)
 _declare("tan", _floating, mx.tan, "")
 _declare("asin", _floating, mx.arcsin, "")
 _declare("acos", _floating, mx.arccos, "")
@@ -175,13 +182,11 @@ _declare("atanh", _floating, mx.arctanh, "")
 _declare("expm1", _floating, mx.expm1, "kiln_expm1({0})")
 _declare("log1p", _floating, mx.log1p, "")
 _declare("erf", _floating, mx.erf, "kiln_erf({0})")
-_declare("sigmoid", _floating, mx.sigmoid, "kiln_sigmoid({0})")
+_declare("sigmoid", _floating, mx.sigmoid, "kiln_sigmoid({0})", magnitude=lambda _: 1)
 _declare("softplus", _floating, lambda x: mx.logaddexp(x, 0), "kiln_softplus({0})")
-_declare("silu", _floating, _silu, "{0} * kiln_sigmoid({0})", scratch=temporaries(1, widens=True))
-_declare("gelu", _floating, _gelu, "kiln_gelu({0})", scratch=temporaries(4, widens=True))
-_declare(
-    "gelu_tanh", _floating, _gelu_tanh, "kiln_gelu_tanh({0})", scratch=temporaries(8, widens=True)
-)
+_gate("silu", _silu, "{0} * kiln_sigmoid({0})", 1)
+_gate("gelu", _gelu, "kiln_gelu({0})", 4)
+_gate("gelu_tanh", _gelu_tanh, "kiln_gelu_tanh({0})", 8)
 _declare("equal", _boolean, mx.equal, "float({0} == {1})", smooth=False)
 _declare("less", _boolean, mx.less, "float({0} < {1})", smooth=False)
 _declare("less_equal", _boolean, mx.less_equal, "float({0} <= {1})", smooth=False)
@@ -196,5 +201,7 @@ _declare("bit_not", _integral, mx.bitwise_invert, "")
 _declare("shift_left", _integral, _shift_left, "", scratch=temporaries(4))
 _declare("shift_right", _integral, _shift_right, "", scratch=temporaries(6))
 _declare("bitcast", _bitcast_type, _bitcast, "", smooth=False)
-_declare("where", _where_type, mx.where, "{0} != 0.0f ? {1} : {2}")
-_declare("cast", _cast_type, _cast, "{0}")
+_declare(
+    "where", _where_type, mx.where, "{0} != 0.0f ? {1} : {2}", magnitude=lambda _, *both: max(both)
+)
+_declare("cast", _cast_type, _cast, "{0}", magnitude=abs)

@@ -7,7 +7,7 @@ import mlx.core as mx
 from mlx_kiln.ir.graph import Node
 from mlx_kiln.ir.ops.elementwise import broadcast_shape
 from mlx_kiln.ir.rows import Part, Rows, aligned_rows
-from mlx_kiln.ir.table import op
+from mlx_kiln.ir.table import op, temporaries
 from mlx_kiln.ir.types import DType, TensorType, require
 
 
@@ -50,3 +50,21 @@ def byte_matmul(x: mx.array, y: mx.array) -> mx.array:
         for start in range(0, max(x.shape[-1], 1), run)
     ]
     return sum(parts[1:], parts[0])
+
+
+def _stacked_type(x: TensorType, *, window: int, ways: int) -> TensorType:
+    batch, rows, columns = x.shape
+    count = rows - window + 1
+    require(count > 0 and count % ways == 0, f"{x} has no windows of {window} in {ways} ways")
+    return TensorType(x.dtype, (batch, ways, count // ways, window * columns))
+
+
+@op("stack_rows", _stacked_type, view=True, scratch=temporaries(0))
+def stack_rows(x: mx.array, *, window: int, ways: int) -> mx.array:
+    """For a matrix product: a view in which row r runs on through the next `window` - 1 rows.
+
+    It is row r // ways of matrix r % ways. With `window` ways, no matrix overlaps itself.
+    """
+    batch, rows, columns = x.shape
+    shape = (batch, ways, (rows - window + 1) // ways, window * columns)
+    return mx.as_strided(x, shape, (rows * columns, columns, ways * columns, 1))

@@ -1,7 +1,8 @@
 """Decides which nodes share a step, and says why two neighbours do not.
 
 A *cluster* is elementwise ops over one number of elements, around at most one anchor. Index maps
-and widening casts join no cluster: they *float*, and each kernel that reads one does it itself.
+and widening casts join no cluster: they *float*, and each kernel that reads one does it itself. So
+does a chain that only a gathered prologue reads.
 
 Clusters grow in one walk. A cluster is *sealed* when something outside first reads it, and it runs
 at that point. Until then nothing depends on it, so it can take in any operand without a cycle.
@@ -61,6 +62,8 @@ class Grouping:
         return list(found)
 
     def _place(self, node: Node) -> None:
+        if Fusions.GATHERED_PROLOGUE in self.fuses.get(node, Fusions.NOTHING):
+            self._float_chains_into(node)
         if node.op == "interleave" and self._can_scatter(node.inputs[0]):
             self._join(node, [self.cluster_of[node.inputs[0]]])
         elif (size := self._floating_size(node)) <= _MAX_FLOATING:
@@ -70,6 +73,23 @@ class Grouping:
             self.schedule.append(node)
         else:
             self._join(node, self._clusters_to_join(node))
+
+    def _float_chains_into(self, anchor: Node) -> None:
+        """Dissolves the clusters that would be launched only to store the anchor's operand."""
+        operands = self.reads(anchor.inputs[:1])
+        for cluster in dict.fromkeys(self.cluster_of[x] for x in operands if x in self.cluster_of):
+            members = cluster.members
+            readers = {user for member in members for user in self._graph.users[member]}
+            is_private = all(x in members or x in self.floating for x in readers - {anchor})
+            reads = {x for member in members for x in self.reads(member.inputs)}
+            is_small = len(reads) + len(operands) <= _MAX_FLOATING_READS
+            is_stored = cluster.anchor or cluster.sealed or {*members} & {*self._graph.outputs}
+            if is_private and is_small and not is_stored:
+                for member in members:
+                    self.floating[member] = 1
+                    del self.cluster_of[member]
+                    for x in member.inputs:
+                        self.refusals.pop((x, member), None)
 
     def _can_scatter(self, phases: Node) -> bool:
         scatters = phases in self.cluster_of and Fusions.SCATTER in self._fuses(phases)

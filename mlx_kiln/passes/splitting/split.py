@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from mlx_kiln.ir import Builder, DType, Graph, Node
-from mlx_kiln.ir.graph import result_node
 from mlx_kiln.ir.rows import Rows, all_rows
+from mlx_kiln.passes.fusion.open_norms import normalised, result_bound
 from mlx_kiln.passes.splitting.sweeps import Sweep, Sweeps, divided
 
 
@@ -51,7 +51,7 @@ class Splitter:
         self._build = Builder()
         self._whole = {node: node for node in sweeps.graph.inputs}
         self._strips: dict[Node, list[Strip]] = {}
-        self._statistics: dict[Node, tuple[Node, Node]] = {}
+        self._factors: dict[Node, tuple[Node, float]] = {}
         self._made: list[Node] = []
 
     def run(self) -> Graph:
@@ -80,8 +80,16 @@ class Splitter:
     def _at_once(self, sweep: Sweep) -> Node:
         new = {x: self._joined(x) for x in sweep.reads}
         for node in sweep.nodes:
-            new[node] = self._build.rebuild(node, [new[x] for x in node.inputs])
+            operands = [new[x] for x in node.inputs]
+            is_norm = node.op == "group_norm" and node in self._sweeps.axes
+            if is_norm and self._is_in_strips(node.inputs[0]):  # whose kernels give their moments
+                new[node] = self._normalised(self._build, node, operands)
+            else:
+                new[node] = self._build.rebuild(node, operands)
         return new[sweep.target]
+
+    def _is_in_strips(self, x: Node) -> bool:
+        return x in self._strips and x not in self._sweeps.joined
 
     def _joined(self, x: Node) -> Node:
         if x not in self._whole:
@@ -96,19 +104,13 @@ class Splitter:
         return self._strips[x]
 
     def _strip_by_strip(self, sweep: Sweep) -> Iterator[Strip]:
-        statistics = {n: self._statistics_of(n) for n in sweep.nodes if n.op == "group_norm"}
-        in_strips = [x for x in sweep.reads if x in self._strips and x not in self._sweeps.joined]
-        held = {x: self._readable(x, sweep) for x in in_strips}
+        for norm in (node for node in sweep.nodes if node.op == "group_norm"):
+            self._factors_of(norm)  # first, since ranks must exchange in one order
+        held = {x: self._readable(x, sweep) for x in filter(self._is_in_strips, sweep.reads)}
         for rows in self._own_strips(sweep):
-            yield Strip(rows, self._strip(sweep, rows, held, statistics))
+            yield Strip(rows, self._strip(sweep, rows, held))
 
-    def _strip(
-        self,
-        sweep: Sweep,
-        rows: Rows,
-        held: dict[Node, Sequence[Strip]],
-        statistics: dict[Node, tuple[Node, Node]],
-    ) -> Node:
+    def _strip(self, sweep: Sweep, rows: Rows, held: dict[Node, Sequence[Strip]]) -> Node:
         build = Builder()  # a shared one would merge what is meant to be computed again
         held, parts = dict(held), sweep.parts(rows)
 
@@ -125,28 +127,32 @@ class Splitter:
                 else operand(x, part.reads.get(i))
                 for i, x in enumerate(node.inputs)
             ]
-            with build.standing_for(node.sources):
-                if node in statistics:
-                    value = _normalised(build, operands[0], *statistics[node], operands[2])
-                else:
-                    value = build.rebuild(node, operands, **part.changes)
+            if node.op == "group_norm":
+                value = self._normalised(build, node, operands)
+            else:
+                value = build.rebuild(node, operands, **part.changes)
             first = made.start - part.surplus
             held[node] = [Strip(Rows(made.axis, first, first + value.shape[made.axis]), value)]
         return read(build, held[sweep.target], rows)
 
-    def _statistics_of(self, norm: Node) -> tuple[Node, Node]:
-        """The centre and the gain of each channel, over the whole image."""
-        if norm not in self._statistics:
+    def _normalised(self, build: Builder, norm: Node, operands: Sequence[Node]) -> Node:
+        factors, bound = self._factors_of(norm)
+        with build.standing_for(norm.sources):
+            return normalised(build, operands[0], factors, operands[2], bound)
+
+    def _factors_of(self, norm: Node) -> tuple[Node, float]:
+        """The factors of a norm over the whole image, and the bound on its results."""
+        if norm not in self._factors:
             with self._build.standing_for(norm.sources):
                 moments = self._moments(norm.inputs[0], norm.attrs["groups"])
                 scale = self._build.cast(self._joined(norm.inputs[1]), DType.f32)
                 merged = self._build.emit("merge_moments", moments, scale, eps=norm.attrs["eps"])
             self._made.append(merged)
-            self._statistics[norm] = merged, result_node(merged, 1)
-        return self._statistics[norm]
+            self._factors[norm] = merged, result_bound(norm)
+        return self._factors[norm]
 
     def _moments(self, x: Node, groups: int) -> Node:
-        if x in self._strips and x not in self._sweeps.joined:
+        if self._is_in_strips(x):
             return self._moments_of_strips(self._strips[x], groups)
         if x in self._stored:
             return self._build.emit("moments", self._whole[x], groups=groups)
@@ -158,10 +164,3 @@ class Splitter:
     def _moments_of_strips(self, strips: Sequence[Strip], groups: int) -> Node:
         parts = [self._build.emit("moments", strip.value, groups=groups) for strip in strips]
         return join(self._build, parts, 0)
-
-
-def _normalised(build: Builder, x: Node, centre: Node, gain: Node, shift: Node) -> Node:
-    by_channel = (x.shape[0], *(1,) * (x.rank - 2), x.shape[-1])
-    y = build.emit("sub", build.cast(x, DType.f32), build.reshape(centre, by_channel))
-    y = build.emit("mul", y, build.reshape(gain, by_channel))
-    return build.cast(build.emit("add", y, build.cast(shift, DType.f32)), x.dtype)

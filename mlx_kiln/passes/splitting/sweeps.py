@@ -64,9 +64,9 @@ def _hull(one: Rows, other: Rows) -> Rows:
 
 
 def divided(rows: Rows, count: int) -> list[Rows]:
-    """Nearly equal strips. Even edges suit the phases of an upsampling convolution."""
+    """Nearly equal strips. Edges on multiples of 4 or 2 suit Winograd's tiles, and phases."""
     count = min(count, rows.height)
-    grain = 2 if rows.height >= 4 * count else 1
+    grain = next((n for n in (4, 2) if rows.height >= n * n * count), 1)
     edges = [(rows.start + rows.height * i // count) // grain * grain for i in range(1, count)]
     return [Rows(rows.axis, *ends) for ends in pairwise([rows.start, *edges, rows.stop])]
 

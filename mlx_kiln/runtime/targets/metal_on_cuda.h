@@ -152,8 +152,8 @@ inline void simdgroup_multiply_accumulate(float8x8& result, float8x8 a, float8x8
 
 }  // namespace metal
 
-// Eight halves move in one instruction. These overloads are closer matches than the kernels' own.
-#define KILN_SIXTEEN_BYTE_ACCESS(T)                                                              \
+// A vector of halves moves in one instruction. These are closer matches than the kernels' own functions.
+#define KILN_HALF_ACCESS(T)                                                                      \
   inline void kiln_fetch(float (&lanes)[8], const T* from) {                                     \
     const auto eight = as_type<metal::packed_vec<T, 8>>(*reinterpret_cast<const uint4*>(from));  \
     _Pragma("unroll") for (int e = 0; e < 8; ++e) lanes[e] = float(eight[e]);                    \
@@ -162,10 +162,16 @@ inline void simdgroup_multiply_accumulate(float8x8& result, float8x8 a, float8x8
     *reinterpret_cast<uint4*>(to) = {T::pair(lanes[0], lanes[1]), T::pair(lanes[2], lanes[3]),   \
                                      T::pair(lanes[4], lanes[5]), T::pair(lanes[6], lanes[7])};  \
   }                                                                                              \
+  inline void kiln_put(T* to, const float (&lanes)[4]) {                                         \
+    *reinterpret_cast<uint2*>(to) = {T::pair(lanes[0], lanes[1]), T::pair(lanes[2], lanes[3])};  \
+  }                                                                                              \
+  inline void kiln_put(T* to, const float (&lanes)[2]) {                                         \
+    *reinterpret_cast<uint*>(to) = T::pair(lanes[0], lanes[1]);                                  \
+  }                                                                                              \
   inline void kiln_fetch_packed(float (&lanes)[8], const T* from) {                              \
     if (reinterpret_cast<ulong>(from) % 16 == 0) return kiln_fetch(lanes, from);                 \
     _Pragma("unroll") for (int e = 0; e < 8; ++e) lanes[e] = float(from[e]);                     \
   }
-KILN_SIXTEEN_BYTE_ACCESS(float16_t)
-KILN_SIXTEEN_BYTE_ACCESS(bfloat16_t)
+KILN_HALF_ACCESS(float16_t)
+KILN_HALF_ACCESS(bfloat16_t)
 

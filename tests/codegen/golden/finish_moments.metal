@@ -1,4 +1,5 @@
   const int count = kiln_sizes[0];
+  const int segments = kiln_sizes[1];
   const int worker = int(thread_position_in_threadgroup.x);
   const kiln_index segment = kiln_index(threadgroup_position_in_grid.x);
 
@@ -28,7 +29,8 @@
     kiln_merge(statistic, other);
   }
 
+  const float factor = metal::precise::rsqrt(kiln_variance(statistic) + 1e-05f);
   if (worker == 0) {
     out0[2 * segment] = statistic[1];
-    out0[2 * segment + 1] = metal::precise::rsqrt(kiln_variance(statistic) + 1e-05f);
+    out0[2 * segment + 1] = factor;
   }

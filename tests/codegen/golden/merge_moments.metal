@@ -18,4 +18,4 @@
     kiln_merge(statistic, other);
   }
   out0[item] = statistic[1];
-  out1[item] = in1[channel] * metal::precise::rsqrt(kiln_variance(statistic) + 1e-05f);
+  out0[images * 24 + item] = in1[channel] * metal::precise::rsqrt(kiln_variance(statistic) + 1e-05f);

@@ -14,6 +14,9 @@ from tests import support
 from tests.runtime.networks import decoder, measured
 from tests.support import SAME, TWO_PASS, Sketch, assert_close
 
+ON_THE_TILE = {"conv": "implicit_gemm"}
+not_on_cuda = pytest.mark.skipif(mx.cuda.is_available(), reason="cuBLAS's workspace dwarfs these")
+
 
 def block(height=5, width=6):
     g = Sketch()
@@ -61,7 +64,7 @@ def test_a_broken_kernel_gives_way_to_stock_ops(
     break_kernel(monkeypatch, family, old, new)
     g, y, expected = block()
     with pytest.warns(FallbackWarning, match=f"kiln_{family}_.* {fault}"):
-        (result,), steps = g.run(y, thresholds=TWO_PASS)
+        (result,), steps = g.run(y, prefer=ON_THE_TILE, thresholds=TWO_PASS)
     assert_close(result, expected, 1e-5)
     assert [step.kind for step in steps] == kinds
 
@@ -145,9 +148,10 @@ def test_a_wrong_kernel_is_not_replaced_by_a_wrong_stock_op(untried, monkeypatch
     monkeypatch.setattr(mx, "conv_general", lambda *x, **named: 2 * real(*x, **named))
     g, y, _ = block()
     with pytest.raises(kiln.UnsupportedError, match="wrong both ways"):
-        g.run(y)
+        g.run(y, prefer=ON_THE_TILE)
 
 
+@not_on_cuda
 @pytest.mark.parametrize("shrinks", [True, False])
 @pytest.mark.parametrize("share", [None, 0.6])
 def test_the_check_stays_within_the_plans_peak(untried, monkeypatch, share, shrinks):
@@ -163,6 +167,7 @@ def test_the_check_stays_within_the_plans_peak(untried, monkeypatch, share, shri
     assert peak <= model.plan().peak_bytes + (0 if shrinks else 2**17)
 
 
+@not_on_cuda
 def test_a_fallback_keeps_to_the_limit(untried, monkeypatch):
     break_kernel(monkeypatch, "conv", "++tap1", "++tap1 oops")
     graph, arrays, expected = decoder(48, 48)

@@ -8,11 +8,12 @@ import mlx_kiln as kiln
 from mlx_kiln.compiler.options import Options
 from mlx_kiln.ir import DType
 from tests.runtime.networks import Network, decoder, measured, shallow, smallest_limit, unet
-from tests.support import ROUNDING, assert_close
+from tests.support import NO_WINOGRAD, ROUNDING, assert_close
 
 
 def share_of_activations(graph, share, **options):
-    plan = kiln.compile(graph, thresholds={"memory.window_bytes": 0}, **options).plan()
+    thresholds = {"memory.window_bytes": 0, **NO_WINOGRAD}
+    plan = kiln.compile(graph, thresholds=thresholds, **options).plan()
     return plan.weight_bytes + int(share * (plan.peak_bytes - plan.weight_bytes))
 
 
@@ -32,7 +33,7 @@ def flops(model):
 def test_half_the_memory_gives_the_whole_image_answer(network, sizes):
     graph, arrays, expected = network(*sizes)
     limit = share_of_activations(graph, 0.5, kernels="generated")
-    model = kiln.compile(graph, kernels="generated", memory_limit=limit)
+    model = kiln.compile(graph, kernels="generated", memory_limit=limit, thresholds=NO_WINOGRAD)
     output, peak = measured(model, arrays)
     assert_close(output, expected, 1e-5)
     assert peak <= model.plan().peak_bytes <= limit

@@ -12,7 +12,7 @@ from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.interpret import stock_function
 from mlx_kiln.runtime import executor
 from tests.runtime.networks import Network, decoder, measured
-from tests.support import SAME
+from tests.support import NO_WINOGRAD, SAME
 
 SHAPE = (2, 48, 40, 32)
 
@@ -87,7 +87,8 @@ VIEWS = [
 def assert_every_temporary_is_counted(node):
     """MLX will not write over a cached buffer that is too large, so the bound cannot rely on it."""
     events, operands = [], (mx.zeros(x.shape, x.dtype.mlx) for x in node.inputs)
-    mx.export_function(events.append, stock_function(node), *operands)
+    with mx.stream(mx.cpu):  # or a convolution would take this GPU's routes
+        mx.export_function(events.append, stock_function(node), *operands)
     work = [x for x in events if x["type"] == "primitive" and x["name"] not in VIEWS]
     sizes = [math.prod(shape) * dtype.size for x in work for _, shape, dtype in x["outputs"]]
     counted = node.type.nbytes + sum(
@@ -116,7 +117,9 @@ def test_the_temporaries_of_guarded_arithmetic_are_all_counted(op, dtype):
 
 def test_the_prediction_for_generated_kernels_is_close():
     graph, arrays, _ = decoder(127, 97)
-    model = kiln.compile(graph, kernels="generated", thresholds={"memory.window_bytes": 0})
+    model = kiln.compile(
+        graph, kernels="generated", thresholds={"memory.window_bytes": 0, **NO_WINOGRAD}
+    )
     assert 0.8 <= measured(model, arrays)[1] / model.plan().peak_bytes <= 1
 
 

@@ -1,0 +1,1 @@
+"""Winograd's convolution: two generated transforms around MLX's matrix product."""

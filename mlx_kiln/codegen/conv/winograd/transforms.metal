@@ -1,0 +1,25 @@
+{# Applies `function` to each run of six values in `tile` along one axis, from `count` runs. #}
+%% macro along(function, element, count, lanes)
+KILN_EACH(run, {{ count }}) KILN_EACH(e, {{ lanes }}) {
+  float line[6]; KILN_EACH(k, 6) line[k] = {{ element }}[e];
+  {{ function }}(line);
+  KILN_EACH(k, 6) {{ element }}[e] = line[k];
+}
+%% endmacro
+
+{# The power of two that bounds this image's input: known already, or found by a launch before. #}
+%% macro range(peaks)
+%% if peaks
+const float range = kiln_range({{ peaks }}[image]);
+%% else
+const float range = as_type<float>((127 + exponent) << 23);
+%% endif
+%% endmacro
+
+%% macro put(lanes, to, values, type)
+%% if lanes > 1
+kiln_put({{ to }}, {{ values }});
+%% else
+*({{ to }}) = {{ type }}({{ values }}[0]);
+%% endif
+%% endmacro

@@ -1,0 +1,136 @@
+  const int size_z = kiln_sizes[0];
+  const int results_z = kiln_sizes[1];
+  const int low_z = kiln_sizes[2];
+  const int size_y = kiln_sizes[3];
+  const int results_y = kiln_sizes[4];
+  const int low_y = kiln_sizes[5];
+  const int size_x = kiln_sizes[6];
+  const int results_x = kiln_sizes[7];
+  const int low_x = kiln_sizes[8];
+  const int blocks = kiln_sizes[9];
+  const int tiles_down = kiln_sizes[10];
+  const int tiles_across = kiln_sizes[11];
+  const int size0 = kiln_sizes[12];
+  const int size1 = kiln_sizes[13];
+  const int size2 = kiln_sizes[14];
+  const int size3 = kiln_sizes[15];
+  const int worker = int(thread_position_in_threadgroup.x);
+  const int job = int(threadgroup_position_in_grid.x);
+  const int image = job / 1 / blocks;
+  const int block = job / 1 % blocks;
+  const int first_column = job % 1 * 12;
+  const int column = first_column + worker % 3 * 4;
+  const int thread_row = worker / 3;
+
+  const int at_z = block / (tiles_down * tiles_across);
+  const int top = block / tiles_across % tiles_down * 8, left = block % tiles_across * 16;
+
+  const int slice = worker / 32 % 2, sharer = worker / 32 / 2;
+  const int own_x = worker % 16, own_y = worker % 32 / 16 * 4;
+
+  threadgroup float tile[6480];
+  float sums[4][6];
+  KILN_EACH(i, 4) KILN_EACH(o, 6) sums[i][o] = 0.0f;
+
+  for (int tap = 0; tap < 2; ++tap) {
+    const int inner_z = at_z + tap - low_z;
+    if (uint(inner_z) >= uint(size_z)) continue;
+    for (int first = 0; first < 40; first += 32) {
+      // Each element of the tile and its halo goes through the prologue once.
+      const int channel = first + worker % 4 * 8;
+      const int inner_c = metal::min(channel, 32);
+      _Pragma("clang loop unroll_count(4)")
+      for (int pixel = worker / 4; pixel < 180; pixel += 32) {
+        const int outer_y = top + pixel / 18 - low_y, outer_x = left + pixel % 18 - low_x;
+        const int inner_y = metal::clamp(outer_y, 0, size_y - 1), inner_x = metal::clamp(outer_x, 0, size_x - 1);
+        const bool inside = inner_y == outer_y && inner_x == outer_x && inner_c == channel;
+        const kiln_index i0 = kiln_index(image);
+        const kiln_index i1 = i0 * size0 + inner_z;
+        const kiln_index i2 = i1 * size1 + inner_y;
+        const kiln_index i3 = i2 * size2 + inner_x;
+        float v4[8]; kiln_fetch_packed(v4, in0 + (i3 * 40 + inner_c));
+        const int i5 = int(i0);
+        const int i7 = 0 + 0;
+        const kiln_index i8 = kiln_index(i7);
+        const kiln_index i9 = i8 * size3 + i5;
+        float v10[8]; kiln_fetch(v10, in1 + (i9 * 40 + inner_c));
+        const int i11 = 1 + 0;
+        const kiln_index i12 = kiln_index(i11);
+        const kiln_index i13 = i12 * size3 + i5;
+        float v14[8]; kiln_fetch(v14, in1 + (i13 * 40 + inner_c));
+        float v15[8]; kiln_fetch_packed(v15, in2 + (inner_c));
+        float v16[8]; KILN_EACH(e, 8) v16[e] = v15[e];
+        float v17[8]; KILN_EACH(e, 8) v17[e] = (v4[e] - v10[e]) * v14[e] + v16[e];
+        float x[8]; KILN_EACH(e, 8) x[e] = v17[e];
+        KILN_EACH(e, 8) tile[pixel * 36 + worker % 4 * 8 + e] = inside ? x[e] : 0.0f;
+      }
+      threadgroup_barrier(mem_flags::mem_threadgroup);
+      for (int four = sharer; four < metal::min(8, 10 - first / 4); four += 2) {
+        const int own_weights = ((job % 1 * 2 + slice) * 2 + tap) * 10 + first / 4 + four;
+        KILN_EACH(dx, 3) {
+          float under[6][4];
+          KILN_EACH(i, 6) KILN_EACH(c, 4) {
+            under[i][c] = tile[((own_y + i) * 18 + own_x + dx) * 36 + 4 * four + c];
+          }
+          KILN_EACH(dy, 3) {
+            float weight[24];
+            kiln_fetch(weight, in3 + ((own_weights * 3 + dx) * 3 + dy) * 24);
+            KILN_EACH(c, 4) KILN_EACH(i, 4) KILN_EACH(o, 6) {
+              sums[i][o] += under[i + dy][c] * weight[c * 6 + o];
+            }
+          }
+        }
+      }
+      threadgroup_barrier(mem_flags::mem_threadgroup);
+    }
+  }
+  KILN_EACH(i, 4) KILN_EACH(o, 6) {
+    tile[(((own_y + i) * 16 + own_x) * 2 + sharer) * 12 + slice * 6 + o] = sums[i][o];
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+
+  const bool active = column < 12 && thread_row < 42;
+  float moments[1][3];
+  KILN_EACH(u, 1) kiln_clear(moments[u]);
+
+  for (int pixel = thread_row; pixel < (active ? 128 : 0); pixel += 42) {
+    const int at_y = top + pixel / 16, at_x = left + pixel % 16;
+    if (at_y >= results_y || at_x >= results_x) continue;
+    float y[4];
+    KILN_EACH(e, 4) {
+      y[e] = 0.0f;
+      KILN_EACH(s, 2) y[e] += tile[(pixel * 2 + s) * 12 + column - first_column + e];
+    }
+    const kiln_index i18 = kiln_index(image);
+    const kiln_index i19 = i18 * size0 + at_z;
+    const kiln_index i20 = i19 * size1 + at_y;
+    const kiln_index i21 = i20 * size2 + at_x;
+    float v22[4]; KILN_EACH(e, 4) v22[e] = float(float16_t(y[e]));
+    kiln_put(out0 + (i21 * 12 + column), v22);
+    float x[4]; KILN_EACH(e, 4) x[e] = v22[e];
+    KILN_EACH(u, 1) kiln_observe<4>(moments[u], x, u * 4);
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  for (int left = 42; left > 1; left = (left + 1) / 2) {
+    const int kept = (left + 1) / 2;
+    if (thread_row >= kept && thread_row < left) {
+      KILN_EACH(f, 3) tile[f * 128 + worker] = moments[f / 3][f % 3];
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    if (thread_row + kept < left) {
+      const int partner = worker + kept * 3;
+      KILN_EACH(u, 1) {
+        float other[3];
+        KILN_EACH(f, 3) other[f] = tile[(3 * u + f) * 128 + partner];
+        kiln_merge(moments[u], other);
+      }
+    }
+  }
+
+  if (active && thread_row == 0) {
+    const int part = block * 1 + column / 12;
+    KILN_EACH(u, 1) {
+      const kiln_index series = kiln_index(image) * 3 + column % 12 / 4 + u;
+      KILN_EACH(f, 3) out1[(series * blocks * 1 + part) * 3 + f] = moments[u][f];
+    }
+  }

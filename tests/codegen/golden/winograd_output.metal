@@ -1,0 +1,115 @@
+  const int size_z = kiln_sizes[0];
+  const int results_z = kiln_sizes[1];
+  const int low_z = kiln_sizes[2];
+  const int size_y = kiln_sizes[3];
+  const int results_y = kiln_sizes[4];
+  const int low_y = kiln_sizes[5];
+  const int size_x = kiln_sizes[6];
+  const int results_x = kiln_sizes[7];
+  const int low_x = kiln_sizes[8];
+  const int tiles_down = kiln_sizes[9];
+  const int tiles_across = kiln_sizes[10];
+  const int rows = kiln_sizes[11];
+  const int pieces = kiln_sizes[12];
+  const int blocks = kiln_sizes[13];
+  const int steps = kiln_sizes[14];
+  const int size0 = kiln_sizes[15];
+  const int size1 = kiln_sizes[16];
+  const int worker = int(thread_position_in_threadgroup.x);
+  const int job = int(threadgroup_position_in_grid.x);
+  const int image = job / 1 / blocks;
+  const int block = job / 1 % blocks;
+  const int first_column = job % 1 * 24;
+  const int column = first_column + worker % 12 * 2;
+  const int thread_row = worker / 12;
+
+  const int tiles = tiles_down * tiles_across;
+  const bool active = column < 24 && thread_row < 21;
+  const int first_piece = block * steps * 21;
+  const int block_pieces = active ? metal::min(steps * 21, pieces - first_piece) : 0;
+  const float range = kiln_range(in1[image]);
+  float grow[2];
+  KILN_EACH(e, 2) grow[e] = active ? in3[column + e] * range : 0.0f;
+  float moments[1][3];
+  KILN_EACH(u, 1) kiln_clear(moments[u]);
+
+  for (int r = thread_row; r < block_pieces; r += 21) {
+    const int place = first_piece + r, row = image * tiles + place;
+    const int top = place / tiles_across * 4, left = place % tiles_across * 4;
+    const int stored_row = row % 1 * (rows / 1) + row / 1;
+
+    float tile[6][6][2];
+    KILN_EACH(i, 6) KILN_EACH(j, 6) {
+      const kiln_index at = (kiln_index(i * 6 + j) * rows + stored_row) * 24 + column;
+      kiln_fetch(tile[i][j], in2 + at);
+    }
+    KILN_EACH(run, 6) KILN_EACH(e, 2) {
+      float line[6]; KILN_EACH(k, 6) line[k] = tile[run][k][e];
+      kiln_from_points<4>(line);
+      KILN_EACH(k, 6) tile[run][k][e] = line[k];
+    }
+    KILN_EACH(run, 4) KILN_EACH(e, 2) {
+      float line[6]; KILN_EACH(k, 6) line[k] = tile[k][run][e];
+      kiln_from_points<4>(line);
+      KILN_EACH(k, 6) tile[k][run][e] = line[k];
+    }
+    // Sums around the tile's first value, which lies near enough to its mean.
+    float count = 0.0f, sums[1][3];
+    KILN_EACH(u, 1) kiln_clear(sums[u]);
+    // A whole tile has no branch between its loads.
+    if (top + 4 <= results_y && left + 4 <= results_x) {
+      KILN_EACH(i, 4) KILN_EACH(j, 4) {
+        const int at_y = top + i, at_x = left + j;
+        float y[2]; KILN_EACH(e, 2) y[e] = tile[i][j][e] * grow[e];
+        const kiln_index i0 = kiln_index(image);
+        const kiln_index i1 = i0 * size0 + at_y;
+        const kiln_index i2 = i1 * size1 + at_x;
+        float v3[2]; kiln_fetch_packed(v3, in0 + (i2 * 24 + column));
+        float v4[2]; KILN_EACH(e, 2) v4[e] = float(float16_t(y[e] + v3[e]));
+        kiln_put(out0 + (i2 * 24 + column), v4);
+        float x[2]; KILN_EACH(e, 2) x[e] = v4[e];
+        KILN_EACH(u, 1) kiln_add_around<2>(sums[u], x, u * 2, count == 0.0f);
+        count += 2.0f;
+      }
+    } else {
+      KILN_EACH(i, 4) KILN_EACH(j, 4) {
+        const int at_y = top + i, at_x = left + j;
+        if (at_y >= results_y || at_x >= results_x) continue;
+        float y[2]; KILN_EACH(e, 2) y[e] = tile[i][j][e] * grow[e];
+        const kiln_index i0 = kiln_index(image);
+        const kiln_index i1 = i0 * size0 + at_y;
+        const kiln_index i2 = i1 * size1 + at_x;
+        float v3[2]; kiln_fetch_packed(v3, in0 + (i2 * 24 + column));
+        float v4[2]; KILN_EACH(e, 2) v4[e] = float(float16_t(y[e] + v3[e]));
+        kiln_put(out0 + (i2 * 24 + column), v4);
+        float x[2]; KILN_EACH(e, 2) x[e] = v4[e];
+        KILN_EACH(u, 1) kiln_add_around<2>(sums[u], x, u * 2, count == 0.0f);
+        count += 2.0f;
+      }
+    }
+    KILN_EACH(u, 1) kiln_merge_around(moments[u], sums[u], count);
+  }
+  threadgroup float scratch[768];
+  for (int left = 21; left > 1; left = (left + 1) / 2) {
+    const int kept = (left + 1) / 2;
+    if (thread_row >= kept && thread_row < left) {
+      KILN_EACH(f, 3) scratch[f * 256 + worker] = moments[f / 3][f % 3];
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    if (thread_row + kept < left) {
+      const int partner = worker + kept * 12;
+      KILN_EACH(u, 1) {
+        float other[3];
+        KILN_EACH(f, 3) other[f] = scratch[(3 * u + f) * 256 + partner];
+        kiln_merge(moments[u], other);
+      }
+    }
+  }
+
+  if (active && thread_row == 0) {
+    const int part = block * 1 + column / 24;
+    KILN_EACH(u, 1) {
+      const kiln_index series = kiln_index(image) * 12 + column % 24 / 2 + u;
+      KILN_EACH(f, 3) out1[(series * blocks * 1 + part) * 3 + f] = moments[u][f];
+    }
+  }
