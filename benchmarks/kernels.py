@@ -18,6 +18,8 @@ from mlx_kiln.ir.graph import input_node
 
 ALWAYS = 2**50
 
+DIRECT = {"conv.winograd_channels": float("inf")}
+
 
 def noise(*shape, deviation=1.0):
     array = (mx.random.normal(shape, mx.float16) * deviation).astype(mx.float16)
@@ -76,7 +78,7 @@ def conv(small):
     rows = []
     for channels, side in [(16, 8)] if small else [(128, 1024), (256, 512), (512, 256)]:
         x, weight = noise(1, side, side, channels), noise(channels, 3, 3, channels, deviation=0.02)
-        call = compiled(convolving(weight), x, kernels="generated")
+        call = compiled(convolving(weight), x, kernels="generated", thresholds=DIRECT)
         times = milliseconds(call), milliseconds(partial(mx.conv2d, x, weight, padding=1))
         ours, stock = (18e-9 * x.size * channels / ms for ms in times)
         reference = F.conv2d(*(to_torch(a).movedim(-1, 1) for a in (x, weight)), padding=1)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mlx_kiln.runtime.executor import progress
+from mlx_kiln.runtime.pacing import progress
 
 QUIET_SECONDS = 2.0
 """Before the first report, and between reports."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from mlx_kiln.ir import Choice, Graph, Node
 from mlx_kiln.ir.graph import ancestors, result_node
+from mlx_kiln.ir.ops.fusion import unfused
 from mlx_kiln.ir.types import TensorType, to_mlx
 
 _ROW_STEP = 101
@@ -46,24 +47,32 @@ def seeded_inputs(graph: Graph) -> list[mx.array]:
     """Floats are noise. Integers are zero, which is always a valid index, or a permutation."""
     permutations = [node.inputs[2] for node in graph.nodes if node.op == "find_repeats"]
     moments = [node.inputs[0] for node in graph.nodes if node.op == "merge_moments"]
+    # Weights that keep the sums near 1, or an epilogue such as tanh would magnify their rounding.
+    deviations = {
+        x: 0.5 / math.sqrt(max(1, math.prod(conv.inputs[1].shape[1:])))
+        for conv in unfused(graph).nodes
+        if conv.op == "conv"
+        for x in ancestors(conv.inputs[1:])
+    }
 
     def draw(seed: int, x: Node) -> mx.array:
         if x in permutations:
             return mx.arange(x.size)
         if not x.dtype.is_float:
             return mx.zeros(x.shape, x.dtype.mlx)
-        return mx.abs(_noise(seed, x.type)) if x in moments else _noise(seed, x.type)
+        noise = _noise(seed, x.type, deviations.get(x, 1))
+        return mx.abs(noise) if x in moments else noise
 
     arrays = [draw(seed, node) for seed, node in enumerate(graph.inputs)]
     mx.eval(arrays)
     return arrays
 
 
-def _noise(seed: int, type_: TensorType) -> mx.array:
+def _noise(seed: int, type_: TensorType, deviation: float) -> mx.array:
     """The same on every machine. Rows overlap in one short buffer, so it takes little memory."""
     shape = type_.shape
     strides = [min(math.prod(shape[i + 1 :]), _ROW_STEP + 2 * i) for i in range(len(shape))]
     length = 1 + sum(max(0, n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-    values = np.random.RandomState(seed).standard_normal(length).astype(type_.dtype.numpy)
+    values = np.random.RandomState(seed).normal(0, deviation, length).astype(type_.dtype.numpy)
     with mx.stream(mx.cpu):  # which alone has float64
         return mx.as_strided(to_mlx(values), shape, strides)

@@ -14,7 +14,7 @@ from mlx_kiln.ir.ops.conv import WINOGRAD_CHANNELS, WINOGRAD_POSITIONS
 from mlx_kiln.runtime.targets import available
 
 MiB = 2**20
-_UNLIMITED = 2**62
+UNLIMITED = 2**62
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ _SHARED = {
     "group_norm.vector_positions": Threshold(4096, "modelled: fewer would leave threads idle"),
     "resize.fused_elements": Threshold(2**20, "modelled: below this, a launch costs most"),
     "resize.fused_taps": Threshold(4096, "modelled: longer loops leave few threads busy"),
-    "memory.working_set_bytes": Threshold(_UNLIMITED, "exact: the device's own, if it is present"),
-    "memory.buffer_bytes": Threshold(_UNLIMITED, "exact: the device's own, if it is present"),
+    "memory.working_set_bytes": Threshold(UNLIMITED, "exact: the device's own, if it is present"),
+    "memory.buffer_bytes": Threshold(UNLIMITED, "exact: the device's own, if it is present"),
     "memory.page_bytes": Threshold(16384, "exact: MLX's allocator"),
     "memory.workspace_bytes": Threshold(0, "exact: only NVIDIA's libraries take one"),
-    "launch.flops": Threshold(_UNLIMITED, "exact: only macOS has a watchdog"),
+    "launch.flops": Threshold(UNLIMITED, "exact: only macOS has a watchdog"),
 }
 _METAL = {
     **_SHARED,
@@ -90,7 +90,7 @@ def machine(target: str, overrides: Mapping[str, int]) -> Machine:
             raise InputError(f"the threshold {name!r} must be a number from 0 up, not {value!r}")
     thresholds = {name: threshold.value for name, threshold in THRESHOLDS[target].items()}
     thresholds |= _device_limits(target)
-    thresholds |= {name: int(min(value, _UNLIMITED)) for name, value in overrides.items()}
+    thresholds |= {name: int(min(value, UNLIMITED)) for name, value in overrides.items()}
     thresholds["index.narrow_elements"] = min(
         thresholds["index.narrow_elements"], _SHARED["index.narrow_elements"].value
     )

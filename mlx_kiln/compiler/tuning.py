@@ -15,14 +15,15 @@ from mlx_kiln.compiler.choice import CHOOSING, choose, estimate, trial
 from mlx_kiln.compiler.contests import BEFORE_FUSION, Contest, contests, signature
 from mlx_kiln.compiler.excerpts import seeded_inputs
 from mlx_kiln.ir import Graph, Settings
+from mlx_kiln.ir.ops.fusion import op_of
 from mlx_kiln.passes.pipeline import run_passes
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.cache import cached
 from mlx_kiln.runtime.executor import Executor
 from mlx_kiln.runtime.stepping import race
 
-_SAVED_NAMES = {"products": ("whole", "chunked"), "stock": ("stock", "winograd")}
-"""The variants that a name may stand for in a file of format version 1."""
+_SAVED_NAMES = {"products": ("whole", "chunked"), "stock": ("winograd", "stock")}
+"""The variants that a name stood for before names were saved with their op, as "conv.stock"."""
 
 
 def tune(
@@ -59,10 +60,13 @@ def _tuned(
             x.name: x for x in contest.candidates if estimate(contest, x).scratch_bytes <= most
         }
         saved = known.get(entry := f"{device} {key}", "")
-        name = next((x for x in _SAVED_NAMES.get(saved, (saved,)) if x in rivals), None)
+        name = next(
+            (x for x in _SAVED_NAMES.get(saved, saved.split(".")[-1:]) if x in rivals), None
+        )
         if name is None and len(rivals) > 1:
             timing = partial(_fastest, contest, list(rivals.values()))
-            name = known[entry] = cached("tuning", f"{entry} {tuple(rivals)}", timing).decode()
+            name = cached("tuning", f"{entry} {tuple(rivals)}", timing).decode()
+            known[entry] = f"{op_of(contest.node)}.{name}"
         winners |= {key: name} if name else {}
     return replace(settings, winners=winners)
 

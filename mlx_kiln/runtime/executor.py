@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -16,12 +14,7 @@ from mlx_kiln.ir.interpret import stock_function
 from mlx_kiln.ir.tracing import is_from_tracing
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.batches import Instruction, Waits, batches
-
-progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress", default=None)
-"""Is told, at each checkpoint, how many have been passed and how many there are."""
-
-_PATIENCE_SECONDS = 0.001
-
+from mlx_kiln.runtime.pacing import Pacer
 
 Function = Callable[[Sequence[mx.array]], list[mx.array]]
 
@@ -54,6 +47,7 @@ class Executor:
             if x.is_constant and x.constant in weights
         }
         self._has_stock_work = any(node.op != "launch" for node in work)
+        self._is_lazy = target != "host" or not launches  # the simulator runs a launch at once
         self._outputs = [slots[buffer_of(output)] for output in program.outputs]
 
         reads = [tuple(slots[buffer_of(x)] for x in node.inputs) for node in work]
@@ -75,26 +69,18 @@ class Executor:
         Without `submitting`, kernels stay as lazy as MLX's own ops.
         """
         values = dict(enumerate(inputs)) | self._weights
-        awaited: list[mx.array] = []
         with targets.running_on(self._target):
-            if self._waits.at_start:
-                mx.synchronize()
-            before, passed, report = mx.get_active_memory(), 0, progress.get()
+            pacer = Pacer(self._waits, is_lazy=self._is_lazy)
             for batch in self._batches:
                 work, checkpoint = batch
-                work.apply(values)
-                if not submitting or (batch is self._batches[-1] and not checkpoint):
-                    continue
-                latest = [values[slot] for slot in work.results]
-                submitting = _submit(latest)
-                if submitting and checkpoint:
-                    mx.eval(latest if checkpoint.drains else awaited)
-                    awaited = [] if checkpoint.drains else latest
-                    passed += 1
-                    _await_release(before + checkpoint.room)
-                    if report:
-                        report(passed, len(self._waits.checkpoints))
-                del latest  # or it would keep values alive past their last read
+                with pacer.building():
+                    work.apply(values)
+                if submitting and (checkpoint or batch is not self._batches[-1]):
+                    latest = [values[slot] for slot in work.results]
+                    submitting = _submit(latest)
+                    if submitting and checkpoint:
+                        pacer.reach(checkpoint, latest)
+                    del latest  # or it would keep values alive past their last read
             outputs = [values[slot] for slot in self._outputs]
             # Kernels read no settings, so a transform may leave them lazy, and never run them.
             if self._has_stock_work:
@@ -102,15 +88,6 @@ class Executor:
             elif submitting:
                 _submit(outputs)
         return outputs
-
-
-def _await_release(ceiling: int) -> None:
-    """MLX frees on another thread, a moment after the wait for the work has ended."""
-    deadline = time.perf_counter() + _PATIENCE_SECONDS
-    while mx.get_active_memory() > ceiling:
-        if time.perf_counter() > deadline:
-            mx.synchronize()  # surer, but it leaves the device idle
-            return
 
 
 def dispatch(arrays: list[mx.array]) -> None:

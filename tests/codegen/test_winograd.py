@@ -197,3 +197,13 @@ def test_wide_layers_on_metal_leave_nothing_to_mlxs_convolution(precision):
     y = net.conv(net.activate(net.input(1, 64, 64, 128))[0], net.weight(128, 3, 3, 128)[0], **SAME)
     steps = kiln.compile(net.graph(y), "metal", precision).plan().steps
     assert [x.variant for x in steps if x.op == "conv"] == ["fused_winograd"]
+
+
+@pytest.mark.parametrize("gain", [1e-7, 1 / 16, 1e3])
+def test_a_norms_bound_follows_its_affine(gain):
+    g = Sketch(DType.bf16)
+    (x, x64), (w, w64) = g.input(1, 16, 16, 16), g.weight(8, 3, 3, 16)
+    affine, affine64 = g.weight(16, mean=gain, deviation=gain / 10)
+    y = g.conv(g.emit("group_norm", x, affine, affine, groups=16, eps=1e-5), w, **SAME)
+    expected = support.conv(support.group_norm(x64, affine64, affine64, 16, 1e-5), w64, **SAME)
+    assert rms_error(run(g, y)[0], expected) < RMS[DType.bf16]

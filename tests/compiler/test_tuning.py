@@ -98,3 +98,14 @@ def test_late_waits_and_a_slow_start_do_not_decide_a_race(monkeypatch):
     monkeypatch.setattr(stepping.time, "perf_counter", lambda: now[0])
     monkeypatch.setattr(mx, "eval", wait)
     assert stepping.race(taking(0.001), taking(0.0011)) == pytest.approx([0.001, 0.0011])
+
+
+@pytest.mark.skipif(mx.cuda.is_available(), reason="MLX has Winograd on Metal")
+@pytest.mark.parametrize(("saved", "variant"), [("stock", "winograd"), ("conv.stock", "stock")])
+def test_a_released_files_stock_winner_keeps_mlxs_winograd(remembered, saved, variant):
+    g, pads = Sketch(), dict.fromkeys(("low", "high"), (1, 1, 1))
+    graph = g.graph(g.conv(g.input(1, 3, 4, 4, 32)[0], g.weight(32, 3, 3, 3, 32)[0], **pads))
+    timed, loaded = (kiln.compile(graph, tune=True) for _ in range(2))
+    timed.plan()
+    loaded._tuning.update(dict.fromkeys(timed._tuning, saved))
+    assert [step.variant for step in loaded.plan().steps] == [variant]

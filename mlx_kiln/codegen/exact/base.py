@@ -24,7 +24,7 @@ def in_both_orders(name: str, text: str, arm64: str, x86_64: str) -> list[Exampl
     ]
 
 
-BLOCK_EXAMPLES = in_both_orders("large block", _BLOCK, "215ead89fb19", "4a00424447cf")
+BLOCK_EXAMPLES = in_both_orders("large block", _BLOCK, "5d0bdb68befc", "b91a11af8c66")
 
 
 class ExactVariant(Variant):

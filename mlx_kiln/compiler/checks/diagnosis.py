@@ -68,7 +68,7 @@ def first_departure(source: Graph, compiled: Compiled, inputs: Sequence[mx.array
         if node.choice:
             with targets.running_on(target):
                 alone = BoundStep(node, compiled.settings).body
-                error = deviation(alone, done.operands, list(done.results), allowed)
+                error = deviation(alone, done.operands, done.results.copy, allowed)
             if error > allowed:
                 what = "The kernel" if done.step.launches else "MLX's own op"
                 return f"{what} of {_name(number, node)} is off by {error:.1e}."

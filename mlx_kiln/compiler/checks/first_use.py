@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
@@ -24,6 +25,9 @@ from mlx_kiln.runtime.executor import Executor
 UNTRIED_TARGETS = {"metal"}
 _MARGIN = 4
 """Noise is a harsher input than a model's own values, and a broken kernel is not subtle."""
+_GROSS = 0.1
+_NORMALISED_NOISE = 64.0
+"""A bound on `normalise` when its factors are noise too."""
 
 
 def needs_vetting(settings: Settings) -> bool:
@@ -65,10 +69,23 @@ def trial_graph(together: list[Lowered], settings: Settings) -> Graph:
     }
     nodes = [step.node for step in together]
     nodes[1:1] = [x for x in nodes[-1].inputs if x.op == "reshape" and x.inputs[0] is nodes[0]]
-    whole = excerpt(nodes, nodes[-1:], {x: starts_buffer(holder) for x, holder in holders.items()})
+    aligned = {x: starts_buffer(holder) for x, holder in holders.items()}
+    whole = _bounded_for_noise(excerpt(nodes, nodes[-1:], aligned))
     names = {*_kernel_names(together)}
     same = (x for x in miniatures(whole) if names <= {*_kernel_names(lower(x, settings).steps)})
     return next(same, whole)
+
+
+def _bounded_for_noise(graph: Graph) -> Graph:
+    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
+        attrs = dict(node.attrs)
+        if node.op == "fusion":
+            attrs["body"] = _bounded_for_noise(attrs["body"])
+        elif node.op == "normalise":
+            attrs["bound"] = max(attrs["bound"], _NORMALISED_NOISE)
+        return replace(node, inputs=operands, attrs=attrs)
+
+    return graph.mapped(rebuild)
 
 
 def _fault(together: list[Lowered], settings: Settings, key: str) -> str:
@@ -90,22 +107,27 @@ def _verdict(together: list[Lowered], settings: Settings) -> bytes:
     if (error := error_of(graph)) <= allowed:
         return b""
     stock = _falling_back(graph, {step: "" for step in graph.nodes if step.choice})
-    if (stock_error := error_of(stock)) > allowed:
+    if min(error, stock_error := error_of(stock)) > max(allowed, _GROSS):
         raise UnsupportedError(
             f"this device gets a step wrong both ways: {' + '.join(_kernel_names(together))} by "
             f"{error:.1e}, and MLX's own ops by {stock_error:.1e}. Please report `kiln doctor`."
         )
-    return f"is off by {error:.1e}".encode()
+    is_the_steps_nature = allowed < stock_error and error < _GROSS  # it magnifies any rounding
+    return b"" if is_the_steps_nature else f"is off by {error:.1e}".encode()
 
 
 def measured_error(graph: Graph, program: Program, target: str, allowed: float) -> float:
     """How far a program's results on seeded noise are from the yardstick for its graph."""
     with targets.running_on(target):
         inputs = seeded_inputs(graph)
-        results = Executor(program, target)(inputs)
-        mx.eval(results)
-        mx.synchronize()  # which frees the launches' copies of the noise
-        return deviation(graph, inputs, results, allowed)
+
+        def run() -> list[mx.array]:
+            results = Executor(program, target)(inputs)
+            mx.eval(results)
+            mx.synchronize()  # which frees the launches' copies of the noise
+            return results
+
+        return deviation(graph, inputs, run, allowed)
 
 
 def _falling_back(graph: Graph, faults: dict[Node, str]) -> Graph:

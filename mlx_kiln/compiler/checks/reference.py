@@ -21,13 +21,15 @@ from mlx_kiln.ir.interpret import evaluate, stock_function
 from mlx_kiln.ir.ops.elementwise import widened
 from mlx_kiln.ir.ops.fusion import unfused
 from mlx_kiln.ir.ops.moments import merge_moments
-from mlx_kiln.ir.table import is_view
+from mlx_kiln.ir.table import is_view, traits
 from mlx_kiln.passes.splitting.split import Splitter
 from mlx_kiln.passes.splitting.sweeps import Sweep, Sweeps
 
 _TOLERANCES = {DType.bf16: 5e-2, DType.f16: 1e-2}
 _STRIP_ELEMENTS = 2**15
 _MOST_STRIPS = 64
+_SPARED_AT_STEPS = 0.03
+"""The share of results that may differ after an op such as `floor`, as rounding can flip them."""
 
 
 def reference(
@@ -72,25 +74,30 @@ def _by_taps(conv: Node, x: mx.array, weight: mx.array) -> mx.array:
 
 
 def deviation(
-    graph: Graph, inputs: Sequence[mx.array], results: list[mx.array], allowed: float
+    graph: Graph, inputs: Sequence[mx.array], run: Callable[[], list[mx.array]], allowed: float
 ) -> float:
-    """How far a few steps' results are from the yardstick. It empties `results`, to free them.
+    """How far the results of `run` are from the yardstick for a few steps.
 
     A kernel may round less often than the graph does, and a GPU's own ops may be what is wrong.
     So an error above `allowed` stands only if rounding, and then the CPU, bear it out.
     """
     plain = unfused(graph)
-    samples = [_sample(Graph(plain.inputs, (output,)), results.pop(0)) for output in plain.outputs]
+    outputs = (plain.with_outputs([output]) for output in plain.outputs)
+    samples = list(map(_sample, outputs, run()))  # which alone are kept
+    spared = 0 if all(traits(node).smooth for node in plain.nodes) else _SPARED_AT_STEPS
+
+    def error(rounds: bool) -> float:
+        return max(
+            relative_error(own, expected, spared)
+            for strips, results in samples
+            for own, expected in zip(results, reference(strips, inputs, rounds=rounds), strict=True)
+        )
 
     least = math.inf
     for device, rounds in product((mx.default_device(), mx.Device(mx.cpu)), (False, True)):
-        with mx.stream(device):
-            errors = (
-                max(map(relative_error, own, reference(strips, inputs, rounds=rounds)))
-                for strips, own in samples
-            )
-            if (least := min(least, max(errors))) <= allowed:
-                break
+        if least > allowed:
+            with mx.stream(device):
+                least = min(least, error(rounds))
     return least
 
 
@@ -143,16 +150,20 @@ def tolerance(values: Iterable[Node]) -> float:
     return max((_TOLERANCES.get(value.dtype, 1e-4) for value in values), default=1e-4)
 
 
-def relative_error(result: mx.array, expected: mx.array) -> float:
-    """The largest error over the largest value. A NaN or infinity must be matched exactly."""
+def relative_error(result: mx.array, expected: mx.array, spared: float = 0) -> float:
+    """The largest error over the largest value. A NaN or infinity must be matched exactly.
+
+    The share `spared` of the elements, those with the largest errors, does not count.
+    """
     if result.shape != expected.shape:
         return math.inf
     with mx.stream(mx.cpu if expected.dtype == mx.float64 else mx.default_device()):
         if not mx.issubdtype(expected.dtype, mx.floating) or not expected.size:
-            return 0.0 if mx.array_equal(result, expected) else math.inf
+            return 0.0 if (result != expected).sum() <= spared * expected.size else math.inf
         result, expected = result.astype(mx.float32), expected.astype(mx.float32)
         same = (result == expected) | (mx.isnan(result) & mx.isnan(expected))
         gap = mx.nan_to_num(mx.abs(result - expected), math.inf, math.inf)
-        error = float(mx.where(same, 0, gap).max())
+        gap, count = mx.where(same, 0, gap).flatten(), int(spared * expected.size)
+        error = float(mx.sort(gap)[-1 - count] if count else gap.max())
         largest = float(mx.where(mx.isfinite(expected), mx.abs(expected), 0).max())
     return error / largest if largest else math.inf if error else 0.0

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from mlx_kiln.codegen.lower import lower
 from mlx_kiln.codegen.program import Program
 from mlx_kiln.compiler.choice import CHOOSING
+from mlx_kiln.compiler.machines import UNLIMITED
 from mlx_kiln.compiler.memory.footprint import Lifetimes, footprint
 from mlx_kiln.compiler.memory.ladder import Ladder, Rung
 from mlx_kiln.compiler.memory.schedule import scheduled
@@ -63,21 +65,32 @@ def program_of(graph: Graph, outputs: int, settings: Settings) -> Program:
 
 
 def fitted(graph: Graph, settings: Settings, options: Options) -> Candidate:
-    """The first candidate that fits. Without a limit from the user, the leanest will do.
-
-    If the quickest does not fit, no weight is kept in a form that is larger than its own.
-    """
+    """The first candidate that fits. Without a limit from the user, the leanest will do."""
     best = _Search(graph, settings, options).quickest()
-    if best.least_bytes > options.limit_bytes:
-        thresholds = {**settings.machine.thresholds, "conv.resident_bytes": 0}
-        lean = replace(settings.machine, thresholds=thresholds)
-        best = _Search(graph, replace(settings, machine=lean, estimates={}), options).best()
+    for leaner in _leaner(settings):
+        if best.least_bytes > options.limit_bytes:
+            found = _Search(graph, leaner, options).best()
+            best = min(best, found, key=lambda candidate: candidate.least_bytes)
     if options.memory_limit is not None and best.least_bytes > options.limit_bytes:
         raise InputError(
             f"memory_limit={options.memory_limit!r} is too small at these shapes. The smallest "
             f"that works is {best.least_bytes} bytes ({math.ceil(best.least_bytes / 2**20)}MiB)"
         )
     return best
+
+
+def _leaner(settings: Settings) -> Iterator[Settings]:
+    """First no weight is kept larger than it came. Then no variant is left that takes scratch."""
+
+    def overriding(name: str, value: int) -> Settings:
+        machine = settings.machine
+        thresholds, overridden = {**machine.thresholds, name: value}, machine.overridden | {name}
+        machine = replace(machine, thresholds=thresholds, overridden=overridden)
+        return replace(settings, machine=machine, estimates={})
+
+    yield overriding("conv.resident_bytes", 0)
+    direct = overriding("conv.winograd_channels", UNLIMITED)
+    yield replace(direct, kernels="generated") if settings.kernels == "auto" else direct
 
 
 class _Search:

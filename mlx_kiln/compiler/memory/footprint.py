@@ -130,14 +130,15 @@ def _only_splits(reshape: Node) -> bool:
 def footprint(program: Program, settings: Settings, limit: float = math.inf) -> Footprint:
     """A program's memory, waiting as far as `limit` needs. A limit of 0 gives the lowest peak.
 
-    Under any limit, dead buffers raise the peak by at most `memory.slack_bytes`.
+    Dead buffers add at most `memory.slack_bytes`, unless the live ones take less than that:
+    launches on such small tensors are too short to hide the waits.
     """
     lives = Lifetimes(program, settings)
     calls = program.calls
     dying = last_uses([(*lives.made_by(x), *lives.read_by(x)) for x in calls], lives.kept)
-    ceiling = limit and min(
-        limit, footprint(program, settings, 0).peak_bytes + settings.threshold("memory.slack_bytes")
-    )
+    ceiling, slack = limit, settings.threshold("memory.slack_bytes")
+    if limit and (least := footprint(program, settings, 0).peak_bytes) > lives.fixed_bytes + slack:
+        ceiling = min(limit, least + slack)
     window_bytes = settings.threshold("memory.window_bytes")
     during: dict[Node, int] = {}
     ends: list[tuple[Node, bool, int]] = []

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -123,12 +123,13 @@ class Ladder:
         needed_in_strips: set[Node] = set()
         for sweep, held in reversed(list(zip(sweeps, rung.held, strict=True))):
             costs = (self._cost(sweep, rung.strip_bytes * 2**n) for n in range(_DOUBLINGS))
+            # Counts with which it stays under the peak even if it frees nothing as it goes.
             roomy = [cost.strips for cost in costs if held + cost.working_bytes <= rung.peak]
             if not roomy:
                 needed_in_strips.update(sweep.reads)
             elif sweep.target not in needed_in_strips:
                 fewest[sweep.target] = min(roomy)
-        for sweep in sweeps:
+        for sweep in sweeps:  # no strip is left to gather from very many
             read = max((fewest.get(x, 1) for x in sweep.reads), default=1)
             least = min(counts[sweep.target], read // _MOST_JOINED)
             fewest[sweep.target] = max(fewest[sweep.target], least)
@@ -149,6 +150,8 @@ class Ladder:
                 if rung.peak < _WORTHWHILE * last.peak:
                     yield (last := rung)
             recomputed = self._one_more(min(rungs, key=_pressure)) if rungs else None
+        # Estimates can be low, so the leanest comes again with no sweep counted as far below it.
+        yield replace(last, held=(math.inf,) * len(last.held))
 
     def _one_more(self, rung: Rung) -> frozenset[Node] | None:
         sweeps = self._in_order(rung.recomputed)

@@ -82,7 +82,7 @@ class Grouping:
             readers = {user for member in members for user in self._graph.users[member]}
             is_private = all(x in members or x in self.floating for x in readers - {anchor})
             reads = {x for member in members for x in self.reads(member.inputs)}
-            is_small = len(reads) + len(operands) <= _MAX_FLOATING_READS
+            is_small = len(reads.difference(members)) + len(operands) <= _MAX_FLOATING_READS
             is_stored = cluster.anchor or cluster.sealed or {*members} & {*self._graph.outputs}
             if is_private and is_small and not is_stored:
                 for member in members:

@@ -60,4 +60,4 @@ def result_bound(norm: Node) -> float:
         return math.inf
     scale, shift = (np.abs(x.constant.numpy().astype(float)).max() for x in norm.inputs[1:])
     largest = scale * math.sqrt(norm.size / norm.shape[0] / norm.attrs["groups"]) + shift
-    return float(2 ** np.ceil(np.log2(max(1, largest)))) if np.isfinite(largest) else math.inf
+    return float(2 ** np.ceil(np.log2(max(1e-30, largest)))) if np.isfinite(largest) else math.inf

@@ -27,9 +27,9 @@
   const int column = int(item % 12) * 2;
   const int plane = int(item / 12 % 1);
   const int walk = int(item / 12 / 1);
-  const int band = walk / walks_across, first_tile = walk % walks_across * steps;
-  const int image = metal::min(band / tiles_down, images - 1);
-  const int top = band % tiles_down * 4 - low_y;
+  const int tile_row = walk / walks_across, first_tile = walk % walks_across * steps;
+  const int image = metal::min(tile_row / tiles_down, images - 1);
+  const int top = tile_row % tiles_down * 4 - low_y;
   int left = first_tile * 4 - low_x;
   const float range = kiln_range(in3[image]);
   // The inverse of a power of two is exact, and takes no division.
@@ -67,7 +67,7 @@
     KILN_EACH(k, 6) tile[k][0 + run][e] = line[k];
   }
   for (int t = first_tile; t < metal::min(first_tile + steps, tiles_across); ++t, left += 4) {
-    const int row = (band * tiles_across + t) * 1 + plane;
+    const int row = (tile_row * tiles_across + t) * 1 + plane;
     if (row >= rows) break;
     KILN_EACH(i, 6) KILN_EACH(j, 4) {
       const int inner_y = metal::clamp(top + i, 0, size_y - 1);

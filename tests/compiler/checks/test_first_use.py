@@ -178,3 +178,21 @@ def test_a_fallback_keeps_to_the_limit(untried, monkeypatch):
         output, peak = measured(model, arrays)
     assert_close(output, expected, 1e-4)
     assert peak <= limit
+
+
+EPILOGUES = {
+    "tanh": lambda g, y: g.emit("tanh", y),
+    "sine": lambda g, y: g.emit("sin", g.emit("mul", y, g.scalar(3, y))),
+    "step": lambda g, y: g.cast(g.emit("less", y, g.scalar(0, y)), y.dtype),
+}
+
+
+@pytest.mark.parametrize("dtype", [DType.f32, DType.f16], ids=str)
+@pytest.mark.parametrize("epilogue", EPILOGUES)
+def test_a_sound_winograd_is_kept_under_an_epilogue_that_magnifies(untried, epilogue, dtype):
+    g = Sketch(dtype)
+    (x, _), (gain, _) = g.input(1, 12, 12, 512), g.weight(512, deviation=1e-3)
+    normal = g.emit("group_norm", x, gain, gain, groups=2, eps=1e-5)
+    y = EPILOGUES[epilogue](g, g.conv(normal, g.weight(32, 3, 3, 512)[0], **SAME))
+    _, steps = g.run(y, prefer={"conv": "fused_winograd"}, thresholds=TWO_PASS)
+    assert steps[-1].variant == "fused_winograd"

@@ -146,3 +146,11 @@ def test_a_limit_is_bytes_or_text(limit, count):
 def test_any_other_limit_is_refused(limit):
     with pytest.raises(kiln.InputError, match="memory_limit is a number of bytes"):
         Options(memory_limit=limit)
+
+
+@pytest.mark.parametrize("target", ["metal", "cuda"])
+def test_the_smallest_limit_is_that_of_the_variants_without_scratch(target):
+    net = Network(DType.f16)
+    graph = net.graph(net.convolve(net.convolve(net.input(1, 64, 64, 256), 256), 256)[0])
+    direct = smallest_limit(graph, target=target, kernels="generated", thresholds=NO_WINOGRAD)
+    assert smallest_limit(graph, target=target) <= direct

@@ -93,7 +93,11 @@ class FusedWinograd(Variant):
 
 
 class _Launches:
-    """A row of the product is one plane of one tile, and there is a product for each point."""
+    """The points are [point, row, channel], and the products [point, way, row / ways, output].
+
+    A row is one plane of one tile, in the order image, tile row, tile column, plane. So a volume's
+    depth taps are neighbouring rows, and the last `taps - 1` planes of each tile give no result.
+    """
 
     def __init__(self, step: BoundStep) -> None:
         self._step, self._conv = step, step.anchor
@@ -105,7 +109,7 @@ class _Launches:
         rows = self._x.shape[0] * self._tiles * self._planes
         self._rows = ceil_div(rows, self._ways) * self._ways
         self._is_half = self._x.dtype.is_half and self._weight.dtype.is_half
-        self._exponent = ranges.known_exponent(self._x)
+        self._exponent = ranges.known_exponent(self._x) if self._is_half else None
         is_measured = self._is_half and self._exponent is None
         self._peaks = ranges.measured_peaks(step, self._x) if is_measured else None
 
@@ -121,7 +125,7 @@ class _Launches:
         _, height, width = self._axes
         sizes = axis_sizes(self._axes) | {"tiles_down": height.tiles, "tiles_across": width.tiles}
         sizes |= {"planes": self._planes} if self._conv.rank == 5 else {}
-        sizes |= {"exponent": self._exponent} if self._is_half and self._exponent else {}
+        sizes |= {"exponent": self._exponent} if self._exponent is not None else {}
         peaks = self._peaks and writer.input(self._peaks)
         is_volume = self._conv.rank == 5
         return sizes, {"height": height, "width": width, "is_volume": is_volume, "peaks": peaks}
@@ -138,12 +142,15 @@ class _Launches:
         sizes, context = self._shared(writer)
         shape = (height.points * width.points, self._rows + depth.taps - 1, x.shape[-1])
         steps = self._steps(shape[1] * shape[2] // lanes)
-        bands, walks = ceil_div(shape[1], self._planes * width.tiles), ceil_div(width.tiles, steps)
+        tile_rows, walks = (
+            ceil_div(shape[1], self._planes * width.tiles),
+            ceil_div(width.tiles, steps),
+        )
         sizes |= {"rows": shape[1], "images": x.shape[0], "steps": steps, "walks_across": walks}
         read = math.prod(shape) * (1 - (steps - 1) / steps * (width.taps - 1) / POINTS)
         return writer.launch_each(
             "winograd_input",
-            bands * walks * self._planes * shape[2] // lanes,
+            tile_rows * walks * self._planes * shape[2] // lanes,
             sizes,
             headers=("winograd.h",),
             arithmetic=Work(0, instructions=read * (instructions(x) + _POINT_INSTRUCTIONS)),

@@ -19,8 +19,8 @@ HEADROOM = 128
 """The input's bound, once scaled. The transform can make a value 29.4 times as large."""
 WEIGHT_SUM = 16
 """Of one output channel's absolute weights at a point, once scaled."""
-_LEAST_EXPONENT, _MOST_EXPONENT = 8, 16
-"""A smaller bound would not hold for a check's noise. A larger would squeeze the usual values."""
+_LEAST_EXPONENT, _MOST_EXPONENT = -100, 16
+"""A larger bound is likely to be loose, and would squeeze the usual values."""
 _PEAK_STEPS = 16
 
 

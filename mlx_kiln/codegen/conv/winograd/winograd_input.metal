@@ -14,14 +14,14 @@ KILN_EACH(i, {{ height.points }}) KILN_EACH(j, {{ stop - first }}) {
 %% endif
 %% endmacro
 %% include "item.metal"
-{# A row of the product is one plane of one tile. Planes come last, so depth taps are neighbours. #}
+{# A walk is the `steps` tiles of one tile row that a thread takes. #}
 %% set planes = "planes" if is_volume else 1
 const int column = int(item % {{ channels // lanes }}) * {{ lanes }};
 const int plane = int(item / {{ channels // lanes }} % {{ planes }});
 const int walk = int(item / {{ channels // lanes }} / {{ planes }});
-const int band = walk / walks_across, first_tile = walk % walks_across * steps;
-const int image = metal::min(band / tiles_down, images - 1);
-const int top = band % tiles_down * {{ height.tile }} - low_y;
+const int tile_row = walk / walks_across, first_tile = walk % walks_across * steps;
+const int image = metal::min(tile_row / tiles_down, images - 1);
+const int top = tile_row % tiles_down * {{ height.tile }} - low_y;
 int left = first_tile * {{ width.tile }} - low_x;
 %% if is_volume
 const int depth = plane - low_z, inner_z = metal::clamp(depth, 0, size_z - 1);
@@ -39,7 +39,7 @@ float tile[{{ height.points }}][{{ width.points }}][{{ lanes }}];
 {{ read(0, shared) | trim }}
 %% endif
 for (int t = first_tile; t < metal::min(first_tile + steps, tiles_across); ++t, left += {{ width.tile }}) {
-  const int row = (band * tiles_across + t) * {{ planes }} + plane;
+  const int row = (tile_row * tiles_across + t) * {{ planes }} + plane;
   if (row >= rows) break;
   {{ read(shared, width.points) | trim }}
   KILN_EACH(i, {{ height.points }}) {

@@ -1,0 +1,72 @@
+"""Holds a run back at its checkpoints, until MLX has freed enough for the next window of work."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import mlx.core as mx
+
+from mlx_kiln.runtime.batches import Checkpoint, Waits
+
+progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress", default=None)
+"""Is told, at each checkpoint, how many have been passed and how many there are."""
+
+_WATCHING_SECONDS = 0.005
+_RELEASE_SECONDS = 0.001
+"""MLX frees on another thread, a moment after a wait for the work has ended."""
+
+
+class Pacer:
+    """Paces one run.
+
+    While windows are short it only watches MLX's count of memory, since a thread that sleeps wakes
+    too late to keep the device busy. From the first long one on, it waits for the work itself.
+    """
+
+    def __init__(self, waits: Waits, *, is_lazy: bool) -> None:
+        if waits.at_start:
+            mx.synchronize()
+        self._total, self._passed = len(waits.checkpoints), 0
+        self._before = mx.get_active_memory()
+        self._is_lazy = self._watches = is_lazy
+        self._reached: Checkpoint | None = None
+        self._latest: list[mx.array] = []
+        self._window_before: list[mx.array] = []
+
+    def reach(self, checkpoint: Checkpoint, latest: list[mx.array]) -> None:
+        """A window has been submitted, which ends in these arrays."""
+        self._reached, self._latest = checkpoint, latest
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        """Surrounds the making of a batch. A lazy one takes no memory, so it is made first."""
+        if not self._is_lazy:
+            self._wait()
+        yield
+        self._wait()
+
+    def _wait(self) -> None:
+        if not (checkpoint := self._reached):
+            return
+        ceiling = self._before + checkpoint.room
+        self._watches = self._watches and _falls_to(ceiling, _WATCHING_SECONDS)
+        if not self._watches:
+            mx.eval(self._latest if checkpoint.drains else self._window_before)
+            self._window_before = [] if checkpoint.drains else self._latest
+            if not _falls_to(ceiling, _RELEASE_SECONDS):
+                mx.synchronize()  # surer, but it leaves the device idle
+        self._reached, self._latest = None, []
+        self._passed += 1
+        if report := progress.get():
+            report(self._passed, self._total)
+
+
+def _falls_to(ceiling: int, seconds: float) -> bool:
+    deadline = time.perf_counter() + seconds
+    while mx.get_active_memory() > ceiling:
+        if time.perf_counter() > deadline:
+            return False
+    return True
