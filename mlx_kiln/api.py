@@ -6,24 +6,26 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from types import EllipsisType
-from typing import Any, TypeAlias
+from typing import Any, NoReturn
 
 import mlx.core as mx
-import onnx
 
 from mlx_kiln.codegen.program import Program
 from mlx_kiln.compiler.autodiff.transforms import frozen_inputs
+from mlx_kiln.compiler.calibration import needing_float32
 from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.compiler.driver import compile_graph
+from mlx_kiln.compiler.float32_names import authors_names, users_names
 from mlx_kiln.compiler.options import Options, Target
 from mlx_kiln.compiler.saved_options import from_saved, to_saved
-from mlx_kiln.errors import InputError
-from mlx_kiln.frontends.artifact import SUFFIX, Artifact, load_artifact, save_artifact
-from mlx_kiln.frontends.lattice import load_lattice
-from mlx_kiln.frontends.onnx import load_onnx
+from mlx_kiln.errors import InputError, UnsupportedError
+from mlx_kiln.files import user_path
+from mlx_kiln.frontends.artifact import Artifact, save_artifact
+from mlx_kiln.frontends.sources import Source, read_source
 from mlx_kiln.ir import Graph, Shape
 from mlx_kiln.ir.settings import Kernels, Numerics, Precision
 from mlx_kiln.ir.tracing import reading_values
@@ -32,10 +34,8 @@ from mlx_kiln.passes.pipeline import PassRecord
 from mlx_kiln.passes.specialise import Stage, specialise
 from mlx_kiln.report.dumps import write_dumps
 from mlx_kiln.report.inspection import History
-from mlx_kiln.report.plan import Plan
+from mlx_kiln.report.plan import Plan, plain_table
 from mlx_kiln.runtime.inputs import as_arrays, by_name, static_types
-
-Source: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Graph"
 
 _CACHED_SHAPES = 16
 _CACHED_STAGES = 256
@@ -43,20 +43,7 @@ _CACHED_STAGES = 256
 
 def load(source: Source) -> Graph:
     """Read a model into a graph. `print(graph)` shows the IR."""
-    return _read(source).graph
-
-
-def _read(source: Source) -> Artifact:
-    if isinstance(source, Graph):
-        return Artifact(source)
-    if isinstance(source, onnx.ModelProto):
-        return Artifact(load_onnx(source))
-    if not isinstance(source, str | os.PathLike):
-        raise InputError(f"a model is a path, an onnx.ModelProto or a Graph, not {type(source)}")
-    path = Path(source)
-    if path.is_dir() or path.suffix == ".mlir":
-        return Artifact(load_lattice(path))
-    return load_artifact(path) if path.suffix == SUFFIX else Artifact(load_onnx(path))
+    return read_source(source).graph
 
 
 def compile(
@@ -71,6 +58,7 @@ def compile(
     disable: Iterable[str] | None = None,
     dump_dir: str | os.PathLike[str] | None = None,
     group: mx.distributed.Group | None = None,
+    keep_float32: Iterable[str] | None = None,
 ) -> Model:
     """Prepare a model. It is specialised, and its kernels built, for each new set of shapes.
 
@@ -85,17 +73,40 @@ def compile(
         "thresholds": None if thresholds is ... else dict(thresholds or {}),
         "tune": tune,
         "group": group,
-        "disable": (disable,) if isinstance(disable, str) else disable and tuple(disable),
+        "disable": _names(disable),
+        "keep_float32": _names(keep_float32),
     }
     given = {name: value for name, value in given.items() if value is not None}
     if memory_limit is not ...:  # `None` is a value here, which lifts a saved limit
         given["memory_limit"] = memory_limit
-    saved = _read(source)
+    saved = read_source(source)
     options = Options(**from_saved(saved.options) | given)
-    model = Model(saved.graph, options, None if dump_dir is None else Path(dump_dir), saved.tuning)
+    model = Model(
+        saved.graph, options, None if dump_dir is None else user_path(dump_dir), saved.tuning
+    )
     if dump_dir is not None and model._is_static:
         model.plan()
     return model
+
+
+def _names(given: Iterable[str] | None) -> tuple[str, ...] | None:
+    return None if given is None else (given,) if isinstance(given, str) else tuple(given)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What `Model.calibrate` found."""
+
+    model: Model
+    """The same model, with these nodes in its `keep_float32` too."""
+    reasons: dict[str, str]
+    """By the name of each node that needs float32."""
+
+    def __str__(self) -> str:
+        rows = [[repr(name), reason] for name, reason in self.reasons.items()]
+        return (
+            plain_table(["kept in float32", "because"], rows) if rows else "Nothing needs float32."
+        )
 
 
 class Model:
@@ -133,7 +144,27 @@ class Model:
         """Write a .kiln file, which takes every shape that this model does, on every target."""
         if self._options.tune and self._is_static:
             self.plan()  # which is when steps are timed
-        save_artifact(Path(path), Artifact(self._graph, to_saved(self._options), self._tuning))
+        save_artifact(user_path(path), Artifact(self._graph, to_saved(self._options), self._tuning))
+
+    def calibrate(self, *samples: Mapping[str, Any]) -> Calibration:
+        """Find what overflows or loses accuracy in half on these inputs, and keep it in float32."""
+        if not samples:
+            raise InputError("calibrate needs at least one dict of sample inputs")
+        settings = replace(self._options.settings, wide_names=self._compiler.wide_names)
+        reasons: dict[str, str] = {}
+        for sample in samples:
+            arrays = as_arrays(sample, self._types)
+            types = static_types(
+                {k: x.shape for k, x in zip(self._types, arrays, strict=True)}, self._types
+            )
+            stage = specialise(self._graph, types)
+            reasons = needing_float32(stage, arrays, settings, self._options.disable) | reasons
+        kept = tuple(dict.fromkeys((*self._options.keep_float32, *reasons)))
+        options = replace(self._options, keep_float32=kept)
+        return Calibration(Model(self._graph, options, None, self._tuning), reasons)
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("a Model cannot be pickled: `save` it, and compile the .kiln file")
 
     def _keep_history(self) -> History:
         """From now on, keep each stage's passes. A model with a dump_dir does from the start."""
@@ -184,6 +215,8 @@ class _Compiler:
     ) -> None:
         self._graph, self._options, self._tuning = graph, options, tuning
         self._dump_dir, self._dumps = dump_dir, 0
+        self.wide_names = authors_names(graph) if options.precision != "source" else {}
+        self.wide_names |= users_names(graph, options.keep_float32) if options.keep_float32 else {}
         self.history = None if dump_dir is None else History()
 
     def first_stage(self, shapes: tuple[Shape, ...]) -> tuple[Stage, Compiled]:
@@ -207,7 +240,7 @@ class _Compiler:
                 write_dumps(self._dump_dir / subfolder, [("resample", graph)], program, prefix)
 
         backward_dumps = itertools.count(1)
-        chosen = compile_graph(stage.graph, self._options, self._tuning, observe)
+        chosen = compile_graph(stage.graph, self._options, self._tuning, observe, self.wide_names)
         compiled = Compiled(chosen, self._options, observe_backward)
         if self.history is not None:
             self.history[compiled] = records

@@ -1,4 +1,4 @@
-"""Writes a file whole, or not at all."""
+"""Users' paths, and writing a file whole or not at all."""
 
 from __future__ import annotations
 
@@ -12,10 +12,15 @@ from typing import BinaryIO
 from mlx_kiln.errors import InputError
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. A name that only starts like a user's folder stays as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for such a name)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """What was at `path` stays there until the new file is complete."""
-    destination = path.resolve()
+    destination = user_path(path).resolve()
     draft = destination.with_name(f".kiln-{secrets.token_hex(8)}.part")
     try:
         with draft.open("xb") as file:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import json
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from types import SimpleNamespace
+from typing import Annotated, Any, BinaryIO
 
+import ml_dtypes
 import mlx.core as mx
 import numpy as np
 import typer
 
 from mlx_kiln.cli.options import require_shapes
 from mlx_kiln.errors import InputError
-from mlx_kiln.files import replacing
-from mlx_kiln.ir import Shape, TensorType
+from mlx_kiln.files import replacing, user_path
+from mlx_kiln.ir import Array, Shape, TensorType
 from mlx_kiln.ir.types import to_numpy
 from mlx_kiln.runtime.inputs import static_types
 
@@ -28,6 +31,11 @@ InputFiles = Annotated[
     ),
 ]
 _FORMATS = (".npz", ".npy", ".safetensors")
+_FLOAT8S = {
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+}
 
 
 def check_format(path: Path) -> str:
@@ -41,12 +49,25 @@ def _read(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             arrays: Any = mx.load(file, "safetensors") if is_safetensors else np.load(file)
-            mx.eval(arrays if is_safetensors else [])
+            if is_safetensors:
+                mx.eval(arrays)
+                arrays |= _float8s(file, arrays)
             return arrays if isinstance(arrays, np.ndarray) else dict(arrays)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from error
     except (ValueError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is damaged, or holds something other than arrays") from error
+
+
+def _float8s(file: BinaryIO, arrays: Mapping[str, mx.array]) -> dict[str, Array]:
+    """The 8-bit floats of a safetensors file, which MLX has read as bytes."""
+    file.seek(0)
+    header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    return {
+        name: to_numpy(x).view(_FLOAT8S[header[name]["dtype"]]).astype(np.float32)
+        for name, x in arrays.items()
+        if header[name]["dtype"] in _FLOAT8S
+    }
 
 
 def gather_inputs(
@@ -60,7 +81,7 @@ def gather_inputs(
     inputs: dict[str, Any] = {}
     for text in files:
         name = next((name for name in expected if text.startswith(f"{name}=")), None)
-        path = Path(text.removeprefix(f"{name}=") if name else text)
+        path = user_path(text.removeprefix(f"{name}=") if name else text)
         arrays = _read(path)
         if isinstance(arrays, dict):
             if name and name not in arrays and len(arrays) != 1:
@@ -99,7 +120,9 @@ def write_outputs(path: Path, outputs: Mapping[str, mx.array]) -> None:
         if kind == ".safetensors":
             mx.save_safetensors(file, dict(outputs))
         elif kind == ".npy":
-            np.save(file, next(plain))
+            # Given a real file, NumPy writes past Python's buffer, and misses a full disk.
+            stream: Any = SimpleNamespace(write=file.write)
+            np.save(stream, next(plain))
         else:
             with zipfile.ZipFile(file, "w") as archive:  # np.savez reserves some names
                 for name, array in zip(outputs, plain, strict=True):

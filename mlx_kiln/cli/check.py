@@ -37,10 +37,21 @@ def check(model: Model, inputs: Mapping[str, Any]) -> bool:
     return True
 
 
-def warn_if_not_finite(outputs: Mapping[str, mx.array]) -> None:
-    for name in (name for name, array in outputs.items() if not is_finite(array)):
-        print(
-            f"warning: the output {name!r} is not finite. If half precision overflowed, try "
-            "--precision mixed or --precision bfloat16; --check names the step.",
-            file=sys.stderr,
-        )
+def warn_if_not_finite(
+    model: Model, inputs: Mapping[str, Any], outputs: Mapping[str, mx.array]
+) -> None:
+    if not (names := [repr(name) for name, array in outputs.items() if not is_finite(array)]):
+        return
+    # The other ranks would have to step through it too.
+    stages = () if model._options.group else model._stages(inputs)
+    culprits = (first_overflow(compiled, arrays) for _, compiled, arrays in stages)
+    remedy = (
+        "If half precision overflowed, try --keep-float32 NAME, `kiln compile --calibrate`, "
+        "--precision mixed or --precision bfloat16."
+    )
+    lines = [
+        f"warning: the output {', '.join(names)} is not finite.",
+        next(filter(None, culprits), None),
+        remedy,
+    ]
+    print(*filter(None, lines), file=sys.stderr)

@@ -8,7 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from mlx_kiln import api
+from mlx_kiln.cli.arrays import gather_inputs
 from mlx_kiln.cli.options import ModelPath, Shapes, parse_shapes, with_compile_options
+from mlx_kiln.files import user_path
 from mlx_kiln.frontends.artifact import check_destination
 from mlx_kiln.report.plan import in_units
 
@@ -19,14 +21,24 @@ def compile(
     options: dict[str, Any],
     destination: Annotated[Path, typer.Option("--output", "-o", help="The .kiln file to write.")],
     shapes: Shapes = None,
+    samples: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--calibrate", metavar="FILE", help="Sample inputs. Keep in float32 what needs it."
+        ),
+    ] = None,
 ) -> None:
     """Save a model with its options, as one file that runs on every target."""
     check_destination(destination)
     model = api.compile(path, **options)
+    if samples:
+        calibration = model.calibrate(*(gather_inputs([x], {}, model._types) for x in samples))
+        print(calibration)
+        model = calibration.model
     # Planning finds what cannot be compiled now, rather than on the machine that it is shipped to.
     if shapes or model._is_static:
         print(model.plan(parse_shapes(shapes)).summary())
     else:
         print("The inputs are dynamic, so nothing was planned. --shape plans for one size.")
     model.save(destination)
-    print(f"saved {destination} ({in_units(destination.stat().st_size)})")
+    print(f"saved {destination} ({in_units(user_path(destination).stat().st_size)})")

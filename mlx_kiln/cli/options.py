@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from mlx_kiln.errors import InputError
+from mlx_kiln.files import user_path
 from mlx_kiln.ir import Shape, TensorType
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="The model's file or folder.")]
@@ -51,7 +52,7 @@ def require_shapes(shapes: Mapping[str, Shape], expected: Mapping[str, TensorTyp
 
 def require_folder_of(path: Path | None) -> None:
     """Found out before a long run, rather than after it."""
-    if path and not path.parent.is_dir():
+    if path and not user_path(path).parent.is_dir():
         raise InputError(f"cannot write {path}: there is no folder {path.parent}")
 
 
@@ -59,6 +60,9 @@ def _keywords(
     target: Annotated[str | None, typer.Option(help="auto, metal, cuda or host.")] = None,
     precision: Annotated[
         str | None, typer.Option(help="source, mixed, float16 or bfloat16.")
+    ] = None,
+    keep_float32: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Keep a node or a module in float32.")
     ] = None,
     kernels: Annotated[str | None, typer.Option(help="auto, generated or stock.")] = None,
     numerics: Annotated[str | None, typer.Option(help="fast, torch-x86_64 or torch-arm64.")] = None,
@@ -82,6 +86,7 @@ def _keywords(
     keywords = {
         "target": target,
         "precision": precision,
+        "keep_float32": keep_float32 or None,
         "kernels": kernels,
         "numerics": numerics,
         "memory_limit": memory_limit,

@@ -56,6 +56,7 @@ def run(
         mx.eval(outputs)
     if is_first:
         _report(outputs, destination)
+        warn_if_not_finite(model, inputs, outputs)
     if checked and not check(model, inputs):
         raise typer.Exit(1)
 
@@ -65,7 +66,6 @@ def _report(outputs: dict[str, mx.array], destination: Path | None) -> None:
         write_outputs(destination, outputs)
     for name, array in outputs.items():
         print(f"{name!r}: {TensorType(DType.of(array), array.shape)}")
-    warn_if_not_finite(outputs)
 
 
 def _launched_group() -> mx.distributed.Group:

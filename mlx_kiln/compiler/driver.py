@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import replace
 
 from mlx_kiln.compiler.memory.fitting import Candidate, finished, fitted
@@ -17,9 +17,10 @@ def compile_graph(
     options: Options,
     tuning: MutableMapping[str, str] | None = None,
     observe: Observer = lambda record: None,
+    wide_names: Mapping[str, str] | None = None,
 ) -> Candidate:
     """Normalise; split as far as memory needs; then choose, fuse and lower what will really run."""
-    settings = replace(options.settings, estimates={})
+    settings = replace(options.settings, estimates={}, wide_names=wide_names or {}, kept_wide={})
     graph = run_passes(NORMALISING, graph, settings, options.disable, observe)
     best = fitted(graph, settings, options)
     if options.tune and options.kernels == "auto" and not settings.is_exact:

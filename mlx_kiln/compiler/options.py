@@ -42,6 +42,7 @@ class Options:
     tune: bool = False
     disable: tuple[str, ...] = ()
     group: mx.distributed.Group | None = None
+    keep_float32: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         kinds = {"target": Target, "precision": Precision, "kernels": Kernels, "numerics": Numerics}
@@ -54,6 +55,12 @@ class Options:
             )
         for name in self.disable:
             _require_one_of("a pass to disable", name, PASS_NAMES)
+        if not all(isinstance(name, str) for name in self.keep_float32):
+            raise InputError(f"keep_float32 takes names; not {self.keep_float32!r}")
+        if self.numerics != "fast" and self.keep_float32:
+            raise InputError(
+                f"numerics={self.numerics!r} keeps the model's types: drop keep_float32"
+            )
         if not isinstance(self.group, mx.distributed.Group | None):
             raise InputError(f"group is what mx.distributed.init() returns; not {self.group!r}")
         if self.numerics != "fast" and self.group:

@@ -8,7 +8,7 @@ from mlx_kiln.codegen.program import Lowered, Program
 from mlx_kiln.codegen.work import Work, traffic
 from mlx_kiln.compiler.cost import CHIPS, work_of_step
 from mlx_kiln.compiler.memory.footprint import Footprint
-from mlx_kiln.ir import Settings
+from mlx_kiln.ir import DType, Node, Settings
 from mlx_kiln.ir.ops.fusion import inner_nodes, op_of
 from mlx_kiln.ir.settings import cited_in
 from mlx_kiln.ir.table import is_view
@@ -45,6 +45,10 @@ def planned(program: Program) -> list[Lowered]:
     return [step for step in program.steps if step.calls and step.node.inputs]
 
 
+def _has_float32(node: Node) -> bool:
+    return any(x.dtype is DType.f32 for x in (node, *node.inputs))
+
+
 def describe(step: Lowered, memory: Footprint, settings: Settings) -> Step:
     node = step.node
     moving = [call for call in step.calls if call.inputs and call not in memory.views]
@@ -53,6 +57,9 @@ def describe(step: Lowered, memory: Footprint, settings: Settings) -> Step:
     variant, reason = ("stock", "MLX's own op") if moving else ("view", "no data moves")
     if node.choice:
         variant, reason = node.choice.variant, node.choice.reason
+    wide = (name for x in inner_nodes(node) if _has_float32(x) for name in x.sources)
+    for why in dict.fromkeys(filter(None, map(settings.kept_wide.get, wide))):
+        reason += f"; kept in float32: {why}"
     return Step(
         op=op_of(node),
         ops=tuple(inner.op for inner in inner_nodes(node)),

@@ -33,6 +33,7 @@ def from_saved(saved: Mapping[str, Any]) -> dict[str, Any]:
             **saved,
             "thresholds": {x: thresholds[x] for x in _remaining("threshold", thresholds, known)},
             "disable": _remaining("pass", saved.get("disable", ()), PASS_NAMES),
+            "keep_float32": tuple(saved.get("keep_float32", ())),
         }
         Options(**keywords)
     except (InputError, TypeError, ValueError) as error:

@@ -14,7 +14,7 @@ from mlx_kiln.ir.constant import SMALL, Constant
 from mlx_kiln.ir.dialect import MAX_FOLDED
 from mlx_kiln.ir.graph import Node, constant_node
 from mlx_kiln.ir.interpret import stock_function
-from mlx_kiln.ir.table import infer_types
+from mlx_kiln.ir.table import Kind, infer_types, kind_of, traits
 from mlx_kiln.ir.types import DType, Shape
 
 _LONGEST_RECIPE = 100
@@ -83,6 +83,9 @@ class Builder:
         )
         if not value.is_known:
             value.steps = _recipe_steps(node)
+            moves = kind_of(node) is Kind.INDEX_MAP and node.op != "pad"
+            if rule := (lambda *bounds: max(bounds)) if moves else traits(node).magnitude:
+                value.bounding = lambda: rule(*(operand.bound for operand in operands))
             own = 0 if node.op == "reshape" else node.type.nbytes
             value.making_bytes = own + sum(operand.making_bytes for operand in operands)
         if value.steps > _LONGEST_RECIPE:

@@ -7,13 +7,15 @@ from functools import cached_property
 from weakref import WeakValueDictionary
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_kiln.ir.types import Array, DType, Shape, TensorType, to_mlx, to_numpy
 
 SMALL = 64
 """Up to this many elements, a constant is identified by its contents, and one of integers is
 computed at once."""
-_VECTOR = 2**14
+VECTOR = 2**14
+"""Up to this many, it is cheap to keep at hand, and to read while planning."""
 
 _interned: WeakValueDictionary[Hashable, Constant] = WeakValueDictionary()
 
@@ -32,6 +34,8 @@ class Constant:
         self.name = name
         self.make = make
         self._known = known
+        self._read: Callable[[], Array] | None = None
+        self.bounding: Callable[[], float] | None = None
         self.steps = 1
         """How many calls `make` makes in all, since a recipe keeps no intermediate value."""
         self.making_bytes = type_.nbytes
@@ -42,9 +46,16 @@ class Constant:
         type_ = TensorType(DType.of(array), array.shape)
         fresh = Constant(type_, lambda: to_mlx(array), name, array)
         # A table is identified by its contents too, so that recipes which use equal ones are equal.
-        if array.size > (SMALL if name else _VECTOR):
+        if array.size > (SMALL if name else VECTOR):
             return fresh
         return _interned.setdefault((type_, array.tobytes(), name), fresh)
+
+    @staticmethod
+    def read_by(read: Callable[[], Array], type_: TensorType, name: str) -> Constant:
+        """One that is read afresh whenever it is needed."""
+        constant = Constant(type_, lambda: to_mlx(read()), name)
+        constant._read = read
+        return constant
 
     @staticmethod
     def derived(
@@ -62,7 +73,7 @@ class Constant:
 
     def reshaped(self, shape: Shape) -> Constant | None:
         """A view of a known vector. Unlike a recipe, it can be read without a trip through MLX."""
-        if self._known is None or self.type.size > _VECTOR:
+        if self._known is None or self.type.size > VECTOR:
             return None
         view = Constant.of(self._known.reshape(shape), self.name)
         return view if view.type.size <= SMALL else _interned.setdefault((self, shape), view)
@@ -70,8 +81,21 @@ class Constant:
     def numpy(self) -> Array:
         if self._known is not None:
             return self._known
+        if self._read:
+            return self._read()
         with mx.stream(mx.cpu):
             return to_numpy(self.make())
+
+    @cached_property
+    def largest(self) -> float:
+        """The size of the largest finite element."""
+        sizes = np.abs(self.numpy().astype(np.float32, copy=False))
+        return float(sizes.max(initial=0, where=np.isfinite(sizes)))
+
+    @property
+    def bound(self) -> float:
+        """At least `largest`, and quicker to find for a recipe, whose operands are only read."""
+        return self.bounding() if self.bounding else self.largest
 
     @cached_property
     def resident(self) -> mx.array:

@@ -61,6 +61,10 @@ class Settings:
     precision: Precision = "source"
     kernels: Kernels = "auto"
     numerics: Numerics = "fast"
+    wide_names: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    """Nodes of the model that are asked to stay in float32, each with the reason."""
+    kept_wide: dict[str, str] = field(default_factory=dict, kw_only=True, compare=False)
+    """All that the `precision` pass did keep so, for the plan to say."""
     winners: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     """The variant to take if it can run: by a node's signature, as tuning found, or by its op."""
     estimates: dict[Any, Any] = field(default_factory=dict, kw_only=True, compare=False)

@@ -67,6 +67,8 @@ class OpDef:
     """False if rounding an operand can change the result by a whole step."""
     magnitude: Callable[..., float] | None = None
     """A bound on the result's absolute value, from bounds on the operands'."""
+    needs_digits: bool = False
+    """Its first operand is an angle or a position, whose absolute error is what counts."""
     commutative: bool = False
     view: bool = False
     """MLX can return the result without moving any data."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from mlx_kiln.codegen.kernel import Launch
 from mlx_kiln.codegen.program import Program
 from mlx_kiln.errors import InputError
+from mlx_kiln.files import replacing
 from mlx_kiln.ir import Graph
 from mlx_kiln.report.drawing import to_dot
 from mlx_kiln.runtime.targets.host import complete_source
@@ -26,7 +27,8 @@ def write_dumps(
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in chain(_graph_files(graphs), _kernel_files(program)):
-            (folder / (prefix + name)).write_text(text, encoding="utf-8")
+            with replacing(folder / (prefix + name)) as file:
+                file.write(text.encode())
     except OSError as error:
         raise InputError(f"cannot write dumps into {folder}: {error.strerror}") from error
 

@@ -9,8 +9,10 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_kiln.codegen.program import Program, buffer_of
+from mlx_kiln.ir import Node
 from mlx_kiln.ir.graph import last_uses
 from mlx_kiln.ir.interpret import stock_function
+from mlx_kiln.ir.table import is_view
 from mlx_kiln.ir.tracing import is_from_tracing
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.batches import Instruction, Waits, batches
@@ -49,6 +51,7 @@ class Executor:
         self._has_stock_work = any(node.op != "launch" for node in work)
         self._is_lazy = target != "host" or not launches  # the simulator runs a launch at once
         self._outputs = [slots[buffer_of(output)] for output in program.outputs]
+        self._are_weights = [_lies_in_a_weight(output) for output in program.outputs]
 
         reads = [tuple(slots[buffer_of(x)] for x in node.inputs) for node in work]
         writes = [tuple(slots[node, i] for i in range(len(node.types))) for node in work]
@@ -77,17 +80,32 @@ class Executor:
                     work.apply(values)
                 if submitting and (checkpoint or batch is not self._batches[-1]):
                     latest = [values[slot] for slot in work.results]
-                    submitting = _submit(latest)
+                    submitting = submit(latest)
                     if submitting and checkpoint:
                         pacer.reach(checkpoint, latest)
                     del latest  # or it would keep values alive past their last read
-            outputs = [values[slot] for slot in self._outputs]
+            outputs = [
+                _copied(values[slot]) if is_weight else values[slot]
+                for slot, is_weight in zip(self._outputs, self._are_weights, strict=True)
+            ]
             # Kernels read no settings, so a transform may leave them lazy, and never run them.
             if self._has_stock_work:
                 dispatch(outputs)
             elif submitting:
-                _submit(outputs)
+                submit(outputs)
         return outputs
+
+
+def _lies_in_a_weight(node: Node) -> bool:
+    while is_view(node):
+        node = node.inputs[0]
+    return node.is_constant
+
+
+def _copied(array: mx.array) -> mx.array:
+    """Padding by nothing copies."""
+    with mx.stream(mx.cpu if array.dtype == mx.float64 else mx.default_device()):
+        return mx.pad(array.flatten(), (0, 0)).reshape(array.shape)
 
 
 def dispatch(arrays: list[mx.array]) -> None:
@@ -95,11 +113,11 @@ def dispatch(arrays: list[mx.array]) -> None:
 
     Under `mx.grad` that means waiting for it, and under `mx.compile` it cannot be done.
     """
-    if not _submit(arrays):
-        _submit(arrays, mx.eval)
+    if not submit(arrays):
+        submit(arrays, mx.eval)
 
 
-def _submit(arrays: list[Any], how: Callable[[Any], None] = mx.async_eval) -> bool:
+def submit(arrays: list[Any], how: Callable[[Any], None] = mx.async_eval) -> bool:
     try:
         how(arrays)
     except ValueError as error:

@@ -94,7 +94,18 @@ def test_an_overflow_is_warned_of_and_then_located(kiln):
     status, out, err = kiln("run", model, "--inputs", "x.npy", "--check", "--kernels", "stock")
     assert status == 1
     assert "--precision mixed" in err
+    assert "made by step 2 (mul; from 'square')" in err
     assert "The first value that overflows f16 is made by step 2 (mul; from 'square')" in out
+
+
+def test_compile_calibrates_and_run_keeps_names(kiln):
+    model = save("[square] q = Mul(x, x) [root] y = Sqrt(q)", "float16")
+    np.save("x.npy", X * 300)
+    status, out, _ = kiln("compile", model, "--calibrate", "x.npy", "-o", "m.kiln")
+    assert (status, "'square'" in out) == (0, True)
+    for source in (["m.kiln"], [model, "--keep-float32", "square", "--keep-float32", "root"]):
+        kiln("run", *source, "--kernels", "stock", "--inputs", "x.npy", "--outputs", "y.npy")
+        assert_close(np.load("y.npy"), np.abs(X * 300), 1e-3)
 
 
 def test_check_names_a_wrong_kernel(kiln, monkeypatch):

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import mmap
 import signal
 import subprocess
 import sys
@@ -204,11 +203,6 @@ def test_it_is_a_safetensors_file_with_the_documented_checksum(path):
     assert metadata.keys() == {"format", "version", "sha256", "options", "tuning", "graph"}
     blanked = path.read_bytes().replace(metadata["sha256"].encode(), b"0" * 64)
     assert hashlib.sha256(blanked).hexdigest() == metadata["sha256"]
-
-
-def test_weights_are_mapped(path):
-    (weight,) = (x for x in kiln.load(path).nodes if x.is_constant and x.constant.name == "weight")
-    assert isinstance(weight.constant.numpy().base.base.obj, mmap.mmap)
 
 
 def test_a_given_option_overrides_a_saved_one(tmp_path):

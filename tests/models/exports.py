@@ -114,12 +114,15 @@ def all_cases() -> list[Case]:
 
 
 def save_arrays(stem: Path, entry: Entry, inputs: Inputs) -> None:
+    wide = [x.float() if x.is_floating_point() else x for x in inputs.values()]
     with torch.no_grad():
-        expected = entry(*(x.float() if x.is_floating_point() else x for x in inputs.values()))
+        expected = entry(*wide)
+        with torch.autocast("cpu", torch.float16):
+            autocast = entry(*wide).float()
     if not (expected.isfinite().all() and expected.std() > 1e-2):
         raise ValueError("the reference output is trivial or not finite")
     np.savez(f"{stem}.inputs.npz", **{name: x.numpy() for name, x in inputs.items()})
-    np.savez(f"{stem}.expected.npz", **{OUTPUT: expected.numpy()})
+    np.savez(f"{stem}.expected.npz", **{OUTPUT: expected.numpy()}, autocast=autocast.numpy())
 
 
 def export(case: Case, outdir: Path) -> Path:

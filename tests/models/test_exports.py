@@ -101,3 +101,15 @@ def test_patterns_are_recognised_and_fused(exported, name, option):
     if "vae" in name or "flux" in name or "taesd" in name:
         assert all(step.op != "transpose" for step in steps[2:-2])
         assert all(step.ops not in (("cast",), ("silu",)) for step in steps[2:-2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["mixed", "float16"])
+@pytest.mark.parametrize("name", CASES)
+def test_half_precision_is_within_twice_the_error_of_autocast(exported, name, precision):
+    path, ((inputs, expected), *_) = exported(name)
+    result = np.array(kiln.compile(path, precision=precision).run(inputs)[OUTPUT])
+    # A float16 file's output is rounded, whatever autocast gives.
+    outputs = (result, expected["autocast"].astype(result.dtype))
+    ours, theirs = (np.linalg.norm(x.astype(float) - expected[OUTPUT]) for x in outputs)
+    assert ours <= max(2 * theirs, 1e-5 * np.linalg.norm(expected[OUTPUT])), ours / theirs

@@ -14,8 +14,9 @@ import mlx.core as mx
 
 from mlx_kiln.compiler.autodiff.resampler import BackwardObserver, Resampler
 from mlx_kiln.errors import UnsupportedError
-from mlx_kiln.ir import Graph, Node, Settings
+from mlx_kiln.ir import DType, Graph, Node, Settings
 from mlx_kiln.ir.interpret import evaluate, stock_function
+from mlx_kiln.ir.ops.elementwise import is_square, length
 from mlx_kiln.ir.taps import taps_of
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.executor import dispatch
@@ -56,10 +57,18 @@ class Gradient:
         if by_axis := taps_of(node):
             resampler = Resampler(node.inputs[0].type, by_axis, self._settings, self._observe)
             return lambda x, *tables: resampler(x)
+        if node.op == "sqrt" and _is_sum_of_squares(node.inputs[0]):
+            return length
         function = stock_function(node)
         if len(node.types) > 1 or node.dtype.is_float:
             return function
         return lambda *operands: mx.stop_gradient(function(*operands))
+
+
+def _is_sum_of_squares(node: Node) -> bool:
+    while node.op in ("cast", "reshape", "transpose"):
+        node = node.inputs[0]
+    return node.op == "reduce" and node.dtype is not DType.f64 and is_square(node.inputs[0])
 
 
 def _held_if_whole(array: mx.array) -> mx.array:

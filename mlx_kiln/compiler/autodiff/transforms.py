@@ -12,7 +12,7 @@ from mlx_kiln.errors import UnsupportedError
 from mlx_kiln.ir import DType, Graph, Node
 from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.passes.specialise import Rest
-from mlx_kiln.runtime.executor import Function
+from mlx_kiln.runtime.executor import Function, submit
 
 Pullback = Callable[[Sequence[mx.array], Sequence[mx.array]], list[mx.array]]
 """From the inputs and the outputs' cotangents, to the inputs' cotangents."""
@@ -41,6 +41,7 @@ def differentiable(forward: Function, pullback: Pullback, ends: Sequence[Node] =
     def apply(arrays: Sequence[mx.array]) -> list[mx.array]:
         with mx.stream(mx.cpu) if on_cpu else nullcontext():
             outputs: Any = call(list(arrays)) if arrays else forward(arrays)
+        submit(outputs)  # no other thread could start them
         return list(outputs)
 
     return apply

@@ -45,10 +45,10 @@ def reference(
         mx.eval(value)  # so that one op's temporaries exist at a time
         observe(node, value)
 
-    return evaluate(graph, inputs, finish, partial(_function, rounds=rounds))
+    return evaluate(graph, inputs, finish, partial(reference_function, rounds=rounds))
 
 
-def _function(node: Node, *, rounds: bool) -> Callable[..., Any]:
+def reference_function(node: Node, *, rounds: bool = False) -> Callable[..., Any]:
     if node.op == "conv" and node.dtype is not DType.f64 and node.size and node.inputs[0].size:
         dtype = node.dtype.mlx if rounds else mx.float32
         return lambda x, weight: _by_taps(node, x, weight).astype(dtype)

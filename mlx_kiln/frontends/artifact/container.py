@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import mmap
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,7 +13,7 @@ import numpy as np
 
 from mlx_kiln.errors import ModelError
 from mlx_kiln.files import replacing
-from mlx_kiln.frontends.mapped import mapped_constant
+from mlx_kiln.frontends.weight_file import OpenWeights
 from mlx_kiln.ir import Constant, DType, TensorType
 from mlx_kiln.ir.types import require
 
@@ -65,17 +64,19 @@ def _parts(metadata: Mapping[str, str], tensors: Mapping[str, Constant]) -> Iter
 
 
 def read(path: Path) -> tuple[dict[str, str], dict[str, Constant]]:
-    """The metadata and the tensors, which are mapped. The whole file is checked first."""
+    """The metadata and the tensors, which are read when needed. The whole file is checked first."""
     try:
-        with path.open("rb") as file:
+        weights = OpenWeights(path)
+        with open(weights.descriptor, "rb", closefd=False) as file:
             _check(file)
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            file.seek(0)
+            length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+            header = json.loads(file.read(min(length, weights.size)))
     except OSError as error:
         raise ModelError(f"it cannot be read: {error.strerror}") from error
-    data = _LENGTH_BYTES + int.from_bytes(mapped[:_LENGTH_BYTES], "little")
-    header = json.loads(mapped[_LENGTH_BYTES:data])
+    data = _LENGTH_BYTES + length
     metadata = header.pop("__metadata__")
-    return metadata, {key: _tensor(mapped, data, key, **entry) for key, entry in header.items()}
+    return metadata, {key: _tensor(weights, data, key, **entry) for key, entry in header.items()}
 
 
 def _check(file: BinaryIO) -> None:
@@ -99,10 +100,10 @@ def _check(file: BinaryIO) -> None:
 
 
 def _tensor(
-    file: mmap.mmap, data: int, key: str, *, dtype: str, shape: list[int], data_offsets: list[int]
+    file: OpenWeights, data: int, key: str, *, dtype: str, shape: list[int], data_offsets: list[int]
 ) -> Constant:
     type_ = TensorType(DType[dtype.lower()], tuple(shape))
     start, end = data_offsets
-    fits = min([start, *shape]) >= 0 and end - start == type_.nbytes and data + end <= len(file)
+    fits = min([start, *shape]) >= 0 and end - start == type_.nbytes and data + end <= file.size
     require(fits, f"the tensor {key!r} does not fit its place")
-    return mapped_constant(file, data + start, type_, key.partition(".")[2])
+    return file.constant(data + start, type_, key.partition(".")[2])

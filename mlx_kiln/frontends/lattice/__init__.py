@@ -14,11 +14,8 @@ from mlx_kiln.ir import Graph
 __all__ = ["dense_ops", "dialect_cells", "dialect_features", "load_lattice", "sparse_ops"]
 
 
-def load_lattice(source: Path) -> Graph:
-    """Read an artifact, given its folder or its `graph.mlir`."""
-    path = source / "graph.mlir" if source.is_dir() else source
-    if source.is_dir() and not path.exists():
-        raise ModelError(f"cannot read {source}: a folder is a model only if it holds graph.mlir")
+def load_lattice(path: Path) -> Graph:
+    """Read an artifact, given its `graph.mlir`."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)

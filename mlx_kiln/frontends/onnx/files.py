@@ -6,11 +6,18 @@ import re
 from pathlib import Path
 
 import onnx
+from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
 from mlx_kiln.errors import ModelError
 
 _PROTOBUF_LIMIT = 2**31
+_SYNTAX_ERRORS = (
+    DecodeError,
+    text_format.ParseError,
+    json_format.ParseError,
+    onnx.parser.ParseError,
+)
 _IMPOSTORS = {
     rb"\Z": "is empty",
     rb"version https://git-lfs": "is a Git LFS pointer: fetch the model with `git lfs pull`",
@@ -33,8 +40,8 @@ def read_model(path: Path) -> onnx.ModelProto:
                 raise ModelError(f"{path} {verdict}")
         if path.stat().st_size >= _PROTOBUF_LIMIT:
             raise ModelError(f"{path} is over 2 GiB, so it is no ONNX model: is it the weights?")
-        return onnx.load_model_from_string(path.read_bytes())
+        return onnx.load_model(path, load_external_data=False)  # the suffix picks a text form
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
-    except DecodeError as error:
+    except (*_SYNTAX_ERRORS, UnicodeDecodeError) as error:
         raise ModelError(f"{path} is truncated, damaged or not an ONNX model") from error

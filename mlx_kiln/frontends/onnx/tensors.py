@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 from pathlib import Path, PurePath
 
 import mlx.core as mx
@@ -11,7 +10,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from mlx_kiln.errors import ModelError, UnsupportedError
-from mlx_kiln.frontends.mapped import mapped_constant
+from mlx_kiln.frontends.weight_file import OpenWeights
 from mlx_kiln.ir import Constant, DType, TensorType
 from mlx_kiln.ir.dialect import MAX_FOLDED
 from mlx_kiln.ir.types import DYNAMIC, ceil_div
@@ -50,11 +49,11 @@ def unpack_nibbles(packed: mx.array, dtype: DType) -> mx.array:
 
 
 class TensorReader:
-    """Makes constants of tensors. External weights are mapped, and read only when a plan runs."""
+    """Makes constants of tensors. External weights are read only when they are needed."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
-        self._maps: dict[Path, mmap.mmap] = {}
+        self._files: dict[Path, OpenWeights] = {}
 
     def read(self, tensor: TensorProto, name: str) -> Constant:
         try:
@@ -90,17 +89,17 @@ class TensorReader:
         length = ceil_div(type_.size, 2) if packed else type_.nbytes
         if length == 0:
             return Constant.of(np.empty(type_.shape, dtype.numpy), name)
-        mapped, offset = self._locate(tensor, name, length)
+        file, offset = self._locate(tensor, name, length)
         if not packed:
-            return mapped_constant(mapped, offset, type_, name)
-        pairs = mapped_constant(mapped, offset, TensorType(DType.u8, (length,)), name)
+            return file.constant(offset, type_, name)
+        pairs = file.constant(offset, TensorType(DType.u8, (length,)), name)
 
         def make() -> mx.array:
             return unpack_nibbles(pairs.make(), dtype)[: type_.size].reshape(type_.shape)
 
         return Constant(type_, make, name)
 
-    def _locate(self, tensor: TensorProto, name: str, length: int) -> tuple[mmap.mmap, int]:
+    def _locate(self, tensor: TensorProto, name: str, length: int) -> tuple[OpenWeights, int]:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = entries.get("location", ""), int(entries.get("offset", 0))
         where = f"the weights of {name!r} are in {location!r}"
@@ -120,9 +119,8 @@ class TensorReader:
                     f"{where}, which is too short: {size:,} bytes, not {offset + length:,} or more"
                     " (a partial download, or a Git LFS pointer?)"
                 )
-            if path not in self._maps:
-                with path.open("rb") as file:
-                    self._maps[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            if path not in self._files:
+                self._files[path] = OpenWeights(path)
         except OSError as error:
             raise ModelError(f"{where}, which cannot be read: {error.strerror}") from error
-        return self._maps[path], offset
+        return self._files[path], offset

@@ -91,9 +91,21 @@ def _bitcast(x: mx.array, *, dtype: DType) -> mx.array:
     return x.view(dtype.mlx)
 
 
+def is_square(node: Node) -> bool:
+    while node.op in ("cast", "reshape", "transpose"):
+        node = node.inputs[0]
+    return node.op == "mul" and node.inputs[0] is node.inputs[1]
+
+
 def widened(x: mx.array) -> mx.array:
     """A half-precision array as float32; any other as it is."""
     return x.astype(mx.float32) if x.dtype in (mx.float16, mx.bfloat16) else x
+
+
+def length(squares: mx.array) -> mx.array:
+    """The root of a sum of squares. As in PyTorch's norms, its gradient at zero is zero."""
+    is_zero = squares == 0
+    return mx.where(is_zero, 0, mx.sqrt(mx.where(is_zero, 1, squares)))
 
 
 def _rounded_once(function: Callable[[mx.array], mx.array]) -> Callable[[mx.array], mx.array]:
@@ -120,7 +132,8 @@ def _mod(x: mx.array, y: mx.array) -> mx.array:
 
 def _fmod(x: mx.array, y: mx.array) -> mx.array:
     if mx.issubdtype(x.dtype, mx.floating):
-        return mx.remainder(mx.abs(x), mx.abs(y)) * mx.sign(x)
+        sign = mx.where(x < 0, -1, mx.array(1, x.dtype))  # unlike abs, it keeps the gradient at 0
+        return mx.remainder(x * sign, mx.abs(y)) * sign
     floored = _mod(x, y)  # the lowest integer has no absolute value
     return mx.where((floored != 0) & ((x < 0) != (y < 0)), floored - y, floored)
 
@@ -154,23 +167,23 @@ _declare("sub", _same, mx.subtract, "{0} - {1}", magnitude=operator.add)
 _declare("mul", _same, mx.multiply, "{0} * {1}", commutative=True, magnitude=operator.mul)
 _declare("div", _same, _divide, "metal::precise::divide({0}, {1})", scratch=_guarded(0, 16))
 _declare("pow", _same, mx.power, "metal::precise::pow({0}, {1})")
-_declare("mod", _same, _mod, "", scratch=_guarded(0, 4))
-_declare("fmod", _same, _fmod, "", scratch=_guarded(4, 11))
+_declare("mod", _same, _mod, "", scratch=_guarded(0, 4), needs_digits=True)
+_declare("fmod", _same, _fmod, "", scratch=_guarded(5, 11), needs_digits=True)
 _declare("maximum", _same, mx.maximum, "kiln_maximum({0}, {1})", commutative=True, magnitude=max)
 _declare("minimum", _same, mx.minimum, "kiln_minimum({0}, {1})", commutative=True, magnitude=max)
 _declare("neg", _same, mx.negative, "-{0}")
 _declare("abs", _same, mx.abs, "metal::fabs({0})")
 _declare("sign", _same, mx.sign, "", smooth=False)
-_declare("floor", _floating, mx.floor, "metal::floor({0})", smooth=False)
-_declare("ceil", _floating, mx.ceil, "metal::ceil({0})", smooth=False)
-_declare("round", _floating, mx.round, "metal::rint({0})", smooth=False)
+_declare("floor", _floating, mx.floor, "metal::floor({0})", smooth=False, needs_digits=True)
+_declare("ceil", _floating, mx.ceil, "metal::ceil({0})", smooth=False, needs_digits=True)
+_declare("round", _floating, mx.round, "metal::rint({0})", smooth=False, needs_digits=True)
 _declare("sqrt", _floating, mx.sqrt, "metal::precise::sqrt({0})")
 _declare("exp", _floating, mx.exp, "metal::precise::exp({0})")
 _declare("log", _floating, mx.log, "metal::precise::log({0})")
-_declare("sin", _floating, mx.sin, "metal::precise::sin({0})")
-_declare("cos", _floating, mx.cos, "metal::precise::cos({0})")
+_declare("sin", _floating, mx.sin, "metal::precise::sin({0})", needs_digits=True)
+_declare("cos", _floating, mx.cos, "metal::precise::cos({0})", needs_digits=True)
 _declare("tanh", _floating, mx.tanh, "metal::precise::tanh({0})", magnitude=lambda _: 1)
-_declare("tan", _floating, mx.tan, "")
+_declare("tan", _floating, mx.tan, "", needs_digits=True)
 _declare("asin", _floating, mx.arcsin, "")
 _declare("acos", _floating, mx.arccos, "")
 _declare("atan", _floating, mx.arctan, "")

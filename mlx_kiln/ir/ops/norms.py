@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_kiln.ir.graph import Node
-from mlx_kiln.ir.ops.elementwise import widened
+from mlx_kiln.ir.ops.elementwise import length, widened
 from mlx_kiln.ir.rows import Part, Rows, same_rows
 from mlx_kiln.ir.table import op, temporaries
 from mlx_kiln.ir.types import DType, TensorType, require
@@ -69,8 +69,8 @@ def rms_norm(x: mx.array, scale: mx.array, *, eps: float) -> mx.array:
 def l2_norm(x: mx.array, scale: mx.array, *, eps: float) -> mx.array:
     """Divide by the length along the last axis, or by `eps` if that is larger."""
     wide = widened(x)
-    length = mx.sqrt(mx.square(wide).sum(-1, keepdims=True))
-    return (wide / mx.maximum(length, eps) * scale).astype(x.dtype)
+    span = length(mx.square(wide).sum(-1, keepdims=True))
+    return (wide / mx.maximum(span, eps) * scale).astype(x.dtype)
 
 
 @op("softmax", lambda x: _norm_type(x, eps=0), part=same_rows, scratch=temporaries(0))

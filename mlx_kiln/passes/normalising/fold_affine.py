@@ -13,6 +13,8 @@ from mlx_kiln.passes.normalising.simplify import TIDYING
 
 X, VECTOR = Value("x"), Op("constant", name="vector")
 _MILD = 64
+_LARGEST_WEIGHT = 2**12
+"""It leaves float16 room for the taps that phases add together."""
 _NORMS = ops_that(lambda op: op.scales_channels)
 
 
@@ -43,7 +45,15 @@ def _keeps_range(build: Rewriter, node: Node, factor: Node) -> bool:
     if node.dtype is not DType.f16 and build.settings.precision not in ("mixed", "float16"):
         return True
     sizes = np.abs(factor.constant.numpy())
-    return bool(np.all((sizes == 0) | ((sizes >= 1 / _MILD) & (sizes <= _MILD))))
+    is_mild = np.all((sizes == 0) | ((sizes >= 1 / _MILD) & (sizes <= _MILD)))
+    grows = sizes.max() > 1
+    return bool(
+        is_mild and not (grows and any(_overflows(x, sizes.max()) for x in node.inputs[1:]))
+    )
+
+
+def _overflows(weight: Node, factor: float) -> bool:
+    return weight.constant.bound * float(factor) > _LARGEST_WEIGHT
 
 
 def _scaled(build: Rewriter, node: Node, factor: Node) -> Node | None:

@@ -2,19 +2,21 @@
 
 Convolutions, linear layers and attention get half operands. Their results, and all that follows
 from them, take the stream's type: float32 for "mixed", else the half type. What comes before the
-first of them, such as a timestep's sinusoids, keeps the source's types.
+first of them keeps the source's types, and `wide_values` are float32 wherever they lie.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Container
+
 from mlx_kiln.ir import Builder, DType, Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.ops.movement import copies_behind, fill_of
+from mlx_kiln.ir.settings import Precision
 from mlx_kiln.passes.matching.patterns import Op, Value
 from mlx_kiln.passes.matching.rewriter import Context, Rewriter, rewriting, rule
 from mlx_kiln.passes.normalising.merge_products import is_linear_layer
 from mlx_kiln.passes.normalising.simplify import TIDYING
-
-_ADJUSTABLE = (DType.f32, DType.f16, DType.bf16)
+from mlx_kiln.passes.normalising.wide_values import ADJUSTABLE, wide_values
 
 
 class _Retyper(Builder):
@@ -23,7 +25,7 @@ class _Retyper(Builder):
         self._half, self._stream = half, stream
 
     def retype(self, node: Node, operands: list[Node]) -> Node:
-        if node.dtype in _ADJUSTABLE:
+        if node.dtype in ADJUSTABLE:
             if node.op == "conv":
                 return self.rebuild(node, self._halved(operands), dtype=self._stream)
             if node.op == "matmul":
@@ -61,7 +63,7 @@ class _Retyper(Builder):
 @rule(Op("cast", Value("x")))
 def cast_before_copying(build: Rewriter, node: Node, x: Node) -> Node | None:
     """The cast can then join the kernel before it, and the copy the kernel after it."""
-    if node.dtype not in _ADJUSTABLE or x.dtype not in _ADJUSTABLE or fill_of(x):
+    if node.dtype not in ADJUSTABLE or x.dtype not in ADJUSTABLE or fill_of(x):
         return None
     relays_a_chain = x.op == "transpose" and kind_of(x.inputs[0]) is Kind.ELEMENTWISE
     moves_nothing = relays_a_chain or x.op in ("reshape", "slice")
@@ -76,13 +78,50 @@ _tidy = rewriting(*TIDYING, cast_before_copying)
 
 
 def precision(graph: Graph, context: Context) -> Graph:
-    wanted = context.settings.precision
-    if wanted != "source":
-        source_is_bf16 = any(node.dtype is DType.bf16 for node in graph.nodes)
-        wide_range = wanted == "bfloat16" or (wanted == "mixed" and source_is_bf16)
-        half = DType.bf16 if wide_range else DType.f16
-        build = _Retyper(half, DType.f32 if wanted == "mixed" else half)
-        retyped = graph.mapped(lambda node, operands: build.retype(node, list(operands)))
-        pairs = zip(retyped.outputs, graph.outputs, strict=True)
-        graph = graph.with_outputs(build.cast(new, old.dtype) for new, old in pairs)
+    settings = context.settings
+    if settings.precision == "source" and not settings.wide_names:
+        return _tidy(graph, context)
+    half = half_type(graph, settings.precision)
+    wide = wide_values(graph, half, settings.wide_names)
+    build = _Retyper(half, DType.f32 if settings.precision == "mixed" else half) if half else None
+    graph, widened = _retyped(graph, build.retype if build else Builder().rebuild, wide)
+    for node in (node for node in widened if node.sources and kind_of(node) is not Kind.INDEX_MAP):
+        settings.kept_wide.update(dict.fromkeys(node.sources, wide[node]))
     return _tidy(graph, context)
+
+
+def half_type(graph: Graph, wanted: Precision) -> DType | None:
+    if wanted == "mixed":
+        return DType.bf16 if any(node.dtype is DType.bf16 for node in graph.nodes) else DType.f16
+    return {"float16": DType.f16, "bfloat16": DType.bf16}.get(wanted)
+
+
+def _retyped(
+    graph: Graph, retype: Callable[[Node, list[Node]], Node], wide: Container[Node]
+) -> tuple[Graph, list[Node]]:
+    """The graph, and those `wide` nodes that would have been in half.
+
+    Each value has its usual form, and one that is unrounded where it is wide, for wide readers.
+    """
+    build, widened = Builder(), []
+    usual = {x: x for x in graph.inputs}
+    unrounded = dict(usual)
+    for node in graph.nodes:
+        operands = [usual[x] for x in node.inputs]
+        if node.op == "attention":
+            operands[3:] = (unrounded[x] for x in node.inputs[3:])
+        usual[node] = unrounded[node] = new = retype(node, operands)
+        only_moves = kind_of(node) is Kind.INDEX_MAP and node.inputs and node.op != "concat"
+        if node in wide or (only_moves and unrounded[node.inputs[0]] is not operands[0]):
+            unrounded[node] = _in_float32(build, node, [unrounded[x] for x in node.inputs])
+            usual[node] = build.cast(unrounded[node], new.dtype)
+            was_half = new.op != node.op or any(x.dtype.is_half for x in (new, *new.inputs))
+            widened += [node] * (node in wide and was_half)
+    outputs = (build.cast(unrounded[x], x.dtype) for x in graph.outputs)
+    return graph.with_outputs(outputs), widened
+
+
+def _in_float32(build: Builder, node: Node, operands: list[Node]) -> Node:
+    halves = (name for name, x in node.attrs.items() if isinstance(x, DType) and x.is_half)
+    wide = [build.cast(x, DType.f32) if x.dtype.is_half else x for x in operands]
+    return build.rebuild(node, wide, **dict.fromkeys(halves, DType.f32))

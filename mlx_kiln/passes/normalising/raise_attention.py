@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from mlx_kiln.ir import Builder, DType, Node, Shape
 from mlx_kiln.ir.graph import beneath_reshapes
@@ -19,6 +21,8 @@ _SCALED = Op(("mul", "div"), Value("x"), Scalar(name="factor"))
 _LONGEST_PATH = 10
 _SWAMPING = -1e15
 """Adding a score to this changes nothing, so adding it is the same as filling with it."""
+_HIDING = -1e30
+"""What is added for a fill. It outweighs any score that float32 operands make in earnest."""
 _HIGHEST_FILL = -9984
 """-1e4, as bfloat16 has it. A fill this low is taken to lie far below every unmasked score."""
 
@@ -107,10 +111,48 @@ def _scale_and_mask(build: Builder, path: list[Node], frame: Shape) -> tuple[flo
                 added = build.emit("add", *(build.cast(x, DType.f32) for x in (mask, added)))
             mask = added
         elif node.op == "where":
-            fill = build.constant(min(_fill(node), _SWAMPING), DType.f32)
+            fill = build.constant(min(_fill(node), _HIDING), DType.f32)
             arms = (build.cast(mask, DType.f32) if x is scores else fill for x in node.inputs[1:])
             mask = build.emit("where", _framed(build, node.inputs[0], node, frame), *arms)
     return scale, build.with_rank(mask, 4)
+
+
+def _visible(build: Builder, path: list[Node], frame: Shape) -> Node | None:
+    """Where no `where` on the path replaces the score; None if there is no `where`."""
+    visible = None
+    for scores, node in itertools.pairwise(path):
+        if node.op == "where":
+            kept = build.with_rank(_framed(build, node.inputs[0], node, frame), 4)
+            kept = kept if node.inputs[1] is scores else build.emit("not", kept)
+            visible = build.emit("and", visible, kept) if visible else kept
+    return visible
+
+
+def _hiding_keys(
+    build: Builder, attend: Callable[..., Node], operands: Sequence[Node], mask: Node, visible: Node
+) -> Node:
+    """Attention in which a hidden key has no effect, though adding a mask leaves a NaN a NaN.
+
+    Keys that no query sees become zero. So does one that is not finite, and then the queries that
+    see it get their NaN afterwards.
+    """
+    q, k, v = operands
+    zero = build.scalar(0, k)
+    sees = build.cast(visible, DType.f32)
+    seen = build.emit("reduce", sees, how="max", axes=(2,))
+    kept = build.cast(build.transpose(seen, (0, 3, 1, 2)), DType.bool)
+    if visible.shape[2] == 1:
+        return attend(q, build.emit("where", kept, k, zero), v, mask)
+    # Times zero, only a NaN or an infinity is not zero.
+    spoilt = build.emit(
+        "is_nan", build.emit("reduce", build.emit("mul", k, zero), how="max", axes=(3,))
+    )
+    kept = build.emit("and", kept, build.emit("not", spoilt))
+    out = attend(q, build.emit("where", kept, k, zero), v, mask)
+    by_key = build.cast(build.transpose(spoilt, SWAP_HEADS_AND_TOKENS), DType.f32)
+    sees = build.emit("broadcast", sees, shape=(*sees.shape[:3], k.shape[1]))
+    count = build.transpose(build.emit("matmul", sees, by_key), SWAP_HEADS_AND_TOKENS)
+    return build.emit("where", build.cast(count, DType.bool), build.scalar(math.nan, out), out)
 
 
 def _attended(
@@ -143,7 +185,11 @@ def _attended(
     operands = operand(q, product), operand(k, product, (0, 3, 1, 2)), operand(v, node)
     scale, mask = _scale_and_mask(build, path, frame)
     attrs = {"scores": dtype, "masked_rows": "zero" if guard else "nan"}
-    out = build.emit("attention", *operands, mask, scale=scale * q_scale * k_scale, **attrs)
+    attend = partial(build.emit, "attention", scale=scale * q_scale * k_scale, **attrs)
+    visible = _visible(build, path, frame)
+    out = (
+        _hiding_keys(build, attend, operands, mask, visible) if visible else attend(*operands, mask)
+    )
     out = build.transpose(out, SWAP_HEADS_AND_TOKENS)
     return build.cast(build.reshape(out, (*weights.shape[:-1], v.shape[-1])), node.dtype)
 

@@ -184,7 +184,9 @@ def leaky_relu(b: Builder, x: Node, *, alpha: float = 0.01) -> Node:
 
 @converter("PRelu")
 def prelu(b: Builder, x: Node, slope: Node) -> Node:
-    return where(b, apply(b, "less", x, 0), b.emit("mul", x, slope), x)
+    return where(
+        b, apply(b, "less", 0, x), x, b.emit("mul", x, slope)
+    )  # 0 has the slope's gradient
 
 
 @converter("ThresholdedRelu")

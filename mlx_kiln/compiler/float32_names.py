@@ -1,0 +1,47 @@
+"""The names of the model's nodes that the user, or the model's author, wants in float32."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable, Iterator
+
+from mlx_kiln.errors import InputError
+from mlx_kiln.frontends.onnx.islands import islands
+from mlx_kiln.ir import Graph
+from mlx_kiln.passes.normalising.wide_values import AUTHORS_CAST, AUTHORS_PRODUCT
+
+
+def authors_names(graph: Graph) -> dict[str, str]:
+    return {
+        name: AUTHORS_PRODUCT if has_products else AUTHORS_CAST
+        for nodes, has_products in islands(graph)
+        for node in nodes
+        for name in node.sources
+    }
+
+
+def users_names(graph: Graph, wanted: Iterable[str]) -> dict[str, str]:
+    """Each of `wanted` is a node's name, or a module's path, with dots or slashes."""
+    names = dict.fromkeys(_names_in(graph))
+    found: dict[str, str] = {}
+    for text in wanted:
+        matches = [text] if text in names else [x for x in names if _path(text) in _path(x)]
+        if not matches or not text.strip("./"):
+            near = "".join(
+                f" Did you mean {x!r}?" for x in difflib.get_close_matches(text, names, 1)
+            )
+            raise InputError(f"keep_float32: the model has no node or module {text!r}.{near}")
+        found |= dict.fromkeys(matches, "keep_float32 names it")
+    return found
+
+
+def _path(name: str) -> str:
+    return re.sub(r"[./]+", "/", f"/{name}/")
+
+
+def _names_in(graph: Graph) -> Iterator[str]:
+    for node in graph.nodes:
+        yield from node.sources
+        for body in (value for value in node.attrs.values() if isinstance(value, Graph)):
+            yield from _names_in(body)

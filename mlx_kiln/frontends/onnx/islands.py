@@ -1,0 +1,38 @@
+"""Finds the parts that a model's author cast to float32 and back.
+
+In a float32 file both casts do nothing, and specialising drops them. So they are found before that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from mlx_kiln.ir import DType, Graph, Node
+
+_LARGEST = 64
+_PRODUCTS = ("onnx.MatMul", "onnx.Gemm", "onnx.Conv", "onnx.ConvTranspose", "onnx.Einsum")
+
+
+def islands(graph: Graph) -> Iterator[tuple[list[Node], bool]]:
+    """The nodes of each, and whether it has products, as only one that ends in a half type may."""
+    closing: set[Node] = set()
+    for cast in (x for x in graph.nodes if _cast_to(x) is DType.f32 and x not in closing):
+        nodes = [cast]
+        ends: list[Node] = []
+        for node in nodes:
+            if len(nodes) > _LARGEST or node in graph.outputs:
+                break
+            users = (x for x in graph.users[node] if x not in nodes and x.op != "onnx.Shape")
+            for user in users:
+                (ends if _cast_to(user) else nodes).append(user)
+        else:
+            has_products = any(node.op in _PRODUCTS for node in nodes)
+            if not has_products or all((_cast_to(end) or DType.f32).is_half for end in ends):
+                closing.update(ends)
+                yield nodes[1:], has_products
+
+
+def _cast_to(node: Node) -> DType | None:
+    """The float type that a node casts to, if it does."""
+    dtype: DType | None = node.attrs.get("to") if node.op == "onnx.Cast" else None
+    return dtype if dtype and dtype.is_float else None

@@ -1,0 +1,43 @@
+"""Picks the frontend for what the user gave as a model."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx
+
+from mlx_kiln.errors import InputError, ModelError
+from mlx_kiln.files import user_path
+from mlx_kiln.frontends.artifact import SUFFIX, Artifact, load_artifact
+from mlx_kiln.frontends.lattice import load_lattice
+from mlx_kiln.frontends.onnx import load_onnx
+from mlx_kiln.ir import Graph
+
+Source: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Graph"
+
+
+def read_source(source: Source) -> Artifact:
+    if isinstance(source, Graph):
+        return Artifact(source)
+    if isinstance(source, onnx.ModelProto):
+        return Artifact(load_onnx(source))
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"a model is a path, an onnx.ModelProto or a Graph, not {type(source)}")
+    path = user_path(source)
+    path = _model_in(path) if path.is_dir() else path
+    if path.suffix == ".mlir":
+        return Artifact(load_lattice(path))
+    return load_artifact(path) if path.suffix == SUFFIX else Artifact(load_onnx(path))
+
+
+def _model_in(folder: Path) -> Path:
+    if (lattice := folder / "graph.mlir").exists():
+        return lattice
+    # macOS leaves a hidden twin of each file on other systems' disks.
+    models = sorted(x for x in folder.glob("[!.]*") if x.suffix in (".onnx", SUFFIX))
+    if len(models) == 1:
+        return models[0]
+    found = ", ".join(x.name for x in models) or f"no graph.mlir, and no .onnx or {SUFFIX} file"
+    raise ModelError(f"cannot read {folder}: a folder must hold one model, and this has {found}")

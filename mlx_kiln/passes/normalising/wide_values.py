@@ -1,0 +1,150 @@
+"""Finds the nodes that need float32 in a model that otherwise runs in half."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+
+import ml_dtypes
+
+from mlx_kiln.ir import DType, Graph, Kind, Node, kind_of, traits
+from mlx_kiln.ir.ops.elementwise import is_square
+from mlx_kiln.ir.table import multiplies
+
+ADJUSTABLE = (DType.f32, DType.f16, DType.bf16)
+AUTHORS_CAST = "the model casts it to float32"
+AUTHORS_PRODUCT = "the model casts this product to float32"
+
+_SMALL_PRODUCT = 16
+"""Terms in a sum. So few map coordinates, and are no layer of a network."""
+_MERGED_TAPS = 8
+"""The most weights that the phases of an upsample add together."""
+_CARRIERS = ("add", "sub", "mul", "neg", "cast", "where")
+"""The elementwise ops whose result is as large as an operand."""
+_SUMS = ("reduce", "cumulative")
+
+
+def wide_values(graph: Graph, half: DType | None, names: Mapping[str, str]) -> dict[Node, str]:
+    """Each with the reason. With no `half`, types are the source's, and only `names` count."""
+    found = dict(_named(graph, names))
+    if half:
+        for nodes, reason in (
+            (_positions(graph), "it makes an angle, a coordinate or an index"),
+            (_statistics(graph), "it is a statistic, until that has been applied"),
+            (_out_of_range(graph, half), f"a constant does not fit in {half}"),
+        ):
+            found = dict.fromkeys(nodes, reason) | found
+    return {node: reason for node, reason in found.items() if node.inputs and _has_floats(node)}
+
+
+def _has_floats(node: Node) -> bool:
+    is_plain = node.op not in ("bitcast", "result") and len(node.types) == 1
+    return is_plain and any(x.dtype in ADJUSTABLE for x in (node, *node.inputs))
+
+
+def _is_local(node: Node) -> bool:
+    return kind_of(node) in (Kind.ELEMENTWISE, Kind.INDEX_MAP)
+
+
+def _is_layer(node: Node) -> bool:
+    return node.op == "attention" or multiplies(node) > _SMALL_PRODUCT * node.size
+
+
+def _named(graph: Graph, names: Mapping[str, str]) -> Iterator[tuple[Node, str]]:
+    for node in graph.nodes:
+        for reason in filter(None, map(names.get, node.sources)):
+            # A norm or an attention that a cast was meant for is float32 inside anyway.
+            if reason != AUTHORS_CAST or _is_local(node) or node.op in _SUMS:
+                yield node, reason
+
+
+def _positions(graph: Graph) -> set[Node]:
+    """What leads to an op that needs digits, as far back as there are digits to keep.
+
+    A layer's result has none, so an activation such as Snake does not widen its residual stream.
+    Added to a grid, as a flow is to the pixels' coordinates, it has.
+    """
+    rounded: set[Node] = set()
+    precise = set(graph.inputs)
+    for node in graph.nodes:
+        if _is_layer(node) or not rounded.isdisjoint(node.inputs):
+            rounded.add(node)
+        if node.is_constant:
+            is_precise = node.size > max(node.shape, default=1)  # a grid, and no bias
+        else:
+            is_precise = node not in rounded or (_is_local(node) and bool(precise & {*node.inputs}))
+        if is_precise and node.dtype in ADJUSTABLE:
+            precise.add(node)
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        readers = [user in found for user in graph.users[node]]
+        to_integer = node.op == "cast" and not node.dtype.is_float and node.dtype is not DType.bool
+        passes_on = _is_local(node) or node.op in (*_SUMS, "resample", "pool") or multiplies(node)
+        is_wanted = any(readers) and (all(readers) or node in precise)
+        can_help = passes_on and node.dtype in ADJUSTABLE and not _is_layer(node)
+        if traits(node).needs_digits or to_integer or (is_wanted and can_help):
+            found.add(node)
+    for node in filter(_is_local, graph.nodes):  # such as the fraction, x - floor(x)
+        variables = {x for x in node.inputs if x.dtype.is_float and not x.is_constant}
+        if variables and variables <= found:
+            found.add(node)
+    return found
+
+
+def _statistics(graph: Graph) -> set[Node]:
+    """Sums and means, any squares or exponentials that they add up, and what applies them."""
+    found: set[Node] = set()
+    sizes: dict[Node, int] = {}  # for each statistic, that of what it was taken from
+    for node in graph.nodes:
+        if node.op in _SUMS and node.attrs["how"] not in ("max", "min"):
+            sizes[node] = node.inputs[0].size
+            found |= {node, *_terms(node.inputs[0])}
+        elif _is_local(node) and (whole := [sizes[x] for x in node.inputs if x in sizes]):
+            found.add(node)
+            if node.size < max(whole):
+                sizes[node] = max(whole)
+    return found
+
+
+def _terms(x: Node, depth: int = 3) -> list[Node]:
+    """The nodes from a square, a power or an exponential up to this one, if it is that near."""
+    if is_square(x) or x.op in ("exp", "pow"):
+        return [x] if x.op == "mul" else [x, *filter(_is_local, x.inputs[:1])]
+    nearer = (_terms(operand, depth - 1) for operand in x.inputs if depth and _is_local(x))
+    paths = [node for path in nearer for node in path]
+    return [x, *paths] if paths else []
+
+
+def _out_of_range(graph: Graph, half: DType) -> set[Node]:
+    """The readers of such a constant, and of each value that it leaves as huge or as tiny."""
+    limits = ml_dtypes.finfo(half.numpy)
+    most, least = float(limits.max), 16 * float(limits.smallest_subnormal)
+
+    def size_of(x: Node, most: float) -> float:
+        if not x.is_constant or x.dtype not in ADJUSTABLE or x.dtype is half:
+            return 1
+        return x.constant.bound if least <= x.constant.bound <= most else x.constant.largest
+
+    found: set[Node] = set()
+    huge: set[Node] = set()
+    tiny: set[Node] = set()
+    for node in graph.nodes:
+        room = most / _MERGED_TAPS if node.op == "conv" and half is DType.f16 else most
+        # An attention's mask keeps its own type.
+        operands = node.inputs[:3] if node.op == "attention" else node.inputs
+        if traits(node).side_operands and not multiplies(node):
+            operands = operands[:1]
+        sizes = [math.inf if x in huge else size_of(x, room) for x in operands]
+        is_huge = any(size > room for size in sizes)
+        is_tiny, reads_tiny = any(0 < size < least for size in sizes), not tiny.isdisjoint(operands)
+        moves = kind_of(node) is Kind.INDEX_MAP
+        if is_huge or is_tiny or (reads_tiny and not _is_layer(node)):
+            found.add(node)
+        if is_huge and (moves or node.op in _CARRIERS):
+            huge.add(node)
+        # An epsilon, on its way to the division or the logarithm that it guards.
+        if (is_tiny and node.op in ("add", "maximum", "where")) or (
+            reads_tiny and (moves or node.op in ("sqrt", "cast"))
+        ):
+            tiny.add(node)
+    return found
