@@ -14,11 +14,12 @@ from functools import lru_cache
 import mlx.core as mx
 import numpy as np
 
-from mlx_kiln.errors import InputError, KilnError, ModelError
+from mlx_kiln.errors import InputError, KilnError, ModelError, UnsupportedError
 from mlx_kiln.ir import Builder, Constant, Graph, Node, TensorType
 from mlx_kiln.ir.bulk import building_in_bulk
 from mlx_kiln.ir.dialect import MAX_NODES, ValuesNeededError
 from mlx_kiln.ir.graph import ancestors, constant_node, input_node, result_node
+from mlx_kiln.ir.sequences import STORED_OPERAND, is_sequence
 from mlx_kiln.ir.table import DIALECT_OPS
 from mlx_kiln.ir.types import require, to_numpy
 
@@ -86,7 +87,7 @@ def specialise(graph: Graph, types: Mapping[str, TensorType]) -> Stage:
 
 
 def _is_waiting(node: Node) -> bool:
-    return not node.types and node.op != "absent"
+    return not node.types and node.op != "absent" and not is_sequence(node)
 
 
 class _Specialiser:
@@ -104,10 +105,13 @@ class _Specialiser:
         self._resolve(graph.outputs)
         inputs = tuple(node for node in arguments if not node.is_constant)
         outputs = tuple(self._results[output][0] for output in graph.outputs)
+        for name, output in zip(graph.output_names, outputs, strict=False):
+            if is_sequence(output):
+                raise UnsupportedError(f"the output {name!r} is a sequence, and not a tensor")
         if not any(map(_is_waiting, outputs)):
             return Stage(Graph(inputs, outputs, graph.output_names), time.perf_counter() - start)
 
-        left = [node for node in ancestors(outputs, inputs) if _is_waiting(node)]
+        left = [node for node in ancestors(outputs, inputs) if not node.types]
         read = dict.fromkeys((*(operand for node in left for operand in node.inputs), *outputs))
         computed = [node for node in read if node.types and not node.is_constant]
         needed = [node for node in computed if node in self._needed]
@@ -150,7 +154,10 @@ class _Specialiser:
             results = self._results[node.inputs[0]]
             require(node.attrs["index"] < len(results), "its operand has too few results")
             return self._settled([results[node.attrs["index"]]])
-        if any(map(_is_waiting, operands)):
+        if is_sequence(node):
+            return self._settled([replace(node, inputs=operands)])
+        stored = STORED_OPERAND.get(node.op)
+        if any(_is_waiting(x) for index, x in enumerate(operands) if index != stored):
             return self._postponed(node, operands)
         if node.op not in DIALECT_OPS:
             core = self._builder.rebuild(node, operands)

@@ -5,6 +5,7 @@
   an operand or, as in older opsets, from the attribute of the same name.
 - A keyword-only parameter is an attribute, and a `Literal` lists the values that are supported.
 - `opset`, `outputs` and `captures` are noted by the importer, and `node` is the node itself.
+  An op's own attribute of such a name is `own_opset`, and so on.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from mlx_kiln.frontends.onnx.tensors import dtype_of
 from mlx_kiln.ir import Array, Builder, DType, Node
 from mlx_kiln.ir.dialect import MAX_FOLDED, ValuesNeededError
 from mlx_kiln.ir.graph import result_node
+from mlx_kiln.ir.sequences import is_sequence
 from mlx_kiln.ir.table import DIALECT_OPS
 from mlx_kiln.ir.types import require
 
@@ -137,7 +139,7 @@ def _signature(function: Callable[..., Results], bound: frozenset[str]) -> Signa
 
 
 def _kind(type_name: str) -> str:
-    return next((kind for kind in ("bool", "int") if kind in type_name), "float")
+    return next((kind for kind in ("seq", "bool", "int") if kind in type_name), "float")
 
 
 @cache
@@ -148,8 +150,16 @@ def _allowed_kinds(op: str) -> list[set[str]]:
     return [{_kind(name) for name in item.types if "string" not in name} for item in inputs]
 
 
-def _check_kinds(op: str, operands: Sequence[Node]) -> None:
-    for index, (operand, kinds) in enumerate(zip(operands, _allowed_kinds(op), strict=False)):
+def check_kinds(node: Node, operands: Sequence[Node]) -> None:
+    """Refuse a float for an integer, a sequence for a tensor, and so on."""
+    if node.op.startswith("later."):
+        return
+    allowed = _allowed_kinds(node.op)
+    own = operands[: len(operands) - node.attrs.get("captures", 0)]
+    for index, operand in enumerate(own):
+        if is_sequence(operand) and not (allowed and "seq" in allowed[: index + 1][-1]):
+            raise ValueError(f"its input {index} cannot be a sequence")
+    for index, (operand, kinds) in enumerate(zip(own, allowed, strict=False)):
         if operand.types and operand.size and _kind(operand.dtype.numpy.name) not in kinds:
             raise ValueError(f"its input {index} cannot be {operand.type}")
 
@@ -161,7 +171,7 @@ def _convert(
     node: Node,
     operands: Sequence[Node],
 ) -> Sequence[Node]:
-    _check_kinds(node.op, operands)
+    check_kinds(node, operands)
     given = {**node.attrs, **bound, "node": node}
     remaining = [None if operand.op == "absent" else operand for operand in operands]
     arguments: list[Any] = []

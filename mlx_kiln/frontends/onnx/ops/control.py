@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mlx_kiln.errors import UnsupportedError
-from mlx_kiln.frontends.onnx.ops.common import axis_of, select, stack
+from mlx_kiln.frontends.onnx.ops.common import axis_of, concat, select, stack, unsqueeze
 from mlx_kiln.frontends.onnx.registry import Ints, converter, defer, later
 from mlx_kiln.ir import Builder, DType, Graph, Node
 from mlx_kiln.ir.dialect import MAX_NODES, inline
+from mlx_kiln.ir.graph import ancestors
+from mlx_kiln.ir.sequences import BUNDLE, bundled, is_sequence
 from mlx_kiln.ir.types import require
 
 MAX_ITERATIONS = 10_000
 _FOREVER = 2**63 - 1
+_RANDOM = ("onnx.Random", "onnx.Bernoulli", "onnx.Multinomial", "onnx.Dropout")
 
 
 def _call(body: Graph, operands: Sequence[Node]) -> list[Node]:
@@ -66,25 +69,29 @@ def _iterate(
     carried: int,
     captures: int,
 ) -> list[Node]:
-    """The operands are the state, the captured values, and all that was emitted so far."""
+    """The operands are the state, the captured values, and the pieces of what was emitted."""
+    operands = tuple(bundled(b, x) if is_sequence(x) else x for x in operands)
     state, outer = operands[:carried], operands[carried : carried + captures]
     emitted, streams = operands[carried + captures :], len(body.outputs) - 1 - carried
     true = b.constant(True, DType.bool)
     again, *results = _call(body, [b.constant(index, DType.i64), true, *state, *outer])
+    pieces = [_pieces(b, emitted[stream::streams], index) for stream in range(streams)]
     if not going or index >= trips:
         stacks = [
-            _stacked(b, emitted[stream::streams], results[carried + stream], 0)
-            for stream in range(streams)
+            concat(b, own, 0) if own else _stacked(b, (), sample, 0)
+            for own, sample in zip(pieces, results[carried:], strict=True)
         ]
         return [*state, *stacks]
-    require(index < MAX_ITERATIONS, f"it runs for over {MAX_ITERATIONS:,} iterations")
+    unstoppable = not conditional or (index == 1 and _has_fixed_condition(body, carried))
+    too_long = trips > MAX_ITERATIONS if unstoppable else index >= MAX_ITERATIONS
+    require(not too_long, f"it runs for over {MAX_ITERATIONS:,} iterations")
     return defer(
         b,
         _iterate,
         again if conditional and index + 1 < trips else true,
         *results[:carried],
         *outer,
-        *emitted,
+        *(piece for row in zip(*pieces, strict=True) for piece in row),
         *results[carried:],
         outputs=len(results),
         body=body,
@@ -96,6 +103,31 @@ def _iterate(
     )
 
 
+def _pieces(b: Builder, emitted: Sequence[Node], count: int) -> list[Node]:
+    """The pieces of one output after `count` trips, the last of which has no leading axis yet."""
+    if not emitted:
+        return []
+    require(emitted[-1].types, "it can only stack tensors")
+    pieces = [*emitted[:-1], unsqueeze(b, emitted[-1], 0)]
+    alike = (pieces[0].dtype, pieces[0].shape[1:]) == (emitted[-1].dtype, emitted[-1].shape)
+    require(alike, f"trip {count - 1} emits {emitted[-1].type}, unlike the trips before it")
+    while count % BUNDLE == 0:
+        pieces[-BUNDLE:] = [concat(b, pieces[-BUNDLE:], 0)]
+        count //= BUNDLE
+    return pieces
+
+
+def _has_fixed_condition(body: Graph, carried: int) -> bool:
+    """Whether a condition that holds once always will, as in a `for` loop that PyTorch exports."""
+    changing = {body.inputs[0], *body.inputs[2 : 2 + carried]}
+    return not any(
+        node in changing
+        or node.op.startswith(_RANDOM)
+        or any(isinstance(value, Graph) for value in node.attrs.values())
+        for node in ancestors(body.outputs[:1])
+    )
+
+
 def _stacked(b: Builder, values: Sequence[Node], sample: Node, axis: int) -> Node:
     """`sample` gives the type when there are no values."""
     return defer(b, _stack, *(values or [sample]), axis=axis, empty=not values)[0]
@@ -103,6 +135,7 @@ def _stacked(b: Builder, values: Sequence[Node], sample: Node, axis: int) -> Nod
 
 @later
 def _stack(b: Builder, *values: Node, axis: int, empty: bool) -> Node:
+    require(all(value.types for value in values), "it can only stack tensors")
     axis = axis_of(axis, values[0].rank + 1)
     result = stack(b, values, axis)
     return b.slice(result, axis, 0, 0) if empty else result
