@@ -10,20 +10,25 @@ from onnx import FunctionProto, TypeProto, defs, helper
 
 from mlx_kiln.errors import UnsupportedError
 from mlx_kiln.frontends.onnx.importer import import_call
+from mlx_kiln.frontends.onnx.ops.common import widen
 from mlx_kiln.frontends.onnx.registry import (
     NOTED,
     SIGNATURES,
     Floats,
     Ints,
     Signature,
+    check_kinds,
+    defer,
     dialect_name,
+    later,
 )
 from mlx_kiln.frontends.onnx.tensors import ONNX_CODES
 from mlx_kiln.ir import Builder, DType, Graph, Node
 from mlx_kiln.ir.table import DIALECT_OPS
 
 _ANNOTATIONS = {"INT": int, "FLOAT": float, "STRING": str, "INTS": Ints, "FLOATS": Floats}
-_NEEDS_SEQUENCES = ("SequenceMap",)
+_IN_FLOAT32 = ("Celu", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
+"""Their bodies overflow half precision on the way to a result that fits it."""
 
 
 def register_standard_functions() -> None:
@@ -31,8 +36,7 @@ def register_standard_functions() -> None:
     for schema in schemas:
         name = dialect_name(schema.domain, schema.name)
         has_body = schema.has_function or schema.has_context_dependent_function
-        usable = not schema.domain and schema.name not in _NEEDS_SEQUENCES
-        if has_body and usable and name not in SIGNATURES:
+        if has_body and not schema.domain and name not in SIGNATURES:
             SIGNATURES[name] = partial(_signature, schema.name)
             DIALECT_OPS[name] = expand_body
 
@@ -56,6 +60,20 @@ def _signature(op_type: str, opset: int) -> Signature:
 
 def expand_body(b: Builder, node: Node, operands: Sequence[Node]) -> Sequence[Node]:
     """The standard's own definition of the node, as further dialect nodes."""
+    check_kinds(node, operands)
+    half = next((x.dtype for x in operands if x.types and x.dtype.is_half), None)
+    if half is None or node.op.removeprefix("onnx.") not in _IN_FLOAT32:
+        return _body_results(b, node, operands)
+    results = _body_results(b, node, [widen(b, x) if x.types else x for x in operands])
+    return [defer(b, _narrow, result, dtype=half)[0] for result in results]
+
+
+@later
+def _narrow(b: Builder, x: Node, *, dtype: DType) -> Node:
+    return b.cast(x, dtype)
+
+
+def _body_results(b: Builder, node: Node, operands: Sequence[Node]) -> Sequence[Node]:
     op_type, opset = node.op.removeprefix("onnx."), node.attrs["opset"]
     schema = _schema(op_type, opset)
     call = helper.make_node(
