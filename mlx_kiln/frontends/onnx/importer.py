@@ -14,7 +14,7 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, defs
 
 from mlx_kiln.errors import ModelError, UnsupportedError
-from mlx_kiln.frontends.onnx.registry import SIGNATURES, checked_attribute, dialect_name
+from mlx_kiln.frontends.onnx.registry import NOTED, SIGNATURES, checked_attribute, dialect_name
 from mlx_kiln.frontends.onnx.structure import (
     NAMES_SHOWN,
     captures_of,
@@ -217,8 +217,11 @@ class _Importer:
 
     def _checked(self, op: str, opset: int, attrs: dict[str, Any], name: str) -> dict[str, Any]:
         signature, label = SIGNATURES[op](opset), op.removeprefix("onnx.")
+        renamed = {key: f"own_{key}" for key in NOTED if f"own_{key}" in signature.attributes}
+        attrs = {renamed.get(key, key): value for key, value in attrs.items()}
         if missing := signature.required - attrs.keys():
-            raise ModelError(f"node {name!r} ({label}) lacks the attribute {min(missing)!r}")
+            lacked = min(missing).removeprefix("own_")
+            raise ModelError(f"node {name!r} ({label}) lacks the attribute {lacked!r}")
         checked = {}
         for key, value in attrs.items():
             with self._noting(label, name):

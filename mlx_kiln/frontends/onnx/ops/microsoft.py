@@ -317,7 +317,36 @@ def projected_attention(
     unidirectional: bool = False,
     outputs: int,
 ) -> list[Node]:
-    projected = plus(b, matmul(b, x, weight), bias)
+    return attention_of_projection(
+        b,
+        plus(b, matmul(b, x, weight), bias),
+        padding,
+        past,
+        mask,
+        num_heads=num_heads,
+        mask_filter_value=mask_filter_value,
+        qkv_hidden_sizes=qkv_hidden_sizes,
+        scale=scale,
+        unidirectional=unidirectional,
+        outputs=outputs,
+    )
+
+
+def attention_of_projection(
+    b: Builder,
+    projected: Node,
+    padding: Node | None,
+    past: Node | None,
+    mask: Node | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float,
+    qkv_hidden_sizes: Ints = (),
+    scale: float,
+    unidirectional: bool,
+    outputs: int,
+) -> list[Node]:
+    """Attention on queries, keys and values that lie side by side."""
     q, k, v = chunks(b, projected, 2, qkv_hidden_sizes or [projected.shape[2] // 3] * 3)
     y, *present = multi_head_attention(
         b,
