@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
-from mlx_kiln.ir import Node
+from mlx_kiln.ir import Graph, Node
 from mlx_kiln.passes.matching.patterns import Either, Op, Product, Scalar, Value
-from mlx_kiln.passes.matching.rewriter import Rewriter, rewriting, rule
+from mlx_kiln.passes.matching.rewriter import Context, Rewriter, rewriting, rule
+from mlx_kiln.passes.normalising.raise_atan2 import atan2
 
 X = Value("x")
 _OVER_ROOT_2 = Either(Op("div", X, Scalar(math.sqrt(2))), Op("mul", X, Scalar(math.sqrt(0.5))))
@@ -34,4 +35,7 @@ def gelu_tanh(build: Rewriter, node: Node, x: Node) -> Node:
     return _raised(build, "gelu_tanh", node, x)
 
 
-raise_activations = rewriting(silu, gelu, gelu_tanh)
+def raise_activations(graph: Graph, context: Context) -> Graph:
+    # The search for atan2 starts from every sum, which few graphs need pay for.
+    rare = [atan2] if any(node.op == "atan" for node in graph.nodes) else []
+    return rewriting(silu, gelu, gelu_tanh, *rare)(graph, context)
