@@ -7,9 +7,10 @@ what is left of the model stays untyped, and is specialised once that value has 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from weakref import WeakValueDictionary
 
 import mlx.core as mx
 import numpy as np
@@ -30,14 +31,17 @@ _MAX_ELEMENTS = 2**40
 _Resume = Callable[["Rest", tuple[bytes, ...]], "Stage"]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Stage:
-    """A static graph. Without a `rest`, its outputs are the model's."""
+    """A static graph. Without a `rest`, its outputs are the model's.
+
+    Stages with the same graph are equal, as one program serves them all.
+    """
 
     graph: Graph
-    seconds: float
+    seconds: float = field(compare=False)
     """How long it took to specialise."""
-    rest: Rest | None = None
+    rest: Rest | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +74,7 @@ class Rest:
 @building_in_bulk()
 def specialise(graph: Graph, types: Mapping[str, TensorType]) -> Stage:
     """The first stage of the model for inputs of these types."""
+    graphs: WeakValueDictionary[Hashable, Graph] = WeakValueDictionary()
 
     @lru_cache(_CACHED_STAGES)
     def stage_for(rest: Rest, contents: tuple[bytes, ...]) -> Stage:
@@ -79,11 +84,23 @@ def specialise(graph: Graph, types: Mapping[str, TensorType]) -> Stage:
         ]
         live = rest.graph.inputs[rest.needed :]
         inputs = [input_node(f"live{index}", node.type) for index, node in enumerate(live)]
-        return _Specialiser(InputError).stage(rest.graph, [*known, *inputs], stage_for)
+        stage = _Specialiser(InputError).stage(rest.graph, [*known, *inputs], stage_for)
+        # The trips of a loop often do the same work, which is then compiled once.
+        return replace(stage, graph=graphs.setdefault(_structure(stage.graph), stage.graph))
 
     static = all(type_.is_static for type_ in graph.input_types.values())
     inputs = [input_node(name, types[name]) for name in graph.input_types]
     return _Specialiser(ModelError if static else InputError).stage(graph, inputs, stage_for)
+
+
+def _structure(graph: Graph) -> Hashable:
+    """A value that is equal for graphs which differ only in the identity of their nodes."""
+    numbers = {node: number for number, node in enumerate((*graph.inputs, *graph.nodes))}
+    nodes = tuple(
+        (x.op, tuple(map(numbers.get, x.inputs)), tuple(x.attrs.items()), x.types, x.sources)
+        for x in numbers
+    )
+    return nodes, tuple(map(numbers.get, graph.outputs)), graph.output_names
 
 
 def _is_waiting(node: Node) -> bool:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import mlx_kiln as kiln
 from mlx_kiln.errors import ModelError
 from mlx_kiln.frontends.onnx import load_onnx
 from mlx_kiln.frontends.onnx.ops import control
@@ -79,3 +80,16 @@ def test_sequences_are_handed_on_in_few_values_too():
     assert max(widths[3:]) < 40
     actual = list(map(np.array, interpreted(stage.graph, arrays)))
     assert_same(actual, onnxruntime_outputs(model, feeds(290)))
+
+
+def test_trips_that_do_the_same_work_are_compiled_once():
+    model = parse("""g (float x, float limit) => (float y) <bool yes = {1}, float one = {1}> {
+        y = Loop("", yes, x) <body = step (int64 i, bool go, float old) => (bool again, float new) {
+            new = Add(old, one) again = Less(new, limit) }> }""")
+    stage, stages = first_stage(load_onnx(model), feeds(50)), set()
+    arrays = list(map(to_mlx, feeds(50).values()))
+    while stage.rest:
+        stage, arrays = stage.rest.resume(interpreted(stage.graph, arrays))
+        stages.add(stage)
+    assert len(stages) <= 3
+    assert kiln.compile(model)(**feeds(50)).item() == 50
