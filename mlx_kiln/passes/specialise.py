@@ -7,18 +7,20 @@ what is left of the model stays untyped, and is specialised once that value has 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from weakref import WeakValueDictionary
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_kiln.errors import InputError, KilnError, ModelError
+from mlx_kiln.errors import InputError, KilnError, ModelError, UnsupportedError
 from mlx_kiln.ir import Builder, Constant, Graph, Node, TensorType
 from mlx_kiln.ir.bulk import building_in_bulk
 from mlx_kiln.ir.dialect import MAX_NODES, ValuesNeededError
 from mlx_kiln.ir.graph import ancestors, constant_node, input_node, result_node
+from mlx_kiln.ir.sequences import STORED_OPERAND, is_sequence
 from mlx_kiln.ir.table import DIALECT_OPS
 from mlx_kiln.ir.types import require, to_numpy
 
@@ -29,14 +31,17 @@ _MAX_ELEMENTS = 2**40
 _Resume = Callable[["Rest", tuple[bytes, ...]], "Stage"]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Stage:
-    """A static graph. Without a `rest`, its outputs are the model's."""
+    """A static graph. Without a `rest`, its outputs are the model's.
+
+    Stages with the same graph are equal, as one program serves them all.
+    """
 
     graph: Graph
-    seconds: float
+    seconds: float = field(compare=False)
     """How long it took to specialise."""
-    rest: Rest | None = None
+    rest: Rest | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +74,7 @@ class Rest:
 @building_in_bulk()
 def specialise(graph: Graph, types: Mapping[str, TensorType]) -> Stage:
     """The first stage of the model for inputs of these types."""
+    graphs: WeakValueDictionary[Hashable, Graph] = WeakValueDictionary()
 
     @lru_cache(_CACHED_STAGES)
     def stage_for(rest: Rest, contents: tuple[bytes, ...]) -> Stage:
@@ -78,15 +84,27 @@ def specialise(graph: Graph, types: Mapping[str, TensorType]) -> Stage:
         ]
         live = rest.graph.inputs[rest.needed :]
         inputs = [input_node(f"live{index}", node.type) for index, node in enumerate(live)]
-        return _Specialiser(InputError).stage(rest.graph, [*known, *inputs], stage_for)
+        stage = _Specialiser(InputError).stage(rest.graph, [*known, *inputs], stage_for)
+        # The trips of a loop often do the same work, which is then compiled once.
+        return replace(stage, graph=graphs.setdefault(_structure(stage.graph), stage.graph))
 
     static = all(type_.is_static for type_ in graph.input_types.values())
     inputs = [input_node(name, types[name]) for name in graph.input_types]
     return _Specialiser(ModelError if static else InputError).stage(graph, inputs, stage_for)
 
 
+def _structure(graph: Graph) -> Hashable:
+    """A value that is equal for graphs which differ only in the identity of their nodes."""
+    numbers = {node: number for number, node in enumerate((*graph.inputs, *graph.nodes))}
+    nodes = tuple(
+        (x.op, tuple(map(numbers.get, x.inputs)), tuple(x.attrs.items()), x.types, x.sources)
+        for x in numbers
+    )
+    return nodes, tuple(map(numbers.get, graph.outputs)), graph.output_names
+
+
 def _is_waiting(node: Node) -> bool:
-    return not node.types and node.op != "absent"
+    return not node.types and node.op != "absent" and not is_sequence(node)
 
 
 class _Specialiser:
@@ -104,10 +122,13 @@ class _Specialiser:
         self._resolve(graph.outputs)
         inputs = tuple(node for node in arguments if not node.is_constant)
         outputs = tuple(self._results[output][0] for output in graph.outputs)
+        for name, output in zip(graph.output_names, outputs, strict=False):
+            if is_sequence(output):
+                raise UnsupportedError(f"the output {name!r} is a sequence, and not a tensor")
         if not any(map(_is_waiting, outputs)):
             return Stage(Graph(inputs, outputs, graph.output_names), time.perf_counter() - start)
 
-        left = [node for node in ancestors(outputs, inputs) if _is_waiting(node)]
+        left = [node for node in ancestors(outputs, inputs) if not node.types]
         read = dict.fromkeys((*(operand for node in left for operand in node.inputs), *outputs))
         computed = [node for node in read if node.types and not node.is_constant]
         needed = [node for node in computed if node in self._needed]
@@ -150,7 +171,10 @@ class _Specialiser:
             results = self._results[node.inputs[0]]
             require(node.attrs["index"] < len(results), "its operand has too few results")
             return self._settled([results[node.attrs["index"]]])
-        if any(map(_is_waiting, operands)):
+        if is_sequence(node):
+            return self._settled([replace(node, inputs=operands)])
+        stored = STORED_OPERAND.get(node.op)
+        if any(_is_waiting(x) for index, x in enumerate(operands) if index != stored):
             return self._postponed(node, operands)
         if node.op not in DIALECT_OPS:
             core = self._builder.rebuild(node, operands)
