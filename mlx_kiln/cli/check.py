@@ -11,6 +11,8 @@ import mlx.core as mx
 from mlx_kiln.api import Model
 from mlx_kiln.compiler.checks.diagnosis import first_departure, first_overflow, is_finite
 from mlx_kiln.compiler.checks.reference import reference, relative_error, tolerance
+from mlx_kiln.passes.matching.rewriter import Context, rewriting
+from mlx_kiln.passes.normalising.raise_atan2 import atan2
 from mlx_kiln.runtime import targets
 
 
@@ -18,8 +20,10 @@ def check(model: Model, inputs: Mapping[str, Any]) -> bool:
     """Print each output's error. The yardstick runs on stock ops, in float32 or wider."""
     for stage, compiled, arrays in model._stages(inputs):
         results = compiled.run(arrays)
+        # The one rule that gives other values than the nodes do, by design.
+        source = rewriting(atan2)(stage.graph, Context(compiled.settings))
         with targets.running_on(compiled.settings.machine.name):
-            expected = reference(stage.graph, arrays)
+            expected = reference(source, arrays)
         errors = list(map(relative_error, results, expected))
         allowed = tolerance(compiled.graph.nodes)
         passed = all(error <= allowed for error in errors)
@@ -29,7 +33,7 @@ def check(model: Model, inputs: Mapping[str, Any]) -> bool:
                 print(f"check {verdict}: {name!r} is off by {error:.1e} (allowed: {allowed:.0e})")
         if not passed:
             findings = (
-                first_departure(stage.graph, compiled, arrays),
+                first_departure(source, compiled, arrays),
                 first_overflow(compiled, arrays),
             )
             print(*filter(None, findings), sep="\n")

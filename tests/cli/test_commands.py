@@ -108,6 +108,17 @@ def test_compile_calibrates_and_run_keeps_names(kiln):
         assert_close(np.load("y.npy"), np.abs(X * 300), 1e-3)
 
 
+def test_check_agrees_with_the_phase_of_silence(kiln):
+    model = save(
+        "zero = Constant<value_float=0.0>() pi = Constant<value_float=3.14159265>() im = Neg(x) "
+        "slope = Div(im, x) a = Atan(slope) up = Greater(im, zero) more = Add(a, pi) "
+        "less = Sub(a, pi) turned = Where(up, more, less) left = Less(x, zero) "
+        "y = Where(left, turned, a)"
+    )
+    np.save("x.npy", np.round(X))
+    assert kiln("run", model, "--inputs", "x.npy", "--check")[0] == 0
+
+
 def test_check_names_a_wrong_kernel(kiln, monkeypatch):
     monkeypatch.setitem(OPS, "silu", replace(OPS["silu"], formula="{0}"))
     status, out, _ = kiln("run", save(), "--shape", "x=3,8", "--check")

@@ -49,6 +49,11 @@ NEEDS = {
     "flow": (warped, "a coordinate"),
     "variance": (one_pass_norm, "a statistic"),
     "length": (lambda f, x: (h := 9000 * f(x)) / h.norm(dim=0).mean(), "a statistic"),
+    "local response": (
+        lambda f, x: functional.local_response_norm(400 * f(x)[None], 3),
+        "a statistic",
+    ),
+    "gram matrix": (lambda f, x: (h := 300 * f(x)) @ h.T / 1e6, "a statistic"),
     "exponentials": (spelt_out_softmax, "a statistic"),
     "mask": (
         lambda f, x: (f(x) + (1 - (f(x) > -9).float() * (x > -1)) * LOWEST).softmax(-1),
@@ -173,3 +178,17 @@ def test_nodes_and_modules_are_kept_by_name(decoder, middle):
 def test_a_name_that_matches_nothing_is_refused(decoder, name):
     with pytest.raises(kiln.InputError, match="no node or module"):
         kiln.compile(exported(*decoder[:2]), keep_float32=name)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda h: ((400 * h[:, :16]) ** 2 + (400 * h[:, 16:]) ** 2).sqrt(),
+        lambda h: (1 + (9 * h).exp()).log(),
+    ],
+    ids=["magnitude", "softplus"],
+)
+def test_a_sum_of_two_terms_is_wide_without_fusion_too(formula):
+    torch.manual_seed(0)
+    module = Formula(lambda layer, x: formula(layer(x)), nn.Linear(32, 32))
+    checked_steps(module, torch.randn(6, 32), tolerance=5e-3, precision="float16", kernels="stock")

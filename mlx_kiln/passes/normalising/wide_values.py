@@ -9,7 +9,7 @@ import ml_dtypes
 
 from mlx_kiln.ir import DType, Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.ops.elementwise import is_square
-from mlx_kiln.ir.table import multiplies
+from mlx_kiln.ir.table import is_view, multiplies
 
 ADJUSTABLE = (DType.f32, DType.f16, DType.bf16)
 AUTHORS_CAST = "the model casts it to float32"
@@ -85,8 +85,7 @@ def _positions(graph: Graph) -> set[Node]:
         if traits(node).needs_digits or to_integer or (is_wanted and can_help):
             found.add(node)
     for node in filter(_is_local, graph.nodes):  # such as the fraction, x - floor(x)
-        variables = {x for x in node.inputs if x.dtype.is_float and not x.is_constant}
-        if variables and variables <= found:
+        if set() < _variables(node) <= found:
             found.add(node)
     return found
 
@@ -94,21 +93,39 @@ def _positions(graph: Graph) -> set[Node]:
 def _statistics(graph: Graph) -> set[Node]:
     """Sums and means, any squares or exponentials that they add up, and what applies them."""
     found: set[Node] = set()
-    sizes: dict[Node, int] = {}  # for each statistic, that of what it was taken from
+    statistics: set[Node] = set()
     for node in graph.nodes:
-        if node.op in _SUMS and node.attrs["how"] not in ("max", "min"):
-            sizes[node] = node.inputs[0].size
-            found |= {node, *_terms(node.inputs[0])}
-        elif _is_local(node) and (whole := [sizes[x] for x in node.inputs if x in sizes]):
-            found.add(node)
-            if node.size < max(whole):
-                sizes[node] = max(whole)
-    return found
+        terms = _terms(node.inputs[0]) if node.op in (*_SUMS, "pool") else []
+        adds = node.attrs.get("how") not in ("max", "min")
+        if (adds and (node.op in _SUMS or terms)) or _is_gram_matrix(node):
+            statistics.add(node)
+            found.update(terms)
+        elif node.op == "add" and all(map(_is_term, _variables(node))):
+            statistics.add(node)
+            found |= _variables(node)
+        elif _is_local(node) and not statistics.isdisjoint(node.inputs):
+            (statistics if _variables(node) <= statistics else found).add(node)
+    return found | statistics
 
 
-def _terms(x: Node, depth: int = 3) -> list[Node]:
+def _is_gram_matrix(node: Node) -> bool:
+    def unmoved(x: Node) -> Node:
+        return unmoved(x.inputs[0]) if is_view(x) and x.op != "slice" else x
+
+    return node.op == "matmul" and unmoved(node.inputs[0]) is unmoved(node.inputs[1])
+
+
+def _variables(node: Node) -> set[Node]:
+    return {x for x in node.inputs if x.dtype.is_float and not x.is_constant}
+
+
+def _is_term(x: Node) -> bool:
+    return is_square(x) or x.op in ("exp", "pow")
+
+
+def _terms(x: Node, depth: int = 5) -> list[Node]:
     """The nodes from a square, a power or an exponential up to this one, if it is that near."""
-    if is_square(x) or x.op in ("exp", "pow"):
+    if _is_term(x):
         return [x] if x.op == "mul" else [x, *filter(_is_local, x.inputs[:1])]
     nearer = (_terms(operand, depth - 1) for operand in x.inputs if depth and _is_local(x))
     paths = [node for path in nearer for node in path]
