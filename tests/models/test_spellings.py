@@ -205,3 +205,27 @@ def test_rotary_embedding_is_one_step(rotate):
     module = Formula(lambda x, *angles: rotate(x[..., :24].view(2, 5, 3, 8), *angles))
     steps = checked_steps(module, torch.randn(2, 5, 72), *torch.randn(2, 5, 1, 4))
     assert working(steps) == ["elementwise"]
+
+
+@pytest.mark.parametrize(
+    "causal",
+    [
+        lambda x: functional.pad(x, (0, 0, 0, 0, 2, 0)),
+        lambda x: functional.pad(x, (0, 0, 0, 0, 1, 1)),
+        lambda x: functional.pad(x, (0, 0, 0, 0, 2, 0), "replicate"),
+        lambda x: torch.cat([x[:, :, :1]] * 2 + [x], 2),
+        lambda x: torch.cat([x[:, :, :1].repeat(1, 1, 2, 1, 1), x], 2),
+    ],
+)
+@pytest.mark.parametrize("frames", [1, 2])
+def test_a_single_frame_takes_one_tap_in_time(causal, frames):
+    module = Formula(lambda conv, x: conv(causal(x)), nn.Conv3d(4, 5, 3, padding=(0, 1, 1)))
+    steps = checked_steps(module, torch.randn(2, 4, frames, 5, 6), kernels="stock")
+    taps = 9 if frames == 1 else 27
+    assert sum(step.flops for step in steps) == 2 * (2 * 5 * frames * 5 * 6) * 4 * taps
+
+
+@pytest.mark.parametrize(("size", "stride", "gap"), [(1, 1, 1), (2, 3, 1), (3, 1, 4), (4, 2, 3)])
+def test_a_window_larger_than_the_image(size, stride, gap):
+    conv = nn.Conv2d(3, 4, 7, stride, 3 * gap, gap)
+    checked_steps(conv, torch.randn(2, 3, size, size + 1))

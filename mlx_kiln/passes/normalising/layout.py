@@ -13,6 +13,7 @@ from mlx_kiln.ir.ops.movement import copies_behind, inverse, permuted, regroupin
 from mlx_kiln.ir.table import infer_types
 from mlx_kiln.passes.matching.patterns import ANY, Op, Value
 from mlx_kiln.passes.matching.rewriter import Context, Rewriter, rewriting, rule
+from mlx_kiln.passes.normalising.idle_taps import drop_taps_on_padding, merge_taps_on_one_frame
 from mlx_kiln.passes.normalising.simplify import ELEMENTWISE, TIDYING
 from mlx_kiln.passes.normalising.upsamples import SINKING_UPSAMPLES
 
@@ -149,6 +150,8 @@ _settle = rewriting(
     transpose_as_reshape,
     *SINKING_UPSAMPLES,
     fold_zero_padding,
+    drop_taps_on_padding,
+    merge_taps_on_one_frame,
 )
 
 
