@@ -54,6 +54,10 @@ def seeded_inputs(graph: Graph) -> list[mx.array]:
         if conv.op == "conv"
         for x in ancestors(conv.inputs[1:])
     }
+    # With larger ones a recurrence is chaotic.
+    deviations |= {
+        x.inputs[1]: 0.5 / math.sqrt(max(1, x.shape[-1])) for x in graph.nodes if x.op == "recur"
+    }
 
     def draw(seed: int, x: Node) -> mx.array:
         if x in permutations:

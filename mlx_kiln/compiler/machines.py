@@ -31,6 +31,7 @@ _SHARED = {
     "group_norm.vector_positions": Threshold(4096, "modelled: fewer would leave threads idle"),
     "resize.fused_elements": Threshold(2**20, "modelled: below this, a launch costs most"),
     "resize.fused_taps": Threshold(4096, "modelled: longer loops leave few threads busy"),
+    "scan.weights": Threshold(2**20, "modelled: one core reads these in a dozen launches' time"),
     "memory.working_set_bytes": Threshold(UNLIMITED, "exact: the device's own, if it is present"),
     "memory.buffer_bytes": Threshold(UNLIMITED, "exact: the device's own, if it is present"),
     "memory.page_bytes": Threshold(16384, "exact: MLX's allocator"),

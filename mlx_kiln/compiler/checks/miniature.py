@@ -80,6 +80,8 @@ class _Shrinker(Builder):
         if node.op == "attention":  # the number of keys is in its softmax's text
             axis = 1 if x is node.inputs[0] else 2 if x in node.inputs[3:] else None
             return with_size(x.shape, axis, min(x.shape[axis], _SMALL)) if axis else x.shape
+        if node.op == "recur":
+            return _few_steps(node, x)
         return x.shape if node.op == "conv" and x is node.inputs[1] else self._shape(x.shape)
 
     def _learn(self, old: Shape, new: Shape) -> None:
@@ -117,6 +119,14 @@ class _Shrinker(Builder):
         for x, inner in zip(node.inputs, small.inputs, strict=True):
             new.setdefault(x, _resized(x, inner.shape))
         return self.rebuild(node, [new[x] for x in node.inputs], body=small)
+
+
+def _few_steps(recur: Node, x: Node) -> Shape:
+    """The shape of an operand of a recurrence, for a few steps of a few sequences."""
+    steps, batch = (min(size, _SMALL + 1) for size in recur.inputs[0].shape[:2])
+    if x is recur.inputs[2]:
+        return with_size(x.shape, 2, batch)
+    return (steps, batch, *x.shape[2:]) if x is recur.inputs[0] or x.rank == 2 else x.shape
 
 
 def _resized(node: Node, shape: Shape) -> Node:
