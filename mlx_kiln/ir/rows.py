@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from mlx_kiln.ir.graph import Node
-from mlx_kiln.ir.table import traits
+from mlx_kiln.ir.table import Kind, kind_of, traits
 from mlx_kiln.ir.types import Array
 
 
@@ -41,12 +41,19 @@ class Part:
     """Rows that it makes before those that were asked for. It may make some after them, too."""
     tables: Mapping[int, Array] = field(default_factory=dict)
     """Constants that take the place of operands."""
+    seams: tuple[int, ...] = ()
+    """Where these rows must be cut, since each side comes from another place. Only a part with
+    no seams can be built."""
+    is_copy: bool = False
+    """Whether the rows are just those that it reads of its one operand, so that no op is needed."""
 
 
 def part_of(node: Node, rows: Rows) -> Part | None:
     """How a node makes these rows. Whether it can depends on the axis, never on the range."""
     rule = traits(node).part
-    divisible = 0 <= rows.axis < node.rank - 1 and node.shape[rows.axis] > 1
+    # One row that is sliced off, as for circular padding, leaves its operand in strips.
+    may_be_one_row = node.op == "slice" or kind_of(node) is Kind.ELEMENTWISE
+    divisible = 0 <= rows.axis < node.rank - 1 and (node.shape[rows.axis] > 1 or may_be_one_row)
     if not divisible or rule is None or not all(x.size for x in (node, *node.inputs)):
         return None
     return rule(node, rows)
@@ -63,7 +70,7 @@ def aligned_rows(node: Node, rows: Rows, operands: range) -> dict[int, Rows]:
     return {
         i: rows._replace(axis=axis)
         for i, axis in axes.items()
-        if axis >= 0 and node.inputs[i].shape[axis] > 1
+        if axis >= 0 and node.inputs[i].shape[axis] == node.shape[rows.axis]
     }
 
 

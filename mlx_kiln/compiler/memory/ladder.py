@@ -234,7 +234,10 @@ class Ladder:
         if sweep.axis is None or strips == 1:
             return dict.fromkeys(sweep.nodes, 1.0)
         parts = sweep.parts(divided(all_rows(sweep.target, sweep.axis), strips)[strips // 2])
-        return {node: rows.height / node.shape[rows.axis] for node, (rows, _) in parts.items()}
+        return {
+            node: sum(rows.height / node.shape[rows.axis] for rows, _ in pieces)
+            for node, pieces in parts.items()
+        }
 
     def _bytes(self, node: Node, share: float) -> float:
         """What a share of an op allocates."""

@@ -8,12 +8,15 @@ from collections.abc import Iterable, Iterator
 from typing import Literal
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_kiln.ir.graph import Node, ancestors
 from mlx_kiln.ir.ops.elementwise import broadcast_shape
 from mlx_kiln.ir.rows import Part, Rows, aligned_rows, through_tables
 from mlx_kiln.ir.table import Kind, is_view, kind_of, op, temporaries, traits
 from mlx_kiln.ir.types import Shape, TensorType, ceil_div, require, with_size
+
+_MOST_SEAMS = 4
 
 
 def permuted(values: Shape, perm: Iterable[int]) -> Shape:
@@ -137,10 +140,18 @@ def _concat_type(*parts: TensorType, axis: int) -> TensorType:
     return TensorType(parts[0].dtype, with_size(parts[0].shape, axis, total))
 
 
-def _concat_part(node: Node, rows: Rows) -> Part | None:
-    if rows.axis == node.attrs["axis"]:
-        return None
-    return Part(dict.fromkeys(range(len(node.inputs)), rows))
+def _concat_part(node: Node, rows: Rows) -> Part:
+    axis = rows.axis
+    if axis != node.attrs["axis"]:
+        return Part(dict.fromkeys(range(len(node.inputs)), rows))
+    edges = list(itertools.accumulate((x.shape[axis] for x in node.inputs), initial=0))
+    reads = {
+        index: Rows(axis, max(rows.start, start) - start, min(rows.stop, stop) - start)
+        for index, (start, stop) in enumerate(itertools.pairwise(edges))
+        if start < rows.stop and rows.start < stop
+    }
+    seams = tuple(edge for edge in edges if rows.start < edge < rows.stop)
+    return Part(reads, seams=seams, is_copy=True)
 
 
 @op("concat", _concat_type, Kind.INDEX_MAP, part=_concat_part, scratch=temporaries(0))
@@ -273,9 +284,19 @@ def _take_type(x: TensorType, indices: TensorType, *, axis: int) -> TensorType:
 
 
 def _take_part(node: Node, rows: Rows) -> Part | None:
-    if node.inputs[1].rank != 1:
+    table = node.inputs[1]
+    if table.rank != 1:
         return None
-    return through_tables(node, rows, [1]) if rows.axis == node.attrs["axis"] else Part({0: rows})
+    if rows.axis != node.attrs["axis"]:
+        return Part({0: rows})
+    if (part := through_tables(node, rows, [1])) is None:
+        return None
+    # A table that wraps round, as circular padding does, counts up in a few runs.
+    jumps = np.flatnonzero(np.diff(table.constant.numpy()) != 1) + 1
+    if len(jumps) > _MOST_SEAMS:
+        return part
+    seams = tuple(int(jump) for jump in jumps if rows.start < jump < rows.stop)
+    return Part(part.reads, seams=seams, is_copy=True)
 
 
 @op("take", _take_type, Kind.INDEX_MAP, part=_take_part, side_operands=True, scratch=temporaries(1))

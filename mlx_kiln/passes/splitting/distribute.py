@@ -82,7 +82,7 @@ class Distributor(Splitter):
         """This rank's strips, between the rows that its neighbours send."""
         slabs = self._slabs(x)
         needs = [sweep.rows_read(x, slab) for slab in self._slabs(sweep.target)]
-        pairs = list(zip(slabs, needs, strict=True))
+        pairs = [(slab, need or slab) for slab, need in zip(slabs, needs, strict=True)]
         above = max(0, *(slab.start - need.start for slab, need in pairs))
         below = max(0, *(need.stop - slab.stop for slab, need in pairs))
         axis, start, stop = slabs[self._rank]

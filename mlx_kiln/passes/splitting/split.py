@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from mlx_kiln.ir import Builder, DType, Graph, Node
-from mlx_kiln.ir.rows import Rows, all_rows
+from mlx_kiln.ir.rows import Part, Rows, all_rows
 from mlx_kiln.passes.fusion.open_norms import normalised, result_bound
 from mlx_kiln.passes.splitting.sweeps import Sweep, Sweeps, divided
 
@@ -119,8 +119,10 @@ class Splitter:
                 return read(build, held[x], wanted)
             return cut(build, self._joined(x), wanted) if wanted else self._joined(x)
 
-        for node in sweep.nodes:
-            made, part = parts[node]
+        def piece(node: Node, made: Rows, part: Part) -> Strip:
+            if part.is_copy:
+                ((index, source),) = part.reads.items()
+                return Strip(made, operand(node.inputs[index], source))
             operands = [
                 build.constant(part.tables[i], x.dtype)
                 if i in part.tables
@@ -132,7 +134,12 @@ class Splitter:
             else:
                 value = build.rebuild(node, operands, **part.changes)
             first = made.start - part.surplus
-            held[node] = [Strip(Rows(made.axis, first, first + value.shape[made.axis]), value)]
+            whole = Strip(Rows(made.axis, first, first + value.shape[made.axis]), value)
+            # Surplus rows could overlap another piece.
+            return whole if len(parts[node]) == 1 else Strip(made, read(build, [whole], made))
+
+        for node in sweep.nodes:
+            held[node] = [piece(node, made, part) for made, part in parts[node]]
         return read(build, held[sweep.target], rows)
 
     def _normalised(self, build: Builder, norm: Node, operands: Sequence[Node]) -> Node:

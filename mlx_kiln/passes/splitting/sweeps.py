@@ -6,7 +6,7 @@ that reads it, with just the halo that that strip needs.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from functools import reduce
 from itertools import pairwise
@@ -36,31 +36,54 @@ class Sweep:
     def rows(self) -> int:
         return 1 if self.axis is None else self.target.shape[self.axis]
 
-    def parts(self, rows: Rows) -> dict[Node, tuple[Rows, Part]]:
-        """What each node contributes to these rows of the target."""
-        wanted, parts = {self.target: rows}, {}
+    def parts(self, rows: Rows) -> dict[Node, list[tuple[Rows, Part]]]:
+        """What each node contributes to these rows of the target, from its first rows to its last.
+
+        That is one range, unless the rows come from places apart, as under circular padding. A node
+        on the other side of a concat contributes none.
+        """
+        wanted, parts = {self.target: [rows]}, {}
         for node in reversed(self.nodes):
-            part = part_of(node, wanted[node])
-            assert part is not None
-            parts[node] = wanted[node], part
-            for index, read in part.reads.items():
-                x = node.inputs[index]
-                wanted[x] = _hull(read, wanted.get(x, read))
+            ranges = _merged(wanted.get(node, []))
+            parts[node] = [piece for each in ranges for piece in _pieces(node, each)]
+            for _, part in parts[node]:
+                for index, read in part.reads.items():
+                    wanted.setdefault(node.inputs[index], []).append(read)
         return parts
 
-    def rows_read(self, x: Node, rows: Rows) -> Rows:
-        """Those of a stored tensor, for these rows of the target."""
-        reads = (
+    def rows_read(self, x: Node, rows: Rows) -> Rows | None:
+        """From the first to the last that is read of a stored tensor, for these of the target."""
+        reads = [
             read
-            for node, (_, part) in self.parts(rows).items()
+            for node, pieces in self.parts(rows).items()
+            for _, part in pieces
             for index, read in part.reads.items()
             if node.inputs[index] is x
-        )
-        return reduce(_hull, reads)
+        ]
+        return reduce(_hull, reads) if reads else None
 
 
 def _hull(one: Rows, other: Rows) -> Rows:
     return Rows(one.axis, min(one.start, other.start), max(one.stop, other.stop))
+
+
+def _merged(ranges: Iterable[Rows]) -> list[Rows]:
+    """The same rows in order, as ranges that do not touch."""
+    merged: list[Rows] = []
+    for rows in sorted(ranges):
+        touches = merged and rows.start <= merged[-1].stop
+        merged.append(_hull(merged.pop(), rows) if touches else rows)
+    return merged
+
+
+def _pieces(node: Node, rows: Rows) -> list[tuple[Rows, Part]]:
+    """The rows, cut at their seams, each with how the node makes it."""
+    part = part_of(node, rows)
+    assert part is not None
+    if not part.seams:
+        return [(rows, part)]
+    ranges = pairwise([rows.start, *part.seams, rows.stop])
+    return [piece for ends in ranges for piece in _pieces(node, Rows(rows.axis, *ends))]
 
 
 def divided(rows: Rows, count: int) -> list[Rows]:
@@ -105,6 +128,8 @@ class Sweeps:
                 (axis, part_of(node, all_rows(node, axis)))
                 for axis in choices
                 if node.op not in self._whole_ops
+                # A single row is no use as a sweep of its own, but its readers' can compute it.
+                and (node.shape[axis] > 1 or (set(wishes) == {axis} and node not in self.joined))
             )
             axis, part = next((found for found in parts if found[1]), (-1, None))
             if part:
