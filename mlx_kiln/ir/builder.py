@@ -14,11 +14,14 @@ from mlx_kiln.ir.constant import SMALL, Constant
 from mlx_kiln.ir.dialect import MAX_FOLDED
 from mlx_kiln.ir.graph import Node, constant_node
 from mlx_kiln.ir.interpret import stock_function
+from mlx_kiln.ir.sliding import windows_of_sum
 from mlx_kiln.ir.table import infer_types
 from mlx_kiln.ir.types import DType, Shape
 
 _LONGEST_RECIPE = 100
 """A constant that takes more steps than this is computed at once."""
+_LARGEST_WINDOWS = 2**22
+"""A larger table of a signal's frames is never computed, since `simplify` does without it."""
 
 
 class Builder:
@@ -161,4 +164,7 @@ def _inflates(node: Node) -> bool:
     if node.op == "broadcast":
         return node.size > max(SMALL**3, node.inputs[0].size)
     grows = node.size > 8 * sum(operand.size for operand in node.inputs)  # more than unpacking does
+    windows = windows_of_sum(node) if grows and node.size > _LARGEST_WINDOWS else None
+    if windows and windows.hop > 1:  # with a hop of 1 it is more likely a table of positions
+        return True
     return node.size > MAX_FOLDED and (grows or _recipe_steps(node) > _LONGEST_RECIPE)

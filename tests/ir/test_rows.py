@@ -62,6 +62,13 @@ OPS = {
     "add": lambda s: s.emit("add", image(s), image(s, 7, 1, 3)),
     "concat": lambda s: s.emit("concat", image(s), image(s, 2, 7, 5, 2), axis=3),
     "take": lambda s: s.emit("take", image(s), s.constant([6, 0, 3, 3, 1], DType.i32), axis=1),
+    "wrapping take": lambda s: s.emit(
+        "take", image(s), s.constant(np.arange(-2, 10) % 7, DType.i32), axis=1
+    ),
+    "concat of rows": lambda s: s.emit("concat", image(s, 2, 1, 5, 3), image(s), image(s), axis=1),
+    "frames": lambda s: s.emit("frames", image(s, 2, 23, 2), length=5, hop=3),
+    "overlap_add": lambda s: s.emit("overlap_add", image(s, 2, 6, 7), hop=3),
+    "fft": lambda s: s.emit("fft", image(s, 2, 7, 5, 2), inverse=False),
     "resample": resample,
     "reduce": unary("reduce", how="mean", axes=(2, 3)),
     "softmax": unary("softmax"),

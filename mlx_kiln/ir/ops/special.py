@@ -7,8 +7,10 @@ from typing import Literal
 import mlx.core as mx
 import numpy as np
 
+from mlx_kiln.ir.graph import Node
 from mlx_kiln.ir.ops.elementwise import widened
-from mlx_kiln.ir.table import op
+from mlx_kiln.ir.rows import Part, Rows
+from mlx_kiln.ir.table import op, temporaries
 from mlx_kiln.ir.types import DType, Shape, TensorType, require, to_numpy
 
 
@@ -29,7 +31,11 @@ def random(
     )
 
 
-@op("fft", lambda x, **_: x)
+def _fft_part(node: Node, rows: Rows) -> Part | None:
+    return Part({0: rows}) if rows.axis < node.rank - 2 else None
+
+
+@op("fft", lambda x, **_: x, part=_fft_part, scratch=temporaries(6, widens=True))
 def fft(x: mx.array, *, inverse: bool) -> mx.array:
     """Of [..., samples, 2], whose last axis holds the real and imaginary parts."""
     signal = widened(x[..., 0]) + 1j * widened(x[..., 1])

@@ -12,6 +12,7 @@ from mlx_kiln.ir.ops.movement import permuted, regroupings
 from mlx_kiln.ir.table import ops_that
 from mlx_kiln.passes.matching.patterns import Op, Scalar, Value
 from mlx_kiln.passes.matching.rewriter import Rewriter, rewriting, rule
+from mlx_kiln.passes.normalising.framing import gather_as_frames, scatter_as_overlap_add
 
 ELEMENTWISE = ops_that(lambda op: op.kind is Kind.ELEMENTWISE)
 X = Value("x")
@@ -150,7 +151,9 @@ SIMPLIFYING = (
     drop_factor_of_one,
     drop_empty_parts,
     drop_settled_choice,
+    gather_as_frames,
     multiply_out_power,
     repeat_as_upsample,
+    scatter_as_overlap_add,
 )
 simplify = rewriting(*SIMPLIFYING)

@@ -16,6 +16,9 @@ from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.rows import Part, Rows, all_rows, part_of
 from mlx_kiln.ir.table import is_view
 
+_SETTING_AXES = ("conv", "overlap_add")
+"""These take their own axis, whatever their readers would like, which may be a short batch."""
+
 
 @dataclass(frozen=True, eq=False)
 class Sweep:
@@ -121,9 +124,8 @@ class Sweeps:
         asked: dict[Node, list[int]] = {}
         for node in reversed(self.graph.nodes):
             wishes = asked.get(node, [])
-            choices = (
-                (*_own_axes(node), *wishes) if node.op == "conv" else (*wishes, *_own_axes(node))
-            )
+            own = tuple(_own_axes(node))
+            choices = (*own, *wishes) if node.op in _SETTING_AXES else (*wishes, *own)
             parts = (
                 (axis, part_of(node, all_rows(node, axis)))
                 for axis in choices

@@ -6,7 +6,6 @@ import numpy as np
 
 from mlx_kiln.errors import UnsupportedError
 from mlx_kiln.frontends.onnx.ops.common import axis_of, part, positions, take, unsqueeze, where
-from mlx_kiln.frontends.onnx.ops.windows import Slide
 from mlx_kiln.frontends.onnx.registry import converter
 from mlx_kiln.ir import Builder, DType, Node
 from mlx_kiln.ir.types import require
@@ -44,11 +43,13 @@ def dft(
         mirrored = take(b, _fitted(b, signal, half), np.minimum(at, length - at), x.rank - 2)
         signal = b.emit("mul", mirrored, b.constant(signs, x.dtype))
     y = b.emit("fft", _fitted(b, signal, length), inverse=bool(inverse))
+    if onesided and not inverse:  # first, since a slice that came last would keep all of it alive
+        y = part(b, y, x.rank - 2, 0, half)
     if x.shape[-1] == 1:  # a real signal's first and middle frequencies are exactly real
-        real = (2 * positions(length) % length == 0)[:, None] & [False, True]
+        real = (2 * positions(y.shape[-2]) % length == 0)[:, None] & [False, True]
         y = where(b, b.constant(real, DType.bool), 0, y)
-    if onesided:
-        y = part(b, y, x.rank - 1, 0, 1) if inverse else part(b, y, x.rank - 2, 0, half)
+    if onesided and inverse:
+        y = part(b, y, x.rank - 1, 0, 1)
     return b.move_axis(y, -2, axis)
 
 
@@ -65,7 +66,7 @@ def stft(
     signal = unsqueeze(b, signal, 2) if signal.rank == 2 else signal
     length = length or (window.size if window else signal.shape[1])
     require(step > 0 and 0 < length <= signal.shape[1], f"its frames do not fit {signal.type}")
-    frames = take(b, signal, Slide(signal.shape[1], length, step, 1, 0, 0).reads(), 1)
+    frames = b.emit("frames", signal, length=length, hop=step)
     if window is not None:
         frames = b.emit("mul", frames, b.reshape(window, (length, 1)))
     return dft(b, frames, axis=2, onesided=onesided, opset=20)
