@@ -21,7 +21,7 @@ _MOST_UNITS = 2048
 _CORES = 8
 _CORE_SLOWNESS = 128
 """The whole GPU's rate over that of one core which loads a weight for each multiply."""
-_STEP_FLOPS = 4 * 10**6
+_LATENCY_FLOPS = 4 * 10**6
 """What the GPU could do during the two microseconds of a step's barrier and activations."""
 
 
@@ -74,7 +74,7 @@ class Scan(Variant):
     def lower(self, step: BoundStep) -> list[Node]:
         """A long sequence takes several launches, each from the last rows of the one before."""
         build, steps = Builder(), step.node.inputs[0].shape[0]
-        most = _steps_a_launch(step.node, step.settings)
+        most = max(1, step.settings.threshold("launch.flops") // _step_flops(step.node))
         state, state_row, parts = step.node.inputs[2], 0, []
         for first in range(0, steps, most):
             turns = min(most, steps - first)
@@ -104,12 +104,11 @@ class StockSteps(Stock):
         ]
 
 
-def _steps_a_launch(node: Node, settings: Settings) -> int:
-    """As many as take the time of `launch.flops`, though a scan leaves most of the GPU idle."""
+def _step_flops(node: Node) -> int:
+    """What the whole GPU could do in the time of one step, which leaves most of it idle."""
     _, ways, batch, size = node.shape
     padded = node.inputs[1].shape[2] * ceil_div(size, THREADS) * THREADS
-    flops = (2 * padded * _CORE_SLOWNESS + _STEP_FLOPS) * ceil_div(ways * batch, _CORES)
-    return max(1, settings.threshold("launch.flops") // flops)
+    return (2 * padded * _CORE_SLOWNESS + _LATENCY_FLOPS) * ceil_div(ways * batch, _CORES)
 
 
 def _launch(step: BoundStep, state: Node, state_row: int, first: int, turns: int) -> Node:
@@ -122,7 +121,7 @@ def _launch(step: BoundStep, state: Node, state_row: int, first: int, turns: int
     operands = {"x": x, "weight": weight, "state": state, "vectors": vectors, "running": running}
     sizes = {"steps": x.shape[0], "batch": batch, "first_turn": first, "turns": turns}
     context: dict[str, Any] = {key: y and writer.input(y) for key, y in operands.items()}
-    busy = min(1, ways * batch / _CORES) * _CORES / _CORE_SLOWNESS
+    busy = 2 * _multiplies(node, 1) / _step_flops(node)
     return writer.launch(
         "scan",
         ways * batch,

@@ -27,6 +27,16 @@ def attending():
     return net.graph(y), net.arrays, expected
 
 
+def joining():
+    """Circular padding, and then a concat whose second part only the last rank reads."""
+    net = Network()
+    x, value = net.convolve(net.sloped_input(11, 5))
+    other, others = net.convolve(net.sloped_input(4, 5))
+    y = net.emit("concat", net.slice(x, 1, 10, 1), x, net.slice(x, 1, 0, 1), other, axis=1)
+    y, expected = net.convolve((y, np.concatenate([value[:, -1:], value, value[:, :1], others], 1)))
+    return net.graph(y), net.arrays, expected
+
+
 def outcome(network, group, is_limited=False, kernels="stock"):
     graph, arrays, expected = network
     options = {"kernels": kernels, "thresholds": {"memory.window_bytes": 0}}
@@ -64,6 +74,7 @@ def compare():
             "decoder": outcome(decoder(23, 9), group),
             "volume": outcome(unet(13, 6, 7), group),
             "attention": outcome(attending(), group),
+            "concat": outcome(joining(), group),
             "limited": outcome(shallow(25, 31), group, is_limited=True),
         },
         "one draw": bool(mx.array_equal(sides[0], -sides[1])),

@@ -29,7 +29,8 @@ def frames(x: mx.array, *, length: int, hop: int) -> mx.array:
     """[batch, samples, channels] as [batch, frames, length, channels]."""
     batch, samples, channels = x.shape
     shape = (batch, (samples - length) // hop + 1, length, channels)
-    return mx.contiguous(mx.as_strided(x, shape, (samples * channels, hop * channels, channels, 1)))
+    view = mx.as_strided(x, shape, (samples * channels, hop * channels, channels, 1))
+    return mx.pad(view, 0)  # a copy, which the predicted peak takes to be in order
 
 
 def _overlap_type(x: TensorType, *, hop: int) -> TensorType:

@@ -35,6 +35,12 @@ def transposed(net, x):
     return net.emit("transpose", x, perm=(0, 2, 1, 3))
 
 
+def recur(net, x):
+    operands = (net.reshape(x, (96, 40, 32)), net.weight(1, 8, 32)[0], net.weight(2, 1, 40, 8)[0])
+    plain = {"alphas": (0.0,) * 3, "betas": (0.0,) * 3, "clip": None, "backwards": (True,)}
+    return net.emit("recur", *operands, cell="lstm", activations=("Tanh",) * 3, **plain)
+
+
 PADS = {"low": (0, 2, 2, 0), "high": (0, 2, 2, 0), "fill": 0.0}
 STOCK_OPS = {
     "conv": conv(16, 3, 3, 32, **SAME),
@@ -58,6 +64,10 @@ STOCK_OPS = {
     "pool": unary("pool", how="mean", window=(3, 3), strides=(1, 1), dilations=(1, 1)),
     "reduce": unary("reduce", how="mean", axes=(1,)),
     "cumulative": unary("cumulative", how="sum", axis=1, exclusive=True, reverse=True),
+    "frames": lambda net, x: net.emit("frames", net.reshape(x, (2, 30720, 2)), length=64, hop=24),
+    "overlap_add": lambda net, x: net.emit("overlap_add", net.reshape(x, (2, 960, 64)), hop=24),
+    "fft": lambda net, x: net.emit("fft", net.reshape(x, (240, 256, 2)), inverse=True),
+    "recur": recur,
     "argsort": unary("argsort", axis=1, descending=True),
     "strided reshape": lambda net, x: net.reshape(net.emit("neg", transposed(net, x)), (x.size,)),
 }

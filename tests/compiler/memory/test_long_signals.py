@@ -21,7 +21,7 @@ class Filter(torch.nn.Module):
     def forward(self, x):
         spectrum = torch.stft(x, LENGTH, HOP, window=self.window, return_complex=True)
         spectrum = torch.view_as_complex(torch.view_as_real(spectrum) * self.gains)
-        return torch.istft(spectrum, LENGTH, HOP, window=self.window, length=x.shape[-1])
+        return torch.istft(spectrum, LENGTH, HOP, window=self.window)
 
 
 @pytest.fixture(scope="module")
