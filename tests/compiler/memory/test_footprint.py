@@ -83,6 +83,7 @@ def test_a_stock_op_stays_under_its_prediction(name, dtype):
 
 
 VIEWS = [
+    "AsStrided",
     "Broadcast",
     "Reshape",
     "Transpose",
