@@ -49,6 +49,7 @@ class _Trial:
         self._is_mixed = settings.precision == "mixed"
         self._half = half_type(graph, settings.precision)
         self._already = wide_values(graph, self._half, settings.wide_names)
+        self._users = graph.users
         self._sizes: dict[Node, float] = {}
         self.failing: dict[Node, str] = {}
 
@@ -61,7 +62,7 @@ class _Trial:
             half = self._half or next(
                 (x.dtype for x in (node, *node.inputs) if x.dtype.is_half), None
             )
-            if half and node.dtype in ADJUSTABLE and node.size and len(node.types) == 1:
+            if half and node.size and len(node.types) == 1 and not isinstance(result, list):
                 self._examine(node, half, function, operands, result)
             return result
 
@@ -83,13 +84,20 @@ class _Trial:
             return
         if any(_largest(x) > most for x in operands[:count] if _is_adjustable(x)):
             self._keep(node, f"it reads {max(map(_largest, operands[:count])):.3g}")
+        elif node.dtype not in ADJUSTABLE:
+            return
         elif not self._is_mixed and (size := _largest_made(node, operands, result)) > most:
             self._keep(node, f"it reaches {size:.3g}")
         elif kind_of(node) is not Kind.INDEX_MAP and node not in self._already:
             rounded = [x.astype(half.mlx) if _is_adjustable(x) else x for x in operands[:count]]
             own = function(*rounded, *operands[count:])
             own = own if self._is_mixed else own.astype(half.mlx)
-            if (error := _relative_rms(own, result)) > _ROUNDINGS * float(limits.eps):
+            singular = [user for user in self._users[node] if _is_singular_at_zero(user, node)]
+            vanishes = bool(singular) and bool(((own == 0) & (result != 0)).any())
+            for user in singular * vanishes:
+                self._keep(user, "its operand would round to zero")
+            error = 1.0 if vanishes else _relative_rms(own, result)
+            if error > _ROUNDINGS * float(limits.eps):
                 self._keep(node, f"rounding puts it off by {error:.0%}")
                 for x in self._makers(node) if not self._is_mixed else ():
                     self._keep(x, "an op that reads it needs its digits")
@@ -109,6 +117,10 @@ class _Trial:
     def _keep(self, node: Node, reason: str) -> None:
         if node not in self._already:
             self.failing.setdefault(node, reason)
+
+
+def _is_singular_at_zero(user: Node, operand: Node) -> bool:
+    return user.op in ("log", "div") and user.inputs[-1] is operand
 
 
 def _is_adjustable(x: mx.array) -> bool:

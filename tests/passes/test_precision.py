@@ -192,3 +192,41 @@ def test_a_sum_of_two_terms_is_wide_without_fusion_too(formula):
     torch.manual_seed(0)
     module = Formula(lambda layer, x: formula(layer(x)), nn.Linear(32, 32))
     checked_steps(module, torch.randn(6, 32), tolerance=5e-3, precision="float16", kernels="stock")
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda f, x: (9e4 * f(x)).argmax(-1).float(),
+        lambda f, x: ((h := 9e4 * f(x)) > h.roll(1, 0)).float(),
+        lambda f, x: (1 - (9 * f(x)).sigmoid().clamp(1e-4, 1 - 1e-4)).log(),
+    ],
+    ids=["argmax", "comparison", "clamped logarithm"],
+)
+def test_calibration_covers_the_reader_too(formula):
+    torch.manual_seed(0)
+    module, x = Formula(formula, nn.Linear(32, 32)), 3 * torch.randn(4, 32)
+    model = kiln.compile(exported(module, x), precision="float16", kernels="stock")
+    assert_close(model.calibrate({"x": x}).model(x), module(x).detach().numpy(), 1e-2)
+
+
+def test_a_huge_fill_stays_finite():
+    module = Formula(lambda f, x: functional.pad(f(x), (1, 1), value=-1e9), nn.Linear(32, 32))
+    checked_steps(module, torch.randn(4, 32), precision="float16")
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda f, g, x: (h := f(x).nan_to_num()) + g(h + f(h)),
+        lambda f, g, x: g(f(x.float() / 255)).half(),
+        lambda f, g, x: g(f(x)).round(),
+    ],
+    ids=["nan_to_num", "casts at both ends", "rounded result"],
+)
+def test_ordinary_layers_stay_in_half(formula):
+    module = Formula(formula, *(nn.Conv2d(8, 8, 3, padding=1, groups=8) for _ in range(2)))
+    model = kiln.compile(
+        exported(module, torch.randn(1, 8, 6, 6)), precision="float16", kernels="stock"
+    )
+    assert {x.results[0][:3] for x in model.plan().steps if x.op == "conv"} == {"f16"}

@@ -27,7 +27,10 @@ def islands(graph: Graph) -> Iterator[tuple[list[Node], bool]]:
                 (ends if _cast_to(user) else nodes).append(user)
         else:
             has_products = any(node.op in _PRODUCTS for node in nodes)
-            if not has_products or all((_cast_to(end) or DType.f32).is_half for end in ends):
+            # Casts of the model's own input or output are its interface, and no island.
+            is_inner = cast.inputs[0] not in graph.inputs and not {*ends} & {*graph.outputs}
+            is_narrowed = all((_cast_to(end) or DType.f32).is_half for end in ends)
+            if not has_products or (is_inner and is_narrowed):
                 closing.update(ends)
                 yield nodes[1:], has_products
 

@@ -9,6 +9,7 @@ import ml_dtypes
 
 from mlx_kiln.ir import DType, Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.ops.elementwise import is_square
+from mlx_kiln.ir.ops.movement import fill_of
 from mlx_kiln.ir.table import is_view, multiplies
 
 ADJUSTABLE = (DType.f32, DType.f16, DType.bf16)
@@ -47,7 +48,8 @@ def _is_local(node: Node) -> bool:
 
 
 def _is_layer(node: Node) -> bool:
-    return node.op == "attention" or multiplies(node) > _SMALL_PRODUCT * node.size
+    has_window = node.op == "conv" and math.prod(node.inputs[1].shape[1:-1]) > 1
+    return has_window or node.op == "attention" or multiplies(node) > _SMALL_PRODUCT * node.size
 
 
 def _named(graph: Graph, names: Mapping[str, str]) -> Iterator[tuple[Node, str]]:
@@ -132,6 +134,17 @@ def _terms(x: Node, depth: int = 5) -> list[Node]:
     return [x, *paths] if paths else []
 
 
+def _read_by_layers(graph: Graph) -> set[Node]:
+    """The values that reach a layer or a norm as they are, as a mask does not."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if _is_layer(node) or traits(node).scales_channels:
+            found.update(node.inputs[:3])
+        elif node in found and (node.op in _CARRIERS or kind_of(node) is Kind.INDEX_MAP):
+            found.update(node.inputs)
+    return found
+
+
 def _out_of_range(graph: Graph, half: DType) -> set[Node]:
     """The readers of such a constant, and of each value that it leaves as huge or as tiny."""
     limits = ml_dtypes.finfo(half.numpy)
@@ -145,6 +158,7 @@ def _out_of_range(graph: Graph, half: DType) -> set[Node]:
     found: set[Node] = set()
     huge: set[Node] = set()
     tiny: set[Node] = set()
+    activations = _read_by_layers(graph)
     for node in graph.nodes:
         room = most / _MERGED_TAPS if node.op == "conv" and half is DType.f16 else most
         # An attention's mask keeps its own type.
@@ -152,12 +166,15 @@ def _out_of_range(graph: Graph, half: DType) -> set[Node]:
         if traits(node).side_operands and not multiplies(node):
             operands = operands[:1]
         sizes = [math.inf if x in huge else size_of(x, room) for x in operands]
+        sizes += [abs(fill_of(node))] * math.isfinite(fill_of(node))
         is_huge = any(size > room for size in sizes)
         is_tiny, reads_tiny = any(0 < size < least for size in sizes), not tiny.isdisjoint(operands)
         moves = kind_of(node) is Kind.INDEX_MAP
         if is_huge or is_tiny or (reads_tiny and not _is_layer(node)):
             found.add(node)
-        if is_huge and (moves or node.op in _CARRIERS):
+        # A huge value that is only chosen, as by nan_to_num, is not one that a layer is meant for.
+        is_guard = node.op == "where" and node in activations
+        if is_huge and (moves or node.op in _CARRIERS) and not is_guard:
             huge.add(node)
         # An epsilon, on its way to the division or the logarithm that it guards.
         if (is_tiny and node.op in ("add", "maximum", "where")) or (
