@@ -14,8 +14,9 @@ from mlx_kiln.codegen.work import Unit, Work, traffic
 from mlx_kiln.ir import Builder, DType, Graph, Node, Settings
 from mlx_kiln.ir.dialect import inline
 from mlx_kiln.ir.graph import input_node
-from mlx_kiln.ir.ops.attention import SWAP_HEADS_AND_TOKENS
+from mlx_kiln.ir.ops.attention import SWAP_HEADS_AND_TOKENS, swamping, tamed_floor
 from mlx_kiln.ir.table import multiplies
+from mlx_kiln.ir.types import ceil_div
 
 _TINY_BYTES = 1024
 """With so few scores, rounding them to half would save nothing."""
@@ -23,6 +24,9 @@ _FEW_QUERIES = 8
 """Up to here MLX takes another kernel, which has fewer head sizes."""
 _STOCK_CHUNKS = 4
 """MLX may store every score, so even tuning tries it only up to this many chunks' worth."""
+_CUDNN_QUERIES, _MASKED_TILE_INSTRUCTIONS = 128, 1.5e6
+"""The least that cuDNN's kernel takes for so many masked queries of one head. It is fitted to the
+4 TFLOP/s measured at best for windows of 49 tokens."""
 _EXAMPLE = """graph(%q : FLOAT[2,37,4,72], %k : FLOAT[2,45,2,72], %v : FLOAT[2,45,2,72],
     %mask : FLOAT[2,1,37,45]) {
   %y = attention(%q, %k, %v, %mask) {scale=0.1, scores=FLOAT, masked_rows="nan"}
@@ -88,7 +92,28 @@ class FusedAttention(_Attention):
         scores = node.dtype if streams else node.attrs["scores"]
         out = build.rebuild(node, [*padded, *node.inputs[3:]], scores=scores)
         out = out if streams else super().prepare(build, out, settings)
+        if out.op == "attention" and len(out.inputs) > 3:
+            with build.standing_for(node.sources):
+                out = _with_tamed_mask(build, out)
         return out if out.type == node.type else build.slice(out, 3, 0, node.shape[3])
+
+
+def _with_tamed_mask(build: Builder, node: Node) -> Node:
+    """What the op's meaning does around MLX's kernel, as nodes that fuse and that layers share."""
+    (q, k, v, mask), scores = node.inputs, node.attrs["scores"]
+    top = build.emit("reduce", mask, how="max", axes=(3,)) if mask.shape[3] > 1 else mask
+    dead = build.emit("equal", top, build.scalar(-math.inf, top))
+    swamped = build.emit("less", top, build.scalar(swamping(mask.dtype.mlx), top))
+    shifted = build.emit("where", dead, build.scalar(0, mask), build.emit("sub", mask, top))
+    floor = build.constant(tamed_floor(scores.mlx), scores)
+    tamed = build.emit("maximum", build.cast(shifted, scores), floor)
+
+    def replacing(rows: Node, value: float, x: Node) -> Node:
+        by_token = build.transpose(rows, SWAP_HEADS_AND_TOKENS)
+        return build.emit("where", by_token, build.scalar(value, x), x)
+
+    out = build.rebuild(node, (replacing(swamped, 0, q), k, v, tamed), masked_rows="none")
+    return replacing(dead, math.nan if node.attrs["masked_rows"] == "nan" else 0, out)
 
 
 @variant
@@ -140,7 +165,11 @@ class StockAttention(_Attention):
         copies = sum(x.size * wide.itemsize for x in (call, *call.inputs[:3]))
         copies += sum(4 * mask.type.wide_bytes for mask in masks)
         products = Work(traffic(call), multiplies(call), Unit.STOCK_MATMUL, wide)
-        masking = [Work(4 * mask.type.nbytes + 4 * call.type.nbytes, launches=4) for mask in masks]
+        untamed = masks if call.attrs["masked_rows"] != "none" else ()
+        masking = [Work(9 * x.type.nbytes + 4 * call.type.nbytes, launches=9) for x in untamed]
+        if masks and settings.machine.name == "cuda":
+            tiles = math.prod(call.shape[::2]) * ceil_div(call.shape[1], _CUDNN_QUERIES)
+            products = replace(products, instructions=tiles * _MASKED_TILE_INSTRUCTIONS)
         has_kernel = _kernel_head(call, settings) == call.inputs[0].shape[3] == call.shape[3]
         if has_kernel and wide is call.dtype and _streams(call, settings):
             return [
@@ -152,7 +181,7 @@ class StockAttention(_Attention):
         scores = _score_bytes(call)
         products = replace(products, scratch_bytes=2 * (copies + scores))
         if has_kernel and settings.machine.name == "host":  # which chooses as Metal does
-            return [products]
+            return [products, *masking]
         products = replace(products, bytes_moved=traffic(call) + 2 * scores, launches=2)
         return [products, Work(2 * scores * (1 + len(masks)), launches=2 + len(masks)), *masking]
 

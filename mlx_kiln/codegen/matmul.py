@@ -1,4 +1,4 @@
-"""Matrix products, which always go to MLX."""
+"""Matrix products on MLX's own kernels."""
 
 from __future__ import annotations
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, TypeVar
@@ -20,7 +20,7 @@ from mlx_kiln.ir.settings import KERNEL_TYPES, Numerics
 from mlx_kiln.ir.table import is_view, multiplies
 
 PARTIALS = "partials"
-"""The key of the output that holds a count, a mean and a centred sum of squares for each block."""
+"""The key of the output that holds the moments, or else the sums, of each block of rows."""
 
 Held = dict[Node | str, Node]
 """The node that holds each output of a launch."""
@@ -100,6 +100,14 @@ class BoundStep:
         """The channels a group for which to gather the first result's moments; 0 for none."""
         return int(self.node.attrs["moments"]) if "moments" in self.node.attrs else 0
 
+    def rewritten(
+        self, rebuild: Callable[[Node, tuple[Node, ...]], Node], repacked: Mapping[Node, Node]
+    ) -> BoundStep:
+        """The step with its body mapped. That may read further inputs, which `repacked` hold."""
+        body = Graph((*self.body.inputs, *repacked), self.body.mapped(rebuild).outputs)
+        operands = (*self.node.inputs, *repacked.values())
+        return replace(self, node=Node("fusion", operands, {"body": body}, self.node.types))
+
     def results(self, held: Held) -> list[Node]:
         """A launch's outputs in the order in which `Variant.lower` returns them."""
         return [held[key] for key in (*self.body.outputs, PARTIALS) if key in held]
@@ -120,7 +128,7 @@ class Variant(ABC):
     """Whether it only runs after a step that gathers its moments, in place of `name_alone`."""
     name_alone = ""
     margin = 1.0
-    """How much faster it must be modelled to be chosen, for one that is less accurate."""
+    """How much faster it must be modelled to be chosen, if it is less accurate or less sure."""
     scratch_limit = ""
     """A threshold on a step's scratch. A step that would need more runs in strips."""
     examples: Sequence[Example] = ()
@@ -131,6 +139,14 @@ class Variant(ABC):
         if all(x.size and x.dtype in KERNEL_TYPES for x in (node, *data)):
             return None
         return "no kernel is generated for float64, integers or empty tensors"
+
+    def fusions(self, node: Node) -> Fusions:
+        """What it takes in around this node."""
+        return self.fuses
+
+    def wants(self, step: Node) -> tuple[Fusions, int] | None:
+        """If it `takes_moments`: which kind serves this step, and for how many channels a group."""
+        return None
 
     def bounds(self, node: Node, settings: Settings) -> Iterable[Bound]:
         """The sizes within which it competes. Tuning and `kernels=` take no notice of them."""

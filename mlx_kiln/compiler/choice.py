@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial, reduce
-from operator import or_
+from functools import partial
 
 from mlx_kiln.codegen.lower import lower
 from mlx_kiln.codegen.norm.variants import group_size
 from mlx_kiln.codegen.program import Program
 from mlx_kiln.codegen.variant import Variant, variant_of, variants_for
-from mlx_kiln.compiler.contests import BEFORE_FUSION, Contest, contests, refusals, signature
+from mlx_kiln.compiler.contests import BEFORE_FUSION, Contest, contests, fusions_of, signature
 from mlx_kiln.compiler.cost import modelled_seconds, work_of_step
 from mlx_kiln.compiler.excerpts import excerpt
-from mlx_kiln.compiler.memory.footprint import scratch_bytes
+from mlx_kiln.compiler.memory.footprint import Lifetimes, scratch_bytes
 from mlx_kiln.ir import Builder, Choice, Fusions, Graph, Node, Settings
 from mlx_kiln.ir.ops.fusion import anchor_of, anchor_source, op_of
 from mlx_kiln.passes.fusion.fuse import fuse
@@ -56,7 +55,7 @@ def estimate(contest: Contest, variant: Variant) -> Estimate:
         step = next(step for step in program.steps if op_of(step.node) == op_of(contest.node))
         works = work_of_step(step, settings)
         settings.estimates[key] = Estimate(
-            modelled_seconds(program.steps, settings),
+            modelled_seconds(program.steps, settings, Lifetimes(program, settings).views),
             scratch_bytes(step, settings),
             2 * sum(work.multiplies for work in works),
             max((2 * work.multiplies / max(1, work.launches) for work in works), default=0),
@@ -109,38 +108,33 @@ def _chosen(graph: Graph, context: Context, *ops: str) -> Graph:
 
 
 def _prepared(graph: Graph, settings: Settings, ops: tuple[str, ...] = BEFORE_FUSION) -> Graph:
+    shared = Builder()
+
     def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
         node = replace(node, inputs=operands)
-        # A builder of its own, since a shared one would merge what strips mean to compute again.
-        return variant_of(node).prepare(Builder(), node, settings) if node.op in ops else node
+        # Layers share the work on a mask. Elsewhere, that would merge what strips compute again.
+        build = shared if node.op == "attention" else Builder()
+        return variant_of(node).prepare(build, node, settings) if node.op in ops else node
 
     graph = graph.mapped(rebuild)
     # A small norm is one launch as it is, and its statistics alone would be two.
     norms = {
         node
         for conv, prologue in norm_prologues(graph).items()
-        if Fusions.GATHERED_PROLOGUE in variant_of(conv).fuses
+        if Fusions.GATHERED_PROLOGUE in variant_of(conv).fusions(conv)
         for node in prologue
-        if node.op == "group_norm" and group_size(node, ">").holds(settings)
+        if node.op == "group_norm" and group_size(node, ">", settings).holds(settings)
     }
     return with_open_norms(graph, norms) if norms else graph
 
 
-def _select(op: str, graph: Graph, context: Context) -> Graph:
-    chosen = _chosen(graph, context, op)
-    return graph if chosen is graph else _prepared(chosen, context.settings, (op,))
-
-
-def _fusions_of(settings: Settings, node: Node) -> Fusions:
-    """What the node's variant takes in; if that is yet to be chosen, what any of them would."""
-    if node.op in BEFORE_FUSION:
-        return variant_of(node).fuses
-    able = (each.fuses for each, refusal in refusals(node, settings).items() if not refusal)
-    return reduce(or_, able, Fusions.NOTHING)
+def _select(ops: tuple[str, ...], graph: Graph, context: Context) -> Graph:
+    chosen = _chosen(graph, context, *ops)
+    return graph if chosen is graph else _prepared(chosen, context.settings, ops)
 
 
 def _fuse(graph: Graph, context: Context) -> Graph:
-    return fuse(graph, context, partial(_fusions_of, context.settings))
+    return fuse(graph, context, partial(fusions_of, context.settings))
 
 
 def _select_variants(graph: Graph, context: Context) -> Graph:
@@ -152,10 +146,9 @@ def _select_variants(graph: Graph, context: Context) -> Graph:
         given = [
             x for x in variants_for(op_of(step)).values() if x.name_alone == variant_of(step).name
         ]
-        if step.choice and given and (source := _moments_giver(step)):
-            norm = anchor_of(step)
-            width = norm.inputs[0].shape[-1] // norm.attrs["groups"]
-            moments[source] = math.gcd(moments.get(source, 0), width)
+        wanted = given[0].wants(step) if given and step.op == "fusion" else None
+        if step.choice and wanted and (source := _moments_giver(step, wanted[0])):
+            moments[source] = math.gcd(moments.get(source, 0), wanted[1])
             choices[step] = Choice(given[0].name, f"{step.choice.reason}; {given[0].summary}")
             context.fired.update({given[0].name: 1, step.choice.variant: -1})
 
@@ -166,19 +159,21 @@ def _select_variants(graph: Graph, context: Context) -> Graph:
     return graph.mapped(rebuild) if choices else graph
 
 
-def _moments_giver(step: Node) -> Node | None:
-    """The step that stores a norm's operand image for image, if it can gather moments."""
+def _moments_giver(step: Node, kind: Fusions) -> Node | None:
+    """The step that stores the anchor's operand image for image, if it can gather that kind."""
     source = anchor_source(step)
-    if source is None or source.op != "fusion" or Fusions.MOMENTS not in variant_of(source).fuses:
+    if source is None or source.op != "fusion":
         return None
     conv, shape = anchor_of(source), anchor_of(step).inputs[0].shape
+    if kind not in variant_of(source).fusions(conv):
+        return None
     result = next((x for x in source.attrs["body"].users[conv] if x.op == "interleave"), conv)
     return source if (result.shape[0], result.shape[-1]) == (shape[0], shape[-1]) else None
 
 
 CHOOSING: dict[str, Pass] = {
-    "select_conv": partial(_select, "conv"),
-    "select_attention": partial(_select, "attention"),
+    "select_conv": partial(_select, ("conv", "matmul")),
+    "select_attention": partial(_select, ("attention",)),
     "fuse": _fuse,
     "select_variants": _select_variants,
 }

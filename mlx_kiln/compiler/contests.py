@@ -8,17 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 
-from mlx_kiln.codegen.variant import Variant, variants_for
+from mlx_kiln.codegen.variant import Variant, variant_of, variants_for
 from mlx_kiln.ir import Fusions, Graph, Kind, Node, Settings, kind_of
 from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.ops.fusion import anchor_of, op_of
 from mlx_kiln.ir.ops.movement import copies_behind
 from mlx_kiln.ir.table import is_view
+from mlx_kiln.passes.fusion.grouping import Grouping
 from mlx_kiln.passes.fusion.open_norms import norm_prologues
 
-BEFORE_FUSION = ("conv", "attention")
+BEFORE_FUSION = ("conv", "matmul", "attention")
 """The ops whose variants change the graph around them, and so are chosen before it is fused."""
 
 
@@ -45,7 +47,7 @@ def refusals(step: Node, settings: Settings) -> dict[Variant, str | None]:
         each: each.declines(node, settings)
         or (
             "it cannot take in the ops around it"
-            if each.is_generated and needed & ~each.fuses
+            if each.is_generated and needed & ~each.fusions(node)
             else None
         )
         for each in variants_for(op_of(step)).values()
@@ -54,6 +56,14 @@ def refusals(step: Node, settings: Settings) -> dict[Variant, str | None]:
     }
     exact = [each for each, refusal in found.items() if each.is_exact and not refusal]
     return dict.fromkeys(exact) if exact else found
+
+
+def fusions_of(settings: Settings, node: Node) -> Fusions:
+    """What the node's variant takes in; if that is yet to be chosen, what any of them would."""
+    if node.op in BEFORE_FUSION:
+        return variant_of(node).fusions(node)
+    able = (each.fusions(node) for each, refusal in refusals(node, settings).items() if not refusal)
+    return reduce(or_, able, Fusions.NOTHING)
 
 
 def _fusions_in(step: Node) -> Fusions:
@@ -71,7 +81,9 @@ class Contest:
     node: Node
     settings: Settings
     prologue: Sequence[Node] = ()
-    """For a convolution, the norm that it alone reads, and the ops between them."""
+    """The norm or the chain that it alone reads, and that would else be a pass of its own."""
+    epilogue: Sequence[Node] = ()
+    """For a linear layer, such a chain after it."""
 
     @cached_property
     def refusals(self) -> dict[Variant, str | None]:
@@ -87,17 +99,19 @@ class Contest:
     @cached_property
     def nodes(self) -> list[Node]:
         """The node with what comes before and after it, up to the next norm."""
-        if self.node.op != "conv":
+        if self.node.op not in BEFORE_FUSION:
             return [self.node]
 
         def gathered(node: Node) -> list[Node]:
-            return [
-                x
-                for x in node.inputs
-                if x in self.prologue or (kind_of(x) is Kind.INDEX_MAP and x.op != "transpose")
-            ]
+            return [x for x in node.inputs if x in self.prologue or _is_gathered(x)]
 
         nodes = list(ancestors([self.node], operands_of=gathered))
+        if self.node.op == "attention":  # whose heads are merged, at the price of a copy or not
+            return [*nodes, *(x for x in self.graph.users[self.node] if x.op == "reshape")][
+                : len(nodes) + 1
+            ]
+        if self.node.op == "matmul":
+            return list(dict.fromkeys((*nodes, *self.epilogue)))
         while nodes[-1].op not in ("group_norm", "moments"):
             followers = [
                 user
@@ -128,10 +142,63 @@ class Contest:
         return (*map(signature, self.nodes), *map(self.nodes.index, self.kept), *ends)
 
 
+def _is_gathered(x: Node) -> bool:
+    is_relaid = x.op == "transpose" and x.attrs["perm"][-1] != x.rank - 1
+    return kind_of(x) is Kind.INDEX_MAP and not is_relaid
+
+
+class _LooseChains:
+    """The chains that no other kernel takes in, were every convolution to run on a matrix tile."""
+
+    def __init__(self, graph: Graph, settings: Settings) -> None:
+        self._graph, self._settings = graph, settings
+
+    @cached_property
+    def _grouping(self) -> Grouping:
+        return Grouping(self._graph, self._hoped_for)
+
+    def _hoped_for(self, node: Node) -> Fusions:
+        if node.op not in ("conv", "attention") or node.choice:
+            return fusions_of(self._settings, node)
+        hope = variants_for(node.op).get("implicit_gemm" if node.op == "conv" else "windows")
+        return (
+            hope.fusions(node)
+            if hope and not hope.declines(node, self._settings)
+            else Fusions.NOTHING
+        )
+
+    def before(self, node: Node) -> list[Node]:
+        floating = self._grouping.floating
+        behind = ancestors([node], operands_of=lambda y: (x for x in y.inputs if x in floating))
+        return [x for x in behind if kind_of(x) is Kind.ELEMENTWISE]
+
+    def after(self, node: Node) -> list[Node]:
+        path = [node]
+        while self._graph.use_count(path[-1]) == 1 and (users := self._graph.users[path[-1]]):
+            if users[0].op != "reshape":
+                break
+            path += users
+        homes = {self._grouping.cluster_of.get(user) for user in self._graph.users[path[-1]]}
+        cluster = homes.pop() if len(homes) == 1 else None
+        if cluster is None or cluster.anchor or cluster.members[0].size != node.size:
+            return []
+        chain = {*path[1:], *cluster.members}
+
+        def within(y: Node) -> Iterator[Node]:
+            return (x for x in y.inputs if x in chain or x.op == "reshape")
+
+        return list(ancestors(cluster.members, {node}, within))
+
+
 def contests(graph: Graph, settings: Settings, *ops: str) -> Iterator[Contest]:
     """For each node of these ops. With none named, for each step that is chosen after fusion."""
-    prologues = norm_prologues(graph) if "conv" in ops else {}
+    norms, loose = norm_prologues(graph) if "conv" in ops else {}, _LooseChains(graph, settings)
     for node in graph.nodes:
         op = op_of(node)
-        if op in ops or (not ops and op not in BEFORE_FUSION and len(variants_for(op)) > 1):
-            yield Contest(graph, node, settings, prologues.get(node, ()))
+        if not ops and op not in BEFORE_FUSION and len(variants_for(op)) > 1:
+            yield Contest(graph, node, settings)
+        elif op == "matmul" and op in ops:
+            if epilogue := loose.after(node):  # else a generated kernel has nothing to save
+                yield Contest(graph, node, settings, epilogue=epilogue)
+        elif op in ops:
+            yield Contest(graph, node, settings, norms.get(node) or loose.before(node))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
 from mlx_kiln.codegen.program import Lowered
 from mlx_kiln.codegen.variant import variant_of
-from mlx_kiln.codegen.work import Unit, Work
-from mlx_kiln.ir import Settings
+from mlx_kiln.codegen.work import Unit, Work, traffic
+from mlx_kiln.ir import Node, Settings
+from mlx_kiln.ir.table import is_view
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,11 @@ def work_of_step(step: Lowered, settings: Settings) -> list[Work]:
     return variant_of(step.node).work(step, settings)
 
 
-def modelled_seconds(steps: Iterable[Lowered], settings: Settings) -> float:
-    chip = CHIPS[settings.machine.chip]
-    return sum(chip.seconds(work_of_step(step, settings)) for step in steps)
+def copies_in(step: Lowered, views: Container[Node]) -> list[Work]:
+    """Its reshapes of strided operands, which are not among the `views` that move no data."""
+    return [Work(traffic(call)) for call in step.calls if is_view(call) and call not in views]
+
+
+def modelled_seconds(steps: Iterable[Lowered], settings: Settings, views: Container[Node]) -> float:
+    works = ([*work_of_step(step, settings), *copies_in(step, views)] for step in steps)
+    return sum(map(CHIPS[settings.machine.chip].seconds, works))

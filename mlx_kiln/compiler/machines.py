@@ -25,6 +25,8 @@ class Threshold:
 
 _SHARED = {
     "conv.few_outputs": Threshold(4, "modelled: half of the narrowest tile"),
+    "attention.window_keys": Threshold(512, "modelled: longer ones fill a matrix tile"),
+    "conv.few_rows": Threshold(64, "modelled: no more than the rows of one tile"),
     "conv.resident_bytes": Threshold(10 * MiB, "modelled: above it, 1% of the time saves most"),
     "conv.direct_channels": Threshold(8, "modelled: fewer leave MLX's tiles mostly padding"),
     "index.narrow_elements": Threshold(2**31 - 2**16, "exact: int32, less a threadgroup's reach"),

@@ -5,13 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from mlx_kiln.codegen.program import Lowered, Program
-from mlx_kiln.codegen.work import Work, traffic
-from mlx_kiln.compiler.cost import CHIPS, work_of_step
+from mlx_kiln.compiler.cost import CHIPS, copies_in, work_of_step
 from mlx_kiln.compiler.memory.footprint import Footprint
 from mlx_kiln.ir import DType, Node, Settings
 from mlx_kiln.ir.ops.fusion import inner_nodes, op_of
 from mlx_kiln.ir.settings import cited_in
-from mlx_kiln.ir.table import is_view
 
 
 @dataclass(frozen=True)
@@ -52,8 +50,7 @@ def _has_float32(node: Node) -> bool:
 def describe(step: Lowered, memory: Footprint, settings: Settings) -> Step:
     node = step.node
     moving = [call for call in step.calls if call.inputs and call not in memory.views]
-    copies = [Work(traffic(call)) for call in moving if is_view(call)]  # of strided operands
-    works = [*work_of_step(step, settings), *copies]
+    works = [*work_of_step(step, settings), *copies_in(step, memory.views)]
     variant, reason = ("stock", "MLX's own op") if moving else ("view", "no data moves")
     if node.choice:
         variant, reason = node.choice.variant, node.choice.reason

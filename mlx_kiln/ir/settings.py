@@ -30,13 +30,16 @@ class Fusions(enum.Flag):
     PROLOGUE = enum.auto()
     """Compute its first operand from elementwise ops, once for each element."""
     GATHERED_PROLOGUE = enum.auto()
-    """The same, but wherever it gathers that operand, and so without storing anything."""
+    """The same, but wherever it gathers that operand, and so without storing anything.
+    For attention, that operand is the mask."""
     EPILOGUE = enum.auto()
     """Apply elementwise ops to its result."""
     SCATTER = enum.auto()
     """Write a convolution's phases straight into the woven image."""
     MOMENTS = enum.auto()
     """Gather the partial moments of its result, for the norm that follows."""
+    SUMS = enum.auto()
+    """Gather each channel's partial sums in their place, for the mean that follows."""
 
 
 @dataclass(frozen=True)

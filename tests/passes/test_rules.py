@@ -97,7 +97,7 @@ CASES = {
     ),
     "fusing both ends would make a cycle": (
         "fuse",
-        '%a = silu(%x) %m = reduce(%a) {how="max", axes=[1]} %b = sub(%a, %m) %y = tanh(%b)',
+        '%a = silu(%x) %m = reduce(%a) {how="max", axes=[3]} %b = sub(%a, %m) %y = tanh(%b)',
         "fusion reduce fusion",
     ),
 }

@@ -1,12 +1,12 @@
 %% import "reductions.metal" as reductions
-{# Each step, a thread stages the same `lanes` products for several rows and columns of the tile. #}
-%% set across = tile.depth // lanes
+{# Each step, a thread stages the same `tile.lanes` products for several rows and columns of the tile. #}
+%% set across = tile.depth // tile.lanes
 %% set down = threads // across
 %% set own_rows = tile.rows // down
 %% set own_columns = (tile.columns + down - 1) // down
 {# Moves whole multiples of the channel count into the taps, so the main loop never divides. #}
 %% macro carry()
-%% if window
+%% if window and gather.parts == 1
 while (c >= {{ in_channels }}) {
   c -= {{ in_channels }};
   ++tap{{ window | length - 1 }};
@@ -16,7 +16,25 @@ while (c >= {{ in_channels }}) {
 }
 %% endif
 %% endmacro
-{# One step's loads. The tile supplies what surrounds each: `caller(load, row of its staging area)`. #}
+{# An operand with shorter vectors than that is read in parts, each of which finds its own tap. #}
+%% macro load(operand)
+%% if operand.parts == 1
+{{ operand.code }}
+%% else
+KILN_EACH(part, {{ operand.parts }}) {
+  const int product = k + part * {{ tile.lanes // operand.parts }};
+  const bool live = product < {{ depth }};
+  %% if operand is sameas gather
+  const int c = product % {{ in_channels }};
+  %% for taps in window
+  const int tap{{ loop.index0 }} = product / {{ tap_products[loop.index0] }} % {{ taps }};
+  %% endfor
+  %% endif
+  {{ operand.code }}
+}
+%% endif
+%% endmacro
+{# One step's loads. The tile supplies what surrounds each: `caller(operand, row of its staging area)`. #}
 %% macro stage()
 const bool live = k < {{ depth }};
 KILN_EACH(i, {{ own_rows }}) {
@@ -37,15 +55,18 @@ c += {{ tile.depth }};
 const int first_row = block * {{ tile.rows }};
 const int block_rows = metal::min({{ tile.rows }}, rows - first_row);
 const int stage_row = worker / {{ across }};
-const int stage_lane = worker % {{ across }} * {{ lanes }};
+const int stage_lane = worker % {{ across }} * {{ tile.lanes }};
 
 // Rows past the end repeat the last one, and are dropped in the epilogue.
 int origin[{{ own_rows }}][{{ window | length + 1 }}];
 KILN_EACH(i, {{ own_rows }}) {
-  const kiln_index row = kiln_index(image) * rows + first_row + metal::min(stage_row + i * {{ down }}, block_rows - 1);
+  const kiln_index row = {{ "kiln_index(image) * rows + " if splits == 1 }}first_row + metal::min(stage_row + i * {{ down }}, block_rows - 1);
   {{ origin }}
 }
-int k = stage_lane, c = stage_lane{% for _ in window %}, tap{{ loop.index0 }} = 0{% endfor %};
+%% if splits > 1
+// Here an "image" is one share of the products, for all the rows.
+%% endif
+int k = stage_lane{{ " + image * %d" % own_depth if splits > 1 }}, c = k{% for _ in window %}, tap{{ loop.index0 }} = 0{% endfor %};
 {{ carry() }}
 %% include "tile_%s.metal" % tile.name
 threadgroup_barrier(mem_flags::mem_threadgroup);

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from mlx_kiln.codegen.conv.depthwise import by_lines, slides, weights_of
 from mlx_kiln.codegen.conv.windows import into_registers, window_gather, window_origin
 from mlx_kiln.codegen.emit.writer import KernelWriter
 from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Variant, variant
@@ -29,6 +30,9 @@ class Direct(Variant):
     fuses = Fusions.GATHER | Fusions.EPILOGUE
     examples = (Example("convolution, depthwise and grouped", _EXAMPLE),)
 
+    def fusions(self, node: Node) -> Fusions:
+        return self.fuses | Fusions.SUMS if slides(node) else self.fuses
+
     def declines(self, node: Node, settings: Settings) -> str | None:
         if node.attrs["groups"] == 1:
             return "it is for grouped convolutions"
@@ -46,15 +50,14 @@ class Direct(Variant):
         repacked = _outputs_last(step.stored[weight])
         by_product = input_node("by_product", repacked.type)
         writer = KernelWriter(step, {by_product: repacked})
+        if slides(conv):
+            return step.results(by_lines(step, writer, by_product))
 
         # A thread's lanes read as many neighbouring channels, or else all read the same one.
         if group_inputs == group_outputs == 1:
             lanes = read_lanes = writer.lanes((x, conv, *step.body.outputs))
         else:
             lanes, read_lanes = writer.lanes((conv, *step.body.outputs), group_outputs), 1
-        weights = writer.expressions()
-        at = weights.code.at_row(by_product.shape, "product", "column", lanes)
-        weights.define("weight", by_product, at)
         held = writer.launch_by_rows(
             "grouped_conv",
             conv,
@@ -66,7 +69,7 @@ class Direct(Variant):
             group_inputs=group_inputs,
             group_outputs=group_outputs,
             origin=window_origin(writer, conv, read_lanes),
-            weights=weights.code,
+            weights=weights_of(writer, by_product, lanes),
             gather=window_gather(writer, conv, read_lanes, into_registers),
             epilogue=writer.epilogue(conv, step.body.outputs, lanes),
         )
@@ -74,5 +77,6 @@ class Direct(Variant):
 
 
 def _outputs_last(weight: Node) -> Node:
+    """A weight as [product, output]."""
     build, outputs = Builder(), weight.shape[0]
     return build.transpose(build.reshape(weight, (outputs, weight.size // outputs)), (1, 0))

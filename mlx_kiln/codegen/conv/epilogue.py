@@ -27,7 +27,7 @@ def finishing(
     The epilogue is a loop's body, given the sums in `y`, at `coords` or else at `row` and `column`.
     """
     (images, *_, outputs), channels = step.anchor.shape, woven_result(step).shape[-1]
-    epilogue = _epilogue(writer, step, cover.lanes, coords)
+    epilogue = epilogue_of(writer, step, cover.lanes, coords)
     unit = step.moments and cover.unit(step.moments)
     partials = unit and partials_type(images, channels // unit, blocks * outputs // channels)
     return {
@@ -40,7 +40,10 @@ def finishing(
     }
 
 
-def _epilogue(writer: KernelWriter, step: BoundStep, lanes: int, coords: Sequence[str]) -> Snippet:
+def epilogue_of(
+    writer: KernelWriter, step: BoundStep, lanes: int, coords: Sequence[str]
+) -> Snippet:
+    """Stores the results. For moments, it leaves the first of them in `x`."""
     conv, result = step.anchor, woven_result(step)
     work = writer.expressions({result: "y"})
     if coords:

@@ -21,6 +21,14 @@ inline void kiln_copy_packed(uint to, const T* source, bool found) {
   }
 }
 
+// Stages values that were computed. The fence in `kiln_await_copies` shows them to the multiplies.
+template <typename T>
+inline void kiln_stage(uint to, const float (&x)[8]) {
+  asm volatile("st.shared.v4.b32 [%0], { %1, %2, %3, %4 };"
+               :: "r"(to), "r"(T::pair(x[0], x[1])), "r"(T::pair(x[2], x[3])),
+                  "r"(T::pair(x[4], x[5])), "r"(T::pair(x[6], x[7])));
+}
+
 inline void kiln_commit_copies() { asm volatile("cp.async.commit_group;"); }
 
 template <int PENDING>

@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from mlx_kiln.codegen.conv.epilogue import finishing, woven_result
+import math
+
+from mlx_kiln.codegen.conv.epilogue import epilogue_of, finishing, woven_result
+from mlx_kiln.codegen.conv.few_rows import is_small_layer, row_count
 from mlx_kiln.codegen.conv.phases import BY_PHASES, by_phases, has_phases
-from mlx_kiln.codegen.conv.tiles import tile_for, utilisation
-from mlx_kiln.codegen.conv.windows import is_dense, window_gather, window_origin
-from mlx_kiln.codegen.emit.snippet import Position, Snippet
+from mlx_kiln.codegen.conv.staging import staged_weights, staged_windows
+from mlx_kiln.codegen.conv.tiles import (
+    most_splits,
+    staging_instructions,
+    suits_tensor_cores,
+    tile_for,
+    utilisation,
+)
+from mlx_kiln.codegen.conv.windows import is_dense, is_one_tap, window_origin
 from mlx_kiln.codegen.emit.writer import KernelWriter
 from mlx_kiln.codegen.norm.kernels import Coverage
 from mlx_kiln.codegen.norm.variants import TWO_PASSES
-from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Held, Variant, variant
-from mlx_kiln.codegen.work import Work
+from mlx_kiln.codegen.reduce.columns import partial_totals
+from mlx_kiln.codegen.variant import PARTIALS, Bound, BoundStep, Example, Held, Variant, variant
+from mlx_kiln.codegen.work import Work, filled
 from mlx_kiln.ir import Builder, Fusions, Node, Settings
-from mlx_kiln.ir.graph import ancestors
+from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.table import multiplies
 from mlx_kiln.ir.types import ceil_div
 
@@ -25,18 +35,50 @@ _EXAMPLE = """graph(%x : FLOAT[2,9,7,24], %w : FLOAT[72,3,3,24], %bias : FLOAT[7
   %y = group_norm(%biased, %bias, %bias) {groups=9, eps=1e-05}
   return %y as "y", %biased as "biased"
 }"""
+_STAGED = """graph(%x : FLOAT[2,11,9,3], %w : FLOAT[24,3,3,3], %wide : FLOAT[2,5,7,72],
+    %gate : FLOAT[2,1,1,72], %project : FLOAT[10,1,1,72]) {
+  %stem = conv(%x, %w)
+    {strides=[2, 2], dilations=[1, 1], low=[1, 1], high=[1, 1], groups=1, dtype=FLOAT}
+  %gated = mul(%wide, %gate)
+  %y = conv(%gated, %project)
+    {strides=[1, 1], dilations=[1, 1], low=[0, 0], high=[0, 0], groups=1, dtype=FLOAT}
+  return %stem as "stem", %y as "y"
+}"""
+_DEEP = """graph(%x : FLOAT[1,3,5,352], %w : FLOAT[24,3,3,352]) {
+  %sums = conv(%x, %w)
+    {strides=[1, 1], dilations=[1, 1], low=[1, 1], high=[1, 1], groups=1, dtype=FLOAT}
+  %y = abs(%sums)
+  return %y as "y"
+}"""
 _WIDE_INPUT = 32
+_PROLOGUE_OUTPUTS = 512
+"""A prologue is computed for each tile of outputs. With more, a pass of its own costs less."""
+_BLOCKS = ((2,), (4,), (2, 2), (2, 4))
+"""Outputs along the last axes that may share a window."""
+_BLOCK_GAIN = 1.3
+"""A smaller one is within the cost model's error."""
 
 
 @variant
 class ImplicitGemm(Variant):
     name, ops, summary = "implicit_gemm", ("conv",), "a matrix tile that gathers its windows"
     fuses = Fusions.GATHER | Fusions.EPILOGUE | Fusions.SCATTER | Fusions.MOMENTS
-    examples = (Example("convolution, with gather, epilogue and moments", _EXAMPLE, TWO_PASSES),)
+    examples = (
+        Example("convolution, with gather, epilogue and moments", _EXAMPLE, TWO_PASSES),
+        Example("convolution, of three channels and with a prologue", _STAGED),
+        Example("convolution, with its sums split", _DEEP, {"conv.wave_results": 2**20}),
+    )
+
+    def fusions(self, node: Node) -> Fusions:
+        reads_once = is_one_tap(node) and node.shape[-1] <= _PROLOGUE_OUTPUTS
+        return self.fuses | Fusions.GATHERED_PROLOGUE if reads_once else self.fuses
 
     def declines(self, node: Node, settings: Settings) -> str | None:
         is_grouped = node.attrs["groups"] > 1
         return "it takes no grouped convolution" if is_grouped else super().declines(node, settings)
+
+    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
+        return [row_count(node, ">")] if is_small_layer(node) else []
 
     def prepare(self, build: Builder, node: Node, settings: Settings) -> Node:
         x, weight = node.inputs
@@ -50,71 +92,103 @@ class ImplicitGemm(Variant):
         few = Bound(node.shape[-1], "output channels", "<=", "conv.few_outputs")
         overlaps = max(weight.shape[1:-1], default=1) > 1
         if few.holds(settings) and x.shape[-1] >= _WIDE_INPUT and is_dense(node) and overlaps:
-            blocks = by_phases(build, node, block=2)
+            blocks = by_phases(build, node, block=(2,) * (node.rank - 2))
             return blocks.woven(build, f"by blocks, as {few.describe(settings)}")
+        if suits_tensor_cores(node, settings) and is_dense(node) and overlaps:
+            return _widened(build, node, settings)
         return node
 
     def lower(self, step: BoundStep) -> list[Node]:
         return step.results(_Kernel(step).lower())
 
 
+def _widened(build: Builder, conv: Node, settings: Settings) -> Node:
+    """By blocks, if the loads that a wider tile saves are worth its products with zero."""
+
+    def time(conv: Node) -> float:
+        return multiplies(conv) / utilisation(conv, settings)
+
+    fitting = (
+        x for x in _BLOCKS if len(x) <= conv.rank - 2 and math.prod(x) * conv.shape[-1] <= 128
+    )
+    best = min(
+        (by_phases(build, conv, block=x) for x in fitting), key=lambda x: time(x.conv), default=None
+    )
+    if best is None or _BLOCK_GAIN * time(best.conv) > time(conv):
+        return conv
+    return best.woven(build, "by blocks, which fill a wider tile")
+
+
 class _Kernel:
     """A row of the product is an output position, and a column an output channel."""
 
     def __init__(self, step: BoundStep) -> None:
-        self._body, self._conv, self._stored = step.body, (conv := step.anchor), step.stored
-        self._x, self._weight = conv.inputs
-        self._step, self._writer = step, KernelWriter(step)
-        self._result = woven_result(step)
-        self._depth = self._weight.size // conv.shape[-1]
-        self._tile = tile_for(conv, self._writer, step.settings)
-        share = utilisation(conv, step.settings)
-        self._arithmetic = Work(0, multiplies(conv), self._tile.unit, self._x.dtype, share)
+        self._step, self._conv = step, step.anchor
+        self._x, self._weight = self._conv.inputs
+        self._depth = self._weight.size // self._conv.shape[-1]
+        self._tile = tile_for(self._conv, step.settings)
+        self._results = (woven_result(step), *step.body.outputs)
 
     def lower(self) -> Held:
-        gathers_moments = self._step.moments > 0
-        conv, tile, writer = self._conv, self._tile, self._writer
-        images = conv.shape[0] if gathers_moments else 1  # a tile's moments belong to one image
-        rows = conv.size // conv.shape[-1] // images
-        blocks, tiles = ceil_div(rows, tile.rows), ceil_div(conv.shape[-1], tile.columns)
-        lanes = tile.lanes
-        out_lanes = writer.lanes((self._result, *self._body.outputs))
-        across = tile.columns // out_lanes
-        cover = Coverage(out_lanes, across, tile.threads // across)
-        finish = finishing(writer, self._step, cover, blocks)
+        steps = ceil_div(self._depth, self._tile.depth)
+        splits = 1 if self._step.moments else most_splits(self._conv, self._step.settings)
+        own_steps = ceil_div(steps, splits)
+        if own_steps == steps:
+            return self._product(self._depth)
+        return self._merged(self._product(own_steps * self._tile.depth)[PARTIALS])
+
+    def _product(self, own_depth: int) -> Held:
+        """A threadgroup sums `own_depth` products. If that is not all, it stores its bare sums."""
+        step, conv, tile, writer = self._step, self._conv, self._tile, KernelWriter(self._step)
+        splits, outputs = ceil_div(self._depth, own_depth), conv.shape[-1]
+        images = conv.shape[0] if step.moments else 1  # a tile's moments belong to one image
+        rows = conv.size // outputs // images
+        blocks, tiles = ceil_div(rows, tile.rows), ceil_div(outputs, tile.columns)
+        lanes = writer.lanes(self._results)
+        cover = Coverage(lanes, tile.columns // lanes, tile.threads * lanes // tile.columns)
+        if splits == 1:
+            finish = finishing(writer, step, cover, blocks)
+        else:
+            store = partial_totals(writer, (splits, rows, outputs), lanes)
+            finish = {"cover": cover, "outputs": outputs, "epilogue": store, "unit": 0}
+        share = utilisation(conv, step.settings, staging_instructions(self._x, tile, writer))
+        share *= filled(self._depth, tile.depth) if tile.can_copy else 1
         return writer.launch(
             "conv",
-            images * blocks * tiles,
+            splits * images * blocks * tiles,
             {"rows": rows, "blocks": blocks},
             threads=tile.threads,
-            headers=(("moments.h",) if gathers_moments else ()) + tile.headers,
+            headers=("moments.h",) * bool(step.moments) + tile.headers,
             shared_bytes=tile.shared_bytes,
-            arithmetic=self._arithmetic,
+            arithmetic=Work(0, multiplies(conv), tile.unit, self._x.dtype, min(1, share * splits)),
             tile=tile,
             tiles=tiles,
             dtype=self._x.dtype,
-            lanes=lanes,
             window=self._weight.shape[1:-1],
+            tap_products=[math.prod(self._weight.shape[a:]) for a in range(2, conv.rank)],
             in_channels=self._x.shape[-1],
             depth=self._depth,
-            origin=window_origin(writer, conv, lanes),
-            gather=window_gather(writer, conv, lanes, tile.load, "live"),
-            weights=self._weights(lanes),
-            views=[
-                writer.input(self._stored[x])
-                for x in ancestors(conv.inputs)
-                if x in self._stored and x.dtype.is_float and not writer.is_aligned(x)
-            ],
+            own_depth=own_depth,
+            splits=splits,
+            origin=window_origin(writer, conv, tile.lanes),
+            gather=staged_windows(conv, tile, writer),
+            weights=staged_weights(self._weight, tile, writer),
             **finish,
         )
 
-    def _weights(self, lanes: int) -> Snippet:
-        work = self._writer.expressions()
-        outputs = self._weight.shape[0]
-        flat = Position((outputs, self._depth), ("o", "k"), "kiln_index(o)", lanes)
-        with work.code.block(f"if (live && o < {outputs})"):
-            stored = self._weight in self._stored  # then its offset needs no coordinates
-            self._tile.load(
-                work, self._weight, flat if stored else work.code.reshaped(flat, self._weight.shape)
-            )
-        return work.code
+    def _merged(self, partials: Node) -> Held:
+        sums = input_node("sums", partials.type)
+        writer = KernelWriter(self._step, {sums: partials})
+        lanes, read = writer.lanes(self._results), writer.expressions()
+        read.define(
+            "x", sums, read.code.at_coords(sums.shape, ("split", "int(row)", "column"), lanes)
+        )
+        return writer.launch_each(
+            "merge_splits",
+            self._conv.size // lanes,
+            {"splits": sums.shape[0]},
+            columns=sums.shape[-1] // lanes,
+            lanes=lanes,
+            read=read.code,
+            epilogue=epilogue_of(writer, self._step, lanes, ()),
+        )

@@ -95,11 +95,14 @@ class Phases:
         return build.interleave(small, self.shifts, original.shape[1:-1], original.attrs["groups"])
 
 
-def by_phases(build: Builder, conv: Node, *, aligned: bool = False, block: int = 1) -> Phases:
-    """A convolution by its phases. If `aligned`, they share one window in height and width."""
-    weight = conv.inputs[1]
+def by_phases(build: Builder, conv: Node, *, aligned: bool = False, block: Shape = ()) -> Phases:
+    """A convolution by its phases. If `aligned`, they share one window in height and width.
+
+    `block` is the outputs that share one along each of the last axes.
+    """
+    weight, block = conv.inputs[1], (1,) * (conv.rank - 1 - len(block)) + block
     axes = [
-        _axis(conv, axis, aligned and axis >= conv.rank - 3, block)
+        _axis(conv, axis, aligned and axis >= conv.rank - 3, block[axis])
         for axis in range(1, conv.rank - 1)
     ]
     outputs, channels, groups = weight.shape[0], weight.shape[-1], conv.attrs["groups"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from mlx_kiln.codegen.conv.tiles import utilisation
+from mlx_kiln.codegen.conv.tiles import most_splits, utilisation
 from mlx_kiln.codegen.work import Unit, Work, traffic
 from mlx_kiln.ir import Builder, DType, Node, Settings, TensorType
 from mlx_kiln.ir.graph import input_node
@@ -91,7 +91,7 @@ def _unfolded(conv: Node) -> int:
 def _product(conv: Node, settings: Settings, scratch: int = 0) -> Work:
     if conv.inputs[1].shape[-1] == 1 < conv.attrs["groups"]:  # depthwise, with no matrix tile
         return Work(traffic(conv), multiplies(conv), scratch_bytes=scratch)
-    share = utilisation(conv, settings)
+    share = utilisation(conv, settings) * most_splits(conv, settings)  # cuDNN splits too
     return Work(
         traffic(conv), multiplies(conv), Unit.STOCK_CONV, conv.dtype, share, scratch_bytes=scratch
     )

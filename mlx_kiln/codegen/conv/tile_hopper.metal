@@ -1,17 +1,25 @@
 {# Leaves the products in `tile`, by NVIDIA's asynchronous copies and warpgroup multiplies. #}
 {# A staged row is 128 bytes, whose 16-byte pieces are permuted by the row's low three bits. #}
 %% set stage_bytes = (tile.rows + tile.columns) * 128
-%% set steps = (depth + tile.depth - 1) // tile.depth
+%% set steps = (own_depth + tile.depth - 1) // tile.depth
 {# With four stages, one multiply stays in flight while the next is set up. #}
 %% set in_flight = 1 if tile.stages > 3 else 0
 %% set ahead = tile.stages - 1 - in_flight
+%% set views = gather.views + weights.views
 %% macro copy_stage(copy)
-%% call(load, row) stage()
+%% call(operand, row) stage()
+%% set piece = "own_piece + filling * %d + (%s) * 128" % (stage_bytes, row)
+%% if operand.is_copied
 {# Padding keeps a valid address. With a null one, a warp that was all padding sometimes faulted. #}
-const device {{ types[dtype] }}* source = reinterpret_cast<const device {{ types[dtype] }}*>(in0);
+const device {{ types[dtype] }}* source = reinterpret_cast<const device {{ types[dtype] }}*>(out0);
 bool found = false;
-{{ load }}
-{{ copy }}(own_piece + filling * {{ stage_bytes }} + ({{ row }}) * 128, source, found);
+{{ operand.code }}
+{{ copy }}({{ piece }}, source, found);
+%% else
+float staged[8]; KILN_EACH(e, 8) staged[e] = 0.0f;
+{{ load(operand) | trim }}
+kiln_stage<{{ types[dtype] }}>({{ piece }}, staged);
+%% endif
 %% endcall
 %% endmacro
 %% macro load_stage()

@@ -9,11 +9,11 @@ const int part_column = worker / 32 % {{ side_by_side }} * {{ 8 * wide }};
 metal::simdgroup_matrix<float, 8, 8> sums[{{ high }}][{{ wide }}];
 KILN_EACH(m, {{ high }}) KILN_EACH(n, {{ wide }}) sums[m][n] = metal::make_filled_simdgroup_matrix<float, 8, 8>(0.0f);
 
-for (int done = 0; done < {{ depth }}; done += {{ tile.depth }}) {
-  %% call(load, row) stage()
-  float staged[{{ lanes }}]; KILN_EACH(e, {{ lanes }}) staged[e] = 0.0f;
-  {{ load }}
-  KILN_EACH(e, {{ lanes }}) tile[({{ row }}) * {{ pitch }} + stage_lane + e] = staged[e];
+for (int done = 0; done < {{ own_depth }}; done += {{ tile.depth }}) {
+  %% call(operand, row) stage()
+  float staged[{{ tile.lanes }}]; KILN_EACH(e, {{ tile.lanes }}) staged[e] = 0.0f;
+  {{ load(operand) | trim }}
+  KILN_EACH(e, {{ tile.lanes }}) tile[({{ row }}) * {{ pitch }} + stage_lane + e] = staged[e];
   %% endcall
   threadgroup_barrier(mem_flags::mem_threadgroup);
   for (int inner = 0; inner < {{ [tile.depth, depth] | min }}; inner += 8) {

@@ -50,6 +50,12 @@ def is_dense(conv: Node) -> bool:
     return {*conv.attrs["strides"], *conv.attrs["dilations"], conv.attrs["groups"]} == {1}
 
 
+def is_one_tap(conv: Node) -> bool:
+    """Whether each result reads one position, which is never padding."""
+    padding = (*conv.attrs["low"], *conv.attrs["high"])
+    return max(conv.inputs[1].shape[1:-1], default=1) == 1 and not any(padding)
+
+
 def into_registers(work: Expressions, operand: Node, at: Position) -> None:
     work.code.line(f"KILN_EACH(e, {at.lanes}) staged[e] = {work.value(operand, at)};")
 
@@ -59,22 +65,28 @@ def window_origin(writer: KernelWriter, conv: Node, lanes: int) -> Snippet:
     code = writer.expressions().code
     at = code.at_row(conv.shape, "row", "0", lanes)
     code.line(f"origin[i][0] = {at.coords[0]};")
-    steps = zip(conv.attrs["strides"], conv.attrs["low"], strict=True)
+    steps = zip(conv.attrs["strides"], conv.attrs.get("low", (0,) * (conv.rank - 2)), strict=True)
     for axis, (stride, low) in enumerate(steps, 1):
         code.line(f"origin[i][{axis}] = {at.coords[axis]} * {stride} - {low};")
     return code
 
 
+def window_taps(code: Snippet, conv: Node) -> list[str]:
+    """The image and the position that lie under the taps `tap0`, `tap1` and so on."""
+    gaps = enumerate(conv.attrs["dilations"], 1)
+    along = (code.let("int", f"origin[i][{axis}] + tap{axis - 1} * {gap}") for axis, gap in gaps)
+    return ["origin[i][0]", *along]
+
+
 def window_gather(
     writer: KernelWriter, conv: Node, lanes: int, load: Loader, condition: str = "true"
 ) -> Snippet:
-    """Stages channel `c` under the taps `tap0`, `tap1` and so on, unless that is padding."""
+    """Stages channel `c` under those taps, unless that is padding."""
     work, x = writer.expressions(), conv.inputs[0]
-    coords, tests = ["origin[i][0]"], [condition]
-    for axis, gap in enumerate(conv.attrs["dilations"], 1):
-        coords.append(work.code.let("int", f"origin[i][{axis}] + tap{axis - 1} * {gap}"))
+    coords, tests = window_taps(work.code, conv), [condition]
+    for axis in range(1, conv.rank - 1):
         if conv.attrs["low"][axis - 1] or conv.attrs["high"][axis - 1]:
-            tests.append(f"uint({coords[-1]}) < uint({size(x.shape[axis])})")
+            tests.append(f"uint({coords[axis]}) < uint({size(x.shape[axis])})")
     with work.code.block(f"if ({' && '.join(tests)})"):
         load(work, x, work.code.at_coords(x.shape, [*coords, "c"], lanes))
     return work.code

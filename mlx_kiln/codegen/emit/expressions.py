@@ -85,6 +85,9 @@ class Expressions:
         if node in self._writer.stored:
             self.code.line(f"source = {self.buffer(node)} + ({at.offset}); found = true;")
             return
+        if self._only_picks(node, lambda leaf: True):
+            self.code.line(f"source = {self._picked(node, at)}; found = true;")
+            return
 
         def follow(source: Source) -> None:
             if isinstance(source.operand, Node):
@@ -138,34 +141,42 @@ class Expressions:
             return lane_of(sources[0])
         name = self.code.fresh("v")
         result = self._array(name, at.lanes)
-        if self._only_picks(node, at):
+        if self._only_picks(node, lambda x: _is_vector(x, at) and self._writer.is_aligned(x)):
             # One load and no branch, so that it can be in flight together with others.
-            buffer, offset = self._picked(node, at)
-            self.code.line(f"kiln_fetch({name}, {buffer} + {offset});")
+            self.code.line(f"kiln_fetch({name}, {self._picked(node, at)});")
             return result
         self._branch(
             sources, lambda s: self.code.line(f"KILN_EACH(e, {at.lanes}) {name}[e] = {lane_of(s)};")
         )
         return result
 
-    def _only_picks(self, node: Node, at: Position) -> bool:
-        """Whether each vector of a node is a whole, aligned vector of some stored operand."""
+    def _only_picks(self, node: Node, suits: Callable[[Node], bool]) -> bool:
+        """Whether each vector of a node is a whole vector of some stored operand that `suits`."""
         if node in self._writer.stored:
-            return _is_vector(node, at) and self._writer.is_aligned(node)
+            return suits(node)
         is_pick = node.op in ("concat", "slice")
-        return is_pick and all(self._only_picks(x, at) for x in node.inputs)
+        return is_pick and all(self._only_picks(x, suits) for x in node.inputs)
 
-    def _picked(self, node: Node, at: Position) -> tuple[str, str]:
-        """The buffer and the offset of such a vector."""
+    def _picked(self, node: Node, at: Position) -> str:
+        """The address of such a vector."""
+        buffer, row, pitch, column = self._place(node, at)
+        return f"{buffer} + ({row} * {pitch} + {column})"
+
+    def _place(self, node: Node, at: Position) -> tuple[str, ...]:
+        """Its buffer, row, row length and column. Each is chosen alone, so rows share the rest."""
         if node in self._writer.stored:
-            return self.buffer(node), self.code.let("kiln_index", at.offset)
-        buffer = offset = ""
+            return self.buffer(node), at.row, str(at.shape[-1]), at.column
+        types = (f"device {METAL_TYPES[node.dtype]}*", "kiln_index", "int", "int")
+        found: tuple[str, ...] = ()
         for source in reversed(INDEX_MAPS[node.op](self, node, at)):
             assert isinstance(source.operand, Node)
-            own_buffer, own_offset = self._picked(source.operand, source.at)
-            buffer = f"({source.condition} ? {own_buffer} : {buffer})" if buffer else own_buffer
-            offset = f"({source.condition} ? {own_offset} : {offset})" if offset else own_offset
-        return buffer, offset
+            own = self._place(source.operand, source.at)
+            # Named one by one, since a compiler turns nested choices into branches.
+            found = tuple(
+                a if a == b else self.code.let(type_, f"{source.condition} ? {a} : {b}")
+                for type_, a, b in zip(types, own, found or own, strict=True)
+            )
+        return found
 
     def _branch(self, sources: list[Source], write: Callable[[Source], None]) -> None:
         for index, source in enumerate(sources):

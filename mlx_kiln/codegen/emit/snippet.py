@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from mlx_kiln.ir import Shape
+from mlx_kiln.ir.ops.movement import regroupings
 
 SIZE_MARK = re.compile(r"\$(\d+)\$")
 _WORD = re.compile(r"\w+")
@@ -101,10 +102,25 @@ class Snippet:
         shape = shape or (1,)
         if shape == at.shape:
             return at
+        if shape[-1] == at.shape[-1] and (coords := self._split(at, shape)):
+            return Position(shape, coords, at.row, at.lanes)
         if shape[-1] == at.shape[-1]:
             return self.at_row(shape, at.row, at.column, at.lanes)
         flat = self.let("kiln_index", at.offset)
         return self.at_row(shape, f"{flat} / {shape[-1]}", f"int({flat} % {shape[-1]})", at.lanes)
+
+    def _split(self, at: Position, shape: Shape) -> tuple[str, ...] | None:
+        """The coordinates in a shape that merges no axes. Each then depends on only one of `at`."""
+        coords = ["0"] * (len(shape) - 1)
+        for source, result in regroupings(at.shape[:-1], shape[:-1]):
+            if len(source) > 1:
+                return None
+            rest = at.coords[source[0]]
+            for axis in reversed(result[1:]):
+                coords[axis] = self.let("int", f"{rest} % {size(shape[axis])}")
+                rest = self.let("int", f"{rest} / {size(shape[axis])}")
+            coords[result[0]] = rest
+        return (*coords, at.column)
 
     def broadcast_from(self, at: Position, shape: Shape) -> Position:
         """Where an operand of this shape is read."""

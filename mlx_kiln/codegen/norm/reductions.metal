@@ -34,20 +34,20 @@ KILN_EACH(u, {{ cover.lanes // unit }}) kiln_observe<{{ unit }}>(moments[u], x, 
 %% endmacro
 
 {# Merges down each column of threads, into the threads whose `thread_row` is 0. #}
-%% macro merge_columns(cover, unit, threads, scratch)
+%% macro merge_columns(cover, unit, threads, scratch, name="moments", fields=3)
 %% set units = cover.lanes // unit
 for (int left = {{ cover.down }}; left > 1; left = (left + 1) / 2) {
   const int kept = (left + 1) / 2;
   if (thread_row >= kept && thread_row < left) {
-    KILN_EACH(f, {{ 3 * units }}) {{ scratch }}[f * {{ threads }} + worker] = moments[f / 3][f % 3];
+    KILN_EACH(f, {{ fields * units }}) {{ scratch }}[f * {{ threads }} + worker] = {{ name }}[f / {{ fields }}][f % {{ fields }}];
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
   if (thread_row + kept < left) {
     const int partner = worker + kept * {{ cover.across }};
     KILN_EACH(u, {{ units }}) {
-      float other[3];
-      KILN_EACH(f, 3) other[f] = {{ scratch }}[(3 * u + f) * {{ threads }} + partner];
-      kiln_merge(moments[u], other);
+      float other[{{ fields }}];
+      KILN_EACH(f, {{ fields }}) other[f] = {{ scratch }}[({{ fields }} * u + f) * {{ threads }} + partner];
+      kiln_merge({{ name }}[u], other);
     }
   }
 }

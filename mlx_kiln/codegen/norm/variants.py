@@ -8,6 +8,7 @@ from mlx_kiln.codegen.emit.writer import KernelWriter
 from mlx_kiln.codegen.norm.kernels import NormKernels
 from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Variant, variant
 from mlx_kiln.ir import Fusions, Node, Settings
+from mlx_kiln.ir.ops.fusion import anchor_of
 
 GROUP_NORM_EXAMPLE = """graph(%x : FLOAT[2,19,21,96], %affine : FLOAT[96]) {
   %normal = group_norm(%x, %affine, %affine) {groups=32, eps=1e-05}
@@ -34,11 +35,18 @@ _STRIPS = """graph(%top : FLOAT[2,9,21,24], %bottom : FLOAT[2,5,21,24], %scale :
   return %merged as "merged", %own as "own"
 }"""
 TWO_PASSES = {"group_norm.fused_elements": 0}
+_SECTOR_BYTES = 32
+"""The least that a GPU reads from memory at once."""
 
 
-def group_size(norm: Node, relation: Literal["<=", ">"]) -> Bound:
+def group_size(norm: Node, relation: Literal["<=", ">"], settings: Settings) -> Bound:
+    """A narrow group counts as all that its one team reads, which is a sector of every row."""
+    name, width = "group_norm.fused_elements", max(1, norm.shape[-1] // norm.attrs["groups"])
     elements = norm.size // max(1, norm.shape[0] * norm.attrs["groups"])
-    return Bound(elements, "elements a group", relation, "group_norm.fused_elements")
+    read = elements // width * min(norm.shape[-1], _SECTOR_BYTES // norm.dtype.itemsize)
+    if name not in settings.machine.overridden and elements <= settings.threshold(name) < read:
+        return Bound(read, "elements read for a narrow group", relation, name)
+    return Bound(elements, "elements a group", relation, name)
 
 
 @variant
@@ -52,7 +60,7 @@ class FusedNorm(Variant):
     )
 
     def bounds(self, node: Node, settings: Settings) -> list[Bound]:
-        return [group_size(node, "<=")] if node.op == "group_norm" else []
+        return [group_size(node, "<=", settings)] if node.op == "group_norm" else []
 
     def lower(self, step: BoundStep) -> list[Node]:
         return step.results(NormKernels(step).one_kernel())
@@ -66,7 +74,7 @@ class TwoPassNorm(Variant):
     examples = (Example("group norm, two passes", GROUP_NORM_EXAMPLE),)
 
     def bounds(self, node: Node, settings: Settings) -> list[Bound]:
-        return [group_size(node, ">")] if node.op == "group_norm" else []
+        return [group_size(node, ">", settings)] if node.op == "group_norm" else []
 
     def lower(self, step: BoundStep) -> list[Node]:
         return step.results(NormKernels(step).two_passes(step.partials))
@@ -85,6 +93,10 @@ class GivenMoments(Variant):
     summary = "the convolution before it does the first pass"
     takes_moments = True
     examples = (Example("group norm, given its moments", _AFTER_CONVOLUTION, TWO_PASSES),)
+
+    def wants(self, step: Node) -> tuple[Fusions, int]:
+        norm = anchor_of(step)
+        return Fusions.MOMENTS, norm.inputs[0].shape[-1] // norm.attrs["groups"]
 
     def lower(self, step: BoundStep) -> list[Node]:
         return step.results(NormKernels(step).two_passes(step.partials))

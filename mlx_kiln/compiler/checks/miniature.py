@@ -82,7 +82,8 @@ class _Shrinker(Builder):
             return with_size(x.shape, axis, min(x.shape[axis], _SMALL)) if axis else x.shape
         if node.op == "recur":
             return _few_steps(node, x)
-        return x.shape if node.op == "conv" and x is node.inputs[1] else self._shape(x.shape)
+        is_weight = node.op in ("conv", "matmul") and x is node.inputs[1]
+        return x.shape if is_weight else self._shape(x.shape)
 
     def _learn(self, old: Shape, new: Shape) -> None:
         for start in range(len(old) - 1):

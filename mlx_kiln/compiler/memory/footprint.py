@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from itertools import accumulate
-from operator import mul
 
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
 from mlx_kiln.codegen.program import Buffer, Lowered, Program, buffer_of
 from mlx_kiln.codegen.variant import work_of
 from mlx_kiln.ir import Kind, Node, Settings, kind_of, traits
 from mlx_kiln.ir.graph import last_uses
+from mlx_kiln.ir.ops.movement import only_splits
 from mlx_kiln.ir.table import is_view
 from mlx_kiln.runtime.batches import Checkpoint, Waits
 
@@ -107,24 +106,19 @@ class Lifetimes:
 
     def _is_view(self, node: Node) -> bool:
         if node.op == "reshape":
-            return node.inputs[0] not in self._strided or _only_splits(node)
+            return node.inputs[0] not in self._strided or only_splits(node)
         return node.op == "result" or is_view(node)
 
     def _is_strided(self, node: Node) -> bool:
         inherits = any(x in self._strided and x.size >= node.size for x in node.inputs)
         match node.op:
             case "reshape":
-                return inherits and _only_splits(node)
+                return inherits and only_splits(node)
             case "slice":
                 leading = math.prod(node.shape[: node.attrs["axis"]])
                 return inherits or not leading == node.attrs["step"] == 1
         keeps_order = inherits and kind_of(node) is Kind.ELEMENTWISE  # as MLX does
         return keeps_order or traits(node).strided
-
-
-def _only_splits(reshape: Node) -> bool:
-    before, after = (set(accumulate(x.shape, mul, initial=1)) for x in (*reshape.inputs, reshape))
-    return before <= after
 
 
 def footprint(program: Program, settings: Settings, limit: float = math.inf) -> Footprint:

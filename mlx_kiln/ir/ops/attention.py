@@ -16,6 +16,15 @@ from mlx_kiln.ir.types import DType, TensorType, require
 SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 
 
+def swamping(dtype: mx.Dtype) -> float:
+    """Adding a score to a mask's entry below this changes nothing."""
+    return -32 / mx.finfo(dtype).eps
+
+
+def tamed_floor(dtype: mx.Dtype) -> float:
+    return mx.finfo(dtype).min / 2
+
+
 def _attention_type(
     q: TensorType,
     k: TensorType,
@@ -71,24 +80,25 @@ def attention(
     *,
     scale: float,
     scores: DType,
-    masked_rows: Literal["nan", "zero"],
+    masked_rows: Literal["nan", "zero", "none"],
 ) -> mx.array:
     """Operands are [batch, tokens, heads, size]; a mask is added to [batch, heads, queries, keys].
 
     The scores are computed in the type `scores` or wider. A query whose every key is masked by
-    -inf gives what `masked_rows` says: "nan" or "zero".
+    -inf gives what `masked_rows` says: "nan" or "zero". With "none", the mask has been tamed
+    already: each row's largest entry is 0, and none is below half the lowest float.
     """
     dtype = q.dtype
     q, k, v = (x.astype(scores.mlx).transpose(SWAP_HEADS_AND_TOKENS) for x in (q, k, v))
-    if mask is None:
-        out = mx.fast.scaled_dot_product_attention(q, k, v, scale=scale)
+    if mask is None or masked_rows == "none":
+        mask = mask if mask is None else mask.astype(q.dtype)
+        out = mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask)
     else:
         # MLX's back ends disagree on fully masked rows, so none is shown one.
         top = mask.max(-1, keepdims=True)
         dead = top == -math.inf
-        swamped = top < -32 / mx.finfo(mask.dtype).eps  # adding a score to it changes nothing
-        lowest = mx.finfo(q.dtype).min / 2
-        mask = mx.maximum(mx.where(dead, 0, mask - top).astype(q.dtype), lowest)
+        swamped = top < swamping(mask.dtype)
+        mask = mx.maximum(mx.where(dead, 0, mask - top).astype(q.dtype), tamed_floor(q.dtype))
         out = mx.fast.scaled_dot_product_attention(
             mx.where(swamped, 0, q), k, v, scale=scale, mask=mask
         )

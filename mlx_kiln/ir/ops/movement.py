@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
@@ -38,6 +39,13 @@ def regroupings(before: Shape, after: Shape) -> Iterator[tuple[list[int], list[i
             else:
                 result.append(new.pop(0))
         yield source, result
+
+
+def only_splits(reshape: Node) -> bool:
+    """Whether it merges no axes, and so needs no copy of a strided operand."""
+    shapes = (reshape.inputs[0].shape, reshape.shape)
+    before, after = ({*itertools.accumulate(x, operator.mul, initial=1)} for x in shapes)
+    return before <= after
 
 
 def copies_behind(node: Node) -> list[str]:

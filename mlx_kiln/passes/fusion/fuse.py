@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from mlx_kiln.ir import Fusions, Graph, Kind, Node, kind_of, traits
-from mlx_kiln.ir.graph import ancestors, input_node, result_node, sources_of
+from mlx_kiln.ir.graph import ancestors, beneath_reshapes, input_node, result_node, sources_of
 from mlx_kiln.ir.ops.fusion import op_of
-from mlx_kiln.ir.ops.movement import copies_behind
+from mlx_kiln.ir.ops.movement import copies_behind, only_splits
 from mlx_kiln.ir.table import is_view
 from mlx_kiln.passes.fusion.grouping import Cluster, Grouping
 from mlx_kiln.passes.matching.rewriter import Context
+
+_LARGE = 2**18
+"""Elements from which a quicker pass is worth compiling a kernel for."""
 
 
 def fuse(graph: Graph, context: Context, fusions_of: Callable[[Node], Fusions]) -> Graph:
@@ -41,6 +44,12 @@ def _near_misses(graph: Graph, grouping: Grouping) -> Iterator[tuple[str, tuple[
                 yield "fuse_epilogue", sources_of(chain.members), f"not fused: {refusal.reason}"
 
 
+def _suits_stock(node: Node) -> bool:
+    """Whether MLX has one quick kernel for it. For a broadcast, it divides at each element."""
+    is_plain = all(x.size in (1, node.size) for x in node.inputs) or kind_of(node) is Kind.INDEX_MAP
+    return not traits(node).scratch(node) and (is_plain or node.size < _LARGE)
+
+
 class _Fuser:
     def __init__(self, graph: Graph, grouping: Grouping, context: Context) -> None:
         self._graph, self._grouping, self._context = graph, grouping, context
@@ -67,11 +76,20 @@ class _Fuser:
     def _stored(self, node: Node) -> Node:
         """The new node that holds a value in memory. A floating one is only now given a step."""
         if node not in self._new:
-            if is_view(node):
+            if is_view(node) and not self._merges_moved_axes(node):
                 self._keep(node)
             else:
                 self._fuse([node], Cluster([node]))
         return self._new[node]
+
+    def _merges_moved_axes(self, node: Node) -> bool:
+        """Whether it is a reshape that MLX would copy for, an element at a time."""
+        moved = node.inputs[0]
+        if node.op != "reshape" or moved.op != "transpose" or node.size < _LARGE:
+            return False
+        is_in_order = beneath_reshapes(moved.inputs[0]).op != "attention"
+        floats = all(x in self._grouping.floating for x in (node, moved))
+        return floats and is_in_order and not only_splits(node)
 
     def _reads(self, node: Node) -> list[Node]:
         gathers = Fusions.GATHER in self._grouping.fuses.get(node, Fusions.GATHER)
@@ -83,7 +101,8 @@ class _Fuser:
         operands = [x for x in reads if x not in members and x.scalar is None]
         covered = list(ancestors(outputs, set(operands)))
         work = [node for node in covered if node.inputs and not is_view(node)]
-        is_one_stock_kernel = len(work) == 1 and not traits(work[0]).scratch(work[0])
+        is_one_stock_kernel = len(work) == 1 and _suits_stock(work[0])
+        is_one_stock_kernel &= not is_view(outputs[0])
         if self._context.settings.kernels == "auto" and is_one_stock_kernel and not cluster.anchor:
             self._keep(outputs[0])
             return

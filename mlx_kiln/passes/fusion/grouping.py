@@ -75,8 +75,8 @@ class Grouping:
             self._join(node, self._clusters_to_join(node))
 
     def _float_chains_into(self, anchor: Node) -> None:
-        """Dissolves the clusters that would be launched only to store the anchor's operand."""
-        operands = self.reads(anchor.inputs[:1])
+        """Dissolves the clusters that would be launched only to store an operand, or a mask."""
+        operands = self.reads(anchor.inputs[3:] if anchor.op == "attention" else anchor.inputs[:1])
         for cluster in dict.fromkeys(self.cluster_of[x] for x in operands if x in self.cluster_of):
             members = cluster.members
             readers = {user for member in members for user in self._graph.users[member]}

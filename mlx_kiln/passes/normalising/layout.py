@@ -137,6 +137,19 @@ def fold_zero_padding(build: Rewriter, node: Node, pad: Node, x: Node) -> Node |
     return build.emit("conv", x, node.inputs[1], **{**node.attrs, **wider})
 
 
+@rule(Op("cast", Op(("layer_norm", "rms_norm", "l2_norm"), name="norm")))
+def drop_casts_around_norm(build: Rewriter, node: Node, norm: Node) -> Node | None:
+    """A norm works in float32 anyway. Without them its scale folds, and its strips stay half."""
+    wide, *affine = norm.inputs
+    is_round_trip = wide.op == "cast" and wide.inputs[0].type == node.type and node.dtype.is_half
+    if not is_round_trip or wide.dtype is not DType.f32 or build.settings.is_exact:
+        return None
+    if build.is_shared(norm):
+        return None
+    build.absorb(wide, norm)
+    return build.emit(norm.op, wide.inputs[0], *affine, **norm.attrs)
+
+
 _sink = rewriting(
     *TIDYING,
     sink_below_combination,
@@ -152,6 +165,7 @@ _settle = rewriting(
     fold_zero_padding,
     drop_taps_on_padding,
     merge_taps_on_one_frame,
+    drop_casts_around_norm,
 )
 
 

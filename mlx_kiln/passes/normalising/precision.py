@@ -65,6 +65,9 @@ def cast_before_copying(build: Rewriter, node: Node, x: Node) -> Node | None:
     """The cast can then join the kernel before it, and the copy the kernel after it."""
     if node.dtype not in ADJUSTABLE or x.dtype not in ADJUSTABLE or fill_of(x):
         return None
+    is_in_chain = {*map(kind_of, build.consumers)} == {Kind.ELEMENTWISE}
+    if is_in_chain and node.dtype is DType.f32:  # whose kernel gathers, and widens as it reads
+        return None
     relays_a_chain = x.op == "transpose" and kind_of(x.inputs[0]) is Kind.ELEMENTWISE
     moves_nothing = relays_a_chain or x.op in ("reshape", "slice")
     if not copies_behind(x) and not (node.dtype.is_half and moves_nothing):

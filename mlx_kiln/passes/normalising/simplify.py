@@ -13,6 +13,7 @@ from mlx_kiln.ir.table import ops_that
 from mlx_kiln.passes.matching.patterns import Op, Scalar, Value
 from mlx_kiln.passes.matching.rewriter import Rewriter, rewriting, rule
 from mlx_kiln.passes.normalising.framing import gather_as_frames, scatter_as_overlap_add
+from mlx_kiln.passes.normalising.index_grids import INDEX_GRIDS
 
 ELEMENTWISE = ops_that(lambda op: op.kind is Kind.ELEMENTWISE)
 X = Value("x")
@@ -156,4 +157,4 @@ SIMPLIFYING = (
     repeat_as_upsample,
     scatter_as_overlap_add,
 )
-simplify = rewriting(*SIMPLIFYING)
+simplify = rewriting(*SIMPLIFYING, *INDEX_GRIDS)

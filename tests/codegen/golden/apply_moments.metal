@@ -4,30 +4,30 @@
   const int job = int(threadgroup_position_in_grid.x);
   const int image = job / 1 / blocks;
   const int block = job / 1 % blocks;
-  const int first_column = job % 1 * 96;
-  const int column = first_column + worker % 12 * 8;
-  const int thread_row = worker / 12;
+  const int first_column = job % 1 * 72;
+  const int column = first_column + worker % 9 * 8;
+  const int thread_row = worker / 9;
 
-  if (column >= 96 || thread_row >= 21) return;
+  if (column >= 72 || thread_row >= 28) return;
 
   float v7[8]; kiln_fetch_packed(v7, in2 + (column));
   float gain[8]; KILN_EACH(e, 8) gain[e] = v7[e];
   float shift[8]; KILN_EACH(e, 8) shift[e] = v7[e];
   float centre[8];
   KILN_EACH(e, 8) {
-    const kiln_index segment = kiln_index(image) * 32 + (column + e) / 3;
+    const kiln_index segment = kiln_index(image) * 9 + (column + e) / 8;
     centre[e] = in0[2 * segment];
     gain[e] *= in0[2 * segment + 1];
   }
 
-  const int first_row = block * 168;
-  const int block_rows = metal::min(168, rows - first_row);
+  const int first_row = block * 224;
+  const int block_rows = metal::min(224, rows - first_row);
   _Pragma("clang loop unroll_count(4)")
-  for (int r = thread_row; r < block_rows; r += 21) {
+  for (int r = thread_row; r < block_rows; r += 28) {
     const kiln_index row = kiln_index(image) * rows + first_row + r;
-    float v6[8]; kiln_fetch_packed(v6, in1 + (row * 96 + column));
+    float v6[8]; kiln_fetch(v6, in1 + (row * 72 + column));
     float x[8]; KILN_EACH(e, 8) x[e] = v6[e];
     float y[8]; KILN_EACH(e, 8) y[e] = (x[e] - centre[e]) * gain[e] + shift[e];
-    float v14[8]; KILN_EACH(e, 8) v14[e] = float(float16_t(y[e] * kiln_sigmoid(y[e])));
-    kiln_put(out0 + (row * 96 + column), v14);
+    float v14[8]; KILN_EACH(e, 8) v14[e] = float(float16_t(y[e]));
+    kiln_put(out0 + (row * 72 + column), v14);
   }

@@ -2,6 +2,7 @@
   const int blocks = kiln_sizes[1];
   const int size0 = kiln_sizes[2];
   const int size1 = kiln_sizes[3];
+  const int size2 = kiln_sizes[4];
 
   const int worker = int(thread_position_in_threadgroup.x);
   const int job = int(threadgroup_position_in_grid.x);
@@ -20,20 +21,20 @@
   int origin[4][3];
   KILN_EACH(i, 4) {
     const kiln_index row = kiln_index(image) * rows + first_row + metal::min(stage_row + i * 16, block_rows - 1);
-    const int i7 = int(row % size0);
-    const kiln_index i8 = row / size0;
-    const int i9 = int(i8 % size1);
-    const kiln_index i10 = i8 / size1;
-    const int i11 = int(i10);
-    origin[i][0] = i11;
-    origin[i][1] = i9 * 1 - 0;
-    origin[i][2] = i7 * 1 - 0;
+    const int i8 = int(row % size0);
+    const kiln_index i9 = row / size0;
+    const int i10 = int(i9 % size1);
+    const kiln_index i11 = i9 / size1;
+    const int i12 = int(i11);
+    origin[i][0] = i12;
+    origin[i][1] = i10 * 1 - 1;
+    origin[i][2] = i8 * 1 - 1;
   }
-  int k = stage_lane, c = stage_lane, tap0 = 0, tap1 = 0;
+  int k = stage_lane, c = k, tap0 = 0, tap1 = 0;
   while (c >= 24) {
     c -= 24;
     ++tap1;
-    if (tap1 == 1) { tap1 = 0; ++tap0; }
+    if (tap1 == 3) { tap1 = 0; ++tap0; }
   }
 
   threadgroup float tile[4608];
@@ -42,19 +43,20 @@
   metal::simdgroup_matrix<float, 8, 8> sums[4][4];
   KILN_EACH(m, 4) KILN_EACH(n, 4) sums[m][n] = metal::make_filled_simdgroup_matrix<float, 8, 8>(0.0f);
 
-  for (int done = 0; done < 24; done += 32) {
-    const bool live = k < 24;
+  for (int done = 0; done < 216; done += 32) {
+    const bool live = k < 216;
     KILN_EACH(i, 4) {
       float staged[4]; KILN_EACH(e, 4) staged[e] = 0.0f;
-      const int i13 = origin[i][1] + tap0 * 1;
-      const int i14 = origin[i][2] + tap1 * 1;
-      if (live) {
-        const int i15 = origin[i][0];
-        const kiln_index i16 = kiln_index(i15);
-        const kiln_index i17 = i16 * size1 + i13;
-        const kiln_index i18 = i17 * size0 + i14;
-        float v19[4]; kiln_fetch_packed(v19, in0 + (i18 * 24 + c));
-        KILN_EACH(e, 4) staged[e] = v19[e];
+      const int i14 = origin[i][1] + tap0 * 1;
+      const int i15 = origin[i][2] + tap1 * 1;
+      if (live && uint(i14) < uint(size1) && uint(i15) < uint(size0)) {
+        const int i16 = origin[i][0];
+        const kiln_index i17 = kiln_index(i16);
+        const int i20 = int(uint(i14) / 2u);
+        const kiln_index i21 = i17 * size2 + i20;
+        const kiln_index i22 = i21 * size0 + i15;
+        float v23[4]; kiln_fetch_packed(v23, in1 + (i22 * 24 + c));
+        KILN_EACH(e, 4) staged[e] = v23[e];
       }
       KILN_EACH(e, 4) tile[(stage_row + i * 16) * 36 + stage_lane + e] = staged[e];
     }
@@ -62,8 +64,8 @@
       const int o = first_column + stage_row + i * 16;
       float staged[4]; KILN_EACH(e, 4) staged[e] = 0.0f;
       if (live && o < 72) {
-        float v20[4]; kiln_fetch_packed(v20, in1 + (kiln_index(o) * 24 + k));
-        KILN_EACH(e, 4) staged[e] = v20[e];
+        float v24[4]; kiln_fetch_packed(v24, in2 + (kiln_index(o) * 216 + k));
+        KILN_EACH(e, 4) staged[e] = v24[e];
       }
       KILN_EACH(e, 4) tile[(64 + stage_row + i * 16) * 36 + stage_lane + e] = staged[e];
     }
@@ -72,10 +74,10 @@
     while (c >= 24) {
       c -= 24;
       ++tap1;
-      if (tap1 == 1) { tap1 = 0; ++tap0; }
+      if (tap1 == 3) { tap1 = 0; ++tap0; }
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    for (int inner = 0; inner < 24; inner += 8) {
+    for (int inner = 0; inner < 32; inner += 8) {
       metal::simdgroup_matrix<float, 8, 8> left[4], right[4];
       KILN_EACH(m, 4) metal::simdgroup_load(left[m], tile + (part_row + 8 * m) * 36 + inner, 36);
       KILN_EACH(n, 4) metal::simdgroup_load(right[n], tile + (64 + part_column + 8 * n) * 36 + inner, 36, ulong2(0, 0), true);
@@ -93,9 +95,10 @@
   for (int r = thread_row; r < (column < 72 ? block_rows : 0); r += 16) {
     const kiln_index row = kiln_index(image) * rows + first_row + r;
     float y[8]; KILN_EACH(e, 8) y[e] = tile[r * 68 + worker % 8 * 8 + e];
-    float v6[8]; KILN_EACH(e, 8) v6[e] = float(float16_t(y[e]));
-    kiln_put(out0 + (row * 72 + column), v6);
-    float x[8]; KILN_EACH(e, 8) x[e] = v6[e];
+    float v6[8]; kiln_fetch_packed(v6, in0 + (column));
+    float v7[8]; KILN_EACH(e, 8) v7[e] = float(float16_t(y[e] + v6[e]));
+    kiln_put(out0 + (row * 72 + column), v7);
+    float x[8]; KILN_EACH(e, 8) x[e] = v7[e];
     KILN_EACH(u, 1) kiln_observe<8>(moments[u], x, u * 8);
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);

@@ -12,7 +12,7 @@
   const int segment = int(item % segments);
   const int lane = int(item / segments % 4);
   const kiln_index run = item / segments / 4;
-  const kiln_index vectors = kiln_index(positions) * 3 / 8;
+  const kiln_index vectors = kiln_index(positions) * 4 / 8;
   const int live = metal::min(16, runs - int(run) * 16);
   KilnMoments nodes[16];
   KILN_EACH(i, 16) {

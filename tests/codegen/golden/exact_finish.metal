@@ -7,17 +7,17 @@
   if (job == last_group && worker > last_thread) return;
   const kiln_index item = kiln_index(job) * 256 + worker;
   const int segment = int(item);
-  const kiln_index values = kiln_index(positions) * 3;
+  const kiln_index values = kiln_index(positions) * 4;
   const kiln_index in_lane = values / 8 * 2;
 
   kiln_index count = 0;
   float mean = 0.0f;
   float squares = 0.0f;
   for (kiln_index index = in_lane * 4; index < values; ++index) {
-    const int i0 = segment % 32 * 3 + int(index / positions);
-    const kiln_index i1 = kiln_index(segment / 32) * positions + index % positions;
-    float v8[1]; KILN_EACH(e, 1) v8[e] = float(in0[i1 * 96 + i0 + e]);
-    float x[1]; KILN_EACH(e, 1) x[e] = v8[0];
+    const int i0 = segment % 2 * 4 + int(index / positions);
+    const kiln_index i1 = kiln_index(segment / 2) * positions + index % positions;
+    float v6[1]; KILN_EACH(e, 1) v6[e] = float(in0[i1 * 8 + i0 + e]);
+    float x[1]; KILN_EACH(e, 1) x[e] = v6[0];
     const float gap = x[0] - mean;
     mean += metal::precise::divide(gap, float(++count));
     squares = metal::fma(gap, x[0] - mean, squares);

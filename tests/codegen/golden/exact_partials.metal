@@ -10,7 +10,7 @@
   const int segment = int(item % segments);
   const int lane = int(item / segments % 4);
   const kiln_index run = item / segments / 4;
-  const kiln_index vectors = kiln_index(positions) * 3 / 8;
+  const kiln_index vectors = kiln_index(positions) * 4 / 8;
   // Two chunks make a run. A vector's high lanes are merged after its low ones.
   KilnMoments total = kiln_moments(0, 0.0f, 0.0f);
   for (int part = 0; part < 4; ++part) {
@@ -21,10 +21,10 @@
     _Pragma("clang loop unroll_count(4)")
     for (int j = 0; j < count; ++j) {
       const kiln_index index = ((chunk * 16 + j) * 2 + part % 2) * 4 + lane;
-      const int i0 = segment % 32 * 3 + int(index / positions);
-      const kiln_index i1 = kiln_index(segment / 32) * positions + index % positions;
-      float v8[1]; KILN_EACH(e, 1) v8[e] = float(in0[i1 * 96 + i0 + e]);
-      float x[1]; KILN_EACH(e, 1) x[e] = v8[0];
+      const int i0 = segment % 2 * 4 + int(index / positions);
+      const kiln_index i1 = kiln_index(segment / 2) * positions + index % positions;
+      float v6[1]; KILN_EACH(e, 1) v6[e] = float(in0[i1 * 8 + i0 + e]);
+      float x[1]; KILN_EACH(e, 1) x[e] = v6[0];
       const float gap = x[0] - mean;
       mean = metal::fma(gap, metal::precise::divide(1.0f, float(j + 1)), mean);
       squares = metal::fma(gap, x[0] - mean, squares);

@@ -49,19 +49,18 @@
         const kiln_index i2 = i1 * size1 + inner_y;
         const kiln_index i3 = i2 * size2 + inner_x;
         float v4[8]; kiln_fetch_packed(v4, in0 + (i3 * 40 + inner_c));
-        const int i5 = int(i0);
-        const int i7 = 0 + 0;
-        const kiln_index i8 = kiln_index(i7);
-        const kiln_index i9 = i8 * size3 + i5;
-        float v10[8]; kiln_fetch(v10, in1 + (i9 * 40 + inner_c));
-        const int i11 = 1 + 0;
-        const kiln_index i12 = kiln_index(i11);
-        const kiln_index i13 = i12 * size3 + i5;
-        float v14[8]; kiln_fetch(v14, in1 + (i13 * 40 + inner_c));
-        float v15[8]; kiln_fetch_packed(v15, in2 + (inner_c));
-        float v16[8]; KILN_EACH(e, 8) v16[e] = v15[e];
-        float v17[8]; KILN_EACH(e, 8) v17[e] = (v4[e] - v10[e]) * v14[e] + v16[e];
-        float x[8]; KILN_EACH(e, 8) x[e] = v17[e];
+        const int i5 = 0 + 0;
+        const kiln_index i6 = kiln_index(i5);
+        const kiln_index i7 = i6 * size3 + image;
+        float v8[8]; kiln_fetch(v8, in1 + (i7 * 40 + inner_c));
+        const int i9 = 1 + 0;
+        const kiln_index i10 = kiln_index(i9);
+        const kiln_index i11 = i10 * size3 + image;
+        float v12[8]; kiln_fetch(v12, in1 + (i11 * 40 + inner_c));
+        float v13[8]; kiln_fetch_packed(v13, in2 + (inner_c));
+        float v14[8]; KILN_EACH(e, 8) v14[e] = v13[e];
+        float v15[8]; KILN_EACH(e, 8) v15[e] = (v4[e] - v8[e]) * v12[e] + v14[e];
+        float x[8]; KILN_EACH(e, 8) x[e] = v15[e];
         KILN_EACH(e, 8) tile[pixel * 36 + worker % 4 * 8 + e] = inside ? x[e] : 0.0f;
       }
       threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -101,13 +100,13 @@
       y[e] = 0.0f;
       KILN_EACH(s, 2) y[e] += tile[(pixel * 2 + s) * 12 + column - first_column + e];
     }
-    const kiln_index i18 = kiln_index(image);
-    const kiln_index i19 = i18 * size0 + at_z;
-    const kiln_index i20 = i19 * size1 + at_y;
-    const kiln_index i21 = i20 * size2 + at_x;
-    float v22[4]; KILN_EACH(e, 4) v22[e] = float(float16_t(y[e]));
-    kiln_put(out0 + (i21 * 12 + column), v22);
-    float x[4]; KILN_EACH(e, 4) x[e] = v22[e];
+    const kiln_index i16 = kiln_index(image);
+    const kiln_index i17 = i16 * size0 + at_z;
+    const kiln_index i18 = i17 * size1 + at_y;
+    const kiln_index i19 = i18 * size2 + at_x;
+    float v20[4]; KILN_EACH(e, 4) v20[e] = float(float16_t(y[e]));
+    kiln_put(out0 + (i19 * 12 + column), v20);
+    float x[4]; KILN_EACH(e, 4) x[e] = v20[e];
     KILN_EACH(u, 1) kiln_observe<4>(moments[u], x, u * 4);
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);

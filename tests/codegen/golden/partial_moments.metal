@@ -6,35 +6,35 @@
   const int job = int(threadgroup_position_in_grid.x);
   const int image = job / 1 / blocks;
   const int block = blocks - 1 - job / 1 % blocks;
-  const int first_column = job % 1 * 96;
-  const int column = first_column + worker % 12 * 8;
-  const int thread_row = worker / 12;
+  const int first_column = job % 1 * 40;
+  const int column = first_column + worker % 5 * 8;
+  const int thread_row = worker / 5;
 
-  const bool active = column < 96 && thread_row < 21;
-  const int first_row = block * steps * 21;
-  const int block_rows = active ? metal::min(steps * 21, rows - first_row) : 0;
+  const bool active = column < 40 && thread_row < 51;
+  const int first_row = block * steps * 51;
+  const int block_rows = active ? metal::min(steps * 51, rows - first_row) : 0;
 
-  float moments[8][3];
-  KILN_EACH(u, 8) kiln_clear(moments[u]);
+  float moments[1][3];
+  KILN_EACH(u, 1) kiln_clear(moments[u]);
 
   _Pragma("clang loop unroll_count(4)")
-  for (int r = thread_row; r < block_rows; r += 21) {
+  for (int r = thread_row; r < block_rows; r += 51) {
     const kiln_index row = kiln_index(image) * rows + first_row + r;
-    float v6[8]; kiln_fetch_packed(v6, in0 + (row * 96 + column));
-    float x[8]; KILN_EACH(e, 8) x[e] = v6[e];
-    KILN_EACH(u, 8) kiln_observe<1>(moments[u], x, u * 1);
+    float v8[8]; kiln_fetch_packed(v8, in0 + (row * 40 + column));
+    float x[8]; KILN_EACH(e, 8) x[e] = v8[e];
+    KILN_EACH(u, 1) kiln_observe<8>(moments[u], x, u * 8);
   }
 
-  threadgroup float scratch[6144];
-  for (int left = 21; left > 1; left = (left + 1) / 2) {
+  threadgroup float scratch[768];
+  for (int left = 51; left > 1; left = (left + 1) / 2) {
     const int kept = (left + 1) / 2;
     if (thread_row >= kept && thread_row < left) {
-      KILN_EACH(f, 24) scratch[f * 256 + worker] = moments[f / 3][f % 3];
+      KILN_EACH(f, 3) scratch[f * 256 + worker] = moments[f / 3][f % 3];
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     if (thread_row + kept < left) {
-      const int partner = worker + kept * 12;
-      KILN_EACH(u, 8) {
+      const int partner = worker + kept * 5;
+      KILN_EACH(u, 1) {
         float other[3];
         KILN_EACH(f, 3) other[f] = scratch[(3 * u + f) * 256 + partner];
         kiln_merge(moments[u], other);
@@ -43,8 +43,8 @@
   }
 
   if (active && thread_row == 0) {
-    KILN_EACH(u, 8) {
-      const kiln_index series = kiln_index(image) * 96 + column / 1 + u;
+    KILN_EACH(u, 1) {
+      const kiln_index series = kiln_index(image) * 5 + column / 8 + u;
       KILN_EACH(f, 3) out0[(series * blocks + block) * 3 + f] = moments[u][f];
     }
   }

@@ -45,20 +45,19 @@
     const kiln_index i1 = i0 * size0 + inner_y;
     const kiln_index i2 = i1 * size1 + inner_x;
     float v3[2]; kiln_fetch_packed(v3, in0 + (i2 * 24 + column));
-    const int i4 = int(i0);
-    const int i6 = 0 + 0;
-    const kiln_index i7 = kiln_index(i6);
-    const kiln_index i8 = i7 * size2 + i4;
-    float v9[2]; kiln_fetch(v9, in1 + (i8 * 24 + column));
-    const int i10 = 1 + 0;
-    const kiln_index i11 = kiln_index(i10);
-    const kiln_index i12 = i11 * size2 + i4;
-    float v13[2]; kiln_fetch(v13, in1 + (i12 * 24 + column));
-    float v14[2]; kiln_fetch_packed(v14, in2 + (column));
-    float v15[2]; KILN_EACH(e, 2) v15[e] = v14[e];
-    float v16[2]; KILN_EACH(e, 2) v16[e] = (v3[e] - v9[e]) * v13[e] + v15[e];
-    float v17[2]; KILN_EACH(e, 2) v17[e] = v16[e] * kiln_sigmoid(v16[e]);
-    float x[2]; KILN_EACH(e, 2) x[e] = v17[e];
+    const int i4 = 0 + 0;
+    const kiln_index i5 = kiln_index(i4);
+    const kiln_index i6 = i5 * size2 + image;
+    float v7[2]; kiln_fetch(v7, in1 + (i6 * 24 + column));
+    const int i8 = 1 + 0;
+    const kiln_index i9 = kiln_index(i8);
+    const kiln_index i10 = i9 * size2 + image;
+    float v11[2]; kiln_fetch(v11, in1 + (i10 * 24 + column));
+    float v12[2]; kiln_fetch_packed(v12, in2 + (column));
+    float v13[2]; KILN_EACH(e, 2) v13[e] = v12[e];
+    float v14[2]; KILN_EACH(e, 2) v14[e] = (v3[e] - v7[e]) * v11[e] + v13[e];
+    float v15[2]; KILN_EACH(e, 2) v15[e] = v14[e] * kiln_sigmoid(v14[e]);
+    float x[2]; KILN_EACH(e, 2) x[e] = v15[e];
     KILN_EACH(e, 2) tile[i][0 + j][e] = inside ? x[e] * shrink : 0.0f;
   }
   KILN_EACH(run, 2) KILN_EACH(e, 2) {
@@ -77,20 +76,19 @@
       const kiln_index i1 = i0 * size0 + inner_y;
       const kiln_index i2 = i1 * size1 + inner_x;
       float v3[2]; kiln_fetch_packed(v3, in0 + (i2 * 24 + column));
-      const int i4 = int(i0);
-      const int i6 = 0 + 0;
-      const kiln_index i7 = kiln_index(i6);
-      const kiln_index i8 = i7 * size2 + i4;
-      float v9[2]; kiln_fetch(v9, in1 + (i8 * 24 + column));
-      const int i10 = 1 + 0;
-      const kiln_index i11 = kiln_index(i10);
-      const kiln_index i12 = i11 * size2 + i4;
-      float v13[2]; kiln_fetch(v13, in1 + (i12 * 24 + column));
-      float v14[2]; kiln_fetch_packed(v14, in2 + (column));
-      float v15[2]; KILN_EACH(e, 2) v15[e] = v14[e];
-      float v16[2]; KILN_EACH(e, 2) v16[e] = (v3[e] - v9[e]) * v13[e] + v15[e];
-      float v17[2]; KILN_EACH(e, 2) v17[e] = v16[e] * kiln_sigmoid(v16[e]);
-      float x[2]; KILN_EACH(e, 2) x[e] = v17[e];
+      const int i4 = 0 + 0;
+      const kiln_index i5 = kiln_index(i4);
+      const kiln_index i6 = i5 * size2 + image;
+      float v7[2]; kiln_fetch(v7, in1 + (i6 * 24 + column));
+      const int i8 = 1 + 0;
+      const kiln_index i9 = kiln_index(i8);
+      const kiln_index i10 = i9 * size2 + image;
+      float v11[2]; kiln_fetch(v11, in1 + (i10 * 24 + column));
+      float v12[2]; kiln_fetch_packed(v12, in2 + (column));
+      float v13[2]; KILN_EACH(e, 2) v13[e] = v12[e];
+      float v14[2]; KILN_EACH(e, 2) v14[e] = (v3[e] - v7[e]) * v11[e] + v13[e];
+      float v15[2]; KILN_EACH(e, 2) v15[e] = v14[e] * kiln_sigmoid(v14[e]);
+      float x[2]; KILN_EACH(e, 2) x[e] = v15[e];
       KILN_EACH(e, 2) tile[i][2 + j][e] = inside ? x[e] * shrink : 0.0f;
     }
     KILN_EACH(run, 4) KILN_EACH(e, 2) {

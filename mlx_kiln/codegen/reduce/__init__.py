@@ -1,0 +1,1 @@
+"""The variants of reductions, over whole axes and over sliding windows."""

@@ -1,0 +1,121 @@
+  const int queries = kiln_sizes[0];
+  const int keys = kiln_sizes[1];
+  const int blocks = kiln_sizes[2];
+  const int heads = kiln_sizes[3];
+  const int sharers = kiln_sizes[4];
+  const int size0 = kiln_sizes[5];
+  const int size1 = kiln_sizes[6];
+  const int size2 = kiln_sizes[7];
+  const int size3 = kiln_sizes[8];
+  const int worker = int(thread_position_in_threadgroup.x);
+  const int job = int(threadgroup_position_in_grid.x);
+  const int head = job / blocks % heads, window = job / blocks / heads;
+  const int key_head = head / sharers;
+  const int first_query = job % blocks * 64 + worker;
+
+  // Queries past the end repeat the last one, and are not stored.
+  float q[1][16], sums[1][16], top[1], total[1];
+  bool is_alive[1];
+  KILN_EACH(i, 1) {
+    const int query = metal::min(first_query + i * 64, queries - 1);
+    KILN_EACH(part, 2) {
+      const int column = part * 8;
+      const kiln_index i4 = kiln_index(window);
+      const kiln_index i5 = i4 * size0 + query;
+      const int i7 = 0 + head;
+      const kiln_index i8 = i5 * size1 + i7;
+      float v9[8]; kiln_fetch_packed(v9, in0 + (i8 * 16 + column));
+      float x[8]; KILN_EACH(e, 8) x[e] = v9[e];
+      KILN_EACH(e, 8) q[i][column + e] = x[e] * 0.25f;
+    }
+    KILN_EACH(c, 16) sums[i][c] = 0.0f;
+    // A finite start, so that a run of -INFINITY adds nothing instead of making a NaN.
+    top[i] = -3.402823466e38f;
+    total[i] = 0.0f;
+    is_alive[i] = false;
+  }
+
+  threadgroup float staged_keys[512];
+  threadgroup float staged_values[512];
+  for (int first_key = 0; first_key < keys; first_key += 32) {
+    for (int item = worker; item < 64; item += 64) {
+      const int wanted = first_key + item / 2, column = item % 2 * 8;
+      const int key = metal::min(wanted, keys - 1);
+      const kiln_index i10 = kiln_index(window);
+      const kiln_index i11 = i10 * size0 + key;
+      const int i13 = size2 + key_head;
+      const kiln_index i14 = i11 * size1 + i13;
+      float v15[8]; kiln_fetch_packed(v15, in0 + (i14 * 16 + column));
+      float x[8]; KILN_EACH(e, 8) x[e] = v15[e];
+      KILN_EACH(e, 8) staged_keys[item * 8 + e] = wanted == key ? x[e] : 0.0f;
+    }
+    for (int item = worker; item < 64; item += 64) {
+      const int wanted = first_key + item / 2, column = item % 2 * 8;
+      const int key = metal::min(wanted, keys - 1);
+      const kiln_index i16 = kiln_index(window);
+      const kiln_index i17 = i16 * size0 + key;
+      const int i19 = size3 + key_head;
+      const kiln_index i20 = i17 * size1 + i19;
+      float v21[8]; kiln_fetch_packed(v21, in0 + (i20 * 16 + column));
+      float x[8]; KILN_EACH(e, 8) x[e] = v21[e];
+      KILN_EACH(e, 8) staged_values[item * 8 + e] = wanted == key ? x[e] : 0.0f;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+
+    // A softmax that is brought up to date for every few keys.
+    _Pragma("clang loop unroll_count(1)")
+    for (int first = 0; first < metal::min(32, keys - first_key); first += 4) {
+      float scores[1][4];
+      KILN_EACH(i, 1) KILN_EACH(j, 4) scores[i][j] = 0.0f;
+      KILN_EACH(j, 4) KILN_EACH(c, 16) {
+        const float shared_key = staged_keys[(first + j) * 16 + c];
+        KILN_EACH(i, 1) scores[i][j] += q[i][c] * shared_key;
+      }
+      KILN_EACH(i, 1) {
+        float highest = top[i];
+        KILN_EACH(j, 4) {
+          const int query = metal::min(first_query + i * 64, queries - 1);
+          const int key = metal::min(first_key + first + j, keys - 1);
+          const kiln_index i22 = kiln_index(window);
+          const kiln_index i25 = kiln_index(head);
+          const kiln_index i27 = i25 * size0 + key;
+          float v28[1]; KILN_EACH(e, 1) v28[e] = float(in1[i27 * 49 + query + e]);
+          const kiln_index i30 = i22 * size0 + key;
+          float v31[1]; KILN_EACH(e, 1) v31[e] = float(in2[i30 * 49 + query + e]);
+          float v32[1]; KILN_EACH(e, 1) v32[e] = v28[0] + v31[0];
+          float x[1]; KILN_EACH(e, 1) x[e] = v32[0];
+          scores[i][j] += x[0];
+          is_alive[i] = is_alive[i] || x[0] != -INFINITY;
+          scores[i][j] = first_key + first + j < keys ? scores[i][j] : -INFINITY;
+          highest = metal::fmax(highest, scores[i][j]);
+        }
+        const float decay = metal::fast::exp(top[i] - highest);
+        top[i] = highest;
+        total[i] *= decay;
+        KILN_EACH(c, 16) sums[i][c] *= decay;
+        KILN_EACH(j, 4) {
+          scores[i][j] = metal::fast::exp(scores[i][j] - highest);
+          total[i] += scores[i][j];
+        }
+      }
+      KILN_EACH(j, 4) KILN_EACH(c, 16) {
+        const float shared_value = staged_values[(first + j) * 16 + c];
+        KILN_EACH(i, 1) sums[i][c] += scores[i][j] * shared_value;
+      }
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+  }
+
+  KILN_EACH(i, 1) if (first_query + i * 64 < queries) {
+    const int query = first_query + i * 64;
+    const float factor = metal::precise::divide(1.0f, total[i]);
+    KILN_EACH(part, 2) {
+      const int column = part * 8;
+      float y[8]; KILN_EACH(e, 8) y[e] = !is_alive[i] ? 0.0f : sums[i][column + e] * factor;
+      const kiln_index i0 = kiln_index(window);
+      const kiln_index i1 = i0 * size0 + query;
+      const kiln_index i2 = i1 * size2 + head;
+      float v3[8]; KILN_EACH(e, 8) v3[e] = float(float16_t(y[e]));
+      kiln_put(out0 + (i2 * 16 + column), v3);
+    }
+  }
