@@ -1,7 +1,10 @@
+import mlx.core as mx
 import numpy as np
 import pytest
 
+import mlx_kiln as kiln
 from mlx_kiln.ir import DType
+from mlx_kiln.ir.interpret import evaluate
 from tests.support import EVERYTHING, ROUNDING, Sketch, assert_close
 
 
@@ -50,3 +53,69 @@ def test_mixed_precision_scores_may_exceed_half(head):
     attrs = {"scale": 1.0, "scores": DType.f32, "masked_rows": "nan"}
     (y,), _ = g.run(g.emit("attention", *(x for x, _ in operands), **attrs), precision="mixed")
     assert_close(y, reference(*(x for _, x in operands), 0, 1), 1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize(
+    ("queries", "keys", "depth", "width", "dtype", "masked_rows"),
+    [
+        (49, 49, 32, 32, DType.f16, "nan"),
+        (97, 35, 16, 16, DType.bf16, "zero"),
+        (17, 70, 6, 10, DType.f32, "zero"),
+        (530, 5, 5, 3, DType.f32, "nan"),
+    ],
+)
+def test_small_windows(queries, keys, depth, width, dtype, masked_rows):
+    g = Sketch(dtype)
+    (q, q64), (k, k64) = g.input(2, queries, 4, depth), g.input(2, keys, 2, depth)
+    values, added = g.draw((2, keys, 2, width)), g.draw((2, 1, queries, keys))
+    values[0, -1, 1, 0], g.arrays["x0"][1, 5, 2, 1], q64[1, 5, 2, 1] = np.inf, np.nan, np.nan
+    added[1, 0, 3] = added[1, 0, :, :4] = -np.inf
+    (v, v64), (mask, mask64) = g.given(values), g.given(added)
+    y = g.emit("attention", q, k, v, mask, scale=0.3, scores=dtype, masked_rows=masked_rows)
+    (result,), (step,) = g.run(y)
+    expected = reference(q64, k64, v64, mask64, 0.3)
+    expected[1, 3] = 0 if masked_rows == "zero" else np.nan
+    assert_close(result, expected, ROUNDING[dtype])
+    assert step.variant == "windows"
+
+
+def shifted_windows(dtype):
+    """Two images of three windows, with a bias for each head and a mask for each window."""
+    g = Sketch(dtype)
+    qkv, qkv64 = g.input(6, 49, 3, 2, 16)
+    (bias, bias64), (shift, shift64) = g.weight(1, 2, 49, 49), g.input(3, 1, 49, 49)
+    q, k, v = (g.reshape(g.slice(qkv, 2, i, 1), (6, 49, 2, 16)) for i in range(3))
+    tiled = g.reshape(g.emit("broadcast", shift, shape=(2, 3, 2, 49, 49)), (6, 2, 49, 49))
+    attrs = {"scale": 0.25, "scores": dtype, "masked_rows": "nan"}
+    y = g.reshape(g.emit("attention", q, k, v, g.emit("add", bias, tiled), **attrs), (6, 49, 32))
+    mask64 = bias64 + np.tile(shift64, (2, 1, 1, 1))
+    return g, y, reference(*np.moveaxis(qkv64, 2, 0), mask64, 0.25).reshape(y.shape)
+
+
+def test_a_bias_and_a_shift_mask_are_read_where_they_lie(untried):
+    g, y, expected = shifted_windows(DType.f16)
+    (result,), (step,) = g.run(y, kernels="auto")
+    assert_close(result, expected, ROUNDING[DType.f16])
+    assert (step.variant, step.launches, list(untried.values())) == ("windows", 1, [b""])
+
+
+def test_small_windows_have_a_gradient():
+    g, y, _ = shifted_windows(DType.f32)
+    graph, (qkv, shift) = g.graph(y), map(mx.array, g.arrays.values())
+    model = kiln.compile(graph)
+    own = mx.grad(lambda x: mx.square(model(x, shift)).sum())(qkv)
+    assert_close(own, mx.grad(lambda x: mx.square(evaluate(graph, [x, shift])[0]).sum())(qkv), 1e-4)
+
+
+def test_layers_share_the_work_on_their_mask():
+    g = Sketch()
+    (x, x64), added = g.input(2, 12, 2, 64, deviation=0.3), g.draw((2, 1, 12, 12))
+    added[0, 0, 2], added[1, 0, :, 7:] = np.finfo(np.float32).min, -np.inf
+    mask, mask64 = g.given(added)
+    for _ in range(3):
+        x = g.emit("attention", x, x, x, mask, scale=0.1, scores=DType.f32, masked_rows="nan")
+        x64 = reference(x64, x64, x64, mask64, 0.1)
+    (y,), steps = g.run(x, prefer={"attention": "fused"})
+    assert_close(y, x64, 1e-5)
+    assert [step.op for step in steps].count("reduce") == 1

@@ -69,3 +69,27 @@ def test_the_first_use_check_accepts_it(untried):
     (y,), (step,) = g.run(g.conv(x, w, groups=8, **SAME_3D), kernels="auto")
     assert_close(y, grouped(x64, w64, 8, **SAME_3D), ROUNDING[DType.f16])
     assert (step.variant, list(untried.values())) == ("direct", [b""])
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize(
+    ("sizes", "window", "strides", "channels", "dtype"),
+    [
+        ((9, 13), (7, 7), (1, 1), 16, DType.f16),
+        ((11, 10), (5, 5), (2, 2), 12, DType.bf16),
+        ((37,), (4,), (1,), 5, DType.f32),
+        ((4, 5, 7), (3, 2, 3), (2, 1, 2), 6, DType.f32),
+    ],
+)
+def test_a_depthwise_layer_slides_along_lines(sizes, window, strides, channels, dtype):
+    g = Sketch(dtype)
+    values = g.draw((3, *sizes, channels))
+    values.flat[0], values.flat[-1] = (
+        np.inf,
+        np.nan,
+    )  # which the padding beside them must not repeat
+    (x, x64), (w, w64) = g.given(values), g.weight(channels, *window, 1, deviation=0.2)
+    attrs = {"strides": strides, "low": tuple(n // 2 for n in window), "high": (1,) * len(sizes)}
+    (y,), (step,) = g.run(g.conv(x, w, groups=channels, **attrs), kernels="auto")
+    assert_close(y, grouped(x64, w64, channels, **attrs), ROUNDING[dtype])
+    assert step.kernels[0].startswith("kiln_depthwise")

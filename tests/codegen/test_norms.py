@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import mlx_kiln as kiln
 from mlx_kiln.ir import DType
 from tests import support
 from tests.support import FUSED, ROUNDING, TWO_PASS, Sketch, assert_close
@@ -126,3 +127,15 @@ def test_softmax_with_masked_and_huge_scores(width, dtype):
         weights = np.exp(x64 - x64.max(-1, keepdims=True))
     assert_close(y, weights / weights.sum(-1, keepdims=True), ROUNDING[dtype])
     assert [step.kind for step in steps] == ["generated"]
+
+
+@pytest.mark.parametrize("target", ["metal", "cuda"])
+def test_large_groups_of_one_channel_take_two_passes(target):
+    def variant(side, groups, **options):
+        g = Sketch(DType.f16)
+        x, affine = g.input(1, side, side, side, 32)[0], g.weight(32)[0]
+        graph = g.graph(g.emit("group_norm", x, affine, affine, groups=groups, eps=1e-5))
+        return kiln.compile(graph, target, **options).plan().steps[0].variant
+
+    assert (variant(32, 32), variant(8, 32), variant(8, 1)) == ("two_pass", "fused", "fused")
+    assert variant(32, 32, thresholds={"group_norm.fused_elements": 32**3}) == "fused"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -160,13 +160,16 @@ class KernelWriter:
 
     def _bytes_read(self, holder: Node) -> int:
         """All of an operand, unless only slices of it are read, as a neighbouring strip's are."""
-        users = [
-            u for x in self._body.inputs if self.stored[x] is holder for u in self._body.users[x]
-        ]
+        users = [u for x in self._body.inputs if self.stored[x] is holder for u in self._readers(x)]
         is_sliced = users and all(user.op == "slice" for user in users)
         return min(
             holder.type.nbytes, sum(x.type.nbytes for x in (users if is_sliced else [holder]))
         )
+
+    def _readers(self, x: Node) -> Iterator[Node]:
+        for user in self._body.users[x]:
+            is_passed_on = user.op == "reshape" and user not in self._body.outputs
+            yield from self._readers(user) if is_passed_on else [user]
 
 
 def _render(template: str, context: Mapping[str, Any]) -> str:

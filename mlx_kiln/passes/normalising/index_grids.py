@@ -7,10 +7,11 @@ import math
 import numpy as np
 
 from mlx_kiln.ir import Array, Node, Shape
-from mlx_kiln.passes.matching.patterns import Op, Value
+from mlx_kiln.passes.matching.patterns import Either, Op, Value
 from mlx_kiln.passes.matching.rewriter import Rewriter, rule
 
 X = Value("x")
+_SPREAD = Op("broadcast", X, name="spread")
 
 
 @rule(Op("slice", Op("concat", name="stack")))
@@ -21,11 +22,13 @@ def unstack_indices(build: Rewriter, node: Node, stack: Node) -> Node | None:
     return stack.inputs[node.attrs["start"]] if is_stack and not node.dtype.is_float else None
 
 
-@rule(Op("checked_index", Op("broadcast", X)))
-def check_before_broadcasting(build: Rewriter, node: Node, x: Node) -> Node | None:
-    if not node.size:
+@rule(Op("checked_index", Either(_SPREAD, Op("reshape", _SPREAD))))
+def check_before_broadcasting(build: Rewriter, node: Node, spread: Node, x: Node) -> Node | None:
+    """The stack's own axis may still be there, of length 1."""
+    if not node.size or spread.shape not in (node.shape, (*node.shape, 1)):
         return None
-    return build.emit("broadcast", build.rebuild(node, [x]), shape=node.shape)
+    few = build.reshape(x, build.with_rank(x, spread.rank).shape[: node.rank])
+    return build.emit("broadcast", build.rebuild(node, [few]), shape=node.shape)
 
 
 def _repeats(table: Array, count: int) -> Shape | None:

@@ -14,6 +14,10 @@ from mlx_kiln.ir.table import infer_types
 from mlx_kiln.passes.matching.patterns import ANY, Op, Value
 from mlx_kiln.passes.matching.rewriter import Context, Rewriter, rewriting, rule
 from mlx_kiln.passes.normalising.idle_taps import drop_taps_on_padding, merge_taps_on_one_frame
+from mlx_kiln.passes.normalising.pixel_shuffles import (
+    reorder_channels_in_weights,
+    shuffle_as_interleave,
+)
 from mlx_kiln.passes.normalising.simplify import ELEMENTWISE, TIDYING
 from mlx_kiln.passes.normalising.upsamples import SINKING_UPSAMPLES
 
@@ -156,6 +160,7 @@ _sink = rewriting(
     sink_below_unary,
     sink_below_lookup,
     sink_below_reshape,
+    shuffle_as_interleave,
 )
 _settle = rewriting(
     *TIDYING,
@@ -166,6 +171,7 @@ _settle = rewriting(
     drop_taps_on_padding,
     merge_taps_on_one_frame,
     drop_casts_around_norm,
+    reorder_channels_in_weights,
 )
 
 

@@ -55,7 +55,7 @@ def test_sound_kernels_are_kept_and_checked_once(untried, monkeypatch):
     ("family", "old", "new", "fault", "kinds"),
     [
         ("apply_moments", "- centre[e]", "+ centre[e]", "is off by", ["generated", "stock"]),
-        ("conv", "++tap1", "++tap1 oops", "could not be run", ["stock", "stock"]),
+        ("conv", "k += ", "k oops ", "could not be run", ["stock", "stock"]),
     ],
 )
 def test_a_broken_kernel_gives_way_to_stock_ops(

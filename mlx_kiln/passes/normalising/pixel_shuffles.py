@@ -1,0 +1,77 @@
+"""Makes a pixel shuffle an `interleave`, which stays channels-last and which kernels gather."""
+
+from __future__ import annotations
+
+import math
+
+from mlx_kiln.ir import Builder, Kind, Node, kind_of
+from mlx_kiln.ir.graph import ancestors
+from mlx_kiln.ir.ops.movement import inverse, permuted
+from mlx_kiln.passes.matching.patterns import Op, Value
+from mlx_kiln.passes.matching.rewriter import Rewriter, rule
+
+
+@rule(Op("reshape", Op("transpose", Value("x"), name="shuffled")))
+def shuffle_as_interleave(build: Rewriter, node: Node, shuffled: Node, x: Node) -> Node | None:
+    """From [batch, channels, rows, phases, columns, phases], if `x` has its positions first."""
+    if node.rank < 3 or shuffled.rank != 2 * node.rank - 2 or not node.size:
+        return None
+    sizes, periods = shuffled.shape[2::2], shuffled.shape[3::2]
+    woven = tuple(size * period for size, period in zip(sizes, periods, strict=True))
+    if node.shape != (*shuffled.shape[:2], *woven) or max(periods) == 1:
+        return None
+    stored = [axis for axis in inverse(shuffled.attrs["perm"]) if shuffled.shape[axis] > 1]
+    positions = [axis for axis in range(0, shuffled.rank, 2) if shuffled.shape[axis] > 1]
+    if stored[: len(positions)] != positions:
+        return None
+    within = stored[len(positions) :]
+    order = (within.index(axis) for axis in (*range(3, shuffled.rank, 2), 1) if axis in within)
+    leading = (node.shape[0], *sizes)
+    plain = Builder()  # under the rules, this one could match again
+    split = build.reshape(x, (*leading, *permuted(shuffled.shape, within)))
+    by_phase = plain.transpose(split, (*range(len(leading)), *(len(leading) + i for i in order)))
+    phases = plain.reshape(by_phase, (*leading, node.size // math.prod(leading)))
+    shifts = tuple((0,) * period for period in periods)
+    return build.channels_first(build.interleave(phases, shifts, woven, 1))
+
+
+@rule(Op("reshape", Op("transpose", Op("reshape", Value("x")), name="moved")))
+def reorder_channels_in_weights(build: Rewriter, node: Node, moved: Node, x: Node) -> Node | None:
+    """A convolution can make its channels in the order in which they are wanted."""
+    last, (split,) = x.rank - 1, moved.inputs
+    leading, perm = moved.attrs["perm"][:last], moved.attrs["perm"][last:]
+    is_within_rows = x.shape == node.shape and split.shape[:last] == x.shape[:last]
+    if not is_within_rows or leading != tuple(range(last)) or not node.size:
+        return None
+    if build.is_shared(moved) or build.is_shared(split) or not x.inputs:
+        return None
+
+    def reordered(constant: Node) -> Node:
+        """Its channels lie along its first axis that is longer than 1."""
+        rows = build.reshape(constant, (*split.shape[last:], constant.size // x.shape[-1]))
+        rows = build.transpose(rows, (*(axis - last for axis in perm), len(perm)))
+        return build.reshape(rows, constant.shape)
+
+    new: dict[Node, Node] = {}
+    chain = list(ancestors([x], operands_of=_by_channel))
+    for each in chain:
+        uses = max(1, sum(each in other.inputs for other in chain))
+        if each.is_constant and each.size == x.shape[-1]:
+            new[each] = reordered(each)
+        elif build.is_shared(each, uses) or not (_is_layer(each) or _by_channel(each)):
+            return None
+        elif _is_layer(each):
+            new[each] = build.rebuild(each, [each.inputs[0], reordered(each.inputs[1])])
+        else:
+            new[each] = build.rebuild(each, [new.get(y, y) for y in each.inputs])
+    return new[x]
+
+
+def _by_channel(node: Node) -> list[Node]:
+    """An elementwise op's operands that vary along the channels."""
+    operands = node.inputs if kind_of(node) is Kind.ELEMENTWISE else ()
+    return [x for x in operands if x.shape[-1:] == node.shape[-1:]]
+
+
+def _is_layer(node: Node) -> bool:
+    return node.op == "conv" and node.attrs["groups"] == 1 and node.inputs[1].is_constant

@@ -1,0 +1,89 @@
+"""Spellings that would each store a copy, and what is left of them."""
+
+import numpy as np
+import pytest
+
+import mlx_kiln as kiln
+from mlx_kiln.ir import DType
+from tests import support
+from tests.support import SAME, Sketch, assert_close
+
+
+def gathered_by_grid(rows, columns):
+    """As GatherND is given a grid that is too large to fold: broadcast, stacked and checked."""
+    g, shape = Sketch(), (len(rows), len(columns), 1)
+    x, x64 = g.input(rows.max() + 1, columns.max() + 1, 2)
+    grids = (
+        g.constant(v.reshape(s), DType.i64) for v, s in ((rows, (-1, 1, 1)), (columns, (-1, 1)))
+    )
+    stack = g.emit("concat", *(g.emit("broadcast", grid, shape=shape) for grid in grids), axis=2)
+    row, column = (
+        g.emit(
+            "checked_index", g.reshape(g.slice(stack, 2, i, 1), shape[:2]), size=x.shape[i], user=""
+        )
+        for i in range(2)
+    )
+    flat = g.emit("add", g.emit("mul", row, g.scalar(x.shape[1], row)), column)
+    return g, g.emit("take", g.reshape(x, (x.size // 2, 2)), flat, axis=0), x64[rows][:, columns]
+
+
+@pytest.mark.parametrize("repeats", [True, False])
+def test_a_grid_that_only_repeats_is_an_upsample(repeats):
+    rows, columns = np.arange(540) // 3, np.arange(500) // 2
+    columns[7] += not repeats
+    g, y, expected = gathered_by_grid(rows, columns)
+    (result,), (step,) = g.run(y)
+    assert_close(result, expected, 0)
+    assert step.ops[-1] == ("upsample" if repeats else "take")
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize(
+    ("split", "perm"),
+    [((4, 2, 3), (0, 1, 4, 2, 5, 3)), ((2, 3, 4), (0, 3, 4, 1, 5, 2))],
+    ids=["channels outermost", "phases outermost"],
+)
+def test_a_pixel_shuffle_is_gathered_by_the_next_convolution(split, perm, is_shared):
+    g = Sketch()
+    (x, x64), (first, first64) = g.input(2, 5, 7, 4), g.weight(24, 3, 3, 4)
+    (bias, bias64), (second, second64) = g.weight(24), g.weight(8, 3, 3, 4)
+    h = g.emit("silu", g.emit("add", g.conv(x, first, **SAME), bias))
+    moved = g.transpose(g.reshape(g.channels_first(h), (2, *split, 5, 7)), perm)
+    y = g.conv(g.channels_last(g.reshape(moved, (2, 4, 10, 21))), second, **SAME)
+    (result, *_), steps = g.run(y, *[h] * is_shared)
+
+    h64 = support.silu(support.conv(x64, first64, **SAME) + bias64)
+    moved64 = np.moveaxis(h64, 3, 1).reshape(2, *split, 5, 7).transpose(perm).reshape(2, 4, 10, 21)
+    assert_close(result, support.conv(np.moveaxis(moved64, 1, 3), second64, **SAME), 1e-5)
+    assert [step.op for step in steps] == ["conv", "conv"]
+    moves = [
+        x for x in kiln.compile(g.graph(y, *[h] * is_shared)).plan().steps if x.op == "transpose"
+    ]
+    assert len(moves) == (is_shared and split[0] == 4)  # the channels are wanted in both orders
+
+
+def test_a_roll_and_a_partition_into_windows_are_one_pass():
+    g = Sketch(DType.f16)
+    x, x64 = g.input(2, 28, 42, 120)
+    rolled = g.emit("concat", g.slice(x, 1, 3, 25), g.slice(x, 1, 0, 3), axis=1)
+    split, perm, windows = (2, 4, 7, 6, 7, 120), (0, 1, 3, 2, 4, 5), (48, 49, 120)
+    y = g.reshape(g.transpose(g.reshape(rolled, split), perm), windows)
+    (result,), (step,) = g.run(y, kernels="auto")
+    assert_close(result, np.roll(x64, -3, 1).reshape(split).transpose(perm).reshape(windows), 0)
+    assert (step.kind, step.launches) == ("generated", 1)
+
+
+def test_a_norm_between_casts_stays_in_half():
+    g = Sketch(DType.f16)
+    (x, x64), (gain, gain64) = g.input(5, 24, deviation=3000), g.weight(24)
+    normal = g.emit("l2_norm", g.cast(x, DType.f32), g.full((24,), 1, DType.f32), eps=1e-12)
+    (y,), (step,) = g.run(g.emit("mul", g.cast(normal, DType.f16), gain))
+    assert_close(y, x64 / np.linalg.norm(x64, axis=1, keepdims=True) * gain64, 1e-3)
+    assert step.ops == ("l2_norm",)
+
+
+def test_a_concat_is_widened_as_it_is_read():
+    g = Sketch(DType.f16)
+    joined = g.emit("concat", *(g.emit("silu", g.input(3, 8)[0]) for _ in range(2)), axis=1)
+    (step,) = kiln.compile(g.graph(g.emit("exp", g.cast(joined, DType.f32)))).plan().steps[-1:]
+    assert step.ops == ("concat", "cast", "exp")
