@@ -25,8 +25,10 @@ class Call(nn.Module):
 def sd15_unet(small):
     from diffusers import UNet2DConditionModel
 
-    toy = {"block_out_channels": (32, 32, 64, 64), "layers_per_block": 1} if small else {}
-    unet = UNet2DConditionModel(cross_attention_dim=768, attention_head_dim=8, **toy)
+    toy = {"block_out_channels": (32, 32, 64, 64), "layers_per_block": 1, "norm_num_groups": 2}
+    unet = UNet2DConditionModel(
+        cross_attention_dim=768, attention_head_dim=8, **(toy if small else {})
+    )
     side = 8 if small else 64
     return Call(unet, lambda m, x, t, c: m(x, t, c).sample), [
         (2, 4, side, side),
