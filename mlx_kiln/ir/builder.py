@@ -155,6 +155,8 @@ def _is_foldable(node: Node) -> bool:
         return False
     if node.inputs[0].op != "constant":  # the usual case, and this runs for every node
         return False
+    if traits(node).expands:
+        return False
     return all(operand.is_constant for operand in node.inputs) and not _inflates(node)
 
 

@@ -80,6 +80,8 @@ class OpDef:
     """The result is linear in its per-channel operands, so a later scale folds into them."""
     costly: bool = False
     """Its result is better stored than computed twice."""
+    expands: bool = False
+    """Its result stands for a weight that stays packed, so it is never folded into a constant."""
     multiplies: Callable[[Node], int] | None = None
     """For a product, how many it takes when done directly."""
     part: Callable[[Node, Rows], Part | None] | None = None

@@ -30,6 +30,8 @@ class _Retyper(Builder):
                 return self.rebuild(node, self._halved(operands), dtype=self._stream)
             if node.op == "matmul":
                 return self._product(node, operands)
+            if node.op == "quantised_matmul":
+                return self._packed_product(node, operands)
             if node.op == "attention":
                 operands[:3] = self._halved(operands[:3])
                 return self.cast(self.rebuild(node, operands, scores=self._stream), self._stream)
@@ -44,6 +46,13 @@ class _Retyper(Builder):
 
     def _halved(self, operands: list[Node]) -> list[Node]:
         return [self.cast(x, self._half) for x in operands]
+
+    def _packed_product(self, node: Node, operands: list[Node]) -> Node:
+        """MLX's has no result wider than its operands. Scales are never kept any wider."""
+        x, *weight = operands
+        if self._stream.is_half:
+            weight = [self.cast(y, self._stream) if y.dtype.is_float else y for y in weight]
+        return self.rebuild(node, [self.cast(x, self._stream), *weight])
 
     def _product(self, node: Node, operands: list[Node]) -> Node:
         if self._stream is self._half or not is_linear_layer(node) or not node.inputs[0].size:
