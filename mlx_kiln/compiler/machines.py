@@ -32,6 +32,8 @@ _SHARED = {
     "resize.fused_elements": Threshold(2**20, "modelled: below this, a launch costs most"),
     "resize.fused_taps": Threshold(4096, "modelled: longer loops leave few threads busy"),
     "scan.weights": Threshold(2**20, "modelled: one core reads these in a dozen launches' time"),
+    "packed.resident_percent": Threshold(115, "chosen: biases fit, but for float32 blocks of 32"),
+    "packed.expanded_bytes": Threshold(256 * MiB, "modelled: one window"),
     "memory.working_set_bytes": Threshold(UNLIMITED, "exact: the device's own, if it is present"),
     "memory.buffer_bytes": Threshold(UNLIMITED, "exact: the device's own, if it is present"),
     "memory.page_bytes": Threshold(16384, "exact: MLX's allocator"),

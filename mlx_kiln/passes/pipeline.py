@@ -12,6 +12,7 @@ from mlx_kiln.passes.matching.rewriter import Context
 from mlx_kiln.passes.normalising.fold_affine import fold_affine
 from mlx_kiln.passes.normalising.layout import layout
 from mlx_kiln.passes.normalising.merge_products import merge_products
+from mlx_kiln.passes.normalising.packed_weights import packed_weights
 from mlx_kiln.passes.normalising.patches import patches
 from mlx_kiln.passes.normalising.precision import precision
 from mlx_kiln.passes.normalising.raise_activations import raise_activations
@@ -33,6 +34,7 @@ NORMALISING: dict[str, Pass] = {
     "fold_affine": fold_affine,
     "merge_products": merge_products,
     "precision": precision,
+    "packed_weights": packed_weights,
 }
 _INEXACT = ("patches", "fold_affine", "merge_products")
 """These reorder sums, or round where the model does not."""

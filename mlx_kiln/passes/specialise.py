@@ -20,6 +20,7 @@ from mlx_kiln.ir import Builder, Constant, Graph, Node, TensorType
 from mlx_kiln.ir.bulk import building_in_bulk
 from mlx_kiln.ir.dialect import MAX_NODES, ValuesNeededError
 from mlx_kiln.ir.graph import ancestors, constant_node, input_node, result_node
+from mlx_kiln.ir.ops.codes import is_packed_weight
 from mlx_kiln.ir.sequences import STORED_OPERAND, is_sequence
 from mlx_kiln.ir.table import DIALECT_OPS
 from mlx_kiln.ir.types import require, to_numpy
@@ -132,7 +133,9 @@ class _Specialiser:
         read = dict.fromkeys((*(operand for node in left for operand in node.inputs), *outputs))
         computed = [node for node in read if node.types and not node.is_constant]
         needed = [node for node in computed if node in self._needed]
-        passed = (*needed, *(node for node in computed if node not in self._needed))
+        # A packed weight is expanded by the stage that reads it.
+        live = (x for x in computed if x not in self._needed and not is_packed_weight(x))
+        passed = (*needed, *live)
         waiting = tuple(dict.fromkeys(name for node in needed for name in self._needed[node]))
         assumed = tuple(self._assumed[node] for node in needed)
         later = Graph(passed, outputs, graph.output_names)

@@ -1,7 +1,6 @@
 """The ops in MLX's own quantised layout, against float64 products of the weights they stand for."""
 
 import mlx.core as mx
-import numpy as np
 import pytest
 
 import mlx_kiln as kiln

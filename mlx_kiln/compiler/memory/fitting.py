@@ -11,6 +11,7 @@ from mlx_kiln.codegen.lower import lower
 from mlx_kiln.codegen.program import Program
 from mlx_kiln.compiler.choice import CHOOSING
 from mlx_kiln.compiler.machines import UNLIMITED
+from mlx_kiln.compiler.memory.expansions import sparing
 from mlx_kiln.compiler.memory.footprint import Lifetimes, footprint
 from mlx_kiln.compiler.memory.ladder import Ladder, Rung
 from mlx_kiln.compiler.memory.schedule import scheduled
@@ -66,6 +67,7 @@ def program_of(graph: Graph, outputs: int, settings: Settings) -> Program:
 
 def fitted(graph: Graph, settings: Settings, options: Options) -> Candidate:
     """The first candidate that fits. Without a limit from the user, the leanest will do."""
+    settings = sparing(graph, settings)
     best = _Search(graph, settings, options).quickest()
     for leaner in _leaner(settings):
         if best.least_bytes > options.limit_bytes:
@@ -80,11 +82,12 @@ def fitted(graph: Graph, settings: Settings, options: Options) -> Candidate:
 
 
 def _leaner(settings: Settings) -> Iterator[Settings]:
-    """First no weight is kept larger than it came. Then no variant is left that takes scratch."""
+    """First no weight is made larger than it came. Then no variant is left that takes scratch."""
 
     def overriding(name: str, value: int) -> Settings:
         machine = settings.machine
-        thresholds, overridden = {**machine.thresholds, name: value}, machine.overridden | {name}
+        thresholds = {**machine.thresholds, "packed.expanded_bytes": 0, name: value}
+        overridden = machine.overridden | {name}
         machine = replace(machine, thresholds=thresholds, overridden=overridden)
         return replace(settings, machine=machine, estimates={})
 

@@ -15,6 +15,7 @@ from operator import mul
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
 from mlx_kiln.codegen.program import Buffer, Lowered, Program, buffer_of
 from mlx_kiln.codegen.variant import work_of
+from mlx_kiln.compiler.memory.expansions import window_ends
 from mlx_kiln.ir import Kind, Node, Settings, kind_of, traits
 from mlx_kiln.ir.graph import last_uses
 from mlx_kiln.ir.table import is_view
@@ -140,6 +141,7 @@ def footprint(program: Program, settings: Settings, limit: float = math.inf) -> 
     if limit and (least := footprint(program, settings, 0).peak_bytes) > lives.fixed_bytes + slack:
         ceiling = min(limit, least + slack)
     window_bytes = settings.threshold("memory.window_bytes")
+    expansions = window_ends(program, lives.scratch)
     during: dict[Node, int] = {}
     ends: list[tuple[Node, bool, int]] = []
     last: Node | None = None
@@ -150,6 +152,7 @@ def footprint(program: Program, settings: Settings, limit: float = math.inf) -> 
         )
         spare = ceiling - live - allocated
         is_full = window >= window_bytes or _WINDOWS_IN_SPARE_MEMORY * dead >= spare
+        is_full |= node in expansions
         if last and node in lives.scratch and (is_full or dead + dead_before > spare):
             drains = dead > spare or not window_bytes
             ends.append((last, drains, window))

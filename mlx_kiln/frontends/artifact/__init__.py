@@ -10,6 +10,7 @@ from typing import Any
 
 from mlx_kiln.errors import InputError, KilnError, ModelError
 from mlx_kiln.frontends.artifact import container
+from mlx_kiln.frontends.artifact.four_bits import as_pairs, from_pairs
 from mlx_kiln.frontends.artifact.vocabulary import check_vocabulary
 from mlx_kiln.ir import Graph
 from mlx_kiln.ir.parser import parse_graph
@@ -42,13 +43,14 @@ def save_artifact(path: Path, artifact: Artifact) -> None:
         "tuning": json.dumps(dict(artifact.tuning), sort_keys=True),
         "graph": text,
     }
-    container.write(path, metadata, constants)
+    nibbles, tensors = as_pairs(constants)
+    container.write(path, metadata | nibbles, tensors)
 
 
 def load_artifact(path: Path) -> Artifact:
     try:
-        metadata, constants = container.read(path)
-        graph = parse_graph(metadata["graph"], constants)
+        metadata, tensors = container.read(path)
+        graph = parse_graph(metadata["graph"], from_pairs(metadata, tensors))
         check_vocabulary(graph)
         require(graph.output_names and all(x.types for x in graph.inputs), "it has no interface")
         options, tuning = (dict(json.loads(metadata[key])) for key in ("options", "tuning"))

@@ -208,7 +208,7 @@ class _Importer:
         operands += [scope[value] for value in captures]
         if captures:
             attrs["captures"] = len(captures)
-        if proto.op_type != "DequantizeLinear" and any(
+        if proto.op_type not in ("DequantizeLinear", "GatherBlockQuantized") and any(
             operand.is_constant and operand.constant in self._widened for operand in operands
         ):
             self._unsupported[f"{label} with a 4-bit input"].append(name)

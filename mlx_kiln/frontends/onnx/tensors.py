@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path, PurePath
 
-import mlx.core as mx
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from mlx_kiln.errors import ModelError, UnsupportedError
+from mlx_kiln.frontends.nibbles import Nibbles
 from mlx_kiln.frontends.weight_file import OpenWeights
 from mlx_kiln.ir import Constant, DType, TensorType
 from mlx_kiln.ir.dialect import MAX_FOLDED
@@ -18,7 +18,7 @@ from mlx_kiln.ir.types import DYNAMIC, ceil_div
 ONNX_CODES = {dtype: helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DType}
 _DTYPES: dict[int, DType] = {code: dtype for dtype, code in ONNX_CODES.items()}
 NIBBLES: dict[int, DType] = {TensorProto.INT4: DType.i8, TensorProto.UINT4: DType.u8}
-"""Four-bit weights, and the types that they are widened to."""
+"""Four-bit weights, and the types that the IR sees them as."""
 
 
 def dtype_of(code: int) -> DType:
@@ -40,12 +40,6 @@ def type_of(value: onnx.ValueInfoProto) -> TensorType:
         for size in tensor.shape.dim
     )
     return TensorType(dtype_of(tensor.elem_type), shape, tensor.HasField("shape"))
-
-
-def unpack_nibbles(packed: mx.array, dtype: DType) -> mx.array:
-    """Each byte along the last axis as two values, the low half first."""
-    halves = mx.stack([packed << 4, packed], -1).view(dtype.mlx) >> 4
-    return halves.flatten(-2)
 
 
 class TensorReader:
@@ -85,19 +79,14 @@ class TensorReader:
             raise ValueError(f"its shape is {list(type_.shape)}")
         if tensor.data_location != TensorProto.EXTERNAL:
             array = numpy_helper.to_array(tensor).astype(dtype.numpy, copy=False)
-            return Constant.of(array, name)
+            return Nibbles.holding(array, name) if packed else Constant.of(array, name)
         length = ceil_div(type_.size, 2) if packed else type_.nbytes
         if length == 0:
             return Constant.of(np.empty(type_.shape, dtype.numpy), name)
         file, offset = self._locate(tensor, name, length)
         if not packed:
             return file.constant(offset, type_, name)
-        pairs = file.constant(offset, TensorType(DType.u8, (length,)), name)
-
-        def make() -> mx.array:
-            return unpack_nibbles(pairs.make(), dtype)[: type_.size].reshape(type_.shape)
-
-        return Constant(type_, make, name)
+        return Nibbles(file.constant(offset, TensorType(DType.u8, (length,)), name), type_)
 
     def _locate(self, tensor: TensorProto, name: str, length: int) -> tuple[OpenWeights, int]:
         entries = {entry.key: entry.value for entry in tensor.external_data}

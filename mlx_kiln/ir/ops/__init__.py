@@ -3,6 +3,7 @@
 from mlx_kiln.ir.ops import (
     attention,
     cells,
+    codes,
     collective,
     conv,
     elementwise,
@@ -24,6 +25,7 @@ from mlx_kiln.ir.ops import (
 __all__ = [
     "attention",
     "cells",
+    "codes",
     "collective",
     "conv",
     "elementwise",

@@ -40,7 +40,12 @@ def matmul(x: mx.array, y: mx.array, bias: mx.array | None = None) -> mx.array:
     return product if bias is None else product + bias
 
 
-@op("byte_matmul", lambda x, y: TensorType(DType.i32, _matmul_type(x, y).shape))
+def _byte_matmul_type(x: TensorType, y: TensorType) -> TensorType:
+    """An expanded weight holds its integers as floats."""
+    return TensorType(DType.i32, _matmul_type(x, TensorType(x.dtype, y.shape)).shape)
+
+
+@op("byte_matmul", _byte_matmul_type)
 def byte_matmul(x: mx.array, y: mx.array) -> mx.array:
     """The exact product of integers that lie within 255 of zero."""
     x, y = x.astype(mx.float32), y.astype(mx.float32)

@@ -6,6 +6,7 @@ last axis. Each `group_size` codes share a scale and, in the affine mode, a bias
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Literal
 
 import mlx.core as mx
@@ -48,8 +49,9 @@ def _weight_shape(
     return (*words.shape[:-1], groups * group_size)
 
 
-def _in_type(terms: tuple[mx.array, ...], dtype: mx.Dtype, mode: str) -> list[mx.array]:
-    return [term.astype(dtype) if mode == "affine" else term for term in terms]
+def _scales_and_biases(terms: Iterable[mx.array]) -> tuple[mx.array, mx.array | None]:
+    scales, *biases = terms
+    return scales, next(iter(biases), None)
 
 
 def _converted_terms(node: Node) -> int:
@@ -85,10 +87,9 @@ def dequantise(
     shape = (*words.shape[:-1], words.shape[-1] * WORD_BITS // bits)
     if not words.size:
         return mx.zeros(shape, dtype.mlx)
-    rows, scales, *biases = (mx.atleast_2d(x) for x in (words, *terms))
-    weight = mx.dequantize(
-        rows, scales, *biases, group_size=group_size, bits=bits, mode=mode, dtype=dtype.mlx
-    )
+    rows, *others = (x if x.ndim > 1 else x[None] for x in (words, *terms))
+    scales, biases = _scales_and_biases(others)
+    weight = mx.dequantize(rows, scales, biases, group_size, bits, mode, dtype=dtype.mlx)
     return weight.reshape(shape)
 
 
@@ -108,6 +109,11 @@ def _product_type(
     require(x.shape[-1] == depth and (len(x.shape) > 1 or len(shape) == 2), problem)
     batch = broadcast_shape(x.shape[:-2], shape[:-2])
     return TensorType(x.dtype, (*batch, *x.shape[-2:-1], columns))
+
+
+def weight_size(product: Node) -> int:
+    """The elements of the weight that a `quantised_matmul` reads."""
+    return product.inputs[1].size * WORD_BITS // int(product.attrs["bits"])
 
 
 def _product_part(node: Node, rows: Rows) -> Part | None:
@@ -133,7 +139,5 @@ def quantised_matmul(
     transpose: bool,
 ) -> mx.array:
     """`x` times the packed weight, or its transpose. The result has the type of `x`."""
-    scales, *biases = _in_type(terms, x.dtype, mode)
-    return mx.quantized_matmul(
-        x, words, scales, *biases, transpose=transpose, group_size=group_size, bits=bits, mode=mode
-    )
+    scales, biases = _scales_and_biases(y.astype(x.dtype) if mode == "affine" else y for y in terms)
+    return mx.quantized_matmul(x, words, scales, biases, transpose, group_size, bits, mode)

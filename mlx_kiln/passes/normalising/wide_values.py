@@ -145,6 +145,17 @@ def _read_by_layers(graph: Graph) -> set[Node]:
     return found
 
 
+def _scales_misfit(node: Node, half: DType, room: float) -> bool:
+    """Whether a packed weight's scales would lose digits in half, or its largest codes overflow."""
+    if node.op not in ("unpack", "dequantise", "quantised_matmul"):
+        return False
+    scales = node.inputs[2 if multiplies(node) else 1]
+    if not scales.is_constant or scales.dtype not in ADJUSTABLE or scales.dtype is half:
+        return False
+    largest, least = scales.constant.bound, float(ml_dtypes.finfo(half.numpy).smallest_normal)
+    return bool(0 < largest < least or largest * 2 ** node.attrs["bits"] > room)
+
+
 def _out_of_range(graph: Graph, half: DType) -> set[Node]:
     """The readers of such a constant, and of each value that it leaves as huge or as tiny."""
     limits = ml_dtypes.finfo(half.numpy)
@@ -167,6 +178,7 @@ def _out_of_range(graph: Graph, half: DType) -> set[Node]:
             operands = operands[:1]
         sizes = [math.inf if x in huge else size_of(x, room) for x in operands]
         sizes += [abs(fill_of(node))] * math.isfinite(fill_of(node))
+        sizes += [math.inf] * _scales_misfit(node, half, room)
         is_huge = any(size > room for size in sizes)
         is_tiny, reads_tiny = any(0 < size < least for size in sizes), not tiny.isdisjoint(operands)
         moves = kind_of(node) is Kind.INDEX_MAP
@@ -174,7 +186,7 @@ def _out_of_range(graph: Graph, half: DType) -> set[Node]:
             found.add(node)
         # A huge value that is only chosen, as by nan_to_num, is not one that a layer is meant for.
         is_guard = node.op == "where" and node in activations
-        if is_huge and (moves or node.op in _CARRIERS) and not is_guard:
+        if is_huge and (moves or node.op in _CARRIERS or traits(node).expands) and not is_guard:
             huge.add(node)
         # An epsilon, on its way to the division or the logarithm that it guards.
         if (is_tiny and node.op in ("add", "maximum", "where")) or (

@@ -31,6 +31,8 @@ _TYPES = {
     DType.f16: "float16_t",
     DType.bf16: "bfloat16_t",
     DType.bool: "bool",
+    DType.u8: "unsigned char",
+    DType.u32: "uint",
     DType.i32: "int",
     DType.i64: "long",
 }

@@ -1,8 +1,6 @@
-"""Quantised ops. Integer products are exact, and stored weights are expanded once."""
+"""Quantised ops. Integer products are exact, and stored weights stay packed."""
 
 from __future__ import annotations
-
-from typing import Literal
 
 from mlx_kiln.frontends.onnx.ops.common import (
     along,
@@ -17,11 +15,12 @@ from mlx_kiln.frontends.onnx.ops.common import (
     where,
 )
 from mlx_kiln.frontends.onnx.ops.conv import convolve_by_product
-from mlx_kiln.frontends.onnx.ops.linear import matmul, product_of
+from mlx_kiln.frontends.onnx.ops.linear import product_of
+from mlx_kiln.frontends.onnx.ops.packed import blocks_along, stays_packed, unpacked
 from mlx_kiln.frontends.onnx.ops.windows import AutoPad, kernel_of, slides
 from mlx_kiln.frontends.onnx.registry import MICROSOFT, Ints, converter
 from mlx_kiln.ir import Builder, DType, Node
-from mlx_kiln.ir.types import ceil_div, require
+from mlx_kiln.ir.types import require
 
 
 def _spread(b: Builder, values: Node, x: Node, axis: int, block_size: int) -> Node:
@@ -80,9 +79,14 @@ def dequantize(
     block_size: int = 0,
     output_dtype: DType | None = None,
 ) -> Node:
+    dtype = output_dtype or scale.dtype
+    if stays_packed(x, scale, dtype):
+        is_whole = all(term.size == 1 for term in (scale, zero) if term)
+        blocks = x.shape if is_whole else blocks_along(x.shape, axis, block_size)
+        return unpacked(b, x, scale, zero, blocks, dtype)
     steps = _centred(b, x, zero and _spread(b, zero, x, axis, block_size), DType.f32)
     factor = b.cast(_spread(b, scale, x, axis, block_size), DType.f32)
-    return b.cast(b.emit("mul", steps, factor), output_dtype or scale.dtype)
+    return b.cast(b.emit("mul", steps, factor), dtype)
 
 
 @converter("DynamicQuantizeLinear")
@@ -104,11 +108,20 @@ def _bytes(b: Builder, x: Node, zero: Node | None) -> Node:
     return _centred(b, x, zero, DType.i16)
 
 
+def _weight_bytes(b: Builder, x: Node, zero: Node | None, axis: int) -> Node:
+    """The same for a weight, with zero points along an axis. If it stays packed, as float32."""
+    one = b.constant(1, DType.f32)
+    if stays_packed(x, one, DType.f32) and (zero is None or zero.rank <= 1):
+        blocks = blocks_along(x.shape, axis, 0) if zero and zero.size > 1 else x.shape
+        return unpacked(b, x, one, zero, blocks, DType.f32)
+    return _bytes(b, x, along(b, zero, 0, x.rank) if zero and axis == 0 else zero)
+
+
 @converter("MatMulInteger")
 def matmul_integer(
     b: Builder, x: Node, y: Node, x_zero: Node | None = None, y_zero: Node | None = None
 ) -> Node:
-    left, right = _bytes(b, x, x_zero and _per_row(b, x_zero)), _bytes(b, y, y_zero)
+    left, right = _bytes(b, x, x_zero and _per_row(b, x_zero)), _weight_bytes(b, y, y_zero, -1)
     return product_of(b, "byte_matmul", left, right)
 
 
@@ -157,7 +170,7 @@ def conv_integer(
     kernel = kernel_of(weight.shape[2:], kernel_shape)
     path = slides(x.shape[2:], kernel, strides, dilations, pads, auto_pad)
     image = _bytes(b, x, x_zero and b.reshape(x_zero, ()))
-    filters = _bytes(b, weight, weight_zero and along(b, weight_zero, 0, weight.rank))
+    filters = _weight_bytes(b, weight, weight_zero, 0)
     last = b.channels_last(image), b.channels_last(filters)
     return b.channels_first(convolve_by_product(b, "byte_matmul", *last, path, group))
 
@@ -260,41 +273,3 @@ def qlinear_global_pool(
 ) -> Node:
     axes = range(1, x.rank - 1) if channels_last else range(2, x.rank)
     return quantize(b, reduced(b, dequantize(b, x, x_scale, x_zero), "mean", *axes), scale, zero)
-
-
-def _unpacked(b: Builder, packed: Node, rows: int, count: int, bits: int) -> Node:
-    """The first `count` fields of each row, which fill each byte from its low end."""
-    column = b.reshape(packed, (rows, packed.size // rows, 1))
-    shifted = b.emit("shift_right", column, b.constant(range(0, 8, bits), DType.u8))
-    fields = apply(b, "bit_and", shifted, 2**bits - 1)
-    return part(b, b.reshape(fields, (rows, fields.size // rows)), 1, 0, count)
-
-
-@converter("MatMulNBits", domain=MICROSOFT)
-def matmul_nbits(
-    b: Builder,
-    x: Node,
-    packed: Node,
-    scales: Node,
-    zeros: Node | None = None,
-    groups: None = None,
-    bias: Node | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: Literal[2, 4, 8] = 4,
-    accuracy_level: Literal[0, 1, 2, 3, 4] = 0,
-    weight_prepacked: Literal[0] = 0,
-) -> Node:
-    """`accuracy_level` only permits less precision than is used here."""
-    blocks = ceil_div(K, block_size)
-    if zeros is None:
-        zeros = b.full((N, blocks), 2 ** (bits - 1), DType.u8)
-    elif zeros.dtype is DType.u8:
-        zeros = _unpacked(b, zeros, N, blocks, bits)
-    steps = b.reshape(_unpacked(b, packed, N, blocks * block_size, bits), (N, blocks, block_size))
-    centred = _centred(b, steps, b.reshape(zeros, (N, blocks, 1)), x.dtype)
-    weight = b.emit("mul", centred, b.reshape(scales, (N, blocks, 1)))
-    weight = part(b, b.reshape(weight, (N, blocks * block_size)), 1, 0, K)
-    return plus(b, matmul(b, x, b.transpose(weight, (1, 0))), bias)

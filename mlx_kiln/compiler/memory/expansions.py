@@ -1,0 +1,51 @@
+"""Keeps the weights that are expanded for one step from taking back what packing them saves."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from mlx_kiln.codegen.program import Lowered, Program
+from mlx_kiln.ir import Graph, Node, Settings
+from mlx_kiln.ir.ops.packed import weight_size
+
+_SHARE = 8
+"""One part in this many of a model's packed weights may be expanded between two waits."""
+
+
+def sparing(graph: Graph, settings: Settings) -> Settings:
+    """Settings under which no product expands, for speed alone, over a quarter of the weights."""
+    name, machine = "packed.expanded_bytes", settings.machine
+    products = {x.inputs[1]: x for x in graph.nodes if x.op == "quantised_matmul"}.values()
+    if not products or name in machine.overridden:
+        return settings
+    room = 2 * sum(weight_size(x) * x.dtype.itemsize for x in products) // _SHARE
+    thresholds = {**machine.thresholds, name: min(room, machine.thresholds[name])}
+    return replace(settings, machine=replace(machine, thresholds=thresholds))
+
+
+def window_ends(program: Program, scratch: Mapping[Node, int]) -> set[Node]:
+    """The calls before which to wait, so that MLX frees what packed weights have taken so far."""
+    taken: dict[Node, int] = {}
+    as_floats = 0
+    for step in program.steps:
+        for call in step.calls:
+            if call.op == "quantised_matmul":
+                taken[call] = scratch[call]
+                as_floats += weight_size(call) * call.dtype.itemsize
+            elif _expands_a_weight(step, call):
+                taken[call] = scratch[call] + call.type.nbytes
+                as_floats += call.type.nbytes
+    held, ends = 0, set()
+    for call, size in taken.items():
+        if held and _SHARE * (held + size) > as_floats:
+            ends.add(call)
+            held = 0
+        held += size
+    return ends
+
+
+def _expands_a_weight(step: Lowered, call: Node) -> bool:
+    """A whole one, and not the rows of a gather."""
+    expands = call.op == "dequantise" or (step.node.op == "unpack" and call in step.results)
+    return expands and call.inputs[0].is_constant
