@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 
 from mlx_kiln.codegen.emit.writer import KernelWriter
 from mlx_kiln.codegen.variant import BoundStep, Example, Stock, Variant, variant
@@ -61,4 +62,4 @@ def _block_offset(weight: Node) -> str:
             row = f"row / {math.prod(shape[axis + 1 : -1])}" + f" % {shape[axis]}" * (axis > 0)
             index = "(column + e)" if axis == len(shape) - 1 else row
             terms.append(f"{index} / {block} * {math.prod(counts[axis + 1 :])}")
-    return " + ".join(terms).replace(" / 1 ", " ").removesuffix(" * 1") or "0"
+    return re.sub(r" [*/] 1\b", "", " + ".join(terms)) or "0"

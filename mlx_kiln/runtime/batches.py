@@ -14,7 +14,7 @@ from mlx_kiln.ir.table import is_view
 
 _FIRST_BATCH, _LARGEST_BATCH = 2, 8
 """In values. The device starts early, and the cost of submitting is then shared by more."""
-_UNFUSABLE = ("launch", "conv", "matmul")
+_UNFUSABLE = ("launch", "conv", "matmul", "quantised_matmul")
 
 
 class Checkpoint(NamedTuple):

@@ -42,7 +42,7 @@ def starts_buffer(holder: Node) -> bool:
         holder = holder.inputs[0]
     if holder.op == "input":  # an excerpt of a graph says what its inputs were
         return "aligned" in holder.attrs
-    return holder.op in ("launch", "constant", "conv", "matmul")
+    return holder.op in ("launch", "constant", "conv", "matmul", "quantised_matmul")
 
 
 class KernelWriter:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from mlx_kiln.ir import Builder, Graph, Node
 from mlx_kiln.ir.graph import sources_of
 from mlx_kiln.passes.matching.rewriter import Context
@@ -13,18 +15,28 @@ def is_linear_layer(node: Node) -> bool:
 
 
 def merge_products(graph: Graph, context: Context) -> Graph:
+    return merge_siblings(graph, context, is_linear_layer, _merged)
+
+
+def merge_siblings(
+    graph: Graph,
+    context: Context,
+    family: Callable[[Node], object],
+    merged: Callable[[Builder, Node, list[Node]], Node],
+) -> Graph:
+    """Layers of one `family` that read one value become slices of one that is `merged` of them."""
     build = Builder()
     new = {node: node for node in graph.inputs}
     for node in graph.nodes:
         if node in new:
             continue
-        x = node.inputs[0] if is_linear_layer(node) else None
-        siblings = [u for u in graph.users[x] if is_linear_layer(u)] if x else []
+        x = node.inputs[0] if (own := family(node)) else None
+        siblings = [u for u in graph.users[x] if family(u) == own] if x else []
         if x is None or len(siblings) < 2:
             new[node] = build.rebuild(node, [new[operand] for operand in node.inputs])
             continue
         context.fired["merge_products"] += 1
-        product, start = _merged(build, new[x], siblings), 0
+        product, start = merged(build, new[x], siblings), 0
         for sibling in siblings:
             new[sibling] = build.slice(product, product.rank - 1, start, sibling.shape[-1])
             start += sibling.shape[-1]

@@ -6,8 +6,10 @@ For any other reader the weight is repacked, so that one kernel expands it in th
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
-from mlx_kiln.ir import DType, Graph, Node, Shape
+from mlx_kiln.ir import Builder, DType, Graph, Node, Shape
+from mlx_kiln.ir.graph import sources_of
 from mlx_kiln.ir.ops.codes import words_type
 from mlx_kiln.ir.ops.movement import inverse, permuted
 from mlx_kiln.ir.ops.packed import AFFINE_GROUPS, REAL_TYPES
@@ -15,6 +17,7 @@ from mlx_kiln.ir.types import ceil_div
 from mlx_kiln.ir.unpacking import PackedWeight
 from mlx_kiln.passes.matching.patterns import Op, Value
 from mlx_kiln.passes.matching.rewriter import Context, Declined, Rewriter, rewriting, rule
+from mlx_kiln.passes.normalising.merge_products import merge_siblings
 from mlx_kiln.passes.normalising.simplify import TIDYING
 
 _MOVES = ("transpose", "reshape", "cast")
@@ -97,16 +100,14 @@ def _scales_and_biases(weight: PackedWeight, group: int, kept: bool) -> list[Nod
     lowest = build.emit("neg", build.cast(zeros, DType.f32))
     biases = build.cast(build.emit("mul", build.cast(scales, DType.f32), lowest), weight.dtype)
     factors = (weight.blocks[0], ceil_div(weight.blocks[1], group))
-    spread = (
-        build.emit("upsample", x, factors=factors) if max(factors) > 1 else x
-        for x in (scales, biases)
-    )
-    return [_corner(weight, x, (rows, depth // group)) for x in spread]
+    return [_spread(build, x, factors, (rows, depth // group)) for x in (scales, biases)]
 
 
-def _corner(weight: PackedWeight, x: Node, shape: Shape) -> Node:
+def _spread(build: Builder, x: Node, factors: Shape, shape: Shape) -> Node:
+    """Each element repeated by `factors`, and cut to `shape` where the last block is short."""
+    x = build.emit("upsample", x, factors=factors) if max(factors) > 1 else x
     for axis, size in enumerate(shape):
-        x = weight.build.slice(x, axis, 0, size) if size < x.shape[axis] else x
+        x = build.slice(x, axis, 0, size) if size < x.shape[axis] else x
     return x
 
 
@@ -125,6 +126,21 @@ def repack(build: Rewriter, node: Node) -> Node | None:
     return weight.expanded() if weight else None
 
 
+def _layout_to_merge(graph: Graph, node: Node) -> object:
+    """None for a weight that another node reads too, since it would then be held twice."""
+    is_layer = node.op == "quantised_matmul" and node.attrs["transpose"]
+    if not is_layer or not all(x.is_constant and x.rank == 2 for x in node.inputs[1:]):
+        return None
+    return node.attrs if graph.use_count(node.inputs[1]) == 1 else None
+
+
+def _merged(build: Builder, x: Node, layers: list[Node]) -> Node:
+    parts = zip(*(layer.inputs[1:] for layer in layers), strict=True)
+    weight = [build.emit("concat", *part, axis=0) for part in parts]
+    with build.standing_for(sources_of(layers)):
+        return build.emit("quantised_matmul", x, *weight, **layers[0].attrs)
+
+
 _read_packed = rewriting(*TIDYING, multiply_packed, gather_packed)
 _repack = rewriting(repack)
 
@@ -132,4 +148,5 @@ _repack = rewriting(repack)
 def packed_weights(graph: Graph, context: Context) -> Graph:
     if not any(node.op == "unpack" for node in graph.nodes):
         return graph
-    return _repack(_read_packed(graph, context), context)
+    graph = _repack(_read_packed(graph, context), context)
+    return merge_siblings(graph, context, partial(_layout_to_merge, graph), _merged)

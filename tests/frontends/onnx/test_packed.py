@@ -106,6 +106,21 @@ def test_every_precision_and_choice_of_kernels(kernels, real, precision):
     assert ops(plan).count("quantised_matmul") == 2
 
 
+def test_layers_that_read_one_value_are_one_product():
+    d, s = Draw(0), Sketch()
+    x = s.input(d.normal(3, 256))
+    layers = [nbits_layer(d, s, x, 256, bits, 128, "packed") for bits in (4, 4, 8, 4)]
+    assert ops(checked(s.model(*layers), s.feeds)).count("quantised_matmul") == 2
+
+
+def test_weights_that_are_inputs():
+    d, s = Draw(0), Sketch()
+    operands = d.normal(3, 50), d.bytes(np.uint8, 5, 2, 16), d.uniform(0.5, 1, 10)
+    s.op("com.microsoft.MatMulNBits", *map(s.input, operands), K=50, N=5, block_size=32)
+    actual = outputs_of(kiln.compile(s.model()), s.feeds)
+    assert_same(actual, onnxruntime_outputs(s.model(), s.feeds))
+
+
 @pytest.mark.parametrize("order", ["plain", "shuffled", "uneven"])
 @pytest.mark.parametrize("zeros", [None, "float"])
 def test_g_idx(order, zeros):
@@ -234,6 +249,42 @@ def test_convolutions(op, shape, axis, attrs, dtype):
     assert ops(checked(s.model(), s.feeds)).count("unpack") == 1
 
 
+def convolutions(weight_of):
+    d, s = Draw(3), Sketch()
+    x = s.input(d.normal(1, 64, 8, 8))
+    for _ in range(6):
+        x = s.op("Tanh", s.op("Conv", x, weight_of(d, s, (64, 64, 3, 3)), pads=[1, 1, 1, 1]))
+    return s.model(), s.feeds
+
+
+@pytest.mark.parametrize("target", ["host", "metal"])
+def test_few_weights_are_expanded_at_once(target):
+    packed, _ = convolutions(lambda d, s, shape: weight(d, s, shape, axis=0))
+    original, _ = convolutions(lambda d, s, shape: d.normal(*shape))
+    plan = kiln.compile(packed, target).plan()
+    assert plan.peak_bytes < kiln.compile(original, target).plan().peak_bytes
+    assert [op for op in ops(plan) if op in ("unpack", "conv")] == ["unpack", "conv"] * 6
+
+
+def test_the_kernel_passes_its_first_use(untried):
+    d, s = Draw(3), Sketch()
+    rows = s.op("Gather", weight(d, s, (40, 64), INT4, 1, 16), s.input(d.integers(0, 39, 50)))
+    s.op("MatMul", rows, weight(d, s, (64, 32), INT4, 0, 16))
+    checked(s.model(), s.feeds)
+    assert list(untried.values()) == [b""] * 2
+
+
+def test_a_quantised_lstm():
+    d, s = Draw(3), Sketch()
+    w, r = (d.integers(-64, 64, (2, 128, 512), np.int8) for _ in range(2))
+    terms = d.uniform(1e-3, 2e-3, 2, 512), np.zeros((2, 512), np.int8)
+    x, attrs = d.normal(3, 1, 128), {"hidden_size": 128, "direction": "bidirectional"}
+    s.op("com.microsoft.DynamicQuantizeLSTM", s.input(x), w, r, *[None] * 5, *terms * 2, **attrs)
+    plain = Sketch()
+    plain.op("LSTM", plain.input(x), *((y * terms[0][:, None]).mT for y in (w, r)), **attrs)
+    checked(s.model(), s.feeds, expected=onnxruntime_outputs(plain.model(), s.feeds))
+
+
 def test_a_tied_embedding_is_held_once_and_never_expanded_whole():
     d, s = Draw(4), Sketch()
     table = weight(d, s, (4096, 128), INT4, 1, 64)
@@ -343,13 +394,13 @@ def test_the_cost_model_expands_for_many_rows_unless_memory_is_short():
 
     def products(rows, **options):
         plan = kiln.compile(source, "metal", **options).plan({"x0": (rows, 1024)})
-        return plan, [step for step in plan.steps if step.op == "quantised_matmul"]
+        return [step for step in plan.steps if step.op == "quantised_matmul"]
 
-    assert {step.variant for step in products(1)[1]} == {"stock"}
-    plan, steps = products(4096)
+    assert {step.variant for step in products(1)} == {"stock"}
+    steps = products(4096)
     assert {step.variant for step in steps} == {"expanded"}
     assert "the speed of stock" in steps[0].reason
-    assert {step.variant for step in products(4096, memory_limit="54MiB")[1]} == {"stock"}
+    assert {step.variant for step in products(4096, memory_limit="54MiB")} == {"stock"}
 
 
 def test_an_expanded_product_and_strips_of_one_give_the_same_values():

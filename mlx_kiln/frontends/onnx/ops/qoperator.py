@@ -9,6 +9,7 @@ from typing import Literal
 from mlx_kiln.frontends.onnx.ops.common import axis_of, concat, plus, scaled
 from mlx_kiln.frontends.onnx.ops.elementwise import leaky_relu
 from mlx_kiln.frontends.onnx.ops.microsoft import attention_of_projection, embed_layer_norm
+from mlx_kiln.frontends.onnx.ops.packed import stays_packed, unpacked
 from mlx_kiln.frontends.onnx.ops.pooling import average_pool
 from mlx_kiln.frontends.onnx.ops.quantised import (
     dequantize,
@@ -233,6 +234,9 @@ def _lstm_weight(b: Builder, steps: Node, scale: Node, zero: Node) -> Node:
     """Stored as [directions, inputs, gates], with a scale for each direction or each gate."""
     require(steps.rank == 3, f"{steps.type} is no weight of an LSTM")
     scale, zero = (b.reshape(x, (x.shape[0], 1, x.size // x.shape[0])) for x in (scale, zero))
+    if stays_packed(steps, scale, DType.f32):
+        blocks = (1, steps.shape[1], 1 if scale.shape[2] > 1 else steps.shape[2])
+        return b.transpose(unpacked(b, steps, scale, zero, blocks, DType.f32), (0, 2, 1))
     centred = b.emit("sub", b.cast(steps, DType.f32), b.cast(zero, DType.f32))
     return b.transpose(b.emit("mul", centred, scale), (0, 2, 1))
 
