@@ -52,13 +52,15 @@ class PackedProduct(Stock):
         machine, casts = settings.machine.name, traits(call).scratch(call)
         rate = _NVIDIA_SHARE if machine == "cuda" else _APPLE_SHARE
         partials = _metal_splits(call) * call.type.nbytes * (machine == "metal")
+        # Room for a CUDA kernel to lay the scales and biases out in its own order.
+        relaid = sum(x.type.wide_bytes for x in call.inputs[2:]) * (machine == "cuda")
         product = Work(
             traffic(call),
             multiplies(call),
             Unit.STOCK_MATMUL,
             call.dtype,
             rate * filled(call.shape[-1], _TILE),
-            scratch_bytes=casts + partials + settings.threshold("memory.workspace_bytes"),
+            scratch_bytes=casts + partials + relaid,
         )
         return [product, Work(2 * casts, launches=2)] if casts else [product]
 

@@ -24,8 +24,11 @@ def sparing(graph: Graph, settings: Settings) -> Settings:
     return replace(settings, machine=replace(machine, thresholds=thresholds))
 
 
-def window_ends(program: Program, scratch: Mapping[Node, int]) -> set[Node]:
-    """The calls before which to wait, so that MLX frees what packed weights have taken so far."""
+def window_ends(program: Program, scratch: Mapping[Node, int]) -> dict[Node, bool]:
+    """The calls before which to wait, so that MLX frees what packed weights have taken so far.
+
+    Each with whether to wait for all work, as where a few weights make up most of the model.
+    """
     taken: dict[Node, int] = {}
     as_floats = 0
     for step in program.steps:
@@ -36,10 +39,10 @@ def window_ends(program: Program, scratch: Mapping[Node, int]) -> set[Node]:
             elif _expands_a_weight(step, call):
                 taken[call] = scratch[call] + call.type.nbytes
                 as_floats += call.type.nbytes
-    held, ends = 0, set()
+    held, ends = 0, {}
     for call, size in taken.items():
         if held and _SHARE * (held + size) > as_floats:
-            ends.add(call)
+            ends[call] = 2 * (held + size) > as_floats
             held = 0
         held += size
     return ends

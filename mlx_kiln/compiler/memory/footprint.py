@@ -154,7 +154,7 @@ def footprint(program: Program, settings: Settings, limit: float = math.inf) -> 
         is_full = window >= window_bytes or _WINDOWS_IN_SPARE_MEMORY * dead >= spare
         is_full |= node in expansions
         if last and node in lives.scratch and (is_full or dead + dead_before > spare):
-            drains = dead > spare or not window_bytes
+            drains = dead > spare or not window_bytes or expansions.get(node, False)
             ends.append((last, drains, window))
             window, dead, dead_before = 0, 0, 0 if drains else dead
         during[node] = live + allocated + dead + dead_before
