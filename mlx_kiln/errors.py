@@ -22,4 +22,4 @@ class KernelError(KilnError):
 
 
 class FallbackWarning(RuntimeWarning):
-    """A generated kernel failed its check on this device, so stock MLX runs in its place."""
+    """Stock MLX runs in place of a kernel that failed its check, or of a function with no trace."""

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from mlx_kiln.codegen.kernel import Launch
 from mlx_kiln.ir import Constant, Node
+from mlx_kiln.ir.substitution import Substitution
 
 Buffer = tuple[Node, int]
 """A node, and which of its results."""
@@ -39,7 +41,7 @@ class Program:
     steps: tuple[Lowered, ...]
     outputs: tuple[Node, ...]
 
-    @property
+    @cached_property
     def calls(self) -> list[Node]:
         return [call for step in self.steps for call in step.calls]
 
@@ -47,7 +49,15 @@ class Program:
     def launches(self) -> list[Launch]:
         return [launch for step in self.steps for launch in step.launches]
 
-    @property
+    def substituted(self, substitution: Substitution) -> Program:
+        new = substitution.nodes
+        steps = (
+            Lowered(new([x.node])[0], new(x.calls), new(x.operands), new(x.results))
+            for x in self.steps
+        )
+        return Program(self.inputs, tuple(steps), new(self.outputs))
+
+    @cached_property
     def weights(self) -> list[Constant]:
         """In loading order: those that take most to repack come first, while memory is emptiest."""
         # Not every constant, since a variant may read only what it derives from one.

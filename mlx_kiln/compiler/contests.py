@@ -30,7 +30,7 @@ def signature(node: Node) -> str:
     attrs = ", ".join(
         " ".join(map(signature, value.nodes)) if isinstance(value, Graph) else f"{name}={value}"
         for name, value in node.attrs.items()
-        if name not in ("value", "moments")
+        if name not in ("value", "moments", "bound")
     )
     gather = copies_behind(node.inputs[0]) if node.op == "conv" else ""
     operands = ", ".join(str(x.type) for x in node.inputs)

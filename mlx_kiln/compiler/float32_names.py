@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from mlx_kiln.errors import InputError
-from mlx_kiln.frontends.onnx.islands import islands
+from mlx_kiln.frontends.islands import islands
 from mlx_kiln.ir import Graph
 from mlx_kiln.passes.normalising.wide_values import AUTHORS_CAST, AUTHORS_PRODUCT
 
@@ -23,10 +23,11 @@ def authors_names(graph: Graph) -> dict[str, str]:
 
 def users_names(graph: Graph, wanted: Iterable[str]) -> dict[str, str]:
     """Each of `wanted` is a node's name, or a module's path, with dots or slashes."""
-    names = dict.fromkeys(_names_in(graph))
+    names, modules = dict.fromkeys(_names_in(graph)), graph.notes.torch_names
     found: dict[str, str] = {}
     for text in wanted:
-        matches = [text] if text in names else [x for x in names if _path(text) in _path(x)]
+        within = [x for x in names if _path(text) in _path(x) + _path(modules.get(x, ""))]
+        matches = [text] if text in names else within
         if not matches or not text.strip("./"):
             near = "".join(
                 f" Did you mean {x!r}?" for x in difflib.get_close_matches(text, names, 1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from mlx_kiln.errors import InputError
 from mlx_kiln.ir import Array, Constant, DType, TensorType
 from mlx_kiln.ir.types import ceil_div, require, to_mlx
 
@@ -16,7 +17,7 @@ class Nibbles(Constant):
         is_whole = type_.dtype in (DType.i8, DType.u8) and min(type_.shape, default=0) >= 0
         require(fits and is_whole, f"{pairs.type} does not hold {type_} in 4 bits")
         super().__init__(type_, lambda: to_mlx(_widened(pairs, type_)), pairs.name)
-        self.pairs = pairs
+        self.pairs, self._read = pairs, lambda: _widened(pairs, type_)
 
     @staticmethod
     def holding(values: Array, name: str) -> Nibbles:
@@ -25,8 +26,11 @@ class Nibbles(Constant):
         pairs = Constant.of(halves[::2] | halves[1::2] << 4, name)
         return Nibbles(pairs, TensorType(DType.of(values), values.shape))
 
-    def numpy(self) -> Array:
-        return _widened(self.pairs, self.type)
+    def replaced(self, values: Array, name: str) -> Constant:
+        new = Nibbles.holding(values, name)
+        if not np.array_equal(new.numpy(), values):
+            raise InputError(f"the weight {name!r} holds values that 4 bits cannot")
+        return new
 
 
 def _widened(pairs: Constant, type_: TensorType) -> Array:

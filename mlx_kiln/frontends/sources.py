@@ -3,28 +3,47 @@
 from __future__ import annotations
 
 import os
+import sys
 from pathlib import Path
 from typing import TypeAlias
 
 import onnx
+from mlx.nn.layers.base import Module
 
 from mlx_kiln.errors import InputError, ModelError
 from mlx_kiln.files import user_path
 from mlx_kiln.frontends.artifact import SUFFIX, Artifact, load_artifact
 from mlx_kiln.frontends.lattice import load_lattice
+from mlx_kiln.frontends.mlx import MlxTracer
 from mlx_kiln.frontends.onnx import load_onnx
+from mlx_kiln.frontends.tracing.tracer import Tracer
 from mlx_kiln.ir import Graph
 
 Source: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Graph"
 
 
-def read_source(source: Source) -> Artifact:
+def tracer_for(source: object) -> Tracer | None:
+    """The frontend for a live model. PyTorch is never imported for one that is not its own."""
+    torch = sys.modules.get("torch")
+    owner = getattr(source, "__self__", source)
+    if torch and isinstance(owner, torch.nn.Module | torch.export.ExportedProgram):
+        from mlx_kiln.frontends.pytorch import TorchTracer
+
+        return TorchTracer(source)
+    is_mlx = isinstance(source, Module) or (callable(source) and not isinstance(source, type))
+    return MlxTracer(source) if is_mlx else None
+
+
+def read_source(source: object) -> Artifact:
     if isinstance(source, Graph):
         return Artifact(source)
     if isinstance(source, onnx.ModelProto):
         return Artifact(load_onnx(source))
     if not isinstance(source, str | os.PathLike):
-        raise InputError(f"a model is a path, an onnx.ModelProto or a Graph, not {type(source)}")
+        raise InputError(
+            "a model is a path, an onnx.ModelProto or a Graph, and `compile` also takes an MLX or "
+            f"PyTorch module, method or function; not {type(source)}"
+        )
     path = user_path(source)
     path = _model_in(path) if path.is_dir() else path
     if path.suffix == ".mlir":

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from mlx_kiln.ir.constant import SMALL, Constant
+from mlx_kiln.ir.constant import SMALL, Constant, Lineage
 from mlx_kiln.ir.dialect import MAX_FOLDED
 from mlx_kiln.ir.graph import Node, constant_node
 from mlx_kiln.ir.interpret import stock_function
@@ -18,6 +20,7 @@ from mlx_kiln.ir.sliding import windows_of_sum
 from mlx_kiln.ir.table import Kind, infer_types, kind_of, traits
 from mlx_kiln.ir.types import DType, Shape
 
+_NEVER_FOLDED = ("fusion", "result", "launch", "user_kernel")
 _LONGEST_RECIPE = 100
 """A constant that takes more steps than this is computed at once."""
 _LARGEST_WINDOWS = 2**22
@@ -71,29 +74,10 @@ class Builder:
         return len(self._made)
 
     def _folded(self, node: Node) -> Node:
-        if node.op == "reshape" and (view := node.inputs[0].constant.reshaped(node.shape)):
-            return self.add(constant_node(view))
         if node.op == "transpose" and node.size == max(node.shape, default=0):
             return self.reshape(node.inputs[0], node.shape)
-        function = stock_function(node)
-        operands = tuple(operand.constant for operand in node.inputs)
-        largest = max(operands, key=lambda operand: operand.type.size)
-        value = Constant.derived(
-            (node.op, operands, tuple(node.attrs.items())),
-            node.type,
-            lambda: function(*(operand.make() for operand in operands)),
-            largest.name,
-        )
-        if not value.is_known:
-            value.steps = _recipe_steps(node)
-            moves = kind_of(node) is Kind.INDEX_MAP and node.op != "pad"
-            if rule := (lambda *bounds: max(bounds)) if moves else traits(node).magnitude:
-                value.bounding = lambda: rule(*(operand.bound for operand in operands))
-            own = 0 if node.op == "reshape" else node.type.nbytes
-            value.making_bytes = own + sum(operand.making_bytes for operand in operands)
-        if value.steps > _LONGEST_RECIPE:
-            value = Constant.of(value.numpy(), value.name)
-        return self.add(constant_node(value))
+        bare = Node(node.op, (), node.attrs, node.types)
+        return self.add(constant_node(_applied(bare, *(x.constant for x in node.inputs))))
 
     def constant(self, value: npt.ArrayLike, dtype: DType) -> Node:
         with np.errstate(over="ignore"):
@@ -150,8 +134,35 @@ class Builder:
         return self.move_axis(x, -1, 1)
 
 
+def _applied(bare: Node, *operands: Constant) -> Constant:
+    """The result of an op, given as a node without operands, on these constants."""
+    lineage = Lineage(partial(_applied, bare), operands)
+    if bare.op == "reshape" and (view := operands[0].reshaped(bare.shape)):
+        view.lineage = lineage if operands[0].name or operands[0].lineage else None
+        return view
+    node = replace(bare, inputs=tuple(map(constant_node, operands)))
+    function = stock_function(node)
+    value = Constant.derived(
+        (node.op, operands, tuple(node.attrs.items())),
+        node.type,
+        lambda: function(*(operand.make() for operand in operands)),
+        max(operands, key=lambda operand: operand.type.size).name,
+        lineage,
+    )
+    if value.is_known:
+        return value
+    value.steps = _recipe_steps(node)
+    moves = kind_of(node) is Kind.INDEX_MAP and node.op != "pad"
+    if rule := (lambda *bounds: max(bounds)) if moves else traits(node).magnitude:
+        value.bounding = lambda: rule(*(operand.bound for operand in operands))
+    value.is_borrowed = node.op in ("reshape", "transpose") and operands[0].is_borrowed
+    own = 0 if node.op == "reshape" else node.type.nbytes
+    value.making_bytes = own + sum(operand.making_bytes for operand in operands)
+    return Constant.of(value.numpy(), value.name) if value.steps > _LONGEST_RECIPE else value
+
+
 def _is_foldable(node: Node) -> bool:
-    if not node.inputs or len(node.types) > 1 or node.op in ("fusion", "result", "launch"):
+    if not node.inputs or len(node.types) > 1 or node.op in _NEVER_FOLDED:
         return False
     if node.inputs[0].op != "constant":  # the usual case, and this runs for every node
         return False

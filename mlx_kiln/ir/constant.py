@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from functools import cached_property
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import mlx.core as mx
 import numpy as np
 
+from mlx_kiln.ir.facts import note_read
 from mlx_kiln.ir.types import Array, DType, Shape, TensorType, to_mlx, to_numpy
 
 SMALL = 64
@@ -16,8 +18,17 @@ SMALL = 64
 computed at once."""
 VECTOR = 2**14
 """Up to this many, it is cheap to keep at hand, and to read while planning."""
+_ALIGNMENT = 16
+"""In bytes. Kernels read a weight in vectors of up to this size."""
 
 _interned: WeakValueDictionary[Hashable, Constant] = WeakValueDictionary()
+
+
+class Lineage(NamedTuple):
+    """How a constant follows from others, so that it can be made again when they are replaced."""
+
+    derive: Callable[..., Constant]
+    operands: tuple[Constant, ...]
 
 
 class Constant:
@@ -36,6 +47,9 @@ class Constant:
         self._known = known
         self._read: Callable[[], Array] | None = None
         self.bounding: Callable[[], float] | None = None
+        self.lineage: Lineage | None = None
+        self.is_borrowed = False
+        """Whether `make` gives a view of an array that the user's module holds too."""
         self.steps = 1
         """How many calls `make` makes in all, since a recipe keeps no intermediate value."""
         self.making_bytes = type_.nbytes
@@ -43,12 +57,11 @@ class Constant:
 
     @staticmethod
     def of(array: Array, name: str = "") -> Constant:
-        type_ = TensorType(DType.of(array), array.shape)
-        fresh = Constant(type_, lambda: to_mlx(array), name, array)
+        fresh = _holding(array, name)
         # A table is identified by its contents too, so that recipes which use equal ones are equal.
         if array.size > (SMALL if name else VECTOR):
             return fresh
-        return _interned.setdefault((type_, array.tobytes(), name), fresh)
+        return _interned.setdefault((fresh.type, array.tobytes(), name), fresh)
 
     @staticmethod
     def read_by(read: Callable[[], Array], type_: TensorType, name: str) -> Constant:
@@ -58,14 +71,42 @@ class Constant:
         return constant
 
     @staticmethod
+    def borrowed(array: mx.array, name: str = "") -> Constant:
+        """One that shares the memory of an evaluated array, which nobody may assign to."""
+
+        def read() -> Array:
+            return to_numpy(copied(array))  # on CUDA, reading moves a buffer off the device
+
+        if array.size <= SMALL or (array.size <= VECTOR and not name):
+            return Constant.of(read(), name)
+        constant = Constant(TensorType(DType.of(array), array.shape), lambda: array, name)
+        constant._read, constant.is_borrowed, constant.making_bytes = read, True, 0
+        return constant
+
+    @staticmethod
     def derived(
-        recipe: Hashable, type_: TensorType, make: Callable[[], mx.array], name: str
+        recipe: Hashable, type_: TensorType, make: Callable[[], mx.array], name: str, by: Lineage
     ) -> Constant:
         """The result of `make`, which `recipe` must identify."""
         if type_.size > (1 if type_.dtype.is_float else SMALL):
-            return _interned.setdefault(recipe, Constant(type_, make, name))
+            constant = _interned.setdefault(recipe, Constant(type_, make, name))
+            constant.lineage = by
+            return constant
+        for operand in by.operands:
+            note_read(operand)
         with mx.stream(mx.cpu):
             return Constant.of(to_numpy(make()), name)
+
+    @staticmethod
+    def computed(function: Callable[..., Array], *operands: Constant) -> Constant:
+        """A NumPy function of small constants, which is computed again when they are replaced."""
+        constant = _holding(function(*(operand._values() for operand in operands)), "")
+        constant.lineage = Lineage(lambda *new: Constant.computed(function, *new), operands)
+        return constant
+
+    def replaced(self, values: Array, name: str) -> Constant:
+        """A weight with other values, which is stored as this one is."""
+        return Constant.of(values, name)
 
     @property
     def is_known(self) -> bool:
@@ -75,10 +116,15 @@ class Constant:
         """A view of a known vector. Unlike a recipe, it can be read without a trip through MLX."""
         if self._known is None or self.type.size > VECTOR:
             return None
-        view = Constant.of(self._known.reshape(shape), self.name)
-        return view if view.type.size <= SMALL else _interned.setdefault((self, shape), view)
+        if not (self.name or self.lineage):
+            return Constant.of(self._known.reshape(shape))
+        return _interned.setdefault((self, shape), _holding(self._known.reshape(shape), self.name))
 
     def numpy(self) -> Array:
+        note_read(self)
+        return self._values()
+
+    def _values(self) -> Array:
         if self._known is not None:
             return self._known
         if self._read:
@@ -86,11 +132,21 @@ class Constant:
         with mx.stream(mx.cpu):
             return to_numpy(self.make())
 
-    @cached_property
+    @property
     def largest(self) -> float:
         """The size of the largest finite element."""
-        sizes = np.abs(self.numpy().astype(np.float32, copy=False))
-        return float(sizes.max(initial=0, where=np.isfinite(sizes)))
+        note_read(self)
+        return self._largest
+
+    @cached_property
+    def _largest(self) -> float:
+        if self.is_borrowed:
+            sizes: Any = mx.abs(self.make().astype(mx.float32))
+            return float(mx.where(mx.isfinite(sizes), sizes, 0).max())
+        values = self._values().astype(np.float32, copy=False)
+        if np.isfinite(extreme := np.maximum(values.max(initial=0), -values.min(initial=0))):
+            return float(extreme)
+        return float(np.abs(values).max(initial=0, where=np.isfinite(values)))
 
     @property
     def bound(self) -> float:
@@ -101,7 +157,25 @@ class Constant:
     def resident(self) -> mx.array:
         """The value in MLX's memory, where it stays for as long as a plan refers to it."""
         with mx.stream(mx.cpu if self.type.dtype is DType.f64 else mx.default_device()):
-            # Padding by nothing copies, so the value starts a buffer of its own, on the device.
-            array = mx.pad(self.make().flatten(), (0, 0)).reshape(self.type.shape)
+            array = self.make()
+            if not (self.is_borrowed and _is_aligned(array := mx.contiguous(array))):
+                array = copied(array)
         mx.eval(array)
         return array
+
+
+def _holding(array: Array, name: str) -> Constant:
+    return Constant(TensorType(DType.of(array), array.shape), lambda: to_mlx(array), name, array)
+
+
+def copied(array: mx.array) -> mx.array:
+    """The array at the start of a buffer of its own, on the device. Padding by nothing copies."""
+    with mx.stream(mx.cpu if array.dtype == mx.float64 else mx.default_device()):
+        return mx.pad(array.flatten(), (0, 0)).reshape(array.shape)
+
+
+def _is_aligned(array: mx.array) -> bool:
+    """CUDA is not asked: that would move the buffer, and there a misaligned read is an error."""
+    if mx.cuda.is_available():
+        return True
+    return not np.asarray(array.view(mx.uint8, stream=mx.cpu)).ctypes.data % _ALIGNMENT

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from mlx_kiln.ir.constant import Constant
+from mlx_kiln.ir.notes import Notes
 from mlx_kiln.ir.types import DType, Shape, TensorType
 
 _Value = TypeVar("_Value")
@@ -121,6 +122,15 @@ def ancestors(
                 yield node
 
 
+def constants_of(graph: Graph) -> list[Constant]:
+    """Those of its bodies too."""
+    found: dict[Constant, None] = {}
+    for value in (value for node in graph.nodes for value in node.attrs.values()):
+        if isinstance(value, Constant | Graph):
+            found |= dict.fromkeys(constants_of(value) if isinstance(value, Graph) else [value])
+    return list(found)
+
+
 def last_uses(uses: Sequence[Iterable[_Value]], kept: Iterable[_Value] = ()) -> list[list[_Value]]:
     """For each of a run of uses, the values that no later one needs, and that are not `kept`."""
     needed, dying = set(kept), []
@@ -137,6 +147,8 @@ class Graph:
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     output_names: tuple[str, ...] = ()
+    notes: Notes = field(default_factory=Notes)
+    """A frontend's. Passes drop them."""
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:

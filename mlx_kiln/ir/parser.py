@@ -72,7 +72,7 @@ def _name(token: Token) -> str:
     return name
 
 
-def _type(token: Token) -> TensorType:
+def parse_type(token: str) -> TensorType:
     dtype, sizes = token[:-1].split("[")
     if sizes == "*":
         return TensorType(DType[dtype], (), ranked=False)
@@ -94,7 +94,7 @@ class _Reader:
         for parameter in parameters.children:
             name, types = parameter.children
             scope[name] = Node(
-                "input", (), {"name": _name(name)}, tuple(map(_type, types.children))
+                "input", (), {"name": _name(name)}, tuple(map(parse_type, types.children))
             )
         return self._block(block, scope)
 
@@ -124,7 +124,7 @@ class _Reader:
             }
             attrs["body"] = self._block(block, parameters)
             sources = sources_of(attrs["body"].nodes)
-        types = tuple(map(_type, declared.children))
+        types = tuple(map(parse_type, declared.children))
         if not types and op in OPS:
             try:
                 types = infer_types(op, inputs, attrs)
@@ -157,7 +157,7 @@ class _Reader:
         return table[key]
 
     def _literal(self, spelled: Any, *elements: Any) -> Constant:
-        type_ = _type(spelled)
+        type_ = parse_type(spelled)
         if not type_.is_static or len(elements) != type_.size:
             raise _error(spelled, f"{len(elements)} values do not fill {type_}")
         values = np.array([self._value(element) for element in elements], type_.dtype.numpy)

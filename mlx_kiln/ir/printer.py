@@ -25,13 +25,14 @@ def named_weights(graph: Graph) -> dict[str, Constant]:
     return {name: value for value, name in _Printer(graph).weights.items()}
 
 
-def without_constants(graph: Graph) -> tuple[str, dict[str, Constant]]:
-    """Text that spells out no constant, and the constants, each as `NUMBER.ITS_NAME`.
+def without_constants(*graphs: Graph) -> tuple[list[str], dict[str, Constant]]:
+    """Texts that spell out no constant, and the constants, each as `NUMBER.ITS_NAME`.
 
     This form loses nothing: not the bits of a NaN, nor which of two equal constants is which.
     """
-    printer = _Printer(graph, numbered=True)
-    return printer.text, {name: value for value, name in printer.weights.items()}
+    numbered: dict[Constant, str] = {}
+    texts = [_Printer(graph, numbered).text for graph in graphs]
+    return texts, {name: value for value, name in numbered.items()}
 
 
 def _spell(name: str) -> str:
@@ -39,9 +40,9 @@ def _spell(name: str) -> str:
 
 
 class _Printer:
-    def __init__(self, graph: Graph, numbered: bool = False) -> None:
-        self._numbered = numbered
-        self.weights: dict[Constant, str] = {}
+    def __init__(self, graph: Graph, numbered: dict[Constant, str] | None = None) -> None:
+        self._numbered = numbered is not None
+        self.weights = {} if numbered is None else numbered
         self._names: dict[Node, str] = {}
         self._taken: set[str] = set()
         self._suffixes: Counter[str] = Counter()

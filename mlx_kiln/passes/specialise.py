@@ -29,6 +29,11 @@ _CACHED_STAGES = 256
 _MAX_AXIS = 2**31 - 1  # MLX's limit
 _MAX_ELEMENTS = 2**40
 
+_FIXED_SIZE = (
+    ". If the original model takes these inputs, its exporter may have fixed a size: export it at "
+    "this size, or give kiln.compile the PyTorch module, which it traces for each size"
+)
+
 _Resume = Callable[["Rest", tuple[bytes, ...]], "Stage"]
 
 
@@ -160,11 +165,14 @@ class _Specialiser:
                 try:
                     unfolding[node] = self._expand(node)
                 except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-                    raise self._blame(f"{_describe(node)}: {error}") from error
+                    raise self._blame(f"{_describe(node)}: {error}{self._hint(node)}") from error
                 except KilnError as error:
                     raise type(error)(f"{_describe(node)}: {error}") from error
                 if len(self._results) + len(stack) > MAX_NODES:
                     raise self._blame(f"{_describe(node)}: it unfolds to over {MAX_NODES:,} nodes")
+
+    def _hint(self, node: Node) -> str:
+        return _FIXED_SIZE * (self._blame is InputError and node.op.startswith("onnx."))
 
     def _expand(self, node: Node) -> Sequence[Node]:
         operands = tuple(self._results[operand][0] for operand in node.inputs)

@@ -8,8 +8,10 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_kiln.codegen.kernel import Launch
 from mlx_kiln.codegen.program import Program, buffer_of
 from mlx_kiln.ir import Node
+from mlx_kiln.ir.constant import Constant, copied
 from mlx_kiln.ir.graph import last_uses
 from mlx_kiln.ir.interpret import stock_function
 from mlx_kiln.ir.table import is_view
@@ -17,12 +19,16 @@ from mlx_kiln.ir.tracing import is_from_tracing
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.batches import Instruction, Waits, batches
 from mlx_kiln.runtime.pacing import Pacer
+from mlx_kiln.runtime.targets.metal import Launcher
 
 Function = Callable[[Sequence[mx.array]], list[mx.array]]
 
 
 class Executor:
-    """A program with its kernels built and its weights on the device."""
+    """A program with its kernels built and its weights on the device.
+
+    `built` holds launchers that an earlier one made, and gains those that this one makes.
+    """
 
     def __init__(
         self,
@@ -30,19 +36,22 @@ class Executor:
         target: str,
         waits: Waits | None = None,
         group: mx.distributed.Group | None = None,
+        built: dict[Launch, Launcher] | None = None,
     ) -> None:
         self._target, self._waits = target, waits or Waits()
         nodes = [node for node in program.calls if node.op != "result"]
         work = [node for node in nodes if not node.is_constant]
         launches = [node for node in work if node.op == "launch"]
-        built = targets.launchers(target, [node.attrs["launch"] for node in launches])
-        functions = dict(zip(launches, built, strict=True))
+        built = {} if built is None else built
+        missing = [x for x in dict.fromkeys(x.attrs["launch"] for x in launches) if x not in built]
+        built.update(zip(missing, targets.launchers(target, missing), strict=True))
+        functions = {node: built[node.attrs["launch"]] for node in launches}
 
         values = [buffer_of(node) for node in program.inputs]
         values += [(node, i) for node in nodes for i in range(len(node.types))]
         slots = {value: index for index, value in enumerate(values)}
         with targets.running_on(target):
-            weights = {weight: weight.resident for weight in program.weights}
+            weights = _loaded(program)
         self._weights = {
             slots[x, 0]: weights[x.constant]
             for x in nodes
@@ -85,7 +94,7 @@ class Executor:
                         pacer.reach(checkpoint, latest)
                     del latest  # or it would keep values alive past their last read
             outputs = [
-                _copied(values[slot]) if is_weight else values[slot]
+                copied(values[slot]) if is_weight else values[slot]
                 for slot, is_weight in zip(self._outputs, self._are_weights, strict=True)
             ]
             # Kernels read no settings, so a transform may leave them lazy, and never run them.
@@ -102,10 +111,23 @@ def _lies_in_a_weight(node: Node) -> bool:
     return node.is_constant
 
 
-def _copied(array: mx.array) -> mx.array:
-    """Padding by nothing copies."""
-    with mx.stream(mx.cpu if array.dtype == mx.float64 else mx.default_device()):
-        return mx.pad(array.flatten(), (0, 0)).reshape(array.shape)
+def _loaded(program: Program) -> dict[Constant, mx.array]:
+    """MLX's product reads a transposed view as it is, so a module's linear weights need no copy."""
+    in_order = {
+        x.constant
+        for call in program.calls
+        for x in call.inputs
+        if x.is_constant and call.op != "matmul"
+    }
+    return {
+        weight: weight.resident if weight in in_order or not weight.is_borrowed else _seen(weight)
+        for weight in program.weights
+    }
+
+
+def _seen(weight: Constant) -> mx.array:
+    mx.eval(view := weight.make())
+    return view
 
 
 def dispatch(arrays: list[mx.array]) -> None:

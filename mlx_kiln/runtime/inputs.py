@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kiln.errors import InputError
-from mlx_kiln.ir import DType, TensorType
+from mlx_kiln.ir import Array, DType, TensorType
 from mlx_kiln.ir.types import to_mlx, to_numpy
 
 Types = Mapping[str, TensorType]
@@ -60,7 +60,7 @@ def as_arrays(inputs: Mapping[str, Any], expected: Types) -> list[mx.array]:
     return [as_array(inputs[name], type_.dtype, name) for name, type_ in expected.items()]
 
 
-def as_array(value: Any, dtype: DType, name: str) -> mx.array:
+def as_array(value: Any, dtype: DType, name: str, role: str = "input") -> mx.array:
     """Floats round to the model's type. Any other conversion must keep every value."""
     if isinstance(value, mx.array):
         if value.dtype == dtype.mlx:
@@ -69,14 +69,7 @@ def as_array(value: Any, dtype: DType, name: str) -> mx.array:
             wide = mx.float64 in (value.dtype, dtype.mlx)
             return value.astype(dtype.mlx, stream=mx.cpu if wide else None)
         value = to_numpy(value)
-    try:
-        if hasattr(value, "detach"):  # a PyTorch tensor; NumPy cannot read its bfloat16
-            value = value.detach().float() if "bfloat16" in str(value.dtype) else value.detach()
-        array = np.asarray(value)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"the input {name!r} is not an array: {error}") from error
-    if array.dtype.kind not in "biuf" and array.dtype != DType.bf16.numpy:
-        raise InputError(f"the input {name!r} holds {array.dtype}; expected {dtype}")
+    array = _in_numpy(value, f"the {role} {name!r}", dtype)
     with np.errstate(all="ignore"):
         converted = array.astype(dtype.numpy, order="C", copy=False)
     if converted is not array:
@@ -84,5 +77,26 @@ def as_array(value: Any, dtype: DType, name: str) -> mx.array:
             np.isfinite(converted) == np.isfinite(array) if dtype.is_float else converted == array
         )
         if not kept.all():
-            raise InputError(f"the input {name!r} holds {array.dtype} values that {dtype} cannot")
+            raise InputError(f"the {role} {name!r} holds {array.dtype} values that {dtype} cannot")
     return to_mlx(converted)
+
+
+def as_given(value: Any, what: str) -> mx.array:
+    """With the element type that it has."""
+    if isinstance(value, mx.array):
+        return value
+    array = _in_numpy(value, what, "numbers")
+    return to_mlx(array.astype(array.dtype.newbyteorder("="), order="C", copy=False))
+
+
+def _in_numpy(value: Any, what: str, expected: object) -> Array:
+    try:
+        is_torch = hasattr(value, "detach")
+        if is_torch and "bfloat16" in str(value.dtype):  # which NumPy cannot read
+            return np.asarray(value.detach().float()).astype(DType.bf16.numpy)
+        array = np.asarray(value.detach() if is_torch else value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{what} is not an array: {error}") from error
+    if array.dtype.kind not in "biuf" and array.dtype != DType.bf16.numpy:
+        raise InputError(f"{what} holds {array.dtype}; expected {expected}")
+    return array

@@ -19,6 +19,26 @@ _RELEASE_SECONDS = 0.001
 """MLX frees on another thread, a moment after a wait for the work has ended."""
 
 
+@contextmanager
+def reporting_to(report: Callable[[int, int], None] | None) -> Iterator[None]:
+    """For one run. What follows its last checkpoint is one more part, so it ends with all done."""
+    if report is None:
+        yield
+        return
+    parts = 1
+
+    def passed(done: int, checkpoints: int) -> None:
+        nonlocal parts
+        report(done, parts := checkpoints + 1)
+
+    token = progress.set(passed)
+    try:
+        yield
+    finally:
+        progress.reset(token)
+    report(parts, parts)
+
+
 class Pacer:
     """Paces one run.
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_kiln._version import __version__
 from mlx_kiln.codegen.emit.writer import starts_buffer
@@ -17,7 +18,7 @@ from mlx_kiln.compiler.checks.miniature import miniatures
 from mlx_kiln.compiler.checks.reference import deviation, tolerance
 from mlx_kiln.compiler.excerpts import excerpt, seeded_inputs
 from mlx_kiln.errors import FallbackWarning, KernelError, UnsupportedError
-from mlx_kiln.ir import Choice, Graph, Node, Settings
+from mlx_kiln.ir import Choice, Constant, Graph, Node, Settings
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.cache import cached
 from mlx_kiln.runtime.executor import Executor
@@ -82,7 +83,9 @@ def _bounded_for_noise(graph: Graph) -> Graph:
         if node.op == "fusion":
             attrs["body"] = _bounded_for_noise(attrs["body"])
         elif node.op == "normalise":
-            attrs["bound"] = max(attrs["bound"], _NORMALISED_NOISE)
+            attrs["bound"] = Constant.of(
+                np.array(np.maximum(attrs["bound"].numpy(), _NORMALISED_NOISE))
+            )
         return replace(node, inputs=operands, attrs=attrs)
 
     return graph.mapped(rebuild)

@@ -1,17 +1,27 @@
-"""The .kiln artifact: a graph as it was loaded, and its options. See docs/artifact.md."""
+"""The .kiln artifact: a graph as it was loaded, or a model's traces, and its options.
+
+See docs/artifact.md.
+"""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from mlx_kiln.errors import InputError, KilnError, ModelError
 from mlx_kiln.frontends.artifact import container
 from mlx_kiln.frontends.artifact.four_bits import as_pairs, from_pairs
+from mlx_kiln.frontends.artifact.metadata import (
+    notes_from_metadata,
+    notes_to_metadata,
+    traces_from_json,
+    traces_to_json,
+)
 from mlx_kiln.frontends.artifact.vocabulary import check_vocabulary
+from mlx_kiln.frontends.tracing.calls import Traces
 from mlx_kiln.ir import Graph
 from mlx_kiln.ir.parser import parse_graph
 from mlx_kiln.ir.printer import without_constants
@@ -24,9 +34,14 @@ _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError,
 
 @dataclass(frozen=True)
 class Artifact:
-    graph: Graph
+    model: Graph | Traces
     options: Mapping[str, Any] = field(default_factory=dict)
     tuning: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def graphs(self) -> list[Graph]:
+        model = self.model
+        return [model] if isinstance(model, Graph) else [trace.graph for trace in model.traces]
 
 
 def check_destination(path: Path) -> None:
@@ -36,27 +51,42 @@ def check_destination(path: Path) -> None:
 
 def save_artifact(path: Path, artifact: Artifact) -> None:
     check_destination(path)
-    check_vocabulary(artifact.graph)
-    text, constants = without_constants(artifact.graph)
+    for graph in artifact.graphs:
+        check_vocabulary(graph)
+    texts, constants = without_constants(*artifact.graphs)
     metadata = {
         "options": json.dumps(dict(artifact.options), sort_keys=True, default=str),
         "tuning": json.dumps(dict(artifact.tuning), sort_keys=True),
-        "graph": text,
     }
+    if isinstance(model := artifact.model, Graph):
+        version, described = 1, {"graph": texts[0], **notes_to_metadata(model.notes)}
+    else:
+        version, described = 2, {"traces": traces_to_json(model, texts)}
     nibbles, tensors = as_pairs(constants)
-    container.write(path, metadata | nibbles, tensors)
+    container.write(path, 2 if nibbles else version, metadata | described | nibbles, tensors)
 
 
 def load_artifact(path: Path) -> Artifact:
     try:
         metadata, tensors = container.read(path)
-        graph = parse_graph(metadata["graph"], from_pairs(metadata, tensors))
-        check_vocabulary(graph)
-        require(graph.output_names and all(x.types for x in graph.inputs), "it has no interface")
+        constants = from_pairs(metadata, tensors)
+
+        def parsed(text: str) -> Graph:
+            graph = parse_graph(text, constants)
+            check_vocabulary(graph)
+            has_interface = graph.output_names and all(x.types for x in graph.inputs)
+            require(has_interface, "it has no interface")
+            return graph
+
+        model = (
+            traces_from_json(metadata["traces"], parsed)
+            if "traces" in metadata
+            else replace(parsed(metadata["graph"]), notes=notes_from_metadata(metadata))
+        )
         options, tuning = (dict(json.loads(metadata[key])) for key in ("options", "tuning"))
         require(all(isinstance(x, str) for x in tuning.values()), "a tuning result is not text")
     except KilnError as error:
         raise ModelError(f"{path}: {error}") from error
     except _MALFORMED as error:  # the checksum is right, so something else wrote the file
         raise ModelError(f"{path}: it does not follow the format: {error!r}") from error
-    return Artifact(graph, options, tuning)
+    return Artifact(model, options, tuning)

@@ -18,13 +18,17 @@ _SYNTAX_ERRORS = (
     json_format.ParseError,
     onnx.parser.ParseError,
 )
+_FROM_PYTORCH = "such as a PyTorch checkpoint: compile the module itself, or export it to ONNX"
 _IMPOSTORS = {
     rb"\Z": "is empty",
     rb"version https://git-lfs": "is a Git LFS pointer: fetch the model with `git lfs pull`",
     rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)": "is an HTML page: download the raw file",
-    rb"PK\x03\x04": "is a zip archive, such as a PyTorch checkpoint: export the model to ONNX",
-    rb"\x80[\x02-\x05]": "is a pickle, such as a PyTorch checkpoint: export the model to ONNX",
+    rb"PK\x03\x04": f"is a zip archive, {_FROM_PYTORCH}",
+    rb"\x80[\x02-\x05]": f"is a pickle, {_FROM_PYTORCH}",
     rb'.{4}\0{4}\{"': "is a safetensors file, which holds weights but no graph",
+    rb"[\x05-\x28]\0{7}\d+\.\d+\.\d": (
+        "is an .mlxfn file, which is not read: give kiln.compile the function that was exported"
+    ),
     rb"GGUF": "is a GGUF file, not an ONNX model",
     rb".{4}ORTM": "is in ONNX Runtime's own format: use the .onnx file that it was made from",
 }

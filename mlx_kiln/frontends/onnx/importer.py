@@ -14,6 +14,7 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, defs
 
 from mlx_kiln.errors import ModelError, UnsupportedError
+from mlx_kiln.frontends.onnx.notes import notes_of
 from mlx_kiln.frontends.onnx.registry import NOTED, SIGNATURES, checked_attribute, dialect_name
 from mlx_kiln.frontends.onnx.structure import (
     NAMES_SHOWN,
@@ -34,14 +35,17 @@ OLDEST_OPSET = 7
 ABSENT = Node("absent")
 
 
-def import_model(model: onnx.ModelProto, folder: Path | None) -> Graph:
+def import_model(
+    model: onnx.ModelProto, folder: Path | None, weights: Mapping[str, Constant] | None = None
+) -> Graph:
+    """`weights` stand for initializers that the model has been stripped of."""
     if not model.graph.output:
         raise ModelError("the model has no outputs: it is empty, truncated or not an ONNX model")
     check_size(model)
     importer = _Importer(TensorReader(folder), model.functions)
-    graph = importer.model(model.graph, _Frame(_opsets(model.opset_import)))
+    graph = importer.model(model.graph, _Frame(_opsets(model.opset_import)), weights or {})
     importer.report()
-    return graph
+    return replace(graph, notes=notes_of(model.graph))
 
 
 def import_call(
@@ -102,7 +106,7 @@ class _Importer:
         except UnsupportedError as error:
             self._unsupported[f"{subject} with {error}"].append(name)
 
-    def model(self, proto: GraphProto, frame: _Frame) -> Graph:
+    def model(self, proto: GraphProto, frame: _Frame, given: Mapping[str, Constant]) -> Graph:
         weights = set(weight_names(proto))
         inputs: dict[str, Node] = {}
         for value in proto.input:
@@ -116,7 +120,8 @@ class _Importer:
             ):
                 with self._noting("output", value.name):
                     type_of(value)
-        outputs = self._graph(proto, dict(inputs), frame)
+        scope = {name: constant_node(weight) for name, weight in given.items()} | inputs
+        outputs = self._graph(proto, scope, frame)
         names = tuple(_text(value.name) for value in proto.output)
         return Graph(tuple(inputs.values()), outputs, names)
 
@@ -247,7 +252,9 @@ class _Importer:
             case AttributeProto.STRINGS:
                 return tuple(text.decode(errors="replace") for text in item.strings)
             case AttributeProto.TENSOR:
-                return self._constant(item.t, next(iter(owner.output), ""))
+                constant = self._constant(item.t, next(iter(owner.output), ""))
+                # Only initializers are weights, and so have names.
+                return constant if constant in self._widened else Constant.of(constant.numpy())
             case AttributeProto.SPARSE_TENSOR:
                 return self._tensors.read_sparse(item.sparse_tensor, name)
             case AttributeProto.GRAPH:

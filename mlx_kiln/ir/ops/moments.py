@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mlx.core as mx
 
+from mlx_kiln.ir.constant import Constant
 from mlx_kiln.ir.ops.elementwise import broadcast_shape, widened
 from mlx_kiln.ir.rows import Part, aligned_rows
 from mlx_kiln.ir.table import Kind, op, temporaries
@@ -58,7 +59,7 @@ def norm_factors(x: mx.array, scale: mx.array, *, groups: int, eps: float) -> mx
     return merge_moments(moments(x, groups=groups), scale, eps=eps)
 
 
-def _normalised_type(x: TensorType, *vectors: TensorType, bound: float) -> TensorType:
+def _normalised_type(x: TensorType, *vectors: TensorType, bound: Constant) -> TensorType:
     fits = broadcast_shape(x.shape, *(vector.shape for vector in vectors)) == x.shape
     require(fits and all(v.dtype is DType.f32 for v in vectors), f"these are no factors for {x}")
     return x
@@ -73,7 +74,7 @@ def _normalised_type(x: TensorType, *vectors: TensorType, bound: float) -> Tenso
     scratch=temporaries(2, widens=True),
 )
 def normalise(
-    x: mx.array, centre: mx.array, gain: mx.array, shift: mx.array, *, bound: float
+    x: mx.array, centre: mx.array, gain: mx.array, shift: mx.array, *, bound: Constant
 ) -> mx.array:
     """A norm's second pass. No result is larger than `bound`, which may be infinite."""
     return ((widened(x) - centre) * gain + shift).astype(x.dtype)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlx_kiln.ir import Builder, DType, Graph, Kind, Node, kind_of
+from mlx_kiln.ir import Array, Builder, Constant, DType, Graph, Kind, Node, kind_of
 
 _LONGEST_PROLOGUE = 16
 
@@ -48,16 +48,20 @@ def with_open_norms(graph: Graph, norms: Container[Node]) -> Graph:
     return graph.mapped(rebuild)
 
 
-def normalised(build: Builder, x: Node, factors: Node, shift: Node, bound: float) -> Node:
+def normalised(build: Builder, x: Node, factors: Node, shift: Node, bound: Constant) -> Node:
     by_channel = (x.shape[0], *(1,) * (x.rank - 2), x.shape[-1])
     centre, gain = (build.reshape(build.slice(factors, 0, row, 1), by_channel) for row in (0, 1))
     return build.emit("normalise", x, centre, gain, build.cast(shift, DType.f32), bound=bound)
 
 
-def result_bound(norm: Node) -> float:
-    """A power of two that no result exceeds: none of n values lies sqrt(n) deviations out."""
+def result_bound(norm: Node) -> Constant:
+    """A number that no result exceeds: none of n values lies sqrt(n) deviations out."""
     if not all(vector.is_constant for vector in norm.inputs[1:]):
-        return math.inf
-    scale, shift = (np.abs(x.constant.numpy().astype(float)).max() for x in norm.inputs[1:])
-    largest = scale * math.sqrt(norm.size / norm.shape[0] / norm.attrs["groups"]) + shift
-    return float(2 ** np.ceil(np.log2(max(1e-30, largest)))) if np.isfinite(largest) else math.inf
+        return Constant.of(np.array(math.inf))
+    deviations = math.sqrt(norm.size / norm.shape[0] / norm.attrs["groups"])
+
+    def bound(*affine: Array) -> Array:
+        scale, shift = (np.abs(vector.astype(float)).max() for vector in affine)
+        return np.array(scale * deviations + shift)
+
+    return Constant.computed(bound, *(vector.constant for vector in norm.inputs[1:]))

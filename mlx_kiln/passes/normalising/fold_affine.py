@@ -5,7 +5,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from mlx_kiln.ir import DType, Graph, Kind, Node, kind_of
+from mlx_kiln.ir import Constant, DType, Graph, Kind, Node, Settings, kind_of
+from mlx_kiln.ir.facts import ask
 from mlx_kiln.ir.table import ops_that
 from mlx_kiln.passes.matching.patterns import ANY, Op, Value
 from mlx_kiln.passes.matching.rewriter import Context, Declined, Rewriter, rewriting, rule
@@ -24,9 +25,13 @@ def _per_channel(build: Rewriter, vector: Node, x: Node) -> Node | None:
         return None
     if vector.size != 1 and not vector.size == vector.shape[-1] == x.shape[-1]:
         return None
-    if not np.isfinite(vector.constant.numpy()).all():
+    if not ask(_is_finite, vector.constant):
         return None
     return build.cast(build.reshape(vector, (vector.size,)), DType.f32)
+
+
+def _is_finite(vector: Constant) -> bool:
+    return bool(np.isfinite(vector.numpy()).all())
 
 
 def _combined(build: Rewriter, op: str, constant: Node, vector: Node) -> Node:
@@ -44,16 +49,19 @@ def _keeps_range(build: Rewriter, node: Node, factor: Node) -> bool:
     """Float16 weights have little range to spare: a layer scale of 1e-5 would erase them."""
     if node.dtype is not DType.f16 and build.settings.precision not in ("mixed", "float16"):
         return True
-    sizes = np.abs(factor.constant.numpy())
-    is_mild = np.all((sizes == 0) | ((sizes >= 1 / _MILD) & (sizes <= _MILD)))
-    grows = sizes.max() > 1
-    return bool(
-        is_mild and not (grows and any(_overflows(x, sizes.max()) for x in node.inputs[1:]))
-    )
+    return ask(_is_mild, factor.constant, *(x.constant for x in node.inputs[1:]))
 
 
-def _overflows(weight: Node, factor: float) -> bool:
-    return weight.constant.bound * float(factor) > _LARGEST_WEIGHT
+def _is_mild(factor: Constant, *weights: Constant) -> bool:
+    sizes = np.abs(factor.numpy())
+    most = float(sizes.max())
+    overflows = most > 1 and any(weight.bound * most > _LARGEST_WEIGHT for weight in weights)
+    return not overflows and bool(np.all((sizes == 0) | ((sizes >= 1 / _MILD) & (sizes <= _MILD))))
+
+
+def would_copy_a_shared_weight(layer: Node, settings: Settings) -> bool:
+    """Whether rewriting a layer's weight would double memory that it shares with a module."""
+    return layer.inputs[1].constant.is_borrowed and settings.precision == "source"
 
 
 def _scaled(build: Rewriter, node: Node, factor: Node) -> Node | None:
@@ -69,7 +77,9 @@ def _scaled(build: Rewriter, node: Node, factor: Node) -> Node | None:
         return inner and build.rebuild(node, [inner, _combined(build, "mul", biased[1], factor)])
     if node.op not in (*_NORMS, "conv", "matmul") or not all(c.is_constant for c in constants):
         return None
-    if node.op not in _NORMS and not _keeps_range(build, node, factor):
+    if node.op not in _NORMS and (
+        would_copy_a_shared_weight(node, build.settings) or not _keeps_range(build, node, factor)
+    ):
         return None
     if node.op == "conv":
         factor = build.reshape(factor, (factor.size,) + (1,) * (x.rank - 1))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from mlx_kiln.ir import DType, Node
+from mlx_kiln.ir import Constant, DType, Node
+from mlx_kiln.ir.facts import ask
 from mlx_kiln.ir.ops.movement import regroupings
 from mlx_kiln.ir.types import with_size
 from mlx_kiln.passes.matching.patterns import Op, Value
@@ -65,7 +66,11 @@ def merge_taps_on_one_frame(build: Rewriter, node: Node, x: Node, weight: Node) 
         is_padded = node.attrs["low"][axis - 1] or node.attrs["high"][axis - 1]
         if node.shape[axis] > 1 or is_padded or weight.dtype is DType.f64:
             continue
-        if (frame := _repeated(build, x, axis)) and weight.constant.bound <= _LARGEST_WEIGHT:
+        if (frame := _repeated(build, x, axis)) and ask(_has_room, weight.constant):
             merged = build.emit("reduce", weight, how="sum", axes=(axis,))
             return build.rebuild(node, [frame, merged])
     return None
+
+
+def _has_room(weight: Constant) -> bool:
+    return weight.bound <= _LARGEST_WEIGHT

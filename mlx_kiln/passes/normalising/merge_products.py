@@ -7,6 +7,7 @@ from collections.abc import Callable
 from mlx_kiln.ir import Builder, Graph, Node
 from mlx_kiln.ir.graph import sources_of
 from mlx_kiln.passes.matching.rewriter import Context
+from mlx_kiln.passes.normalising.fold_affine import would_copy_a_shared_weight
 
 
 def is_linear_layer(node: Node) -> bool:
@@ -32,6 +33,7 @@ def merge_siblings(
             continue
         x = node.inputs[0] if (own := family(node)) else None
         siblings = [u for u in graph.users[x] if family(u) == own] if x else []
+        siblings *= not any(would_copy_a_shared_weight(u, context.settings) for u in siblings)
         if x is None or len(siblings) < 2:
             new[node] = build.rebuild(node, [new[operand] for operand in node.inputs])
             continue

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from mlx_kiln.ir import DType, Node
-from mlx_kiln.passes.matching.patterns import Either, Op, Pattern, Scalar, Value, maybe_cast
+import math
+
+from mlx_kiln.ir import DType, Node, Shape
+from mlx_kiln.ir.graph import beneath_reshapes
+from mlx_kiln.ir.ops.movement import inverse
+from mlx_kiln.passes.matching.patterns import ANY, Either, Op, Pattern, Scalar, Value, maybe_cast
 from mlx_kiln.passes.matching.rewriter import Declined, Rewriter, rewriting, rule
-from mlx_kiln.passes.normalising.simplify import TIDYING
+from mlx_kiln.passes.normalising.simplify import TIDYING, uniform_value
 
 X = Value("x")
 _EPS = Scalar(name="eps")
@@ -45,6 +49,52 @@ def group_norm(build: Rewriter, node: Node, back: Node, norm: Node) -> Node | De
     return build.cast(build.channels_first(raised), node.dtype)
 
 
+def _maybe_reshaped(pattern: Pattern) -> Pattern:
+    return Either(Op("reshape", pattern), pattern)
+
+
+_ROWS = maybe_cast(_maybe_reshaped(Op("transpose", X, name="gathering")))
+
+
+@rule(Op("transpose", _maybe_reshaped(maybe_cast(Op("layer_norm", _ROWS, ANY, ANY, name="norm")))))
+def group_norm_by_rows(
+    build: Rewriter, node: Node, norm: Node, gathering: Node, x: Node
+) -> Node | None:
+    """MLX's norms move each group of an image into a row, normalise it, and move it back."""
+    perm, (_, scale, shift) = gathering.attrs["perm"], norm.inputs
+    is_by_group = perm == (0, 2, 1, 3)
+    if x.rank < 4 or not (is_by_group or perm == (0, x.rank - 1, *range(1, x.rank - 1))):
+        return None
+    is_undone = node.attrs["perm"] == inverse(perm) and node.shape == x.shape
+    if not is_undone or norm.shape[:-1] != gathering.shape[:2] or norm.dtype is DType.f64:
+        return None
+    if (uniform_value(scale), uniform_value(shift)) != (1, 0):
+        return None
+    build.absorb_between(node, x)
+    channels = math.prod(x.shape[2:]) if is_by_group else x.shape[-1]
+    image = beneath_reshapes(x)
+    if image.rank < 3 or (image.shape[0], image.shape[-1]) != (x.shape[0], channels):
+        image = build.reshape(x, (x.shape[0], x.size // x.shape[0] // channels, channels))
+    normal = _plain_group_norm(
+        build, build.cast(image, norm.dtype), norm.shape[1], norm.attrs["eps"]
+    )
+    return build.reshape(build.cast(normal, node.dtype), node.shape)
+
+
+def _plain_group_norm(build: Rewriter, image: Node, groups: int, eps: float | None) -> Node:
+    affine = [build.full(image.shape[-1:], fill, DType.f32) for fill in (1, 0)]
+    return build.emit("group_norm", image, *affine, groups=groups, eps=eps)
+
+
+def _has_channels_last(x: Node, axes: Shape) -> bool:
+    """Whether these are the spatial axes of an image, or of one that `nn.GroupNorm` has folded."""
+    if axes != tuple(range(1, x.rank - 1)):
+        return False
+    image = beneath_reshapes(x.inputs[0] if x.op == "cast" else x)
+    is_folded = image.shape[:2] != x.shape[:2] and image.shape[-1] % x.shape[-1] == 0
+    return len(axes) > 1 or (image.rank > 2 and image.shape[0] == x.shape[0] and is_folded)
+
+
 def _along(build: Rewriter, op: str, x: Node, total: Node, eps: Node | None) -> Node | Declined:
     """The norm `op` with an affine that does nothing, over the axes that `total` reduced."""
     axes = tuple(sorted(total.attrs["axes"]))
@@ -55,10 +105,10 @@ def _along(build: Rewriter, op: str, x: Node, total: Node, eps: Node | None) -> 
     width, epsilon = x.size // total.size, eps.scalar if eps else 0.0
     if op == "layer_norm" and x.rank > 3 and axes == tuple(range(2, x.rank)):
         # An instance norm, which then runs in the layout of the convolutions around it.
-        affine = [build.full(x.shape[1:2], fill, DType.f32) for fill in (1, 0)]
         image = build.channels_last(x)
-        normal = build.emit("group_norm", image, *affine, groups=x.shape[1], eps=epsilon)
-        return build.channels_first(normal)
+        return build.channels_first(_plain_group_norm(build, image, x.shape[1], epsilon))
+    if op == "layer_norm" and _has_channels_last(x, axes):
+        return _plain_group_norm(build, x, x.shape[-1], epsilon)
     rows = build.reshape(x, (*x.shape[: axes[0]], width, *x.shape[axes[-1] + 1 :]))
     affine = [build.full((width,), fill, DType.f32) for fill in (1, 0)[: 1 + (op == "layer_norm")]]
     normal = build.emit(op, build.move_axis(rows, axes[0], -1), *affine, eps=epsilon)
@@ -100,4 +150,6 @@ def l2_norm(
     return _along(build, "l2_norm", x, total, eps)
 
 
-raise_norms = rewriting(*TIDYING, group_norm, norm_by_division, norm_by_reciprocal, l2_norm)
+raise_norms = rewriting(
+    *TIDYING, group_norm, group_norm_by_rows, norm_by_division, norm_by_reciprocal, l2_norm
+)

@@ -6,7 +6,8 @@ import math
 
 import numpy as np
 
-from mlx_kiln.ir import Kind, Node
+from mlx_kiln.ir import Constant, Kind, Node
+from mlx_kiln.ir.facts import ask
 from mlx_kiln.ir.ops.elementwise import broadcast_shape
 from mlx_kiln.ir.ops.movement import permuted, regroupings
 from mlx_kiln.ir.table import ops_that
@@ -24,9 +25,11 @@ def uniform_value(node: Node) -> float | None:
         if node.op == "cast" and not node.dtype.is_float:
             return None
         node = node.inputs[0]
-    if not node.is_constant or not node.size:
-        return None
-    values = node.constant.numpy()
+    return ask(_filling, node.constant) if node.is_constant and node.size else None
+
+
+def _filling(constant: Constant) -> float | None:
+    values = constant.numpy()
     return float(values.flat[0]) if np.all(values == values.flat[0]) else None
 
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 
 import ml_dtypes
 
-from mlx_kiln.ir import DType, Graph, Kind, Node, kind_of, traits
+from mlx_kiln.ir import Constant, DType, Graph, Kind, Node, kind_of, traits
+from mlx_kiln.ir.facts import ask
 from mlx_kiln.ir.ops.elementwise import is_square
 from mlx_kiln.ir.ops.movement import fill_of
 from mlx_kiln.ir.table import is_view, multiplies
@@ -152,8 +153,14 @@ def _scales_misfit(node: Node, half: DType, room: float) -> bool:
     scales = node.inputs[2 if multiplies(node) else 1]
     if not scales.is_constant or scales.dtype not in ADJUSTABLE or scales.dtype is half:
         return False
-    largest, least = scales.constant.bound, float(ml_dtypes.finfo(half.numpy).smallest_normal)
-    return bool(0 < largest < least or largest * 2 ** node.attrs["bits"] > room)
+    least, most = float(ml_dtypes.finfo(half.numpy).smallest_normal), room / 2 ** node.attrs["bits"]
+    return ask(_size_class, scales.constant, least, most) != 1
+
+
+def _size_class(constant: Constant, least: float, most: float) -> float:
+    """A size that stands for any on the same side of these limits. Zero fits too."""
+    size = constant.bound if least <= constant.bound <= most else constant.largest
+    return math.inf if size > most else least / 2 if 0 < size < least else 1
 
 
 def _out_of_range(graph: Graph, half: DType) -> set[Node]:
@@ -164,7 +171,7 @@ def _out_of_range(graph: Graph, half: DType) -> set[Node]:
     def size_of(x: Node, most: float) -> float:
         if not x.is_constant or x.dtype not in ADJUSTABLE or x.dtype is half:
             return 1
-        return x.constant.bound if least <= x.constant.bound <= most else x.constant.largest
+        return ask(_size_class, x.constant, least, most)
 
     found: set[Node] = set()
     huge: set[Node] = set()

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from mlx_kiln.ir import Builder, DType, Graph, Node
+from mlx_kiln.ir import Builder, Constant, DType, Graph, Node
 from mlx_kiln.ir.rows import Part, Rows, all_rows
 from mlx_kiln.passes.fusion.open_norms import normalised, result_bound
 from mlx_kiln.passes.splitting.sweeps import Sweep, Sweeps, divided
@@ -51,7 +51,7 @@ class Splitter:
         self._build = Builder()
         self._whole = {node: node for node in sweeps.graph.inputs}
         self._strips: dict[Node, list[Strip]] = {}
-        self._factors: dict[Node, tuple[Node, float]] = {}
+        self._factors: dict[Node, tuple[Node, Constant]] = {}
         self._made: list[Node] = []
 
     def run(self) -> Graph:
@@ -147,7 +147,7 @@ class Splitter:
         with build.standing_for(norm.sources):
             return normalised(build, operands[0], factors, operands[2], bound)
 
-    def _factors_of(self, norm: Node) -> tuple[Node, float]:
+    def _factors_of(self, norm: Node) -> tuple[Node, Constant]:
         """The factors of a norm over the whole image, and the bound on its results."""
         if norm not in self._factors:
             with self._build.standing_for(norm.sources):

@@ -109,9 +109,9 @@ class _Launches:
         rows = self._x.shape[0] * self._tiles * self._planes
         self._rows = ceil_div(rows, self._ways) * self._ways
         self._is_half = self._x.dtype.is_half and self._weight.dtype.is_half
-        self._exponent = ranges.known_exponent(self._x) if self._is_half else None
-        is_measured = self._is_half and self._exponent is None
-        self._peaks = ranges.measured_peaks(step, self._x) if is_measured else None
+        self._peaks: Node | None = None
+        if self._is_half:
+            self._peaks = ranges.known_peaks(self._x) or ranges.measured_peaks(step, self._x)
 
     def lower(self) -> Held:
         build = Builder()
@@ -125,7 +125,6 @@ class _Launches:
         _, height, width = self._axes
         sizes = axis_sizes(self._axes) | {"tiles_down": height.tiles, "tiles_across": width.tiles}
         sizes |= {"planes": self._planes} if self._conv.rank == 5 else {}
-        sizes |= {"exponent": self._exponent} if self._exponent is not None else {}
         peaks = self._peaks and writer.input(self._peaks)
         is_volume = self._conv.rank == 5
         return sizes, {"height": height, "width": width, "is_volume": is_volume, "peaks": peaks}

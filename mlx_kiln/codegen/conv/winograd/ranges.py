@@ -7,11 +7,15 @@ and no product can pass float16's largest value, and usual ones stay far above i
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+
+import numpy as np
 
 from mlx_kiln.codegen.emit.writer import THREADS, KernelWriter
 from mlx_kiln.codegen.variant import BoundStep
-from mlx_kiln.ir import Builder, DType, Kind, Node, TensorType, kind_of, traits
-from mlx_kiln.ir.graph import ancestors
+from mlx_kiln.ir import Array, Builder, Constant, DType, Kind, Node, TensorType, kind_of, traits
+from mlx_kiln.ir.facts import ask
+from mlx_kiln.ir.graph import ancestors, constant_node
 from mlx_kiln.ir.ops.movement import fill_of
 from mlx_kiln.ir.types import ceil_div
 
@@ -19,29 +23,45 @@ HEADROOM = 128
 """The input's bound, once scaled. The transform can make a value 29.4 times as large."""
 WEIGHT_SUM = 16
 """Of one output channel's absolute weights at a point, once scaled."""
-_LEAST_EXPONENT, _MOST_EXPONENT = -100, 16
+_LOOSEST = 2**16
 """A larger bound is likely to be loose, and would squeeze the usual values."""
 _PEAK_STEPS = 16
 
 
-def known_exponent(x: Node) -> int | None:
-    """The power of two that bounds a kernel's operand, if its prologue gives a useful one."""
+def known_peaks(x: Node) -> Node | None:
+    """For each image, a bound on a kernel's operand, if its prologue gives a useful one.
+
+    It is a derived weight, so it follows a norm's scale when that is replaced.
+    """
+    norms = [node for node in ancestors([x]) if node.op == "normalise"]
+
+    def peaks(*bounds: Array) -> Array:
+        bound = _bound(x, dict(zip(norms, map(float, bounds), strict=True)))
+        return np.full(x.shape[:1], min(bound, 2 * _LOOSEST), np.float32)
+
+    table = Constant.computed(peaks, *(norm.attrs["bound"] for norm in norms))
+    return constant_node(table) if ask(_is_useful, table) else None
+
+
+def _is_useful(peaks: Constant) -> bool:
+    return peaks.largest <= _LOOSEST
+
+
+def _bound(x: Node, of_norms: Mapping[Node, float]) -> float:
     bounds: dict[Node, float] = {}
     for node in ancestors([x]):
         operands, rule = [bounds[operand] for operand in node.inputs], traits(node).magnitude
         if node.scalar is not None:
             bounds[node] = abs(node.scalar)
-        elif node.op == "normalise":
-            bounds[node] = node.attrs["bound"]
+        elif node in of_norms:
+            bounds[node] = of_norms[node]
         elif kind_of(node) is Kind.INDEX_MAP:
             data = operands[:1] if traits(node).side_operands else operands
             bounds[node] = max(abs(fill_of(node)), *data)
         else:
             bounds[node] = rule(*operands) if rule else math.inf
         bounds[node] = math.inf if math.isnan(bounds[node]) else bounds[node]
-    if bounds[x] > 2**_MOST_EXPONENT:
-        return None
-    return math.ceil(math.log2(max(bounds[x], 2**_LEAST_EXPONENT)))
+    return bounds[x]
 
 
 def measured_peaks(step: BoundStep, x: Node) -> Node:

@@ -9,11 +9,7 @@ KILN_EACH(run, {{ count }}) KILN_EACH(e, {{ lanes }}) {
 
 {# The power of two that bounds this image's input: known already, or found by a launch before. #}
 %% macro range(peaks)
-%% if peaks
 const float range = kiln_range({{ peaks }}[image]);
-%% else
-const float range = as_type<float>((127 + exponent) << 23);
-%% endif
 %% endmacro
 
 %% macro put(lanes, to, values, type)

@@ -10,7 +10,11 @@ from collections.abc import Iterator
 from mlx_kiln.ir import DType, Graph, Node
 
 _LARGEST = 64
-_PRODUCTS = ("onnx.MatMul", "onnx.Gemm", "onnx.Conv", "onnx.ConvTranspose", "onnx.Einsum")
+_PRODUCTS = (
+    *("onnx.MatMul", "onnx.Gemm", "onnx.Conv", "onnx.ConvTranspose", "onnx.Einsum"),
+    *("mlx.Matmul", "mlx.AddMM", "mlx.Convolution", "mlx.QuantizedMatmul"),
+    "mlx.ScaledDotProductAttention",
+)
 
 
 def islands(graph: Graph) -> Iterator[tuple[list[Node], bool]]:
@@ -38,4 +42,6 @@ def islands(graph: Graph) -> Iterator[tuple[list[Node], bool]]:
 def _cast_to(node: Node) -> DType | None:
     """The float type that a node casts to, if it does."""
     dtype: DType | None = node.attrs.get("to") if node.op == "onnx.Cast" else None
+    if node.op == "mlx.AsType" and node.inputs[0].op != "constant":
+        dtype = DType.__members__.get(node.attrs["gives"][0])
     return dtype if dtype and dtype.is_float else None

@@ -1,0 +1,53 @@
+"""What a compilation learnt from weights' values, which must still hold if they are replaced.
+
+A pass that reads values relies on all of them. One that needs only an answer, such as whether a
+weight fits in half, gets it through `ask`, and so relies on that alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from mlx_kiln.ir.constant import Constant
+
+_Answer = TypeVar("_Answer")
+
+
+@dataclass
+class Facts:
+    read: set[Constant] = field(default_factory=set)
+    answers: dict[tuple[Callable[..., Any], tuple[Hashable, ...]], Any] = field(
+        default_factory=dict
+    )
+    """By the question and its arguments."""
+
+
+_current: ContextVar[Facts | None] = ContextVar("facts", default=None)
+
+
+@contextmanager
+def recording(facts: Facts | None) -> Iterator[None]:
+    token = _current.set(facts)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def note_read(constant: Constant) -> None:
+    if facts := _current.get():
+        facts.read.add(constant)
+
+
+def ask(question: Callable[..., _Answer], *arguments: Hashable) -> _Answer:
+    """The answer of a pure function, some of whose arguments are constants."""
+    with recording(None):
+        answer = question(*arguments)
+    if facts := _current.get():
+        facts.answers[question, arguments] = answer
+    return answer

@@ -1,0 +1,18 @@
+"""What a model file says of its graph besides the nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from mlx_kiln.ir.types import TensorType
+
+
+@dataclass(frozen=True)
+class Notes:
+    overridable: Mapping[str, TensorType] = field(default_factory=dict)
+    """The weights that are inputs too, so that a call may give other values."""
+    output_types: Mapping[str, TensorType] = field(default_factory=dict)
+    """As declared. Nothing relies on them."""
+    torch_names: Mapping[str, str] = field(default_factory=dict)
+    """By a node's name: the path of its module, or for a copy of a weight that weight's name."""

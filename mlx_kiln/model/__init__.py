@@ -1,0 +1,1 @@
+"""`Model` and its kinds: what `compile` returns. They join the stages."""

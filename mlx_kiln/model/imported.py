@@ -1,0 +1,114 @@
+"""A model that is one graph, from a file."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_kiln.ir import Graph, Node, TensorType
+from mlx_kiln.ir.graph import input_node
+from mlx_kiln.model.base import Adapters, Model
+from mlx_kiln.model.pickling import packed_setup, packed_source, unpacked_setup, unpacked_source
+from mlx_kiln.model.plans import Plans, Shapes
+from mlx_kiln.model.setup import Setup
+from mlx_kiln.runtime.inputs import by_name
+from mlx_kiln.weights.adapters import adapted
+from mlx_kiln.weights.names import own_weights, torch_weights
+from mlx_kiln.weights.values import updated
+
+
+class ImportedModel(Model):
+    def __init__(self, source: Graph, setup: Setup, adapters: Adapters) -> None:
+        super().__init__(setup, adapters)
+        self._source = source
+        self._plans = {frozenset[str](): Plans(adapted(source, adapters.values()), setup)}
+        """By the weights that a call overrides."""
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        outputs = self._outputs(self._by_name(positional, named))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, mx.array]:
+        return dict(zip(self._source.output_names, self._outputs(inputs), strict=True))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (packed_source(self._source), packed_setup(self._setup), self._adapters)
+
+    def _outputs(self, given: Mapping[str, Any]) -> list[mx.array]:
+        plans, inputs = self._bound(given)
+        return plans.run(inputs)
+
+    @property
+    def _graph(self) -> Graph:
+        return self._plans[frozenset()].graph
+
+    @property
+    def _types(self) -> Mapping[str, TensorType]:
+        return self._plans[frozenset()].types
+
+    def _output_types(self) -> Mapping[str, TensorType | None]:
+        return self._plans[frozenset()].output_types()
+
+    def _weight_types(self) -> dict[str, TensorType]:
+        return {name: weight.type for name, weight in own_weights([self._source]).items()}
+
+    def _other_weight_types(self) -> dict[str, TensorType]:
+        return {name: weight.type for name, weight in torch_weights(self._source).items()}
+
+    def _by_name(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+        return by_name(positional, named, self._types)
+
+    def _bound(self, given: Mapping[str, Any]) -> tuple[Plans, Mapping[str, Any]]:
+        names = given if isinstance(given, Mapping) else ()  # anything else is refused later
+        overridden = frozenset(x for x in names if x in self._source.notes.overridable)
+        if plans := self._plans.get(overridden):
+            return plans, given
+        with self._lock:
+            plans = Plans(_overriding(self._graph, overridden), self._setup)
+            return self._plans.setdefault(overridden, plans), given
+
+    def _shaped(self, given: Mapping[str, Any]) -> tuple[Plans, Shapes]:
+        shapes = {name: getattr(value, "shape", value) for name, value in given.items()}
+        return self._bound(shapes)[0], shapes
+
+    def _sources(self) -> list[Graph]:
+        return [self._source]
+
+    def _assign(self, values: Mapping[str, mx.array]) -> None:
+        (source,) = updated([self._source], values)
+        self._change(source, self._adapters)
+
+    def _adapt(self, adapters: Adapters) -> None:
+        self._change(self._source, adapters)
+
+    def _change(self, source: Graph, adapters: Adapters) -> None:
+        graph = adapted(source, adapters.values())
+        self._plans = {key: x.for_graph(_overriding(graph, key)) for key, x in self._plans.items()}
+        self._source, self._adapters = source, adapters
+
+    def _saved(self) -> Graph:
+        return self._graph
+
+    def _with(self, setup: Setup) -> Model:
+        return ImportedModel(self._source, setup, self._adapters)
+
+
+def _overriding(graph: Graph, names: Collection[str]) -> Graph:
+    """The graph with these weights as further inputs."""
+    if not names:
+        return graph
+    inputs = {name: input_node(name, graph.notes.overridable[name]) for name in sorted(names)}
+
+    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
+        own = node.is_constant and inputs.get(node.constant.name)
+        return own or replace(node, inputs=operands)
+
+    outputs = graph.mapped(rebuild).outputs
+    return replace(graph, inputs=(*graph.inputs, *inputs.values()), outputs=outputs)
+
+
+def _unpickled(source: bytes, setup: tuple[Any, Any], adapters: Adapters) -> Model:
+    return ImportedModel(unpacked_source(source), unpacked_setup(*setup), adapters)

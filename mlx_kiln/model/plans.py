@@ -1,0 +1,130 @@
+"""One graph as a frontend made it, compiled for each set of shapes that it is given."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlx_kiln.compiler.autodiff.transforms import frozen_inputs
+from mlx_kiln.compiler.calibration import needing_float32
+from mlx_kiln.compiler.compiled import Compiled
+from mlx_kiln.compiler.float32_names import authors_names, users_names
+from mlx_kiln.ir import Graph, Shape, TensorType
+from mlx_kiln.ir.facts import Facts, recording
+from mlx_kiln.ir.substitution import Substitution, substitution_between
+from mlx_kiln.ir.tracing import reading_values
+from mlx_kiln.model.recent import Recent
+from mlx_kiln.model.setup import Setup
+from mlx_kiln.passes.specialise import Stage, specialise
+from mlx_kiln.runtime.inputs import as_arrays, static_types
+from mlx_kiln.runtime.pacing import reporting_to
+
+Shapes = Mapping[str, Sequence[int]]
+_CACHED_STAGES = 256
+
+
+class _First(NamedTuple):
+    """The first stage for some shapes, and what it relies on of the weights' values."""
+
+    stage: Stage
+    compiled: Compiled
+    facts: Facts
+
+    def substituted(self, substitution: Substitution) -> _First | None:
+        facts = None if self.stage.rest else substitution.facts(self.facts)
+        if not (facts and (compiled := self.compiled.substituted(substitution))):
+            return None
+        stage = replace(self.stage, graph=substitution.graph(self.stage.graph))
+        return _First(stage, compiled, facts)
+
+
+class Plans:
+    """Its graph never changes, so a run that holds it sees one set of weights throughout."""
+
+    def __init__(self, graph: Graph, setup: Setup) -> None:
+        self.graph, self.types, self._setup = graph, graph.input_types, setup
+        options = setup.options
+        self._wide_names = authors_names(graph) if options.precision != "source" else {}
+        self._wide_names |= users_names(graph, options.keep_float32) if options.keep_float32 else {}
+        self._compile = partial(setup.compiled, graph, self._wide_names)
+        self._first: Recent[tuple[Shape, ...], _First] = Recent(lambda first: [first.compiled])
+        self._later = lru_cache(_CACHED_STAGES)(self._compile)
+
+    def for_graph(self, graph: Graph) -> Plans:
+        """If only weights differ, every plan is kept that does not rely on their old values."""
+        if graph is self.graph:
+            return self
+        plans = Plans(graph, self._setup)
+        if self._setup.history is None and (
+            substitution := substitution_between(self.graph, graph)
+        ):
+            for shapes, first in self._first.items():
+                if kept := first.substituted(substitution):
+                    plans._first.put(shapes, kept)
+        return plans
+
+    @property
+    def first_stages(self) -> list[Compiled]:
+        return [first.compiled for _, first in self._first.items()]
+
+    def _first_stage(self, shapes: tuple[Shape, ...]) -> _First:
+        if found := self._first.get(shapes):
+            return found
+        types = static_types(dict(zip(self.types, shapes, strict=True)), self.types)
+        with recording(facts := Facts()):
+            stage = specialise(self.graph, types)
+            return self._first.put(shapes, _First(stage, self._compile(stage), facts))
+
+    def planned(self, shapes: Shapes) -> tuple[list[Compiled], tuple[str, ...]]:
+        """The stages that can be planned without running, and the nodes that the rest waits on."""
+        types = static_types(shapes, self.types)
+        stage, compiled, _ = self._first_stage(tuple(type_.shape for type_ in types.values()))
+        parts = [compiled]
+        while stage.rest and (following := stage.rest.assumed_stage()):
+            stage = following
+            parts.append(self._later(stage))
+        return parts, stage.rest.waiting if stage.rest else ()
+
+    def run(self, inputs: Mapping[str, Any]) -> list[mx.array]:
+        frozen: list[mx.array] = []
+        with reporting_to(self._setup.progress):
+            with reading_values(
+                "this call cannot run under mx.compile or mx.vmap, since it reads values: "
+                "a shape depends on the data, an index has to be checked, or an input is converted"
+            ):
+                _, compiled, arrays = deque(self.stages(inputs, frozen.extend), maxlen=1).pop()
+            return mx.depends(compiled.run(arrays), frozen) if frozen else compiled.run(arrays)
+
+    def stages(
+        self, inputs: Mapping[str, Any], freeze: Callable[[list[mx.array]], None] = lambda _: None
+    ) -> Iterator[tuple[Stage, Compiled, list[mx.array]]]:
+        """Each stage with its inputs. To reach one, it runs the one before."""
+        arrays = as_arrays(inputs, self.types)
+        stage, compiled, _ = self._first_stage(tuple(array.shape for array in arrays))
+        yield stage, compiled, arrays
+        while stage.rest:
+            freeze(frozen_inputs(stage.graph, arrays, stage.rest))
+            stage, arrays = stage.rest.resume(compiled.run(arrays))
+            compiled = self._later(stage)
+            yield stage, compiled, arrays
+
+    def output_types(self) -> dict[str, TensorType | None]:
+        """Exact if they follow from the inputs' types; else as the source declares them."""
+        if all(type_.is_static for type_ in self.types.values()):
+            stage = specialise(self.graph, self.types)
+            if not stage.rest:
+                types = (output.type for output in stage.graph.outputs)
+                return dict(zip(self.graph.output_names, types, strict=True))
+        return {name: self.graph.notes.output_types.get(name) for name in self.graph.output_names}
+
+    def needing_float32(self, inputs: Mapping[str, Any]) -> dict[str, str]:
+        options, arrays = self._setup.options, as_arrays(inputs, self.types)
+        shapes = {name: x.shape for name, x in zip(self.types, arrays, strict=True)}
+        stage = specialise(self.graph, static_types(shapes, self.types))
+        settings = replace(options.settings, wide_names=self._wide_names)
+        return needing_float32(stage, arrays, settings, options.disable)

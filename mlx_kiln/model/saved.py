@@ -1,0 +1,126 @@
+"""A traced model from a .kiln file. It takes the calls that were traced, and no others."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_kiln.errors import InputError
+from mlx_kiln.frontends.tracing.calls import Trace, Traces
+from mlx_kiln.ir import TensorType
+from mlx_kiln.model.base import Adapters, Model
+from mlx_kiln.model.pickling import packed_setup, packed_source, unpacked_setup, unpacked_source
+from mlx_kiln.model.plans import Plans, Shapes
+from mlx_kiln.model.setup import Setup
+from mlx_kiln.model.traced import Planned, TracedModel
+from mlx_kiln.weights.names import own_weights
+from mlx_kiln.weights.values import updated
+
+
+class SavedModel(TracedModel):
+    def __init__(self, source: Traces, setup: Setup, adapters: Adapters) -> None:
+        super().__init__(source.parameters, setup, adapters)
+        self._all = [Planned.of(trace, setup, adapters, None) for trace in source.traces]
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        call = self._parameters.call(self._by_name(positional, named), _is_array)
+        spelling = call.spelling
+        fitting = [each for each in self._all if each.trace.arguments == spelling]
+        planned = self._only(fitting, call.arrays)
+        return planned.result(call.arrays[name] for name in planned.trace.input_types)
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, mx.array]:
+        planned = self._only(self._all, inputs)
+        outputs = planned.outputs(inputs[name] for name in planned.trace.input_types)
+        return dict(zip(planned.trace.output_names, outputs, strict=True))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (packed_source(self._source), packed_setup(self._setup), self._adapters)
+
+    @property
+    def _source(self) -> Traces:
+        return Traces(self._parameters, tuple(each.trace for each in self._all))
+
+    def _only(
+        self, among: Sequence[Planned], given: Mapping[str, Any], whole: bool = True
+    ) -> Planned:
+        """The trace for these arrays or shapes. Of several, the one for their element types."""
+        shapes = {
+            name: tuple(np.shape(x) if whole and not _is_array(x) else _shape(x))
+            for name, x in given.items()
+        }
+
+        def fits(types: Mapping[str, TensorType]) -> bool:
+            has_all = not whole or types.keys() == shapes.keys()
+            return has_all and all(x in types and types[x].shape == shapes[x] for x in shapes)
+
+        def has_types(each: Planned) -> bool:
+            types = each.trace.input_types
+            return all(types[name].dtype.numpy.name == _type_name(x) for name, x in given.items())
+
+        fitting = [each for each in among if fits(each.trace.input_types)]
+        fitting = list(filter(has_types, fitting)) or fitting
+        if len(fitting) == 1:
+            return fitting[0]
+        problem = "several traces fit, so give every argument" if fitting else "it was not traced"
+        calls = "".join(f"\n  {_spelt(each.trace)}" for each in self._all)
+        raise InputError(f"for inputs of {shapes}, {problem}. The saved model takes:{calls}")
+
+    def _traced(self) -> Sequence[Planned]:
+        return self._all
+
+    def _weight_types(self) -> dict[str, TensorType]:
+        return {name: weight.type for name, weight in own_weights(self._sources()).items()}
+
+    def _bound(self, given: Mapping[str, Any]) -> tuple[Plans, Mapping[str, Any]]:
+        planned = self._only(self._all, given)
+        return planned.plans, planned.inputs(given[name] for name in planned.trace.input_types)
+
+    def _shaped(self, given: Mapping[str, Any]) -> tuple[Plans, Shapes]:
+        types = self._types
+        others = {name: x for name, x in given.items() if name not in types}
+        call = self._parameters.call(others, _is_array)
+        spelling = call.spelling.items()
+        fitting = [each for each in self._all if spelling <= each.trace.arguments.items()]
+        shapes = {name: x for name, x in given.items() if name in types} | dict(call.arrays)
+        return (self._only(fitting, shapes, whole=False) if given else self._all[-1]).plans, {}
+
+    def _assign(self, values: Mapping[str, mx.array]) -> None:
+        pairs = zip(self._all, updated(self._sources(), values), strict=True)
+        self._all = [
+            Planned.of(each.trace.with_graph(graph), self._setup, self._adapters, each)
+            for each, graph in pairs
+        ]
+
+    def _adapt(self, adapters: Adapters) -> None:
+        self._all = [Planned.of(each.trace, self._setup, adapters, each) for each in self._all]
+        self._adapters = adapters
+
+    def _with(self, setup: Setup) -> Model:
+        return SavedModel(self._source, setup, self._adapters)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, mx.array | np.ndarray) or hasattr(value, "detach")
+
+
+def _shape(value: Any) -> Any:
+    return getattr(value, "shape", value)
+
+
+def _type_name(value: Any) -> str:
+    return str(getattr(value, "dtype", "")).rpartition(".")[2]
+
+
+def _spelt(trace: Trace) -> str:
+    types = trace.input_types
+    arguments = (f"{name}={types.get(name, text)}" for name, text in trace.arguments.items())
+    nested = (f"{name}={type_}" for name, type_ in types.items() if name not in trace.arguments)
+    return ", ".join((*arguments, *nested))
+
+
+def _unpickled(source: bytes, setup: tuple[Any, Any], adapters: Adapters) -> Model:
+    return SavedModel(unpacked_source(source), unpacked_setup(*setup), adapters)

@@ -1,0 +1,102 @@
+"""What models that are made of traces share, live or saved."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_kiln.errors import InputError
+from mlx_kiln.frontends.mlx.tracer import RANDOM_STATE, random_key
+from mlx_kiln.frontends.tracing.calls import Parameters, Trace, Traces
+from mlx_kiln.frontends.tracing.forms import put_together
+from mlx_kiln.ir import Graph, TensorType
+from mlx_kiln.ir.types import DYNAMIC
+from mlx_kiln.model.base import Adapters, Model
+from mlx_kiln.model.plans import Plans
+from mlx_kiln.model.setup import Setup
+from mlx_kiln.weights.adapters import adapted
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A trace, and the plans of its graph with the adapters in use."""
+
+    trace: Trace
+    plans: Plans
+
+    @staticmethod
+    def of(trace: Trace, setup: Setup, adapters: Adapters, earlier: Planned | None) -> Planned:
+        graph = adapted(trace.graph, adapters.values())
+        return Planned(trace, earlier.plans.for_graph(graph) if earlier else Plans(graph, setup))
+
+    def inputs(self, arrays: Iterable[Any]) -> dict[str, Any]:
+        inputs = dict(zip(self.trace.input_types, arrays, strict=True))
+        return inputs | {RANDOM_STATE: random_key()} if self.trace.draws else inputs
+
+    def outputs(self, arrays: Iterable[Any]) -> list[mx.array]:
+        """Runs it, with the effects of the original on its arguments and on the random state."""
+        inputs = self.inputs(arrays)
+        outputs, given = self.plans.run(inputs), list(inputs.values())
+        for index in reversed(self.trace.assigned):
+            if isinstance(given[index], mx.array):
+                given[index][...] = outputs[-1]
+            outputs = outputs[:-1]
+        return outputs
+
+    def result(self, arrays: Iterable[Any]) -> Any:
+        return put_together(self.trace.results, iter(self.outputs(arrays)))
+
+
+class TracedModel(Model):
+    def __init__(self, parameters: Parameters, setup: Setup, adapters: Adapters) -> None:
+        super().__init__(setup, adapters)
+        self._parameters = parameters
+
+    @abstractmethod
+    def _traced(self) -> Sequence[Planned]:
+        """With the one that was used last at the end."""
+
+    @property
+    def _graph(self) -> Graph:
+        return self._traced()[-1].plans.graph
+
+    @property
+    def _types(self) -> Mapping[str, TensorType]:
+        return _merged([each.trace.input_types for each in self._traced()])
+
+    def _output_types(self) -> Mapping[str, TensorType | None]:
+        def types(each: Planned) -> dict[str, TensorType]:
+            found = each.plans.output_types()
+            return {name: x for name in each.trace.output_names if (x := found[name])}
+
+        return _merged(list(map(types, self._traced())))
+
+    def _by_name(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+        return self._parameters.by_name(positional, named)
+
+    def _are_names(self, given: Mapping[Any, Any]) -> bool:
+        first = self._parameters.name_at(0)
+        return not given or first in given or given.keys() <= self._types.keys()
+
+    def _sources(self) -> list[Graph]:
+        return [each.trace.graph for each in self._traced()]
+
+    def _saved(self) -> Traces:
+        traces = tuple(x.trace.with_graph(x.plans.graph) for x in self._traced())
+        if not traces:
+            raise InputError("nothing has been traced yet: call the model, or `plan` it, first")
+        return Traces(self._parameters, traces)
+
+
+def _merged(types: Sequence[Mapping[str, TensorType]]) -> dict[str, TensorType]:
+    """The last of them, with an axis made dynamic where an earlier one has another size."""
+    merged = {}
+    for name, last in types[-1].items() if types else ():
+        shapes = [each[name].shape for each in types if name in each]
+        sizes = (n[0] if len(set(n)) == 1 else DYNAMIC for n in zip(*shapes, strict=False))
+        merged[name] = TensorType(last.dtype, tuple(sizes), len(set(map(len, shapes))) == 1)
+    return merged

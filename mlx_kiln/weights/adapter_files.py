@@ -1,0 +1,116 @@
+"""Reads a LoRA adapter as PEFT, diffusers or kohya's scripts save it."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlx_kiln.errors import ModelError, UnsupportedError
+from mlx_kiln.files import user_path
+from mlx_kiln.ir import Array
+from mlx_kiln.ir.types import to_numpy
+from mlx_kiln.runtime.inputs import as_given
+from mlx_kiln.weights.files import Tensors, read_tensors
+
+PEFT_PREFIX = "base_model.model."
+_PEFT_FILE, _PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+_KEY = re.compile(
+    r"(?P<layer>.+?)\.(?:(?P<down>lora_A|lora[._]down)|(?P<up>lora_B|lora[._]up))(?:\.[^.]+)?\.weight"
+    r"|(?P<scaled>.+)\.alpha"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Factors:
+    """A change of `scale * up @ down` to a weight. Both are float32, and in PyTorch's layout."""
+
+    down: Array
+    up: Array
+    scale: float
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.up), *self.down.shape[1:])
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    layers: dict[str, Factors]
+    """By what their keys start with."""
+    keys: dict[str, list[str]]
+    """Those of each layer."""
+    others: list[str]
+
+
+def read_adapter(source: Tensors) -> SavedAdapter:
+    path = user_path(source) if isinstance(source, str | os.PathLike) else None
+    if path and path.is_dir():
+        files = list(path.glob("[!.]*.safetensors"))
+        path = files[0] if len(files) == 1 else path / _PEFT_FILE
+    tensors, metadata = read_tensors(path or source)
+    keys: dict[str, dict[str, str]] = defaultdict(dict)
+    others = []
+    for key in tensors:
+        found = _KEY.fullmatch(key)
+        role = found and next(role for role in ("down", "up", "scaled") if found[role])
+        if found and role and role not in keys[found["layer"] or found["scaled"]]:
+            keys[found["layer"] or found["scaled"]][role] = key
+        else:
+            others.append(key)
+    try:
+        config = _config(path, metadata, any(key.startswith(PEFT_PREFIX) for key in tensors))
+        layers = {layer: _factors(layer, own, tensors, config) for layer, own in keys.items()}
+    except (ValueError, TypeError, AttributeError, OSError, re.error) as error:
+        raise ModelError(f"{path or 'the adapter'}: its settings are not valid: {error}") from error
+    return SavedAdapter(layers, {layer: list(own.values()) for layer, own in keys.items()}, others)
+
+
+def _config(path: Path | None, metadata: Mapping[str, str], is_pefts: bool) -> dict[str, Any]:
+    """PEFT keeps alpha in a file beside the tensors, and diffusers in their metadata."""
+    if text := metadata.get("lora_adapter_metadata"):
+        return dict(json.loads(text))
+    if path and is_pefts and (beside := path.with_name(_PEFT_CONFIG)).exists():
+        return dict(json.loads(beside.read_bytes()))
+    if is_pefts:
+        message = f"the adapter has no {_PEFT_CONFIG} beside it, so alpha is taken to be the rank"
+        warnings.warn(message, stacklevel=4)
+    return {}
+
+
+def _factors(
+    layer: str, keys: Mapping[str, str], tensors: Mapping[str, Any], config: Mapping[str, Any]
+) -> Factors:
+    if missing := [role for role in ("down", "up") if role not in keys]:
+        raise ModelError(f"the adapter's layer {layer!r} lacks its {missing[0]} weight")
+    values = {role: to_numpy(as_given(tensors[key], repr(key))) for role, key in keys.items()}
+    down, up = (values[role].astype(np.float32) for role in ("down", "up"))
+    if min(down.ndim, up.ndim) < 2 or not len(down) or up.size != len(up) * len(down):
+        shapes = f"{list(down.shape)} and {list(up.shape)}"
+        raise ModelError(f"the adapter's layer {layer!r} has weights of {shapes}, which do not fit")
+
+    def setting(name: str) -> Any:
+        return config.get(f"{layer.partition('.')[0]}.{name}", config.get(name))
+
+    if setting("use_dora"):
+        raise UnsupportedError("the adapter is a DoRA, which is not supported")
+    patterns = (setting("alpha_pattern") or {}).items()
+    own = (
+        alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", _bare(layer))
+    )
+    alpha = values["scaled"].item() if "scaled" in values else next(own, setting("lora_alpha"))
+    divisor = math.sqrt(len(down)) if setting("use_rslora") else len(down)
+    return Factors(down, up.reshape(len(up), -1), 1 if alpha is None else float(alpha) / divisor)
+
+
+def _bare(layer: str) -> str:
+    return layer.removeprefix(PEFT_PREFIX)

@@ -1,0 +1,225 @@
+"""Finds the layers that an adapter is for, and applies it to a graph.
+
+A float weight is merged with the change. A packed one stays as it is, and gains a narrow branch.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_kiln.errors import InputError, UnsupportedError
+from mlx_kiln.frontends.onnx.registry import MICROSOFT, dialect_name
+from mlx_kiln.ir import Array, Constant, Graph, Node, Shape
+from mlx_kiln.ir.constant import Lineage
+from mlx_kiln.ir.graph import constant_node
+from mlx_kiln.ir.ops.packed import WORD_BITS
+from mlx_kiln.weights.adapter_files import PEFT_PREFIX, Factors, SavedAdapter
+from mlx_kiln.weights.names import (
+    Weight,
+    is_by_inputs,
+    module_of,
+    name_for,
+    own_weights,
+    torch_weights,
+    with_weights,
+)
+
+_SUFFIX = ".weight"
+_COMPONENT = re.compile(
+    r"(lora_)?(unet|transformer|diffusion_model|model|vae|te\d?|text_encoder(_\d)?)_"
+)
+_PACKED_PRODUCTS = (dialect_name(MICROSOFT, "MatMulNBits"), "mlx.QuantizedMatmul")
+_LAYERS = ("onnx.MatMul", "onnx.Gemm", "onnx.Conv")
+_OPSET = 15
+
+
+@dataclass(frozen=True)
+class Adapter:
+    layers: Mapping[str, Factors]
+    """By the path of the model's layer."""
+    scale: float
+
+
+def layer_paths(names: Iterable[str], graphs: Iterable[Graph]) -> set[str]:
+    """Of the layers that have a weight of one of these names, or a packed one in a graph."""
+    named = {name.removesuffix(_SUFFIX) for name in names if name.endswith(_SUFFIX)}
+    return named.union(*map(_packed_layers, graphs))
+
+
+def matched(saved: SavedAdapter, paths: Collection[str]) -> tuple[dict[str, Factors], list[str]]:
+    """The adapter's layers by the model's paths, and its keys that match nothing.
+
+    Either side may start with the name of a wrapper or of a pipeline's part. kohya's scripts write
+    each dot as an underscore.
+    """
+    exact: dict[str, list[str]] = defaultdict(list)
+    inner: dict[str, list[str]] = defaultdict(list)
+    for path in paths:
+        parts = path.split(".")
+        for start in range(len(parts)):
+            (inner if start else exact)["_".join(parts[start:])].append(path)
+    layers: dict[str, Factors] = {}
+    unmatched = list(saved.others)
+    for layer, factors in saved.layers.items():
+        key = layer.removeprefix(PEFT_PREFIX).replace(".", "_")
+        spellings = (key, key[found.end() :] if (found := _COMPONENT.match(key)) else key)
+        fitting = next((table[x] for table in (exact, inner) for x in spellings if x in table), [])
+        if len(fitting) != 1:
+            unmatched += saved.keys[layer]
+            continue
+        if fitting[0] in layers:
+            raise InputError(
+                f"the adapter has {layer!r} and other keys for the layer {fitting[0]!r}"
+            )
+        if extra := [key for key in saved.others if key.startswith(f"{layer}.")]:
+            raise UnsupportedError(f"the adapter's {extra[0]!r} is no part of a plain LoRA")
+        layers[fitting[0]] = factors
+    return layers, unmatched
+
+
+def check_shape(path: str, factors: Factors, shape: Shape) -> None:
+    """As far as it can be told without knowing the layout."""
+    if math.prod(factors.shape) != math.prod(shape) or factors.shape[0] not in shape[:2]:
+        raise _misfit(path, factors, shape)
+
+
+def _misfit(path: str, factors: Factors, shape: Sequence[int]) -> InputError:
+    return InputError(
+        f"the adapter is for a weight of {list(factors.shape)}, and {path!r} has {list(shape)}"
+    )
+
+
+def adapted(graph: Graph, adapters: Collection[Adapter]) -> Graph:
+    """A layer that the graph does not use is passed over."""
+    if not adapters:
+        return graph
+    changes: dict[str, list[_Change]] = defaultdict(list)
+    for adapter in adapters:
+        for path, factors in adapter.layers.items():
+            changes[path].append((factors, adapter.scale * factors.scale))
+    weights, packed = torch_weights(graph) | own_weights([graph]), _packed_layers(graph)
+    nodes = {x.constant: x for x in graph.nodes if x.is_constant}
+    merged = {}
+    for path in (x for x in changes if x not in packed and x + _SUFFIX in weights):
+        weight = weights[path + _SUFFIX]
+        layout = _layout(graph, nodes.get(weight.constant), weight, path, changes[path])
+        name = name_for(weight, path + _SUFFIX)
+        merged[weight] = _merged(name, layout, tuple(changes[path]), weight.constant)
+    graph = with_weights(graph, merged)
+    branches = {
+        x: path for path, own in _packed_layers(graph).items() for x in own if path in changes
+    }
+    for node, path in branches.items():
+        for factors, _ in changes[path]:
+            _check_packed(path, factors, node)
+
+    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
+        layer = total = replace(node, inputs=operands)
+        for number, change in enumerate(changes[branches[node]] if node in branches else ()):
+            total = _with_branch(total, layer, change, f"{branches[node]}/lora_{number}")
+        return total
+
+    return replace(graph.mapped(rebuild), notes=graph.notes) if branches else graph
+
+
+_Change = tuple[Factors, float]
+
+
+def _layout(
+    graph: Graph, node: Node | None, weight: Weight, path: str, changes: Sequence[_Change]
+) -> Shape:
+    """The order in which the graph stores the axes of PyTorch's weight."""
+    stored, readers = weight.constant.type, weight.readers or (graph.users[node] if node else ())
+    if not stored.dtype.is_float or (rank := len(stored.shape)) < 2:
+        raise UnsupportedError(f"an adapter cannot be applied to {path!r}, a weight of {stored}")
+    order = tuple(range(rank))
+    if node and rank == 2 and any(is_by_inputs(reader, node) for reader in readers):
+        order = (1, 0)
+    elif any(reader.op.startswith("mlx.") for reader in readers):
+        order = (0, *range(2, rank), 1)
+    shape = [stored.shape[order.index(axis)] for axis in range(rank)]
+    for factors, _ in changes:
+        if [n for n in factors.shape if n > 1] != [n for n in shape if n > 1]:
+            raise _misfit(path, factors, shape)
+    return order
+
+
+def _merged(name: str, order: Shape, changes: tuple[_Change, ...], weight: Constant) -> Constant:
+    shape = [weight.type.shape[order.index(axis)] for axis in range(len(order))]
+
+    def make() -> mx.array:
+        total = weight.make().astype(mx.float32)
+        for factors, scale in changes:
+            product = mx.array(factors.up) @ mx.array(factors.down).flatten(1)
+            total += scale * product.reshape(shape).transpose(order)
+        return total.astype(weight.type.dtype.mlx)
+
+    lineage = Lineage(partial(_merged, name, order, changes), (weight,))
+    merged = Constant.derived((name, order, changes, weight), weight.type, make, name, lineage)
+    merged.making_bytes = (2 + 3 * len(changes)) * weight.type.wide_bytes
+    return merged
+
+
+def _packed_layers(graph: Graph) -> dict[str, list[Node]]:
+    found = defaultdict(list)
+    for node in graph.nodes:
+        if weight := _packed_weight(node):
+            path, is_named, _ = weight.name.rpartition(_SUFFIX)
+            found[path if is_named else module_of(graph, node)].append(node)
+    return {path: nodes for path, nodes in found.items() if path}
+
+
+def _packed_weight(node: Node) -> Constant | None:
+    if node.op not in (*_PACKED_PRODUCTS, *_LAYERS):
+        return None
+    weight = node.inputs[1]
+    if node.op in _LAYERS:
+        is_plain = not node.attrs.get("transA") and {
+            node.attrs.get(x, 1) for x in ("alpha", "group")
+        } == {1}
+        while weight.op in ("onnx.Transpose", "onnx.Cast"):
+            weight = weight.inputs[0]
+        if not (is_plain and weight.op.endswith(".DequantizeLinear")):
+            return None
+        weight = weight.inputs[0]
+    return weight.constant if weight.is_constant else None
+
+
+def _check_packed(path: str, factors: Factors, layer: Node) -> None:
+    if layer.op == "mlx.QuantizedMatmul":
+        _, bits, _, is_by_outputs = layer.attrs["arguments"]
+        *rows, words = layer.inputs[1].shape
+        shape = (*rows, words * WORD_BITS // bits)[:: 1 if is_by_outputs else -1]
+    elif layer.op in _PACKED_PRODUCTS:
+        shape = (layer.attrs["N"], layer.attrs["K"])
+    else:
+        weight = _packed_weight(layer)
+        shape = weight.type.shape if weight else ()
+    check_shape(path, factors, shape)
+
+
+def _with_branch(total: Node, layer: Node, change: _Change, name: str) -> Node:
+    def onnx(op: str, *operands: Node, **attrs: Any) -> Node:
+        attrs = {"opset": _OPSET, "outputs": 1} | attrs
+        return Node(f"onnx.{op}", operands, attrs, sources=(f"{name}/{op}",))
+
+    def weight(values: Array, role: str) -> Node:
+        return onnx("CastLike", constant_node(Constant.of(values.copy(), f"{name}.{role}")), x)
+
+    (factors, scale), x = change, layer.inputs[0]
+    down, up = factors.down, scale * factors.up
+    if layer.op == "onnx.Conv":
+        narrow = onnx("Conv", x, weight(down, "down"), **layer.attrs)
+        branch = onnx("Conv", narrow, weight(up.reshape(up.shape + (1,) * (down.ndim - 2)), "up"))
+    else:
+        narrow = onnx("MatMul", x, weight(down.reshape(len(down), -1).T, "down"))
+        branch = onnx("MatMul", narrow, weight(up.T, "up"))
+    return onnx("Add", total, branch)

@@ -1,0 +1,118 @@
+"""On a GPU, `mx.fast` primitives are traced whole. Here their records are written out instead."""
+
+import mlx.core as mx
+import pytest
+
+import mlx_kiln as kiln
+from mlx_kiln.frontends.mlx.importer import Tape
+from mlx_kiln.ir import DType, Graph, TensorType
+from mlx_kiln.ir.graph import input_node
+from tests.frontends.mlx.modules import Block, checked, normal, ops_of, seeded
+from tests.support import assert_close
+
+
+def run_whole(name, arguments, operands, expected):
+    """The ops of a trace of that one primitive, once it has given the expected result."""
+    names = [f"x{i}" for i in range(len(operands))]
+    inputs = [(n, x.shape, x.dtype) for n, x in zip(names, operands, strict=True)]
+    outputs = [("y", expected.shape, expected.dtype)]
+    primitive = {"name": name, "arguments": arguments, "inputs": inputs, "outputs": outputs}
+    records = [
+        {"type": "inputs", "inputs": inputs},
+        {"type": "outputs", "outputs": outputs},
+        {"type": "constants", "constants": []},
+        {"type": "primitive", **primitive},
+    ]
+    known = {
+        n: input_node(n, TensorType(DType.of(x), x.shape))
+        for n, x in zip(names, operands, strict=True)
+    }
+    result = Tape(records).nodes(known, [], None)["y"]
+    model = kiln.compile(Graph(tuple(known.values()), (result,), ("y",)))
+    assert_close(model(*operands), expected, 2e-5)
+    return ops_of(model)
+
+
+def test_norms():
+    x, scale, shift = normal(2, 3, 8), normal(8, seed=1), normal(8, seed=2)
+    one, zero = mx.array(1.0), mx.array(0.0)
+    assert "rms_norm" in run_whole("RMSNorm", [0.1], [x, scale], mx.fast.rms_norm(x, scale, 0.1))
+    run_whole("RMSNorm", [0.1], [x, one], mx.fast.rms_norm(x, None, 0.1))
+    expected = mx.fast.layer_norm(x, scale, shift, 0.1)
+    assert "layer_norm" in run_whole("LayerNorm", [0.1], [x, scale, shift], expected)
+    run_whole("LayerNorm", [0.1], [x, one, zero], mx.fast.layer_norm(x, None, None, 0.1))
+
+
+def test_a_group_norm_around_a_whole_layer_norm_is_raised(monkeypatch):
+    """A Hadamard transform stands in the trace for the primitive, and is then renamed."""
+    block, x = seeded(Block()), normal(1, 4, 4, 8)
+    expected, parse = block(x), Tape.__init__
+
+    def with_whole_norms(tape, records):
+        extra = [("one", mx.array(1.0)), ("zero", mx.array(0.0))]
+        for record in records:
+            record.get("constants", []).extend(extra)
+            if record.get("name") == "Hadamard":
+                record["inputs"] += [(name, (), mx.float32) for name, _ in extra]
+                record["name"] = "LayerNorm"
+        parse(tape, records)
+
+    monkeypatch.setattr(mx.fast, "layer_norm", lambda x, eps, **_: mx.hadamard_transform(x, eps))
+    monkeypatch.setattr(Tape, "__init__", with_whole_norms)
+    compiled = kiln.compile(block)
+    assert_close(compiled(x), expected, 2e-5)
+    assert "transpose" not in ops_of(compiled)
+
+
+@pytest.mark.parametrize("in_pairs", [False, True])
+@pytest.mark.parametrize("offset", [mx.array(3), mx.array([5, 0])], ids=["one", "each"])
+@pytest.mark.parametrize("periods", [None, mx.array([1.0, 7.0, 30.0])], ids=["base", "periods"])
+def test_rotary_embeddings(in_pairs, offset, periods):
+    x, base = normal(2, 3, 4, 8), 100.0 if periods is None else None
+
+    def rope(x):
+        settings = {"traditional": in_pairs, "base": base, "scale": 0.5, "freqs": periods}
+        return mx.fast.rope(x, 6, offset=offset, **settings)
+
+    operands = [x, offset] if periods is None else [x, offset, periods]
+    ops = run_whole("RoPE", [6, in_pairs, base or 1.0, 0.5, True], operands, rope(x))
+    assert "primitive" not in ops + ops_of(checked(rope, x))
+
+
+MASKS = {
+    "none": None,
+    "causal": "causal",
+    "added": normal(2, 1, 5, 7, seed=3),
+    "boolean": normal(1, 4, 5, 7, seed=4) > -0.5,
+}
+
+
+@pytest.mark.parametrize("later", [[False], [-1, False, False]], ids=["0.32.1", "0.32.5"])
+@pytest.mark.parametrize("name", MASKS)
+def test_attention(name, later):
+    operands = [normal(2, 4, 5, 8), normal(2, 2, 7, 8, seed=1), normal(2, 2, 7, 8, seed=2)]
+
+    def attend(q, k, v):
+        return mx.fast.scaled_dot_product_attention(q, k, v, scale=0.3, mask=MASKS[name])
+
+    masks = [MASKS[name]] if isinstance(MASKS[name], mx.array) else []
+    arguments = [0.3, name == "causal", False, *later]
+    ops = run_whole("ScaledDotProductAttention", arguments, operands + masks, attend(*operands))
+    assert "attention" in ops and "attention" in ops_of(checked(attend, *operands))
+
+
+@pytest.mark.skipif(
+    "window_size" not in mx.fast.scaled_dot_product_attention.__doc__, reason="an older MLX"
+)
+@pytest.mark.parametrize("mask", [None, "causal"])
+def test_attention_in_a_window(mask):
+    operands = [normal(1, 2, 5, 8), normal(1, 2, 7, 8, seed=1), normal(1, 2, 7, 8, seed=2)]
+    expected = mx.fast.scaled_dot_product_attention(*operands, scale=0.3, mask=mask, window_size=3)
+    arguments = [0.3, bool(mask), False, 3, False, False]
+    run_whole("ScaledDotProductAttention", arguments, operands, expected)
+
+
+def test_dequantising():
+    packed = mx.quantize(normal(3, 64), 32, 4)
+    expected = mx.dequantize(*packed, group_size=32, bits=4)
+    assert "dequantise" in run_whole("Quantize", [32, 4, 0, True], list(packed), expected)
