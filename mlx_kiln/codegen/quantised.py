@@ -17,12 +17,11 @@ _APPLE_SHARE = 0.85
 """Of the rate of a dense product, since each tile expands its weights again. A guess."""
 _NVIDIA_SHARE = 0.5
 """The same, against cuBLAS. A guess."""
-_CPU_BYTES = 16
-"""For each element. A CPU has no kernel to expand a weight, and takes many ops over it."""
 
 
-def _expansion_scratch(size: int, settings: Settings) -> int:
-    return _CPU_BYTES * size * (settings.machine.name == "host")
+def _expansion_scratch(size: int, bits: int, settings: Settings) -> int:
+    """A CPU has no kernel to expand a weight. It takes more ops still if codes straddle bytes."""
+    return (32 if 8 % bits else 10) * size * (settings.machine.name == "host")
 
 
 def _metal_splits(product: Node) -> int:
@@ -40,7 +39,8 @@ class StockDequantise(Stock):
     ops, summary = ("dequantise",), "the weight stays packed, and MLX expands what is read"
 
     def call_work(self, call: Node, settings: Settings) -> list[Work]:
-        scratch = traits(call).scratch(call) + _expansion_scratch(call.size, settings)
+        scratch = traits(call).scratch(call)
+        scratch += _expansion_scratch(call.size, call.attrs["bits"], settings)
         return [Work(traffic(call), is_stock=False, scratch_bytes=scratch)]
 
 
@@ -72,7 +72,7 @@ class ExpandedProduct(Stock):
 
     def bounds(self, node: Node, settings: Settings) -> list[Bound]:
         size = weight_size(node)
-        needed = size * node.dtype.itemsize + _expansion_scratch(size, settings)
+        needed = size * node.dtype.itemsize + _expansion_scratch(size, node.attrs["bits"], settings)
         return [Bound(needed, "bytes to expand", "<=", "packed.expanded_bytes")]
 
     def lower(self, step: BoundStep) -> list[Node]:

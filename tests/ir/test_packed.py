@@ -55,6 +55,19 @@ def test_no_precision_makes_a_weight_larger(source, precision):
     assert model.plan().to_dict()["weight_bytes"] <= sum(x.type.nbytes for x in operands)
 
 
+@pytest.mark.parametrize("dtype", [DType.f32, DType.f16])
+@pytest.mark.parametrize(("mode", "bits", "group_size"), LAYOUTS)
+def test_the_peak_bounds_an_expansion(mode, bits, group_size, dtype):
+    g = Sketch(dtype)
+    operands, layout, _ = packed(g, (256, 512), mode, bits, group_size)
+    model = kiln.compile(g.graph(g.emit("dequantise", *operands, **layout, dtype=dtype)))
+    mx.synchronize()
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    mx.eval(model())
+    assert mx.get_peak_memory() - before <= model.plan().peak_bytes
+
+
 def test_a_layout_that_mlx_lacks_is_refused():
     g = Sketch()
     operands, layout, _ = packed(g, (8, 128))

@@ -367,6 +367,7 @@ def test_the_peak_is_a_bound(config, kernels):
     plan = model.plan()
     gc.collect()
     mx.synchronize()
+    mx.clear_cache()  # or a weight may be given a larger buffer that another test has freed
     before = mx.get_active_memory()
     mx.reset_peak_memory()
     mx.eval(model.run(feeds))
