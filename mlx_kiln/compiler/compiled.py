@@ -43,8 +43,9 @@ class Compiled:
         vars(new).pop("run", None)
         new.settings = replace(self.settings, estimates={})
         new._whole = substitution.graph(self._whole)
-        new._chosen_graph = substitution.graph(self.graph)
-        new._adopt(new._chosen_graph, self.program.substituted(substitution))
+        new.graph = new._chosen_graph = substitution.graph(self.graph)
+        new.program = self.program.substituted(substitution)
+        new.memory = self.memory.substituted(substitution)
         return new
 
     def _adopt(self, graph: Graph, program: Program) -> None:

@@ -34,7 +34,9 @@ def islands(graph: Graph) -> Iterator[tuple[list[Node], bool]]:
             # Casts of the model's own input or output are its interface, and no island.
             is_inner = cast.inputs[0] not in graph.inputs and not {*ends} & {*graph.outputs}
             is_narrowed = all((_cast_to(end) or DType.f32).is_half for end in ends)
-            if not has_products or (is_inner and is_narrowed):
+            # MLX casts by itself where a half value meets a float32 weight.
+            is_meant = is_inner and is_narrowed and cast.op == "onnx.Cast"
+            if not has_products or is_meant:
                 closing.update(ends)
                 yield nodes[1:], has_products
 

@@ -25,7 +25,7 @@ from mlx_kiln.frontends.tracing.tracer import Check, Tracer
 from mlx_kiln.ir import Array, Constant, DType, Graph, TensorType
 from mlx_kiln.ir.graph import constants_of, input_node
 from mlx_kiln.ir.substitution import Substitution
-from mlx_kiln.ir.types import to_numpy
+from mlx_kiln.ir.types import Value, to_numpy
 
 _HOLDER = "held"
 """The attribute under which the module is exported, and so the start of the exporter's names."""
@@ -71,7 +71,7 @@ class TorchTracer(Tracer):
         tensors = self._tensors().items()
         return {name: TensorType(_dtype(x, name), tuple(x.shape)) for name, x in tensors}
 
-    def assign(self, values: Mapping[str, mx.array]) -> None:
+    def assign(self, values: Mapping[str, Value]) -> None:
         tensors = self._tensors()
         by_tensor = {id(tensors[name]): to_numpy(value) for name, value in values.items()}
         for name, tensor in tensors.items():  # tied weights have several names

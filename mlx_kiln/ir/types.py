@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import ml_dtypes
 import mlx.core as mx
@@ -14,6 +14,7 @@ import numpy.typing as npt
 
 Shape = tuple[int, ...]
 Array = npt.NDArray[Any]
+Value: TypeAlias = "Array | mx.array"
 
 DYNAMIC = -1
 """The size of an input axis that is only known when the model is called."""
@@ -110,14 +111,18 @@ def ceil_div(count: int, each: int) -> int:
     return -(-count // each)
 
 
-def to_mlx(array: Array) -> mx.array:
+def to_mlx(array: Value) -> mx.array:
+    if isinstance(array, mx.array):
+        return array
     dtype = DType.of(array)
     if dtype is DType.bf16:
         return mx.array(array.view(np.uint16)).view(mx.bfloat16)
     return mx.array(array, dtype=dtype.mlx)  # without a dtype, MLX narrows float64
 
 
-def to_numpy(array: mx.array) -> Array:
+def to_numpy(array: Value) -> Array:
+    if not isinstance(array, mx.array):
+        return array
     if array.dtype == mx.bfloat16:
         return np.array(array.view(mx.uint16)).view(DType.bf16.numpy)
     return np.array(array)

@@ -22,6 +22,7 @@ from mlx_kiln.files import user_path
 from mlx_kiln.frontends.artifact import Artifact, check_destination, save_artifact
 from mlx_kiln.frontends.tracing.calls import Traces
 from mlx_kiln.ir import Graph, TensorType
+from mlx_kiln.ir.types import Value
 from mlx_kiln.model.plans import Plans, Shapes
 from mlx_kiln.model.results import AppliedLora, Calibration, TensorInfo, described
 from mlx_kiln.model.setup import Setup
@@ -227,7 +228,7 @@ class Model:
         """Without the adapters."""
 
     @abstractmethod
-    def _assign(self, values: Mapping[str, mx.array]) -> None: ...
+    def _assign(self, values: Mapping[str, Value]) -> None: ...
 
     @abstractmethod
     def _adapt(self, adapters: Adapters) -> None:

@@ -10,6 +10,7 @@ import mlx.core as mx
 
 from mlx_kiln.ir import Graph, Node, TensorType
 from mlx_kiln.ir.graph import input_node
+from mlx_kiln.ir.types import Value
 from mlx_kiln.model.base import Adapters, Model
 from mlx_kiln.model.pickling import packed_setup, packed_source, unpacked_setup, unpacked_source
 from mlx_kiln.model.plans import Plans, Shapes
@@ -77,7 +78,7 @@ class ImportedModel(Model):
     def _sources(self) -> list[Graph]:
         return [self._source]
 
-    def _assign(self, values: Mapping[str, mx.array]) -> None:
+    def _assign(self, values: Mapping[str, Value]) -> None:
         (source,) = updated([self._source], values)
         self._change(source, self._adapters)
 

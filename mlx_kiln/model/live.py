@@ -29,6 +29,7 @@ from mlx_kiln.frontends.tracing.tracer import Check, Tracer
 from mlx_kiln.frontends.tracing.watch import Compiling
 from mlx_kiln.ir import DType, TensorType
 from mlx_kiln.ir.tracing import is_from_tracing
+from mlx_kiln.ir.types import Value
 from mlx_kiln.model.base import Adapters, Model
 from mlx_kiln.model.pickling import packed_setup, unpacked_setup
 from mlx_kiln.model.plans import Plans, Shapes
@@ -221,7 +222,7 @@ class LiveModel(TracedModel, Compiling):
         floats = (x.dtype for x in self._weight_types().values() if x.dtype.is_float)
         return next(floats, DType.f32).mlx
 
-    def _assign(self, values: Mapping[str, mx.array]) -> None:
+    def _assign(self, values: Mapping[str, Value]) -> None:
         self._tracer.assign(values)
 
     def _adapt(self, adapters: Adapters) -> None:

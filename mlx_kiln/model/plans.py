@@ -15,6 +15,7 @@ from mlx_kiln.compiler.calibration import needing_float32
 from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.compiler.float32_names import authors_names, users_names
 from mlx_kiln.ir import Graph, Shape, TensorType
+from mlx_kiln.ir.bulk import building_in_bulk
 from mlx_kiln.ir.facts import Facts, recording
 from mlx_kiln.ir.substitution import Substitution, substitution_between
 from mlx_kiln.ir.tracing import reading_values
@@ -55,6 +56,7 @@ class Plans:
         self._first: Recent[tuple[Shape, ...], _First] = Recent(lambda first: [first.compiled])
         self._later = lru_cache(_CACHED_STAGES)(self._compile)
 
+    @building_in_bulk()
     def for_graph(self, graph: Graph) -> Plans:
         """If only weights differ, every plan is kept that does not rely on their old values."""
         if graph is self.graph:

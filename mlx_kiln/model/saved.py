@@ -11,6 +11,7 @@ import numpy as np
 from mlx_kiln.errors import InputError
 from mlx_kiln.frontends.tracing.calls import Trace, Traces
 from mlx_kiln.ir import TensorType
+from mlx_kiln.ir.types import Value
 from mlx_kiln.model.base import Adapters, Model
 from mlx_kiln.model.pickling import packed_setup, packed_source, unpacked_setup, unpacked_source
 from mlx_kiln.model.plans import Plans, Shapes
@@ -88,7 +89,7 @@ class SavedModel(TracedModel):
         shapes = {name: x for name, x in given.items() if name in types} | dict(call.arrays)
         return (self._only(fitting, shapes, whole=False) if given else self._all[-1]).plans, {}
 
-    def _assign(self, values: Mapping[str, mx.array]) -> None:
+    def _assign(self, values: Mapping[str, Value]) -> None:
         pairs = zip(self._all, updated(self._sources(), values), strict=True)
         self._all = [
             Planned.of(each.trace.with_graph(graph), self._setup, self._adapters, each)

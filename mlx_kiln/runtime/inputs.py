@@ -60,7 +60,7 @@ def as_arrays(inputs: Mapping[str, Any], expected: Types) -> list[mx.array]:
     return [as_array(inputs[name], type_.dtype, name) for name, type_ in expected.items()]
 
 
-def as_array(value: Any, dtype: DType, name: str, role: str = "input") -> mx.array:
+def as_array(value: Any, dtype: DType, name: str) -> mx.array:
     """Floats round to the model's type. Any other conversion must keep every value."""
     if isinstance(value, mx.array):
         if value.dtype == dtype.mlx:
@@ -69,27 +69,29 @@ def as_array(value: Any, dtype: DType, name: str, role: str = "input") -> mx.arr
             wide = mx.float64 in (value.dtype, dtype.mlx)
             return value.astype(dtype.mlx, stream=mx.cpu if wide else None)
         value = to_numpy(value)
-    array = _in_numpy(value, f"the {role} {name!r}", dtype)
+    what = f"the input {name!r}"
+    return to_mlx(converted(in_numpy(value, what, dtype), dtype, what))
+
+
+def converted(array: Array, dtype: DType, what: str) -> Array:
     with np.errstate(all="ignore"):
-        converted = array.astype(dtype.numpy, order="C", copy=False)
-    if converted is not array:
-        kept = (
-            np.isfinite(converted) == np.isfinite(array) if dtype.is_float else converted == array
-        )
+        result = array.astype(dtype.numpy, order="C", copy=False)
+    if result is not array:
+        kept = np.isfinite(result) == np.isfinite(array) if dtype.is_float else result == array
         if not kept.all():
-            raise InputError(f"the {role} {name!r} holds {array.dtype} values that {dtype} cannot")
-    return to_mlx(converted)
+            raise InputError(f"{what} holds {array.dtype} values that {dtype} cannot")
+    return result
 
 
 def as_given(value: Any, what: str) -> mx.array:
     """With the element type that it has."""
     if isinstance(value, mx.array):
         return value
-    array = _in_numpy(value, what, "numbers")
+    array = in_numpy(value, what, "numbers")
     return to_mlx(array.astype(array.dtype.newbyteorder("="), order="C", copy=False))
 
 
-def _in_numpy(value: Any, what: str, expected: object) -> Array:
+def in_numpy(value: Any, what: str, expected: object) -> Array:
     try:
         is_torch = hasattr(value, "detach")
         if is_torch and "bfloat16" in str(value.dtype):  # which NumPy cannot read

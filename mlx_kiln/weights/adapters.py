@@ -137,11 +137,12 @@ def _layout(
     graph: Graph, node: Node | None, weight: Weight, path: str, changes: Sequence[_Change]
 ) -> Shape:
     """The order in which the graph stores the axes of PyTorch's weight."""
-    stored, readers = weight.constant.type, weight.readers or (graph.users[node] if node else ())
+    stored, readers = weight.constant.type, graph.users[node] if node else ()
     if not stored.dtype.is_float or (rank := len(stored.shape)) < 2:
         raise UnsupportedError(f"an adapter cannot be applied to {path!r}, a weight of {stored}")
     order = tuple(range(rank))
-    if node and rank == 2 and any(is_by_inputs(reader, node) for reader in readers):
+    is_read_by_inputs = node and rank == 2 and any(is_by_inputs(x, node) for x in readers)
+    if weight.is_transposed or is_read_by_inputs:
         order = (1, 0)
     elif any(reader.op.startswith("mlx.") for reader in readers):
         order = (0, *range(2, rank), 1)

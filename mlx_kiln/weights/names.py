@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -18,6 +18,10 @@ _GROUP_NORM = ("onnx.Add", "onnx.Mul", "onnx.Reshape", "onnx.InstanceNormalizati
 """As it is exported, from its last node back."""
 
 
+Place = tuple[Node, int]
+"""A node, and which of its operands."""
+
+
 @dataclass(frozen=True)
 class Weight:
     """What one name stands for."""
@@ -27,8 +31,8 @@ class Weight:
     """As its values are given."""
     is_transposed: bool = False
     """Whether they are stored the other way round."""
-    readers: tuple[Node, ...] = ()
-    """The nodes that it is for, if an exporter has let others share it because theirs was equal."""
+    places: tuple[Place, ...] = ()
+    """The operands that it is for, if an exporter lets others share it because theirs was equal."""
 
     def stored(self, values: Array) -> Array:
         in_order = np.ascontiguousarray(values.T) if self.is_transposed else values
@@ -42,44 +46,48 @@ def own_weights(graphs: Iterable[Graph]) -> dict[str, Weight]:
 
 def torch_weights(graph: Graph) -> dict[str, Weight]:
     """Those that PyTorch knows by other names. A name that fits two weights is left out."""
-    found: dict[str, dict[Node, list[Node]]] = defaultdict(lambda: defaultdict(list))
-    for reader in graph.nodes:
-        for name, operand in _torch_names(graph, reader):
-            found[name][operand].append(reader)
+    found: dict[str, list[Place]] = defaultdict(list)
+    for reader in (x for x in graph.nodes if x.op.startswith("onnx.") and x.sources):
+        for index, name in _torch_names(graph, reader).items():
+            if index < len(reader.inputs) and _is_float_weight(_copied(reader.inputs[index])):
+                found[name].append((reader, index))
     own, weights = own_weights([graph]), {}
-    for name, by_operand in found.items():
-        (operand, readers), *others = by_operand.items()
+    for name, places in found.items():
+        stored, *others = {_copied(reader.inputs[index]) for reader, index in places}
         if others or name in own:
             continue
-        is_transposed, shape = is_by_inputs(readers[0], operand), operand.shape
-        shape = shape[::-1] if is_transposed else shape
-        shape = (operand.size,) if readers[0].op in _GROUP_NORM else shape
-        is_shared = len(graph.users[operand]) > len(readers)
-        type_ = TensorType(operand.dtype, shape)
-        weights[name] = Weight(operand.constant, type_, is_transposed, (*readers,) * is_shared)
+        reader, index = places[0]
+        is_transposed = is_by_inputs(reader, reader.inputs[index])
+        shape = stored.shape[::-1] if is_transposed else stored.shape
+        type_ = TensorType(stored.dtype, (stored.size,) if reader.op in _GROUP_NORM else shape)
+        reads = {(x, i) for x in graph.users[stored] for i, y in enumerate(x.inputs) if y is stored}
+        is_shared = reads != {*places}
+        weights[name] = Weight(stored.constant, type_, is_transposed, (*places,) * is_shared)
     return weights
 
 
-def _torch_names(graph: Graph, reader: Node) -> Iterator[tuple[str, Node]]:
-    """A renamed convolution's weight is not among them, since a batch norm is folded into it."""
-    weights = [x for x in reader.inputs if x.is_constant and x.constant.name and x.dtype.is_float]
-    if not (weights and reader.sources and reader.op.startswith("onnx.")):
-        return
+def _copied(node: Node) -> Node:
+    return node.inputs[0] if node.op == "onnx.Identity" else node
+
+
+def _is_float_weight(node: Node) -> bool:
+    return node.is_constant and bool(node.constant.name) and node.dtype.is_float
+
+
+def _torch_names(graph: Graph, reader: Node) -> dict[int, str]:
+    """By operand. A renamed convolution's are unknown, since a batch norm is folded into them."""
     if reader.op == "onnx.Identity":
-        if name := graph.notes.torch_names.get(reader.sources[0]):
-            yield name, weights[0]
-        return
-    roles: Mapping[int, str] = {}
-    if reader.op == "onnx.LayerNormalization" or reader.op == "onnx.Gemm":
+        name = graph.notes.torch_names.get(reader.sources[0])
+        return {0: name} if name else {}
+    roles = {}
+    if reader.op in ("onnx.LayerNormalization", "onnx.Gemm"):
         roles = {1: "weight", 2: "bias"}
-    elif reader.op == "onnx.MatMul" and reader.inputs[1] in weights and reader.inputs[1].rank == 2:
-        roles = {1: "weight"}
+    elif reader.op == "onnx.MatMul" and _copied(reader.inputs[1]).types:
+        roles = {1: "weight"} if _copied(reader.inputs[1]).rank == 2 else {}
     elif _ends_a_group_norm(reader):
         roles = {1: "bias" if reader.op == "onnx.Add" else "weight"}
-    if path := module_of(graph, reader):
-        for index, operand in enumerate(reader.inputs):
-            if index in roles and operand in weights:
-                yield f"{path}.{roles[index]}", operand
+    path = roles and module_of(graph, reader)
+    return {index: f"{path}.{role}" for index, role in roles.items() if path}
 
 
 def _ends_a_group_norm(node: Node) -> bool:
@@ -106,20 +114,20 @@ def is_by_inputs(reader: Node, weight: Node) -> bool:
 
 def with_weights(graph: Graph, new: Mapping[Weight, Constant]) -> Graph:
     """A weight that was shared gets a name of its own."""
-    apart = {(x, weight.constant): value for weight, value in new.items() for x in weight.readers}
+    apart = {
+        place: constant_node(value) for weight, value in new.items() for place in weight.places
+    }
 
     def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
-        own = (x.is_constant and apart.get((node, x.constant)) for x in node.inputs)
-        pairs = zip(own, operands, strict=True)
-        return replace(node, inputs=tuple(constant_node(x) if x else old for x, old in pairs))
+        return replace(node, inputs=tuple(apart.get((node, i), x) for i, x in enumerate(operands)))
 
     if apart:
         graph = replace(graph.mapped(rebuild), notes=graph.notes)
-    whole = {(x.constant.name, x.constant.type): value for x, value in new.items() if not x.readers}
+    whole = {(x.constant.name, x.constant.type): value for x, value in new.items() if not x.places}
     same = {x: whole[x.name, x.type] for x in constants_of(graph) if (x.name, x.type) in whole}
     return Substitution(same).graph(graph)
 
 
 def name_for(weight: Weight, name: str) -> str:
     """What the constant that replaces a weight is called."""
-    return f"{weight.constant.name} for {name}" if weight.readers else weight.constant.name
+    return f"{weight.constant.name} for {name}" if weight.places else weight.constant.name

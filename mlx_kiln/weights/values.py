@@ -10,8 +10,8 @@ import mlx.core as mx
 
 from mlx_kiln.errors import InputError
 from mlx_kiln.ir import Graph, TensorType
-from mlx_kiln.ir.types import to_numpy
-from mlx_kiln.runtime.inputs import as_array, as_given
+from mlx_kiln.ir.types import Value, to_numpy
+from mlx_kiln.runtime.inputs import converted, in_numpy
 from mlx_kiln.weights.names import name_for, own_weights, torch_weights, with_weights
 
 _NAMES_SHOWN = 5
@@ -19,8 +19,8 @@ _NAMES_SHOWN = 5
 
 def checked_values(
     given: Mapping[str, Any], types: Mapping[str, TensorType], *, strict: bool, keep_floats: bool
-) -> dict[str, mx.array]:
-    """Floats are rounded to their weight's type; with `keep_floats`, unless they are MLX's."""
+) -> dict[str, Value]:
+    """Floats are rounded to their weight's type; with `keep_floats`, MLX's stay as they are."""
     if strict and (unknown := [name for name in given if name not in types]):
         near = difflib.get_close_matches(unknown[0], types, 1)
         hint = f" Did you mean {near[0]!r}?" if near else ""
@@ -32,20 +32,26 @@ def checked_values(
     }
 
 
-def _checked(name: str, value: Any, type_: TensorType, keep_floats: bool) -> mx.array:
+def _checked(name: str, value: Any, type_: TensorType, stays_in_mlx: bool) -> Value:
     what = f"the weight {name!r}"
-    array = as_given(value, what)
+    if stays_in_mlx or (isinstance(value, mx.array) and value.dtype == mx.complex64):
+        array, is_float = value, mx.issubdtype(value.dtype, mx.floating)
+    else:
+        array = to_numpy(value) if isinstance(value, mx.array) else in_numpy(value, what, type_)
+        is_float = array.dtype.kind not in "biu"
     if array.shape != type_.shape:
         raise InputError(f"{what} has shape {list(array.shape)}; expected {type_}")
-    is_float = mx.issubdtype(array.dtype, mx.floating)
-    if is_float != type_.dtype.is_float or array.dtype == mx.complex64:
+    is_exact = array.dtype == type_.dtype.mlx if isinstance(array, mx.array) else True
+    if is_float != type_.dtype.is_float or not (is_float or is_exact):
         raise InputError(f"{what} holds {str(array.dtype).split('.')[-1]}; expected {type_}")
-    if array.dtype == type_.dtype.mlx or (is_float and keep_floats):
+    if isinstance(array, mx.array):
         return array
-    return as_array(to_numpy(array), type_.dtype, name, "weight")
+    result = converted(array, type_.dtype, what)
+    is_the_callers = result is array and not isinstance(value, mx.array)
+    return result.copy() if is_the_callers else result
 
 
-def updated(graphs: Sequence[Graph], values: Mapping[str, mx.array]) -> list[Graph]:
+def updated(graphs: Sequence[Graph], values: Mapping[str, Value]) -> list[Graph]:
     """The graphs with checked values for their weights."""
     weights = (torch_weights(graphs[0]) if len(graphs) == 1 else {}) | own_weights(graphs)
     new = {}

@@ -8,9 +8,10 @@ Near a limit the windows shrink, until each call is waited for.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from operator import mul
+from typing import TypeVar
 
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
 from mlx_kiln.codegen.program import Buffer, Lowered, Program, buffer_of
@@ -18,10 +19,12 @@ from mlx_kiln.codegen.variant import work_of
 from mlx_kiln.compiler.memory.expansions import window_ends
 from mlx_kiln.ir import Kind, Node, Settings, kind_of, traits
 from mlx_kiln.ir.graph import last_uses
+from mlx_kiln.ir.substitution import Substitution
 from mlx_kiln.ir.table import is_view
 from mlx_kiln.runtime.batches import Checkpoint, Waits
 
 _WINDOWS_IN_SPARE_MEMORY = 3
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,14 @@ class Footprint:
     @property
     def peak_bytes(self) -> int:
         return max([self.loading_bytes, *self.during.values()])
+
+    def substituted(self, substitution: Substitution) -> Footprint:
+        def renamed(by_call: dict[Node, _Value]) -> dict[Node, _Value]:
+            return dict(zip(substitution.nodes(by_call), by_call.values(), strict=True))
+
+        waits = replace(self.waits, checkpoints=renamed(self.waits.checkpoints))
+        views = frozenset(substitution.nodes(self.views))
+        return replace(self, during=renamed(self.during), waits=waits, views=views)
 
 
 class Lifetimes:

@@ -21,9 +21,11 @@ from mlx_kiln.frontends.tracing.forms import Form, fixed_in, taken_apart
 from mlx_kiln.frontends.tracing.tracer import Check, Tracer
 from mlx_kiln.frontends.tracing.watch import Watch
 from mlx_kiln.ir import Constant, DType, Graph, Node, TensorType
-from mlx_kiln.ir.graph import ancestors, constant_node, input_node
+from mlx_kiln.ir.constant import SMALL
+from mlx_kiln.ir.graph import ancestors, constant_node, constants_of, input_node
 from mlx_kiln.ir.table import DIALECT_OPS
 from mlx_kiln.ir.tracing import is_from_tracing
+from mlx_kiln.ir.types import Value, to_mlx
 
 RANDOM_STATE = "random state"
 
@@ -51,14 +53,14 @@ class MlxTracer(Tracer):
         arrays = {name: place.tensor for name, place in self.watch().places.items()}
         return {name: _type(x, name) for name, x in arrays.items() if x.dtype != mx.complex64}
 
-    def assign(self, values: Mapping[str, mx.array]) -> None:
+    def assign(self, values: Mapping[str, Value]) -> None:
         places = self.watch().places
         for name, value in values.items():
             container, key, old = places[name]
             if isinstance(container, tuple):
-                old[...] = value
+                old[...] = to_mlx(value)
             else:
-                container[key] = frozen(value)
+                container[key] = frozen(to_mlx(value))
 
     def _flat(self, call: Call, arrays: Sequence[mx.array], key: mx.array) -> _Outcome:
         """Run the original as a pure function of the call's arrays and of the random state."""
@@ -88,7 +90,7 @@ class MlxTracer(Tracer):
         held = dict(zip(watch.places, map(frozen, live), strict=True))
         is_untouched = _Untouched(live, list(held.values()))
         try:
-            trace = self._traced(call, watch, held)
+            trace, ran = self._traced(call, watch, held)
         finally:
             is_assigned = not is_untouched()
             for array, old in zip(live, held.values(), strict=True) if is_assigned else ():
@@ -96,9 +98,21 @@ class MlxTracer(Tracer):
             has_changed = watch.undo_changes() or is_assigned
         if has_changed:
             raise KeepsStateError("it changes the model's own state")
+        # Each array costs a warm call time, so those of an idle part, such as an encoder, are left.
+        idle = set(watch.modules.values()) - ran if ran else set()
+        used = {constant.name for constant in constants_of(trace.graph)}
+        names = [
+            name
+            for name, array in held.items()
+            if name in used or array.size <= SMALL or name.rpartition(".")[0] not in idle
+        ]
+        is_untouched = _Untouched([watch.places[x].tensor for x in names], [held[x] for x in names])
         return trace, lambda: watch.is_current and is_untouched()
 
-    def _traced(self, call: Call, watch: Watch, held: Mapping[str, mx.array]) -> Trace:
+    def _traced(
+        self, call: Call, watch: Watch, held: Mapping[str, mx.array]
+    ) -> tuple[Trace, set[str]]:
+        """The trace, and the paths of the modules that ran."""
         types = {name: _type(x, name) for name, x in call.arrays.items()}
         types[RANDOM_STATE] = TensorType(DType.u32, (2,))
         placeholders = [mx.zeros(type_.shape, type_.dtype.mlx) for type_ in types.values()]
@@ -131,7 +145,7 @@ class MlxTracer(Tracer):
         draws = len(inputs) - 1 in assigned or inputs[-1] in set(ancestors(ends))
         graph = Graph(tuple(inputs if draws else inputs[:-1]), ends, tuple(names))
         _check_primitives(graph)
-        return Trace(graph, call.spelling, form, assigned, draws)
+        return Trace(graph, call.spelling, form, assigned, draws), set(paths)
 
     def _weight_nodes(self, held: Mapping[str, mx.array], values: Sequence[str]) -> dict[str, Node]:
         """By the exporter's names. It merges equal scalars, so those cannot be told apart."""

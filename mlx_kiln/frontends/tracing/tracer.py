@@ -12,6 +12,7 @@ from mlx_kiln.frontends.tracing.calls import Call, Trace
 from mlx_kiln.frontends.tracing.forms import fixed_in
 from mlx_kiln.frontends.tracing.watch import Watch
 from mlx_kiln.ir import TensorType
+from mlx_kiln.ir.types import Value
 
 Check = Callable[[], bool]
 """Whether the model is still as it was at some moment."""
@@ -53,7 +54,7 @@ class Tracer(ABC):
     def weight_types(self) -> dict[str, TensorType]: ...
 
     @abstractmethod
-    def assign(self, values: Mapping[str, mx.array]) -> None:
+    def assign(self, values: Mapping[str, Value]) -> None:
         """Let the weights of these names have these values from now on."""
 
     @abstractmethod

@@ -131,7 +131,7 @@ class Grouping:
         is_epilogue = any(isinstance(self._link(node, x), Cluster) for x in node.inputs)
         if node.op not in _ROTARY_OPS or not is_split or is_epilogue:
             return False
-        while node.op in ("reshape", *_ROTARY_OPS) and self._graph.use_count(node) == 1:
+        while node.op in ("reshape", "cast", *_ROTARY_OPS) and self._graph.use_count(node) == 1:
             if not (users := self._graph.users[node]):
                 break
             node = users[0]

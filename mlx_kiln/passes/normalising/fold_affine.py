@@ -90,6 +90,18 @@ def _scaled(build: Rewriter, node: Node, factor: Node) -> Node | None:
     return build.emit(node.op, x, *scaled, **node.attrs)
 
 
+@rule(Op("cast", Op(_NORMS, name="norm")))
+def norm_in_half(build: Rewriter, node: Node, norm: Node) -> Node | None:
+    """A norm computes in float32 anyway, and without the casts it can take an affine after them."""
+    wide, *affine = norm.inputs
+    if not (node.dtype.is_half and wide.op == "cast" and wide.dtype is DType.f32):
+        return None
+    if wide.inputs[0].dtype is not node.dtype or build.is_shared(norm):
+        return None
+    build.absorb(wide, norm)
+    return build.emit(norm.op, wide.inputs[0], *affine, **norm.attrs)
+
+
 @rule(Op("mul", X, VECTOR))
 def fold_scale(build: Rewriter, node: Node, x: Node, vector: Node) -> Node | Declined | None:
     factor = _per_channel(build, vector, x)
@@ -133,7 +145,7 @@ def fold_bias(build: Rewriter, node: Node, product: Node, vector: Node) -> Node 
     return build.emit("matmul", *product.inputs, bias)
 
 
-_fold = rewriting(*TIDYING, fold_scale, fold_shift, fold_attention_scale)
+_fold = rewriting(*TIDYING, norm_in_half, fold_scale, fold_shift, fold_attention_scale)
 _fold_biases = rewriting(*TIDYING, fold_bias)
 
 

@@ -1,0 +1,106 @@
+"""PyTorch modules, compiled directly."""
+
+import copy
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import mlx_kiln as kiln
+from tests.support import assert_close
+from tests.weights.networks import small_unet, unet_inputs
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.SiLU())
+        self.head, self.gain = nn.Linear(8, 8), 2.0
+        self.body[1].running_mean.normal_()
+        self.eval()
+
+    def forward(self, image, extras=None, flip=False):
+        if image.shape[-1] % 2:
+            image = nn.functional.pad(image, (0, 1))
+        y = self.gain * self.head(self.body(image).movedim(1, -1))
+        y = y + extras["shift"] if extras else y
+        return {"y": -y if flip else y, "more": (y.mean(), None)}
+
+
+def assert_agrees(compiled, module, *positional, **named):
+    result, expected = compiled(*positional, **named), module(*positional, **named)
+    assert result.keys() == expected.keys() and result["more"][1] is None
+    assert_close(result["y"], expected["y"].detach(), 1e-5)
+
+
+def test_every_size_and_kind_of_call_shares_the_weights(tmp_path):
+    module = Network()
+    compiled = kiln.compile(module, kernels="stock")
+    assert compiled.weights.keys() == module.state_dict().keys() and compiled.gain == 2
+    images = [torch.randn(1, 3, 4, 4), torch.randn(2, 3, 3, 5)]
+    assert_agrees(compiled, module, images[0])
+    assert_agrees(compiled, module, images[1], {"shift": torch.randn(8)}, flip=True)
+    first, second = ({*each.plans.first_stages[0].program.weights} for each in compiled._traced())
+    assert {"body.0.weight", "head.weight"} <= {weight.name for weight in first & second}
+    assert "body.0/Conv" in {name for step in compiled.plan().steps for name in step.nodes}
+    compiled.save(tmp_path / "network.kiln")
+    assert_agrees(kiln.compile(tmp_path / "network.kiln"), module, images[0])
+
+
+def test_it_follows_the_module_and_an_update_leaves_the_module_alone(monkeypatch):
+    module, image = Network(), torch.randn(1, 3, 4, 4)
+    compiled = kiln.compile(module, kernels="stock")
+    compiled(image.numpy())
+    with monkeypatch.context() as patch:
+        patch.delattr(torch.export, "export")
+        module.load_state_dict({name: x + 1 for name, x in module.state_dict().items()})
+        assert_agrees(compiled, module, image)
+        module.head.weight.data *= 2
+        assert_agrees(compiled, module, image)
+        twin = copy.deepcopy(module)
+        twin.head.bias.data += 3
+        compiled.update({"head.bias": twin.head.bias})
+        assert_agrees(compiled, twin, image)
+        assert not torch.equal(module.head.bias, twin.head.bias)
+    module.gain = twin.gain = 3.0
+    assert_agrees(compiled, twin, image)
+
+
+def test_an_exported_program():
+    module, image = Network(), torch.randn(1, 3, 4, 4)
+    compiled = kiln.compile(torch.export.export(module, (image,)), kernels="stock")
+    assert_agrees(compiled, module, image)
+    assert "head.weight" in compiled.weights
+    with pytest.raises(kiln.UnsupportedError, match="PyTorch cannot export"):
+        compiled(torch.randn(1, 3, 6, 6))
+
+
+def test_a_module_in_training_mode_is_refused():
+    with pytest.raises(kiln.UnsupportedError, match="training mode"):
+        kiln.compile(Network().train())(torch.randn(2, 3, 4, 4))
+
+
+def test_pickling_keeps_an_update():
+    module, x = nn.Linear(4, 2), torch.randn(3, 4)
+    compiled = kiln.compile(module).update({"bias": np.array([5.0, 6.0])})
+    expected = x @ module.weight.detach().T + torch.tensor([5.0, 6.0])
+    assert_close(pickle.loads(pickle.dumps(compiled))(x), expected, 1e-5)
+
+
+def test_pytorch_is_not_imported_for_other_models():
+    script = "import sys, mlx_kiln; mlx_kiln.compile(abs); sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.slow
+def test_a_unet_runs_at_sizes_that_take_different_branches():
+    unet = small_unet()
+    compiled = kiln.compile(unet)
+    for size in ((8, 8), (7, 5)):
+        inputs = unet_inputs(*size)
+        assert_close(compiled(*inputs).sample, unet(*inputs).sample.detach(), 1e-4)

@@ -1,0 +1,172 @@
+"""LoRA adapters, against PEFT's own outputs and against weights merged in float64."""
+
+import copy
+import pickle
+
+import mlx.core as mx
+import mlx.nn
+import numpy as np
+import onnxruntime
+import peft
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import mlx_kiln as kiln
+from tests.frontends.mlx import modules
+from tests.support import assert_close
+from tests.weights.networks import Mixed, exported, seeded, small_unet, unet_inputs
+
+X = torch.randn(1, 3, 6, 6, generator=torch.Generator().manual_seed(0))
+LAYERS = ["first", "second", "pair.1", "mlp.0", "mlp.2"]
+
+
+def with_peft(module, folder, layers, **config):
+    torch.manual_seed(3)
+    settings = peft.LoraConfig(r=2, lora_alpha=3, target_modules=layers, **config)
+    adapted = peft.get_peft_model(copy.deepcopy(module), settings).eval().requires_grad_(False)
+    for weight in (x for name, x in adapted.named_parameters() if "lora_B" in name):
+        weight.normal_(0, 0.2)
+    adapted.save_pretrained(folder)
+    return adapted
+
+
+def through(frontend, module, *inputs, **options):
+    source = (
+        module if frontend == "PyTorch" else exported(module, *inputs, dynamo=frontend == "dynamo")
+    )
+    return kiln.compile(source, **options)
+
+
+@pytest.mark.parametrize("frontend", ["ONNX", "dynamo", "PyTorch"])
+def test_pefts_adapter_gives_pefts_outputs_and_comes_off_again(frontend, tmp_path):
+    module = seeded(Mixed())
+    adapted = with_peft(module, tmp_path, LAYERS, use_rslora=True, alpha_pattern={"pair.1": 7})
+    model = through(frontend, module, X, kernels="stock")
+    applied = model.apply_lora(tmp_path)
+    assert (sorted(applied.layers), applied.unmatched) == (sorted(LAYERS), ())
+    assert_close(model(X), adapted(X), 1e-5)
+    model.remove_lora(tmp_path)
+    np.testing.assert_array_equal(model(X), through(frontend, module, X, kernels="stock")(X))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("frontend", ["ONNX", "dynamo", "PyTorch"])
+def test_pefts_adapter_for_a_unet(frontend, tmp_path):
+    unet, inputs = small_unet(), unet_inputs(8, 8)
+    layers = (
+        "to_q to_k to_v to_out.0 proj_in net.0.proj net.2 conv1 conv conv_shortcut time_emb_proj"
+    )
+    adapted = with_peft(unet, tmp_path, layers.split())
+    model = through(frontend, unet, *inputs)
+    model.apply_lora(tmp_path / "adapter_model.safetensors", strict=True)
+    result = model(*inputs)
+    assert_close(result.sample if frontend == "PyTorch" else result, adapted(*inputs).sample, 1e-4)
+
+
+SPELLINGS = {
+    "kohya": lambda path: [
+        f"lora_unet_{path.replace('.', '_')}.lora_{x}.weight" for x in ("down", "up")
+    ],
+    "diffusers": lambda path: [f"unet.{path}.lora_{x}.weight" for x in "AB"],
+    "old diffusers": lambda path: [f"unet.{path}.lora.{x}.weight" for x in ("down", "up")],
+}
+
+
+def adapter(shapes, spelling="kohya", seed=0, alpha=1.0):
+    """Its tensors, and each layer's change at a scale of one."""
+    random, tensors, changes = np.random.default_rng(seed), {}, {}
+    for path, (outputs, *rest) in shapes.items():
+        down, up = random.normal(0, 0.3, (2, *rest)), random.normal(0, 0.3, (outputs, 2))
+        names = SPELLINGS[spelling](path)
+        tensors |= {names[0]: down, names[1]: up.reshape(up.shape + (1,) * (len(rest) - 1))}
+        tensors[names[0].split(".lora")[0] + ".alpha"] = np.array(alpha)
+        changes[path] = alpha / 2 * np.tensordot(up, down, 1)
+    return {name: torch.tensor(x, dtype=torch.float32) for name, x in tensors.items()}, changes
+
+
+def merged(module, *scaled_changes):
+    twin = copy.deepcopy(module).double()
+    for scale, changes in scaled_changes:
+        for path, change in changes.items():
+            twin.get_submodule(path).weight += scale * torch.tensor(change)
+    return twin
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_several_at_once_with_scales_through_updates_and_saving(spelling, tmp_path):
+    module = seeded(Mixed())
+    shapes = {path: module.get_submodule(path).weight.shape for path in LAYERS}
+    (first, one), (second, other) = (
+        adapter(shapes, spelling),
+        adapter(shapes, spelling, 1, alpha=4.0),
+    )
+    save_file(first, path := tmp_path / "style.safetensors")
+    model = through("ONNX", module, X, kernels="stock")
+    model.apply_lora(path, 0.1)
+    model.apply_lora(second, -0.3, name="second")
+    model.apply_lora(path, 0.7)
+    assert model.loras == {str(path): 0.7, "second": -0.3}
+    model.update(seeded(module, seed=5).state_dict()).save(tmp_path / "merged.kiln")
+    expected = merged(module, (0.7, one), (-0.3, other))(X.double())
+    assert_close(kiln.compile(tmp_path / "merged.kiln")(X), expected, 1e-5)
+    model = pickle.loads(pickle.dumps(model))
+    model.remove_lora("second")
+    assert_close(model(X), merged(module, (0.7, one))(X.double()), 1e-5)
+
+
+def test_keys_that_match_nothing_are_listed_and_a_wrong_adapter_changes_nothing():
+    model = through("ONNX", seeded(Mixed()), X, kernels="stock")
+    before, (right, _) = model(X), adapter({"mlp.0": (12, 8)})
+    foreign, _ = adapter({"nowhere": (3, 3)})
+    wrong = {
+        "no layer of the model matches the adapter's 'lora_unet_nowhere": foreign,
+        r"a weight of \[8, 12\], and 'mlp.0' has \[12, 8\]": adapter({"mlp.0": (8, 12)})[0],
+        "lacks its up weight": {key: x for key, x in right.items() if "lora_up" not in key},
+        "dora_scale' is no part of a plain LoRA": right | {"lora_unet_mlp_0.dora_scale": X},
+    }
+    for message, tensors in wrong.items():
+        with pytest.raises(kiln.KilnError, match=message):
+            model.apply_lora(tensors)
+    with pytest.raises(kiln.InputError, match="nowhere"):
+        model.apply_lora(right | foreign, strict=True)
+    np.testing.assert_array_equal(model(X), before)
+    with pytest.warns(UserWarning, match="nowhere"):
+        assert set(model.apply_lora(right | foreign).unmatched) == foreign.keys()
+
+
+@pytest.mark.parametrize("form", ["QOperator", "QDQ"])
+def test_on_packed_onnx_weights(form):
+    from onnxruntime.quantization import QuantFormat
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    module, x = seeded(torch.nn.Sequential(torch.nn.Linear(64, 48))), torch.randn(1, 3, 64)
+    proto = exported(module, x, input_names=["x"], opset_version=20)
+    quantiser = MatMulNBitsQuantizer(proto, block_size=32, quant_format=QuantFormat[form])
+    quantiser.process()
+    proto, (tensors, changes) = quantiser.model.model, adapter({"0": (48, 64)})
+    (plain,) = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, {"x": x.numpy()})
+    model = kiln.compile(proto)
+    before = model(x)
+    model.apply_lora(tensors, 0.5)
+    assert_close(model(x) - before, 0.5 * x.numpy() @ changes["0"].T, 1e-4)
+    assert_close(before, plain, 1e-2)  # onnxruntime may round the activations to 8 bits
+    assert "quantised_matmul" in modules.ops_of(model)
+    model.remove_lora()
+    np.testing.assert_array_equal(model(x), before)
+
+
+def test_on_an_mlx_module_with_float_and_packed_weights():
+    layers = mlx.nn.Sequential(mlx.nn.Conv2d(4, 64, (3, 2)), mlx.nn.Linear(64, 8))
+    module, x = modules.seeded(layers), modules.normal(1, 5, 5, 4)
+    mlx.nn.quantize(module)
+    tensors, changes = adapter({"layers.0": (64, 4, 3, 2), "layers.1": (8, 64)})
+    model = kiln.compile(module)
+    model.apply_lora(tensors)
+    conv, linear = (mx.array(change) for change in changes.values())
+    for _ in range(2):
+        hidden = module.layers[0](x) + mx.conv2d(x, conv.transpose(0, 2, 3, 1))
+        assert_close(model(x), module.layers[1](hidden) + hidden @ linear.T, 1e-5)
+        module.layers[0].weight *= 2
+    model.remove_lora()
+    assert_close(model(x), module(x), 1e-5)
