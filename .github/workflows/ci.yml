@@ -3,11 +3,9 @@ on: [push, pull_request]
 jobs:
   linux:
     runs-on: ubuntu-latest
+    container: python:3.11-bookworm  # Debian, whose Chromium .ci/run installs
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
       - run: .ci/run
   # This job has not yet been run. It would be the first time that Apple's compiler sees the kernels.
   macos:

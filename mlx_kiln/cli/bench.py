@@ -7,7 +7,10 @@ from typing import Any
 
 from mlx_kiln import api
 from mlx_kiln.cli.arrays import InputFiles, gather_inputs
+from mlx_kiln.cli.media.conversion import Converter
+from mlx_kiln.cli.media.options import MediaOptions, with_media_options
 from mlx_kiln.cli.options import (
+    AS_STOCK,
     ModelPath,
     PagePath,
     Shapes,
@@ -18,15 +21,17 @@ from mlx_kiln.cli.options import (
 from mlx_kiln.compiler.plan import describe
 from mlx_kiln.report.inspection import Inspection
 from mlx_kiln.report.page import Timing, write_page
-from mlx_kiln.report.plan import label, plain_table
+from mlx_kiln.report.plan import Plan, label, plain_table
 from mlx_kiln.runtime.inputs import as_arrays
 from mlx_kiln.runtime.stepping import race, step_through
 
 
 @with_compile_options
+@with_media_options
 def bench(
     path: ModelPath,
     options: dict[str, Any],
+    media: MediaOptions,
     files: InputFiles = None,
     shapes: Shapes = None,
     page: PagePath = None,
@@ -35,7 +40,8 @@ def bench(
     require_folder_of(page)
     model = api.compile(path, **options)
     history = model._keep_history()
-    given = gather_inputs(files, parse_shapes(shapes), model._types)
+    converter = Converter(media, model._types, model._graph.output_names)
+    given = gather_inputs(files, parse_shapes(shapes, model._types), model._types, converter)
     inputs = dict(zip(model._types, as_arrays(given, model._types), strict=True))
     rows, stages, timings, number = [], [], {}, 0
     for _, compiled, arrays in model._stages(inputs):
@@ -48,15 +54,15 @@ def bench(
                 rates = (f"{amount / ours / 1e9:.0f}" for amount in (step.flops, step.bytes_moved))
                 names = [str(number), label(step.ops), step.results[-1], step.variant]
                 rows.append([*names, *_comparison(timings[done.step]), *rates])
-    inspection = Inspection(model._graph, stages, history)
-    as_stock: dict[str, Any] = {"kernels": "stock", "numerics": "fast", "dump_dir": None}
-    stock_model = api.compile(path, **options | as_stock)
+    stock_model = api.compile(path, **options | AS_STOCK)
     whole = Timing(*race(partial(model.run, inputs), partial(stock_model.run, inputs)))
     rows.append(["", "whole model", "", "", *_comparison(whole), "", ""])
     columns = ["#", "step", "result", "variant", "ms", "stock ms", "speed-up", "GFLOP/s", "GB/s"]
     print(plain_table(columns, rows))
     if page:
-        write_page(page, path.name, inspection, timings, whole)
+        stock = Plan.of([compiled for _, compiled, _ in stock_model._stages(inputs)], ())
+        inspection = Inspection(model._graph, stages, history)
+        write_page(page, path.name, inspection, timings, whole, stock)
 
 
 def _comparison(timing: Timing) -> list[str]:

@@ -9,6 +9,8 @@ import typer
 
 from mlx_kiln import api
 from mlx_kiln.cli.arrays import gather_inputs
+from mlx_kiln.cli.media.conversion import Converter
+from mlx_kiln.cli.media.options import MediaOptions, with_media_options
 from mlx_kiln.cli.options import ModelPath, Shapes, parse_shapes, with_compile_options
 from mlx_kiln.files import user_path
 from mlx_kiln.frontends.artifact import check_destination
@@ -16,9 +18,11 @@ from mlx_kiln.report.plan import in_units
 
 
 @with_compile_options
+@with_media_options
 def compile(
     path: ModelPath,
     options: dict[str, Any],
+    media: MediaOptions,
     destination: Annotated[Path, typer.Option("--output", "-o", help="The .kiln file to write.")],
     shapes: Shapes = None,
     samples: Annotated[
@@ -32,12 +36,14 @@ def compile(
     check_destination(destination)
     model = api.compile(path, **options)
     if samples:
-        calibration = model.calibrate(*(gather_inputs([x], {}, model._types) for x in samples))
+        converter = Converter(media, model._types, model._graph.output_names)
+        inputs = (gather_inputs([x], {}, model._types, converter) for x in samples)
+        calibration = model.calibrate(*inputs)
         print(calibration)
         model = calibration.model
     # Planning finds what cannot be compiled now, rather than on the machine that it is shipped to.
     if shapes or model._is_static:
-        print(model.plan(parse_shapes(shapes)).summary())
+        print(model.plan(parse_shapes(shapes, model._types)).summary())
     else:
         print("The inputs are dynamic, so nothing was planned. --shape plans for one size.")
     model.save(destination)

@@ -9,10 +9,12 @@ import typer
 
 from mlx_kiln import api
 from mlx_kiln.cli.options import (
+    AS_STOCK,
     ModelPath,
     PagePath,
     Shapes,
     parse_shapes,
+    require_folder_of,
     require_shapes,
     with_compile_options,
 )
@@ -29,12 +31,14 @@ def inspect(
     page: PagePath = None,
 ) -> None:
     """Show each pass, and what a model compiles to, for any target. Nothing runs."""
+    require_folder_of(page)
     model = api.compile(path, **options)
     history = model._keep_history()
-    given = parse_shapes(shapes)
+    given = parse_shapes(shapes, model._types)
     require_shapes(given, model._types)
     stages, waiting = model._planned(given)
     inspection = Inspection(model._graph, stages, history, waiting)
     if page:
-        write_page(page, path.name, inspection)
+        stock = api.compile(path, **options | AS_STOCK).plan(given)
+        write_page(page, path.name, inspection, stock=stock)
     print(json.dumps(inspection.to_dict(), indent=1) if as_json else inspection)

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
@@ -14,30 +14,60 @@ from mlx_kiln.errors import InputError
 from mlx_kiln.files import user_path
 from mlx_kiln.ir import Shape, TensorType
 
+_Value = TypeVar("_Value")
+Command = Callable[..., None]
+
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="The model's file or folder.")]
 Shapes = Annotated[
     list[str] | None,
-    typer.Option("--shape", metavar="NAME=1,16,64,64", help="The shape of a dynamic input."),
+    typer.Option(
+        "--shape",
+        metavar="[NAME=]1,16,64,64",
+        help="The shape of a dynamic input. Name it if there are several.",
+    ),
 ]
 PagePath = Annotated[
     Path | None, typer.Option("--html", metavar="FILE", help="Also write a page to explore.")
 ]
 
+AS_STOCK: dict[str, Any] = {
+    "kernels": "stock",
+    "numerics": "fast",
+    "memory_limit": None,
+    "tune": False,
+    "dump_dir": None,
+}
+"""What overrides the user's options in the model that theirs is compared with."""
 
-def _pairs(usage: str, texts: list[str] | None, parse: Callable[[str], Any]) -> dict[str, Any]:
+
+def parse_pairs(
+    usage: str, texts: list[str] | None, parse: Callable[[str], _Value]
+) -> dict[str | None, _Value]:
+    """Each NAME=VALUE by its name, and a bare VALUE by `None`."""
     pairs = {}
     for text in texts or ():
+        name, equals, value = text.rpartition("=")
         try:
-            name, value = text.rsplit("=", 1)
-            pairs[name] = parse(value)
+            pairs[name if equals else None] = parse(value)
         except ValueError:
             raise InputError(f"{usage}, not {text!r}") from None
     return pairs
 
 
-def parse_shapes(texts: list[str] | None) -> dict[str, Shape]:
-    usage = "--shape takes an input's name and its sizes, as in latent=1,16,64,64"
-    return _pairs(usage, texts, lambda text: tuple(map(int, text.split(","))) if text else ())
+def parse_shapes(texts: list[str] | None, expected: Mapping[str, TensorType]) -> dict[str, Shape]:
+    """A shape without a name is for the only input, or else the only dynamic one."""
+    usage = "--shape takes sizes, as in 1,16,64,64 or latent=1,16,64,64"
+    shapes = parse_pairs(usage, texts, lambda x: tuple(map(int, x.split(","))) if x else ())
+    named = {name: shape for name, shape in shapes.items() if name is not None}
+    if None not in shapes:
+        return named
+    candidates = [name for name, type_ in expected.items() if not type_.is_static] or [*expected]
+    if len(candidates) != 1:
+        raise InputError(
+            "say which input the shape is for: --shape NAME=N,N,... "
+            f"The model takes {', '.join(map(repr, expected)) or 'no inputs'}"
+        )
+    return {candidates[0]: shapes[None]} | named
 
 
 def require_shapes(shapes: Mapping[str, Shape], expected: Mapping[str, TensorType]) -> None:
@@ -54,6 +84,13 @@ def require_folder_of(path: Path | None) -> None:
     """Found out before a long run, rather than after it."""
     if path and not user_path(path).parent.is_dir():
         raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+
+
+def _thresholds(texts: list[str] | None) -> dict[str | None, int]:
+    thresholds = parse_pairs("--threshold takes NAME=N", texts, int)
+    if None in thresholds:
+        raise InputError(f"--threshold takes NAME=N, not '{thresholds[None]}'")
+    return thresholds
 
 
 def _keywords(
@@ -90,7 +127,7 @@ def _keywords(
         "kernels": kernels,
         "numerics": numerics,
         "memory_limit": memory_limit,
-        "thresholds": _pairs("--threshold takes NAME=N", threshold, int) or None,
+        "thresholds": _thresholds(threshold) or None,
         "tune": tune,
         "disable": disable or None,
         "dump_dir": dump_dir,
@@ -98,16 +135,24 @@ def _keywords(
     return {name: value for name, value in keywords.items() if value is not None}
 
 
-def with_compile_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command those options. It receives them as the dict `options`."""
-    shared = inspect.signature(_keywords, eval_str=True).parameters
-    own = inspect.signature(command, eval_str=True).parameters
-    parameters = [*(p for name, p in own.items() if name != "options"), *shared.values()]
+def with_options(parameter: str, gather: Callable[..., object]) -> Callable[[Command], Command]:
+    """Give a command the parameters of `gather` as options, and its result as `parameter`."""
+    shared = inspect.signature(gather, eval_str=True).parameters
 
-    @wraps(command)
-    def with_options(**given: Any) -> None:
-        command(options=_keywords(**{name: given.pop(name) for name in shared}), **given)
+    def decorate(command: Command) -> Command:
+        own = inspect.signature(command, eval_str=True).parameters
+        parameters = [*(p for name, p in own.items() if name != parameter), *shared.values()]
 
-    with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    with_options.__annotations__ = {p.name: p.annotation for p in parameters}
-    return with_options
+        @wraps(command)
+        def gathering(**given: Any) -> None:
+            gathered = gather(**{name: given.pop(name) for name in shared})
+            command(**{parameter: gathered}, **given)
+
+        gathering.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        gathering.__annotations__ = {p.name: p.annotation for p in parameters}
+        return gathering
+
+    return decorate
+
+
+with_compile_options = with_options("options", _keywords)

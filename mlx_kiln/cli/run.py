@@ -3,35 +3,36 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Annotated, Any
 
 import mlx.core as mx
 import typer
 
 from mlx_kiln import api
-from mlx_kiln.cli.arrays import InputFiles, check_capacity, gather_inputs, write_outputs
+from mlx_kiln.cli.arrays import InputFiles, gather_inputs
 from mlx_kiln.cli.check import check, warn_if_not_finite
+from mlx_kiln.cli.media.conversion import Converter
+from mlx_kiln.cli.media.options import MediaOptions, with_media_options
 from mlx_kiln.cli.options import (
     ModelPath,
     Shapes,
     parse_shapes,
-    require_folder_of,
     with_compile_options,
 )
+from mlx_kiln.cli.outputs import OutputFiles, destinations_of, write_outputs
 from mlx_kiln.cli.progress import showing_progress
 from mlx_kiln.errors import InputError
 from mlx_kiln.ir import DType, TensorType
 
 
 @with_compile_options
+@with_media_options
 def run(
     path: ModelPath,
     options: dict[str, Any],
+    media: MediaOptions,
     files: InputFiles = None,
-    destination: Annotated[
-        Path | None, typer.Option("--outputs", help="A .npz, .npy or .safetensors file to write.")
-    ] = None,
+    output_files: OutputFiles = None,
     shapes: Shapes = None,
     checked: Annotated[
         bool,
@@ -42,30 +43,24 @@ def run(
     ] = False,
 ) -> None:
     """Compile a model and run it."""
-    require_folder_of(destination)
     group = _launched_group() if distributed else None
     is_first = group is None or group.rank() == 0
     if not is_first:
         options["dump_dir"] = None
     model = api.compile(path, **options, group=group)
-    if destination:
-        check_capacity(destination, len(model._graph.outputs))
-    inputs = gather_inputs(files, parse_shapes(shapes), model._types)
+    converter = Converter(media, model._types, model._graph.output_names)
+    inputs = gather_inputs(files, parse_shapes(shapes, model._types), model._types, converter)
+    destinations = destinations_of(output_files, model._graph.output_names, converter)
     with showing_progress() if is_first else nullcontext():
         outputs = model.run(inputs)
         mx.eval(outputs)
     if is_first:
-        _report(outputs, destination)
+        for name, array in outputs.items():
+            print(f"{name!r}: {TensorType(DType.of(array), array.shape)}")
+        write_outputs(destinations, outputs, converter)
         warn_if_not_finite(model, inputs, outputs)
     if checked and not check(model, inputs):
         raise typer.Exit(1)
-
-
-def _report(outputs: dict[str, mx.array], destination: Path | None) -> None:
-    if destination:
-        write_outputs(destination, outputs)
-    for name, array in outputs.items():
-        print(f"{name!r}: {TensorType(DType.of(array), array.shape)}")
 
 
 def _launched_group() -> mx.distributed.Group:

@@ -7,7 +7,6 @@ from typing import Any
 
 from mlx_kiln.ir import Constant, Graph, Node
 from mlx_kiln.ir.ops.fusion import inner_nodes
-from mlx_kiln.report.passes import operations
 from mlx_kiln.report.plan import label
 
 
@@ -24,16 +23,26 @@ class Box:
     sources: tuple[str, ...]
 
 
+def is_drawn(node: Node) -> bool:
+    """A constant is shown with the op that reads it."""
+    return node.op not in ("constant", "absent", "result")
+
+
+def operations(graph: Graph) -> list[Node]:
+    """The nodes that are counted and drawn."""
+    return list(filter(is_drawn, graph.nodes))
+
+
+def drawn_operands(node: Node) -> list[Node]:
+    producers = (x.inputs[0] if x.op == "result" else x for x in node.inputs)
+    return list(dict.fromkeys(filter(is_drawn, producers)))
+
+
 def boxes(graph: Graph) -> dict[Node, tuple[Box, list[int]]]:
     """Each node's box in running order, with the positions of those that it reads."""
     nodes = [*graph.inputs, *operations(graph)]
     position = {node: index for index, node in enumerate(nodes)}
-    drawn = {}
-    for node in nodes:
-        operands = (x.inputs[0] if x.op == "result" else x for x in node.inputs)
-        reads = dict.fromkeys(position[x] for x in operands if x in position)
-        drawn[node] = _box(node), list(reads)
-    return drawn
+    return {node: (_box(node), [position[x] for x in drawn_operands(node)]) for node in nodes}
 
 
 def _box(node: Node) -> Box:

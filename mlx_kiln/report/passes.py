@@ -7,16 +7,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mlx_kiln.ir import Graph, Node
+from mlx_kiln.ir import Graph
 from mlx_kiln.passes.pipeline import PassRecord
+from mlx_kiln.report.drawing import operations
 from mlx_kiln.report.plan import plain_table
 
 _NAMES_SHOWN = 4
-
-
-def operations(graph: Graph) -> list[Node]:
-    """The nodes that are counted and drawn. A constant is shown with the op that reads it."""
-    return [node for node in graph.nodes if node.op not in ("constant", "absent", "result")]
 
 
 def _count(graphs: Iterable[Graph]) -> int:

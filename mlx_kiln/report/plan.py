@@ -70,6 +70,12 @@ class Plan:
 
         return asdict(self, dict_factory=listed)
 
+    @property
+    def peak_step(self) -> int | None:
+        """The number, from 1, of the step at the peak. `None` if loading the weights takes more."""
+        steps = enumerate(self.steps, 1)
+        return next((n for n, step in steps if step.memory_bytes >= self.peak_bytes), None)
+
     def __str__(self) -> str:
         columns = ["#", "step", "result", "kind", "variant", "launches", "work", "moved", "memory"]
         rows = [[str(number), *_cells(step)] for number, step in enumerate(self.steps, 1)]
@@ -77,11 +83,13 @@ class Plan:
 
     def summary(self) -> str:
         generated = sum(step.kind == "generated" for step in self.steps)
+        at_peak = f" at step {self.peak_step}" if self.peak_step else ""
         summary = (
             f"{self.target}: {len(self.steps)} steps ({generated} generated), "
             f"{sum(step.launches for step in self.steps)} launches, "
             f"{in_units(sum(step.flops for step in self.steps), 'FLOP')}, "
-            f"peak {in_units(self.peak_bytes)} with {in_units(self.weight_bytes)} of weights, "
+            f"peak {in_units(self.peak_bytes)}{at_peak} "
+            f"with {in_units(self.weight_bytes)} of weights, "
             f"{1000 * sum(step.seconds for step in self.steps):.1f} ms modelled on an {self.chip}"
         )
         if self.stages > 1:

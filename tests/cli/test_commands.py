@@ -7,6 +7,8 @@ import numpy as np
 import onnx
 import pytest
 
+import mlx_kiln
+from mlx_kiln import cli
 from mlx_kiln.ir.table import OPS
 from mlx_kiln.passes import pipeline
 from mlx_kiln.passes.matching.patterns import Op
@@ -64,7 +66,7 @@ def test_without_inputs_it_draws_the_same_ones_each_time(kiln):
         (["--inputs", "absent.npz"], "cannot read absent.npz"),
         (["--inputs", "pickled.npy"], "other than arrays"),
         (["--inputs", "cut.npz"], "damaged"),
-        (["--inputs", "x.npy", "--outputs", "y.png"], "should end in"),
+        (["--inputs", "x.npy", "--outputs", "y.txt"], "should end in"),
         (["--inputs", "x.npy", "--outputs", "absent/y.npz"], "cannot write"),
         (["--inputs", "x.npy", "--precision", "double"], "precision must be one of"),
     ],
@@ -162,3 +164,21 @@ def test_demo(tmp_path):
     out = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
     assert "group_norm silu" in out
     assert "check passed" in out
+
+
+def test_version(kiln):
+    assert kiln("--version") == (0, f"mlx-kiln {mlx_kiln.__version__}\n", "")
+
+
+def test_help_has_every_summary_in_full(kiln):
+    words = " ".join(kiln("--help")[1].split())
+    assert all(command.callback.__doc__ in words for command in cli.app.registered_commands)
+
+
+def test_a_shape_needs_a_name_only_among_several_dynamic_inputs(kiln):
+    assert "f32[2,8]" in kiln("run", save(), "--shape", "2,8", "--kernels", "stock")[1]
+    for other, expected in (("8", "f32[2,8]"), ("m, 8", "The model takes 'x', 'z'")):
+        header = f"g (float[n, 8] x, float[{other}] z) => (float[n, 8] y)"
+        text = f'<ir_version: 8, opset_import: ["": 17]> {header} {{ y = Add(x, z) }}'
+        onnx.save(onnx.parser.parse_model(text), "two.onnx")
+        assert expected in "".join(kiln("inspect", "two.onnx", "--shape", "2,8")[1:])

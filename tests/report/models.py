@@ -32,3 +32,18 @@ def inspected(source, shapes=None, **options):
     history = model._keep_history()
     stages, waiting = model._planned(shapes or {})
     return Inspection(model._graph, stages, history, waiting)
+
+
+def tower(blocks, size=8):
+    """A linear Resize and then residual blocks, with names as long as an exporter's."""
+    sketch = Sketch()
+    x = sketch.input(ones(1, 8, size, size))
+    x = sketch.op("Resize", x, None, np.float32([1, 1, 2, 2]), mode="linear")
+    for _ in range(blocks):
+        sums = sketch.op("Conv", x, ones(8, 8, 3, 3), ones(8), pads=[1] * 4)
+        normal = sketch.op("GroupNormalization", sums, ones(8), ones(8), num_groups=2)
+        x = sketch.op("Add", sketch.op("Mul", normal, sketch.op("Sigmoid", normal)), sums)
+    model = sketch.model()
+    for number, node in enumerate(model.graph.node):
+        node.name = f"/decoder/up_blocks.0/resnets.{number}/a_long_name_for_a_layer/{node.op_type}"
+    return model

@@ -1,46 +1,71 @@
 """Drives the page in headless Chromium, by clicks and keys, and reads what it then shows."""
 
-import html
-import json
 import re
-import shutil
-import subprocess
 
+import onnx
 import pytest
+from playwright.sync_api import expect
 
+import mlx_kiln as kiln
+from mlx_kiln.cli import app
 from mlx_kiln.compiler.plan import planned
 from mlx_kiln.report.page import Timing, write_page
+from mlx_kiln.report.plan import in_units
+from mlx_kiln.runtime.targets.host import complete_source
 from tests.frontends.onnx.support import Sketch
-from tests.report.models import HOSTILE, decoder, inspected, ones
+from tests.report.models import HOSTILE, decoder, inspected, ones, tower
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-OFFLINE = ("--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND")
-DRIVER = """<script>
-const seen = {errors: []};
-addEventListener("error", (event) => seen.errors.push(event.message));
-const all = (selector) => [...document.querySelectorAll(selector)];
-const texts = (selector) => all(selector).map((x) => x.textContent);
-const click = (selector, text) => all(selector).find((x) => x.textContent.includes(text)).click();
-const press = (key, on = window) =>
-  on.dispatchEvent(new KeyboardEvent("keydown", {key, bubbles: true}));
-</script><script>STEPS</script><script>
-document.body.replaceChildren(document.createElement("output"));
-document.body.firstChild.textContent = JSON.stringify(seen);
-</script>"""
+WIDTHS = [(800, 700), (1100, 700), (1280, 720)]
+PICKED = '#list [aria-selected="true"]'
+BLOCKS = 17
+CUT = """() => [...document.querySelectorAll("#page :not(svg *, dialog *)")].filter((x) => {
+  const {left, right} = x.getBoundingClientRect();
+  return x.clientWidth && x.scrollWidth > x.clientWidth + 1 || left < 0 || right > innerWidth + 1;
+}).map((x) => x.outerHTML.slice(0, 200))"""
 
-needs_chromium = pytest.mark.skipif(not CHROMIUM, reason="no chromium on PATH")
+OFFSET = "(x) => x.getBoundingClientRect().top - x.closest('#list').getBoundingClientRect().top"
+
+at_three_widths = pytest.mark.parametrize("size", WIDTHS, ids=lambda size: str(size[0]))
 
 
-def drive(page, steps):
-    with page.open("a") as file:
-        file.write(DRIVER.replace("STEPS", steps))
-    profile = f"--user-data-dir={page.parent / 'profile'}"
-    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--window-size=1400,900", profile]
-    command = [CHROMIUM, *flags, *OFFLINE, "--dump-dom", page.as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    seen = json.loads(html.unescape(re.search("<output>(.*)</output>", dom, re.S)[1]))
-    assert seen.pop("errors") == []
-    return seen
+def report_of(model, folder, *options):
+    onnx.save(model, folder / "model.onnx")
+    arguments = [folder / "model.onnx", "--target", "metal", "--html", folder / "page.html"]
+    app(["inspect", *map(str, arguments), *options], standalone_mode=False)
+    return (folder / "page.html").as_uri()
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    return report_of(tower(BLOCKS), tmp_path_factory.mktemp("report"))
+
+
+@pytest.fixture(scope="module")
+def plan():
+    return kiln.compile(tower(BLOCKS), target="metal").plan()
+
+
+@pytest.fixture(scope="module")
+def strips(tmp_path_factory):
+    return report_of(tower(2, 128), tmp_path_factory.mktemp("strips"), "--memory-limit", "6.25MiB")
+
+
+def open_pass(page, name):
+    page.locator("nav a").filter(has_text=re.compile(f"^{name}[ \\d]")).click()
+    expect(page.locator("nav [aria-current]")).to_contain_text(name)
+
+
+def address_of(page):
+    return page.evaluate("location.href")  # `page.url` lags behind it
+
+
+def step_row(page, number):
+    return page.locator("#list .step").filter(has=page.locator(f'.number:text-is("{number}")'))
+
+
+def assert_picked(page, field, text):
+    expect(page.locator(f"{PICKED} .{field}")).to_have_text(text)
+    expect(page.locator(PICKED)).to_be_in_viewport(ratio=0.9)
 
 
 def test_it_refers_to_nothing_else_and_holds_names_only_escaped(tmp_path):
@@ -51,68 +76,237 @@ def test_it_refers_to_nothing_else_and_holds_names_only_escaped(tmp_path):
     assert text.count("</script>") == 2
 
 
-@needs_chromium
-def test_a_visit(tmp_path):
+@pytest.mark.parametrize("view", ["plan", "fuse"])
+def test_every_width_has_the_same_text_and_cuts_none(visit, report, view):
+    page, texts = visit(f"{report}#{view}?at=plan.4"), set()
+    for width, height in [*WIDTHS, (360, 740), (1920, 1080)]:
+        page.set_viewport_size({"width": width, "height": height})
+        assert page.evaluate(CUT) == []
+        parts = page.locator("header, nav, #columns, .block:first-child, aside, footer")
+        texts.add("".join("".join(parts.all_inner_texts()).split()))
+        if width >= 800:
+            for part in ("aside h2", PICKED, "#cost"):
+                expect(page.locator(part)).to_be_in_viewport(ratio=0.9)
+    assert len(texts) == 1
+
+
+@at_three_widths
+def test_the_address_holds_the_selection_and_back_undoes_it(visit, report, size):
+    page = visit(report, size)
+    step_row(page, 3).click()
+    step_row(page, 40 if size[0] > 1200 else 30).click()
+    number, details = page.inner_text(f"{PICKED} .number"), page.inner_text("aside")
+    colleague = visit(address_of(page), WIDTHS[0])
+    assert_picked(colleague, "number", number)
+    assert colleague.inner_text("aside") == details
+    open_pass(page, "layout")
+    page.go_back()
+    assert_picked(page, "number", number)
+    page.go_back()
+    assert_picked(page, "number", "3")
+    page.go_back()
+    expect(page.locator("aside h2")).to_have_text("The plan")
+    page.go_forward()
+    assert_picked(page, "number", "3")
+
+
+def test_an_address_that_names_nothing_still_opens(visit, report):
+    for address in ("#gone?at=plan.999&kernel=constructor", "#plan?at=x.y&find=%", "#fuse"):
+        page = visit(report + address)
+        expect(page.locator("aside h2")).to_have_text(re.compile("The plan|fuse"))
+
+
+def test_a_node_keeps_its_place_from_pass_to_pass(visit, report):
+    page = visit(f"{report}#import?find=resnets.78/", WIDTHS[0])
+    page.keyboard.press("Enter")
+    assert_picked(page, "title", "onnx.Sigmoid")
+
+    def offset():
+        return page.eval_on_selector(PICKED, OFFSET)
+
+    start, passes = offset(), page.locator("nav a").count()
+    for _ in range(passes - 1):
+        page.keyboard.press("ArrowRight")
+        assert "resnets.78/" in page.inner_text("aside")
+        assert offset() == pytest.approx(start, abs=2)
+    open_pass(page, "raise_activations")
+    assert_picked(page, "title", "silu")
+    open_pass(page, "import")
+    assert_picked(page, "title", "onnx.Sigmoid")
+
+
+def test_with_nothing_picked_the_same_part_stays_in_sight(visit, report):
+    page = visit(f"{report}#import")
+    name = page.locator("#list .name", has_text="resnets.61/").first
+    name.evaluate("(x) => x.closest('.sides').scrollIntoView()")
+    for view in ("layout", "fuse", "import"):
+        open_pass(page, view)
+        expect(name).to_be_in_viewport()
+
+
+@at_three_widths
+def test_strips_are_side_by_side(visit, strips, size):
+    page = visit(f"{strips}#fuse", size)
+    page.keyboard.press("End")
+    rows = page.locator("#list .sides").evaluate_all(
+        """(rows) => rows.map((row) => [...row.children].map((side) => [
+          side.querySelector(".result")?.textContent, side.getBoundingClientRect().top]))"""
+    )
+    paired = [(before, after) for before, after in rows if after[0]]
+    assert len(paired) > 10
+    assert all(before == after for before, after in paired)
+
+
+@at_three_widths
+def test_a_kernel_is_shown_whole_and_copied_by_one_button(visit, tmp_path, size):
+    inspection = inspected(decoder(), kernels="generated")
+    write_page(tmp_path / "a.html", "model", inspection)
+    source = complete_source(inspection.stages[0].program.launches[0])
+    page = visit((tmp_path / "a.html").as_uri(), size)
+    page.locator("#list .step", has_text="conv").click()
+    page.get_by_role("button", name="Copy").click()
+    expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    assert page.evaluate("navigator.clipboard.readText()") == source
+    assert page.inner_text("aside pre") == source
+    assert page.evaluate(CUT) == []
+    page.get_by_role("button", name="Enlarge").click()
+    assert visit(address_of(page)).inner_text("dialog pre") == source
+    page.keyboard.press("Escape")
+    expect(page.locator("dialog")).to_be_hidden()
+    assert "kernel=" not in address_of(page)
+
+
+@pytest.mark.parametrize("view", ["plan", "fuse"])
+def test_text_on_the_screen_is_found(visit, report, view):
+    page = visit(f"{report}#{view}?at=plan.4")
+    row = page.locator(f"{PICKED} span").all_inner_texts()
+    reason, code = page.inner_text("aside p >> nth=0"), page.inner_text("aside .entry")[:40]
+    for text in filter(None, [*row, " ".join(row[:3]).upper(), reason, code]):
+        page.fill("#search", text)
+        expect(page.locator(PICKED), text).to_have_class(re.compile("found"))
+    page.fill("#search", "raise_norms")
+    expect(page.locator("#found")).to_have_text("1 place on the page")
+    page.fill("#search", "nowhere")
+    expect(page.locator("#found")).to_have_text("Not found")
+
+
+def test_enter_goes_through_every_match_and_typing_is_one_step_back(visit, report, plan):
+    page = visit(report)
+    page.keyboard.type("/silu")
+    numbers = [n for n, step in enumerate(plan.steps, 1) if "silu" in step.ops]
+    assert page.evaluate("history.length") == visit(report).evaluate("history.length") + 1
+    for number in [*numbers, numbers[0]]:
+        page.keyboard.press("Enter")
+        assert page.inner_text(f"{PICKED} .number") == str(number)
+    page.keyboard.press("Shift+Enter")
+    assert_picked(page, "number", str(numbers[-1]))
+    expect(page.locator("#found")).to_have_text(f"{len(numbers)} of {len(numbers)} rows")
+
+
+@at_three_widths
+def test_the_arrow_keys_visit_every_row(visit, report, size):
+    page = visit(f"{report}#fuse", size)
+    seen = page.evaluate(
+        """(picked) => Array.from({length: 45}, () => {
+          dispatchEvent(new KeyboardEvent("keydown", {key: "ArrowDown"}));
+          const row = document.querySelector(picked).parentNode;
+          const [own, box] = [row, row.offsetParent].map((x) => x.getBoundingClientRect());
+          const isInSight = own.top >= box.top - 1 && own.bottom <= box.bottom + 1;
+          return isInSight && [...document.querySelectorAll("#list .sides")].indexOf(row);
+        })""",
+        PICKED,
+    )
+    assert seen == list(range(45))
+
+
+def test_a_held_key_is_one_step_back(visit, report):
+    page = visit(f"{report}#plan?at=plan.1")
+    for _ in range(5):
+        page.keyboard.down("ArrowDown")
+    page.keyboard.up("ArrowDown")
+    assert address_of(page).endswith("at=plan.6")
+    page.go_back()
+    assert_picked(page, "number", "2")
+
+
+@at_three_widths
+def test_a_near_miss_and_the_peak_link_to_their_nodes_and_steps(visit, report, plan, size):
+    page = visit(report, size)
+    resample = next(n for n, step in enumerate(plan.steps, 1) if step.op == "resample")
+    miss = page.locator(".miss", has_text="the Resize is linear")
+    miss.get_by_role("link", name=f"step {resample}. resample").click()
+    assert_picked(page, "number", str(resample))
+    open_pass(page, "fuse")
+    miss.get_by_role("link", name="resnets.1/a_long_name_for_a_layer/Conv").click()
+    assert_picked(page, "title", re.compile("^conv"))
+    assert page.inner_text("#heading") == "fuse"
+
+    peak = plan.steps[plan.peak_step - 1]
+    assert peak.memory_bytes == plan.peak_bytes
+    page.locator("header").get_by_role("link", name=f"step {plan.peak_step}").click()
+    assert_picked(page, "number", str(plan.peak_step))
+    page.keyboard.press("Escape")
+    page.locator("aside").get_by_role("link", name=peak.nodes[0]).first.click()
+    assert_picked(page, "name", peak.nodes[0])
+
+
+@at_three_widths
+def test_stock_mlx_stands_beside_ours(visit, strips, size):
+    stock = kiln.compile(tower(2, 128), target="metal", kernels="stock").plan()
+    page = visit(strips, size)
+    figures = page.inner_text("#figures")
+    assert f"stock {in_units(stock.peak_bytes)}" in figures
+    assert f"stock {in_units(sum(step.bytes_moved for step in stock.steps))}" in figures
+    assert f"stock {1000 * sum(step.seconds for step in stock.steps):.1f} ms" in figures
+    row = page.locator("#list .step", has_text="conv").first
+    row.scroll_into_view_if_needed()
+    for name, unit in (("time", "s"), ("moved", "B"), ("memory", "B")):
+        expect(page.locator(f"#columns .stock-{name}")).to_be_in_viewport()
+        expect(row.locator(f".stock-{name}")).to_have_text(re.compile(rf"^[\d.]+ .*{unit}$"))
+
+
+def test_measured_times_thresholds_and_names_as_text(visit, tmp_path):
     model = decoder("linear")
     model.graph.node[1].name = HOSTILE
     inspection = inspected(model, thresholds={"group_norm.fused_elements": 300})
     timings = dict.fromkeys(planned(inspection.stages[0].program), Timing(0.002, 0.003))
     write_page(tmp_path / "a.html", HOSTILE, inspection, timings, Timing(0.5, 1.5))
-    seen = drive(
-        tmp_path / "a.html",
-        """
-        seen.header = texts("header")[0];
-        seen.steps = texts(".row b");
-        click(".miss", "the Resize is linear");
-        seen.missed = texts(".row.marked b");
-        click(".row", "conv");
-        seen.conv = texts("aside")[0];
-        press("ArrowDown");
-        seen.norm = texts("aside")[0];
-        click("nav button", "raise_norms");
-        press("ArrowRight");
-        seen.change = [texts("#heading"), texts(".row.removed b"), texts(".row.added b")];
-        seen.followed = texts(".row.marked b");
-        seen.painted = all("footer canvas").map((canvas) => canvas.getContext("2d")
-          .getImageData(0, 0, canvas.width, canvas.height).data.some(Boolean));
-        click("nav button", "fuse");
-        click(".row.added", "group_norm silu");
-        seen.fused = texts("aside")[0];
-        click("nav button", "import");
-        click(".row", "onnx.Conv");
-        seen.markup = [texts("h1")[0], all("img").length];
-        """,
-    )
-    assert all(text in seen["header"] for text in (HOSTILE, "500.0 ms", "1.5 s"))
-    assert seen["steps"] == seen["missed"] + ["group_norm silu"]
-    assert seen["missed"] == ["resample", "conv"]
-    assert all(x in seen["conv"] for x in (HOSTILE, "[[kernel]] void", "2.0 ms (stock: 3.0 ms)"))
-    assert all(x in seen["norm"] for x in ("Sigmoid", "fused_elements300", "default is 32,768"))
-    assert seen["change"] == [["raise_activations"], ["sigmoid", "mul"], ["silu"]]
-    assert {"sigmoid", "silu"} <= set(seen["followed"])
-    assert seen["fused"] == seen["norm"]
-    assert seen["painted"] == [True, True]
-    assert seen["markup"] == [HOSTILE, 0]
+    page = visit((tmp_path / "a.html").as_uri())
+    assert all(x in page.text_content("header") for x in (HOSTILE, "500.0 ms", "stock 1.5 s"))
+    page.locator("#list .step", has_text="conv").click()
+    assert all(x in page.text_content("aside") for x in (HOSTILE, "[[kernel]]", "2.0 ms3.0 ms"))
+    page.keyboard.press("ArrowDown")
+    norm = page.text_content("aside")
+    assert all(x in norm for x in ("Sigmoid", "fused_elements300", "default is 32,768"))
+    open_pass(page, "raise_activations")
+    assert page.locator(".removed .title").all_inner_texts() == ["sigmoid", "mul"]
+    assert page.locator(".added .title").all_inner_texts() == ["silu"]
+    open_pass(page, "fuse")
+    assert page.text_content("aside") == norm
+    page.fill("#search", HOSTILE)
+    assert visit(address_of(page)).input_value("#search") == HOSTILE
+    assert page.locator("img").count() == 0
+    page.click("#memory")
+    expect(page.locator("#heading")).to_have_text("The plan")
 
 
-@needs_chromium
-def test_5000_nodes_need_only_the_rows_in_sight(tmp_path):
+def test_a_model_with_no_steps(visit, tmp_path):
+    sketch = Sketch()
+    sketch.op("Identity", sketch.input(ones(4)))
+    page = visit(report_of(sketch.model(), tmp_path))
+    for key in ["ArrowDown", "End", "n", "ArrowLeft", "ArrowDown", "ArrowRight"]:
+        page.keyboard.press(key)
+    expect(page.locator("aside h2")).to_have_text("The plan")
+
+
+def test_a_long_model_makes_only_the_rows_near_those_in_sight(visit, tmp_path):
     sketch = Sketch()
     x = sketch.input(ones(4, 8))
-    for _ in range(1250):
+    for _ in range(250):
         normal = sketch.op("Softmax", x)
         x = sketch.op("Add", x, sketch.op("Mul", normal, sketch.op("Sigmoid", normal)))
     write_page(tmp_path / "a.html", "large", inspected(sketch.model(), kernels="stock"))
-    seen = drive(
-        tmp_path / "a.html",
-        """
-        seen.elements = ["plan", "import", "specialise", "raise_activations"]
-          .map((name) => (click("nav button", name), all("*").length));
-        const search = document.getElementById("search");
-        search.value = "sigmoid_4997";
-        press("Enter", search);
-        seen.found = [texts(".row.picked b"), texts(".row.marked b")];
-        """,
-    )
-    assert max(seen["elements"]) < 1000
-    assert seen["found"] == [["sigmoid"], ["silu"]]
+    page = visit(f"{(tmp_path / 'a.html').as_uri()}#raise_activations?find=sigmoid_997")
+    page.keyboard.press("Enter")
+    assert_picked(page, "title", "sigmoid")
+    assert page.locator("#list .sides").count() < 200

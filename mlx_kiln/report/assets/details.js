@@ -1,118 +1,162 @@
-// What the panel on the right shows.
+// What the details pane shows: an overview of the view, or all about one item.
+
+const MISSES_SHOWN = 3;
+const COSTLIEST_SHOWN = 5;
 
 function section(title, ...contents) {
-  return contents.flat(Infinity).some(Boolean) ? [element("h3", "", title), contents] : [];
+  return contents.flat(Infinity).some(Boolean) && [element("h3", "", title), contents];
 }
 
 function pair(name, value) {
   return element("div", "pair", element("span", "", name), element("span", "dim", value));
 }
 
-function codeLines(lines) {
-  return lines.map((line) => element("div", "code", line));
+function table(titles, rows) {
+  const line = (tag, cells) => element("tr", "", cells.map((cell) => element(tag, "", cell)));
+  return element("table", "", line("th", titles), rows.map((row) => line("td", row)));
 }
 
-function tally(items, keyOf) {
-  const groups = [...grouped(items, keyOf)].sort((a, b) => b[1].length - a[1].length);
-  return groups.map(([key, members]) => clickable(
-    element("button", "", pair(key, counted(members.length))), () => markItems(members),
+const codeLines = (lines) => lines.map((line) => element("div", "code", line));
+const stepLink = (step) => link(selecting(step), `step ${stepName(step)}`);
+
+// A node of the model, by name. The link goes to what stands for it in this view, or in another.
+function nodeLink(name, view = state.view) {
+  const item = itemNamed(name);
+  return element("div", "code", item ? link({ view, at: placeOfItem(item) }, name) : name);
+}
+
+function sourceSection(item, title = "Source nodes") {
+  return section(title, item.sources.map((name) => nodeLink(name, "import")));
+}
+
+function tally(items) {
+  const groups = [...indexed(items, (item) => [item.group])];
+  return groups.sort(([, a], [, b]) => b.length - a.length).map(([group, members]) => (
+    pair(link({ mark: group, find: "" }, group), counted(members.length))
   ));
 }
 
-function importDetails(nodes) {
-  const hint = "Step through the passes with the left and right arrow keys, and click any row.";
+function missDetails({ nodes }) {
+  const covering = nodes.flatMap((name) => itemsBySource(PLAN).get(name)?.slice(0, 1) ?? []);
+  const inSteps = [...new Set(covering)].map((step) => element("div", "", "in ", stepLink(step)));
+  return element("div", "place", nodes.map((name) => nodeLink(name)), inSteps);
+}
+
+// Made only when it is opened, since a large model repeats a near miss in every layer.
+function moreMisses(misses) {
+  const more = element("details", "", element("summary", "", `${counted(misses.length)} more`));
+  more.addEventListener("toggle", () => more.append(...misses.map(missDetails)), { once: true });
+  return more;
+}
+
+function missSection(misses) {
+  const byReason = [...indexed(misses, (miss) => [miss.reason])];
+  return section("Near misses", byReason.map(([reason, alike]) => element(
+    "div", "miss",
+    element("p", "", reason, element("span", "dim", ` (${alike[0].rule} × ${counted(alike.length)})`)),
+    alike.slice(0, MISSES_SHOWN).map(missDetails),
+    alike.length > MISSES_SHOWN && moreMisses(alike.slice(MISSES_SHOWN)),
+  )));
+}
+
+function importDetails() {
   return [
     element("h2", "", data.title),
-    element("p", "dim", hint),
-    section("Ops", tally(nodes, (node) => node.box.op)),
+    element("p", "dim", "Go through the passes with the left and right arrow keys, and click any row."),
+    section("Ops", tally(itemsAt(0))),
   ];
-}
-
-function nearMisses(passes) {
-  const misses = passes.flatMap((pass) => pass.declined);
-  return [...grouped(misses, (miss) => miss.reason)].map(([reason, alike]) => clickable(
-    element("button", "miss", reason, element("div", "dim", `${alike[0].rule} × ${alike.length}`)),
-    () => markItems(standingFor(alike.flatMap((miss) => miss.nodes))),
-  ));
 }
 
 function passDetails(pass) {
   const fired = Object.entries(pass.fired).map(([rule, count]) => pair(rule, `× ${counted(count)}`));
-  const nodes = `${counted(pass.nodes_before)} → ${counted(pass.nodes_after)} nodes`;
+  const nodes = `${counted(pass.nodes_before)} → ${plural(pass.nodes_after, "node")}`;
   return [
     element("h2", "", pass.name),
     element("p", "dim", `${nodes}, in ${inTime(pass.seconds)}`),
     section("Rewrites", fired),
-    section("Near misses", nearMisses([pass])),
+    missSection(pass.declined),
   ];
+}
+
+function costTable(ours, stock) {
+  const rows = COSTS.map((cost) => [cost.name, costText(ours, cost), costText(stock, cost)]);
+  return table(["", "mlx-kiln", "stock MLX"], rows);
+}
+
+function peakSection() {
+  const step = steps[data.peak_step - 1];
+  const amount = `${inBytes(data.peak_bytes)}, with ${inBytes(data.weight_bytes)} of weights, `;
+  return section(
+    "The peak",
+    element("p", "", amount, step ? ["at ", stepLink(step)] : "while the first run loads them"),
+    step?.sources.map((name) => nodeLink(name, "import")),
+  );
 }
 
 function planDetails() {
-  const costliest = steps.filter(costOf).sort((a, b) => costOf(b) - costOf(a)).slice(0, 5);
-  const link = (step) => clickable(
-    element("button", "", pair(`${step.row + 1}. ${step.title}`, inCost(costOf(step)))),
-    () => openStep(step),
-  );
+  const costliest = steps.filter((step) => step.seconds).sort((a, b) => b.seconds - a.seconds);
+  const times = isTimed ? "measured" : `modelled on an ${data.chip}`;
+  const stock = " Stock MLX is this model in MLX's own ops, one by one, with no mx.compile and no memory limit.";
   const staged = `It has ${data.stages} stages, between which the model waits for checks or sizes.`;
   return [
     element("h2", "", "The plan"),
-    element("p", "dim", "Click a step for its reason, its source nodes and its Metal."),
+    element("p", "dim", `Click a step for its reason and its Metal. Times are ${times}.`, data.stock && stock),
     data.stages > 1 && element("p", "", staged),
-    section("What follows these depends on data, and is not shown", codeLines(data.waiting)),
-    section(isTimed ? "Slowest steps" : "Steps that move the most", costliest.map(link)),
-    section("Near misses", nearMisses(data.passes)),
-    section("Variants", tally(steps, (step) => `${step.op}: ${step.variant}`)),
+    section("What follows these depends on data, and is not shown", data.waiting.map((name) => nodeLink(name, "import"))),
+    peakSection(),
+    missSection(nearMisses),
+    section("Slowest steps", costliest.slice(0, COSTLIEST_SHOWN).map((step) => (
+      pair(link(selecting(step), stepName(step)), inTime(step.seconds))
+    ))),
+    section("Variants", tally(steps)),
   ];
 }
 
-function nodeDetails(box) {
-  return [
-    element("h2", "", box.title),
-    element("p", "dim code", box.types),
-    section("Ops", codeLines(box.lines)),
-    section(box.op === "input" ? "Name" : "Source nodes", codeLines(box.sources)),
-  ];
-}
-
-function thresholdDetails([name, value]) {
+function thresholdOrigin(name, value) {
   const preset = data.defaults[name];
-  const origin = preset.value === value ? preset.source : `the default is ${counted(preset.value)}`;
-  return [pair(name, counted(value)), element("p", "dim", origin)];
-}
-
-function highlighted(source) {
-  const tokens = /(\/\/.*|^\s*#.*)|\b(const|for|if|else|return|void|bool|float|half|u?int|u?long|device|threadgroup|constant|template|struct|inline)\b/gm;
-  const parts = source.split(tokens);
-  const styles = [null, "dim", "accent"];
-  return element("pre", "", parts.map((text, index) => (
-    index % 3 && text ? element("span", styles[index % 3], text) : text
-  )));
-}
-
-function kernelDetails([name, calls]) {
-  const source = data.kernels[name];
-  const start = Math.max(source.indexOf("[[kernel]]"), 0);
-  return [
-    element("p", "code", element("b", "", name)),
-    calls.map(([, parameters]) => element("p", "dim code", parameters)),
-    element("details", "", element("summary", "", "Header"), highlighted(source.slice(0, start))),
-    highlighted(source.slice(start)),
-  ];
+  return preset.value === value ? preset.source : `the default is ${counted(preset.value)}`;
 }
 
 function stepDetails(step) {
-  const { timing } = step;
+  const thresholds = Object.entries(step.thresholds).map(([name, value]) => (
+    [pair(name, counted(value)), element("p", "dim", thresholdOrigin(name, value))]
+  ));
   return [
-    element("h2", "", `${step.row + 1}. ${step.title}`),
+    element("h2", "", stepName(step)),
     element("p", "", element("b", "accent", `${step.kind}, ${step.variant}: `), step.reason),
+    step.index + 1 === data.peak_step && element("p", "accent", "Memory peaks at this step."),
     pair("Result", step.results.join(", ")),
     pair("Launches", counted(step.launches)),
     step.flops && pair("Work", inFlops(step.flops)),
-    pair("Moved", inBytes(step.bytes_moved)),
-    pair("Memory in use", inBytes(step.memory_bytes)),
-    timing && pair("Time", `${inTime(timing.seconds)} (stock: ${inTime(timing.stock_seconds)})`),
-    section("Thresholds", Object.entries(step.thresholds).map(thresholdDetails)),
-    section("Source nodes", codeLines(step.sources)),
-    section("Metal", [...grouped(step.calls, ([name]) => name)].map(kernelDetails)),
+    costTable(step, step.stock),
+    section("Thresholds", thresholds),
+    missSection(nearMissesOf(step)),
+    sourceSection(step),
+    element("details", "ops", element("summary", "", plural(step.ops.length, "op")), codeLines(opLines(step))),
+    section("Metal", [...indexed(step.calls, ([name]) => [name])].map(kernelDetails)),
   ];
+}
+
+function opLines(item) {
+  return (item.box ?? itemsAt(PLAN - 1)[item.node]?.box)?.lines ?? item.ops;
+}
+
+function nodeDetails(node, step) {
+  const { box } = node;
+  return [
+    element("h2", "", box.title),
+    element("p", "dim code", box.types),
+    step?.sources.some((name) => box.sources.includes(name)) && element("p", "", "Runs in ", stepLink(step)),
+    section("Ops", codeLines(box.lines)),
+    sourceSection(node, box.op === "input" ? "Name" : undefined),
+    missSection(nearMissesOf(node)),
+  ];
+}
+
+// Once passes only choose variants, a node is the step that it will be.
+function itemDetails(item) {
+  const step = followed(item, PLAN);
+  const work = (node) => node && JSON.stringify([node.box.lines, node.box.types, node.sources]);
+  const isStep = item === step || work(item) === work(itemsAt(PLAN - 1)[step?.node]);
+  return isStep ? stepDetails(step) : nodeDetails(item, step);
 }

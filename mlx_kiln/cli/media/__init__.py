@@ -1,0 +1,1 @@
+"""Pictures, sounds and volumes as a model's inputs and outputs."""

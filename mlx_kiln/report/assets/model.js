@@ -1,0 +1,81 @@
+// The model at each level: as imported, after each pass, and as a plan.
+// An item is a node of one level's graph, or a step of the plan.
+
+const data = JSON.parse(byId("data").textContent);
+const LEVELS = ["import", ...data.passes.map((pass) => pass.name), "plan"];
+const PLAN = LEVELS.length - 1;
+const isTimed = data.timing !== null;
+
+// Where there are measured times, they take the place of the modelled ones.
+const steps = data.steps.map((step, index) => ({
+  ...step,
+  ...(isTimed && {
+    seconds: step.timing?.seconds ?? 0,
+    stock: { ...step.stock, seconds: step.timing?.stock_seconds ?? 0 },
+  }),
+  level: PLAN,
+  index,
+  sources: step.nodes,
+  group: `${step.op}: ${step.variant}`,
+}));
+const totals = { ...data.totals, ...(isTimed && { seconds: data.timing.seconds }) };
+const stockTotals = { ...data.stock, ...(isTimed && { seconds: data.timing.stock_seconds }) };
+
+// The figures that stand beside stock MLX's, in a step or in the totals.
+const COSTS = [
+  { key: "seconds", name: "time", format: inTime },
+  { key: "bytes_moved", name: "moved", format: inBytes },
+  { key: "memory_bytes", name: "memory", format: inBytes },
+];
+
+const itemsAt = memoised((level) => (
+  level === PLAN ? steps : data.frames[level].map(([number, ...reads], index) => {
+    const box = data.boxes[number];
+    return { level, index, box, reads, sources: box.sources, group: box.op };
+  })
+));
+
+const itemsBySource = memoised((level) => indexed(itemsAt(level), (item) => item.sources));
+
+const nearMisses = data.passes.flatMap((pass) => pass.declined);
+const missesBySource = indexed(nearMisses, (miss) => miss.nodes);
+
+function nearMissesOf(item) {
+  return [...new Set(item.sources.flatMap((name) => missesBySource.get(name) ?? []))];
+}
+
+// A level's rows: each an item of the level before, and what it became. Either may be missing.
+const pairsAt = memoised((level) => {
+  if (level === 0) return itemsAt(0).map((item) => [undefined, item]);
+  const [before, after] = [itemsAt(level - 1), itemsAt(level)];
+  const indices = data.passes[level - 1]?.rows ?? steps.map((step) => [step.node, step.index]);
+  return indices.map(([old, made]) => [before[old], after[made]]);
+});
+
+// The item on the other side of some pairs: in the same row, or else the nearest relative.
+function counterpart(item, pairs, side) {
+  const row = Math.max(pairs.findIndex((pair) => pair[1 - side] === item), 0);
+  const others = pairs.map((pair) => pair[side]);
+  const names = new Set(item.sources);
+  const isRelated = (other) => other?.sources.some((name) => names.has(name));
+  const next = others.slice(row).find(Boolean) ?? others.findLast(Boolean);
+  if (pairs[row]?.includes(item) && others[row] || isRelated(next) || !names.size) return next;
+  for (let distance = 1; distance < others.length; distance++) {
+    const relative = [others[row - distance], others[row + distance]].find(isRelated);
+    if (relative) return relative;
+  }
+  return next;
+}
+
+// What an item becomes, or came from, at another level.
+function followed(item, level) {
+  while (item && item.level < level) item = counterpart(item, pairsAt(item.level + 1), 1);
+  while (item && item.level > level) item = counterpart(item, pairsAt(item.level), 0);
+  return item;
+}
+
+// The earliest item that stands for a node of the model.
+function itemNamed(name) {
+  const level = LEVELS.findIndex((_, each) => itemsBySource(each).has(name));
+  return level < 0 ? undefined : itemsBySource(level).get(name)[0];
+}

@@ -1,0 +1,102 @@
+// Makes the page show the state. Nothing else changes what is selected.
+
+const viewAt = memoised((level) => (level === PLAN ? new PlanView() : new GraphView(level)));
+const list = new RowList(byId("list"), decorate);
+const charts = makeCharts();
+
+// What the state comes to in the open view: cells, but for the first two.
+let shown = { state: {}, view: null, picked: null, related: new Set(), found: new Set() };
+
+function decorate(cell, made) {
+  made.ariaSelected = String(cell === shown.picked);
+  made.classList.toggle("related", shown.related.has(cell));
+  made.classList.toggle("found", shown.found.has(cell));
+  made.onclick = () => go({ at: cell === shown.picked ? "" : placeOf(cell) });
+}
+
+function cellFor(view, item) {
+  const target = followed(item, view.level);
+  return view.cells.find((cell) => cell.item === target);
+}
+
+function selection() {
+  const view = viewAt(LEVELS.indexOf(state.view));
+  const origin = itemAt(state.at);
+  const picked = origin && (view.cells.find((cell) => placeOf(cell) === state.at) ?? cellFor(view, origin));
+  const names = new Set(origin?.sources);
+  const related = view.cells.filter(({ item }) => item.sources.some((name) => names.has(name)));
+  const found = state.find
+    ? matchingCells(view, state.find)
+    : view.cells.filter(({ item }) => item.group === state.mark);
+  return { state, view, picked, related: new Set(related), found: new Set(found) };
+}
+
+// The picked cell if it is in sight, or else the top one, and how far down the list's box it is.
+function bookmark() {
+  if (!shown.view?.rows.length) return null;
+  const { first, last } = list.inSight;
+  const isInSight = shown.picked?.row >= first && shown.picked?.row <= last;
+  const cell = isInSight ? shown.picked : shown.view.rows[first].findLast(Boolean);
+  return { cell, offset: list.offsetOf(cell.row) };
+}
+
+function openView({ view, picked }, previous, mark) {
+  byId("heading").textContent = view.heading;
+  byId("change").hidden = !view.cells.some((cell) => cell.change);
+  byId("columns").replaceChildren(view.columns());
+  list.show(view);
+  const cell = picked ?? (mark?.cell.row && cellFor(view, mark.cell.item));
+  const staysPut = !picked || mark?.cell === previous.picked;
+  if (cell) list.scrollTo(cell.row, staysPut ? mark?.offset : undefined);
+}
+
+function foundText({ picked, found }, ranges) {
+  const rows = [...new Set([...found].map((cell) => cell.row))];
+  const position = rows.indexOf(picked?.row) + 1;
+  if (rows.length) return `${position ? `${counted(position)} of ` : ""}${plural(rows.length, "row")}`;
+  if (!state.find.trim()) return "";
+  return ranges.length ? `${plural(ranges.length, "place")} on the page` : "Not found";
+}
+
+function render() {
+  const [previous, mark] = [shown, bookmark()];
+  shown = selection();
+  const { view, picked, found } = shown;
+  const changed = (...keys) => keys.some((key) => state[key] !== previous.state[key]);
+
+  byId("figures").replaceChildren(...figures());
+  byId("passes").replaceChildren(...passLinks());
+  byId("passes").querySelector("[aria-current]").scrollIntoView({ block: "nearest" });
+  byId("details").replaceChildren(element("div", "", picked ? itemDetails(picked.item) : view.overview()));
+  if (changed("view", "at")) byId("details").scrollTop = 0;
+  if (byId("search").value !== state.find) byId("search").value = state.find;
+  if (changed("kernel")) showKernel(byId("kernel"), state.kernel);
+
+  if (changed("view")) openView(shown, previous, mark);
+  else if (changed("at") && picked) list.reveal(picked.row);
+  const isNewSearch = changed("find", "mark") && !(picked && changed("view", "at"));
+  if (isNewSearch && found.size) list.reveal(nextCell([...found], list.inSight.first - 1, 1).row);
+  list.redecorate();
+  redraw();
+  drawCharts();
+}
+
+// All that depends on what is in sight, or on the window's size.
+function redraw() {
+  list.fillAround();
+  byId("found").textContent = foundText(shown, highlight(state.find));
+  drawMap(byId("map"), shown.view, shown.found.size ? shown.found : shown.related, list.inSight);
+}
+
+function drawCharts() {
+  const step = shown.picked && followed(shown.picked.item, PLAN);
+  for (const chart of charts) chart.draw(step);
+}
+
+// The nearest of some cells past a row, going down (1) or up (-1), and round at the end.
+function nextCell(cells, row, direction) {
+  const next = direction > 0
+    ? cells.find((cell) => cell.row > row) ?? cells[0]
+    : cells.findLast((cell) => cell.row < row) ?? cells.at(-1);
+  return next && cells.findLast((cell) => cell.row === next.row);
+}

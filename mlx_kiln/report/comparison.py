@@ -1,0 +1,54 @@
+"""What stock MLX spends on the work of each step of a plan."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+from mlx_kiln.compiler.plan import Step
+
+
+@dataclass
+class Share:
+    """The part of a stock plan that does one step's work."""
+
+    seconds: float = 0
+    bytes_moved: float = 0
+    memory_bytes: int = 0
+    """The most that the stock plan holds meanwhile."""
+
+
+def stock_shares(ours: Sequence[Step], stock: Sequence[Step]) -> list[Share | None]:
+    """Each stock step goes to the steps that do the same op for the same node of the model.
+
+    Strips divide it by their traffic. A step that stock MLX has no need of gets `None`.
+    """
+    doers: dict[Hashable, list[int]] = defaultdict(list)
+    for index, step in enumerate(ours):
+        for key in dict.fromkeys(_keys(step)):
+            doers[key].append(index)
+    # Pooled first, since an unrolled loop has many steps of one key on both sides.
+    pools: dict[Hashable, list[Step]] = defaultdict(list)
+    for step in stock:
+        if key := next((key for key in _keys(step) if key in doers), None):
+            pools[key].append(step)
+    shares: dict[int, Share] = defaultdict(Share)
+    for key, pool in pools.items():
+        seconds, moved = sum(x.seconds for x in pool), sum(x.bytes_moved for x in pool)
+        memory = max(x.memory_bytes for x in pool)
+        weights = {index: ours[index].bytes_moved + 1 for index in doers[key]}
+        whole = sum(weights.values())
+        for index, weight in weights.items():
+            share = shares[index]
+            share.seconds += seconds * weight / whole
+            share.bytes_moved += moved * weight / whole
+            share.memory_bytes = max(share.memory_bytes, memory)
+    return [shares.get(index) for index in range(len(ours))]
+
+
+def _keys(step: Step) -> Iterator[Hashable]:
+    """What a step can be known by, the most telling first."""
+    yield from ((name, op) for name in reversed(step.nodes) for op in step.ops)
+    yield from reversed(step.nodes)
+    yield from ((op, step.results) for op in step.ops)
