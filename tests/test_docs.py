@@ -18,6 +18,7 @@ from benchmarks.lattice_artifact import Artifact
 from mlx_kiln import cli
 from mlx_kiln.compiler.machines import THRESHOLDS
 from mlx_kiln.compiler.options import PASS_NAMES
+from tests.cli.media_examples import save_media_examples
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -42,6 +43,7 @@ def setting(tmp_path_factory):
         half, example, folder / "unet_fp16.onnx", input_names=["latent"], dynamo=False
     )
     np.savez(folder / "in.npz", latent=latent)
+    save_media_examples(folder)
 
     segmenter = Artifact()
     (folder / "segmenter").mkdir()

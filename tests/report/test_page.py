@@ -23,6 +23,11 @@ CUT = """() => [...document.querySelectorAll("#page :not(svg *, dialog *)")].fil
   return x.clientWidth && x.scrollWidth > x.clientWidth + 1 || left < 0 || right > innerWidth + 1;
 }).map((x) => x.outerHTML.slice(0, 200))"""
 
+OVERLAPS = """() => [...document.querySelectorAll(".cell, #columns > *")].filter((row) => {
+  const boxes = [...row.querySelectorAll("span:not(:empty)")].map((x) => x.getBoundingClientRect());
+  return boxes.some((a, i) => boxes.slice(i + 1).some((b) => (
+    a.left + 1 < b.right && b.left + 1 < a.right && a.top + 1 < b.bottom && b.top + 1 < a.bottom)));
+}).map((row) => row.textContent)"""
 OFFSET = "(x) => x.getBoundingClientRect().top - x.closest('#list').getBoundingClientRect().top"
 
 at_three_widths = pytest.mark.parametrize("size", WIDTHS, ids=lambda size: str(size[0]))
@@ -81,7 +86,7 @@ def test_every_width_has_the_same_text_and_cuts_none(visit, report, view):
     page, texts = visit(f"{report}#{view}?at=plan.4"), set()
     for width, height in [*WIDTHS, (360, 740), (1920, 1080)]:
         page.set_viewport_size({"width": width, "height": height})
-        assert page.evaluate(CUT) == []
+        assert page.evaluate(CUT) == page.evaluate(OVERLAPS) == []
         parts = page.locator("header, nav, #columns, .block:first-child, aside, footer")
         texts.add("".join("".join(parts.all_inner_texts()).split()))
         if width >= 800:
@@ -94,7 +99,7 @@ def test_every_width_has_the_same_text_and_cuts_none(visit, report, view):
 def test_the_address_holds_the_selection_and_back_undoes_it(visit, report, size):
     page = visit(report, size)
     step_row(page, 3).click()
-    step_row(page, 40 if size[0] > 1200 else 30).click()
+    step_row(page, 30).click()
     number, details = page.inner_text(f"{PICKED} .number"), page.inner_text("aside")
     colleague = visit(address_of(page), WIDTHS[0])
     assert_picked(colleague, "number", number)
@@ -137,7 +142,7 @@ def test_a_node_keeps_its_place_from_pass_to_pass(visit, report):
 
 def test_with_nothing_picked_the_same_part_stays_in_sight(visit, report):
     page = visit(f"{report}#import")
-    name = page.locator("#list .name", has_text="resnets.61/").first
+    name = page.locator("#list .name", has_text="resnets.61/").last
     name.evaluate("(x) => x.closest('.sides').scrollIntoView()")
     for view in ("layout", "fuse", "import"):
         open_pass(page, view)

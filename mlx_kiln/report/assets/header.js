@@ -7,7 +7,7 @@ function figure(name, value, note) {
 
 function beside(key, format) {
   const [ours, stock] = [totals[key], stockTotals[key]];
-  const ratio = ours && stock ? ` (${(stock / ours).toFixed(stock < 10 * ours ? 1 : 0)}×)` : "";
+  const ratio = ours && stock ? ` (${Number((stock / ours).toPrecision(2))}×)` : "";
   return [format(ours), stock !== undefined && `stock ${format(stock)}${ratio}`];
 }
 
@@ -27,10 +27,6 @@ function figures() {
     ),
   ];
 }
-
-const isIdle = memoised((level) => (
-  level > 0 && level < PLAN && String(data.frames[level]) === String(data.frames[level - 1])
-));
 
 function passLinks() {
   const after = data.passes.map((pass) => pass.nodes_after);

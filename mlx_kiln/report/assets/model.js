@@ -28,12 +28,22 @@ const COSTS = [
   { key: "memory_bytes", name: "memory", format: inBytes },
 ];
 
-const itemsAt = memoised((level) => (
-  level === PLAN ? steps : data.frames[level].map(([number, ...reads], index) => {
-    const box = data.boxes[number];
+const boxNumbered = memoised((number) => {
+  const spelt = (field) => (Array.isArray(field) ? field.map(spelt) : data.graphs.texts[field]);
+  const [op, title, types, variant, lines, sources] = spelt(data.graphs.boxes[number]);
+  return { op, title, types, variant, lines, sources };
+});
+
+const isIdle = (level) => data.graphs.levels[level] === null;
+
+const itemsAt = memoised((level) => {
+  if (level === PLAN) return steps;
+  const { nodes } = data.graphs.levels.slice(0, level + 1).findLast(Boolean);
+  return nodes.map(([number, ...distances], index) => {
+    const [box, reads] = [boxNumbered(number), distances.map((distance) => index - distance)];
     return { level, index, box, reads, sources: box.sources, group: box.op };
-  })
-));
+  });
+});
 
 const itemsBySource = memoised((level) => indexed(itemsAt(level), (item) => item.sources));
 
@@ -48,18 +58,21 @@ function nearMissesOf(item) {
 const pairsAt = memoised((level) => {
   if (level === 0) return itemsAt(0).map((item) => [undefined, item]);
   const [before, after] = [itemsAt(level - 1), itemsAt(level)];
-  const indices = data.passes[level - 1]?.rows ?? steps.map((step) => [step.node, step.index]);
+  if (isIdle(level)) return after.map((item) => [before[item.index], item]);
+  const indices = data.graphs.levels[level]?.rows ?? steps.map((step) => [step.node, step.index]);
   return indices.map(([old, made]) => [before[old], after[made]]);
 });
 
 // The item on the other side of some pairs: in the same row, or else the nearest relative.
 function counterpart(item, pairs, side) {
-  const row = Math.max(pairs.findIndex((pair) => pair[1 - side] === item), 0);
+  const own = pairs.findIndex((pair) => pair[1 - side] === item);
+  if (pairs[own]?.[side]) return pairs[own][side];
+  const row = Math.max(own, 0);
   const others = pairs.map((pair) => pair[side]);
   const names = new Set(item.sources);
   const isRelated = (other) => other?.sources.some((name) => names.has(name));
   const next = others.slice(row).find(Boolean) ?? others.findLast(Boolean);
-  if (pairs[row]?.includes(item) && others[row] || isRelated(next) || !names.size) return next;
+  if (isRelated(next) || !names.size) return next;
   for (let distance = 1; distance < others.length; distance++) {
     const relative = [others[row - distance], others[row + distance]].find(isRelated);
     if (relative) return relative;

@@ -41,6 +41,7 @@ function bookmark() {
 }
 
 function openView({ view, picked }, previous, mark) {
+  byId("passes").querySelector("[aria-current]").scrollIntoView({ block: "nearest" });
   byId("heading").textContent = view.heading;
   byId("change").hidden = !view.cells.some((cell) => cell.change);
   byId("columns").replaceChildren(view.columns());
@@ -66,7 +67,6 @@ function render() {
 
   byId("figures").replaceChildren(...figures());
   byId("passes").replaceChildren(...passLinks());
-  byId("passes").querySelector("[aria-current]").scrollIntoView({ block: "nearest" });
   byId("details").replaceChildren(element("div", "", picked ? itemDetails(picked.item) : view.overview()));
   if (changed("view", "at")) byId("details").scrollTop = 0;
   if (byId("search").value !== state.find) byId("search").value = state.find;
