@@ -35,12 +35,13 @@ def gather_inputs(
     expected: Mapping[str, TensorType],
     converter: Converter | None = None,
 ) -> dict[str, Any]:
+    converter = converter or Converter(media_options())
     if not files:
+        converter.require_scaling_used()
         require_shapes(shapes, expected)
         return _seeded(static_types(shapes, expected))
     if shapes:
         raise InputError("--shape is for seeded inputs; those of --inputs have their own shapes")
-    converter = converter or Converter(media_options())
     inputs: dict[str, Any] = {}
     for text in files:
         name, path = named_file(text, expected)
@@ -53,6 +54,7 @@ def gather_inputs(
             inputs |= _read(path, name, expected, converter)
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror or error}") from error
+    converter.require_scaling_used()
     return inputs
 
 

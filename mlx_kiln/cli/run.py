@@ -13,12 +13,7 @@ from mlx_kiln.cli.arrays import InputFiles, gather_inputs
 from mlx_kiln.cli.check import check, warn_if_not_finite
 from mlx_kiln.cli.media.conversion import Converter
 from mlx_kiln.cli.media.options import MediaOptions, with_media_options
-from mlx_kiln.cli.options import (
-    ModelPath,
-    Shapes,
-    parse_shapes,
-    with_compile_options,
-)
+from mlx_kiln.cli.options import ModelPath, Shapes, parse_shapes, with_compile_options
 from mlx_kiln.cli.outputs import OutputFiles, destinations_of, write_outputs
 from mlx_kiln.cli.progress import showing_progress
 from mlx_kiln.errors import InputError

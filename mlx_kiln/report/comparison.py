@@ -22,7 +22,8 @@ class Share:
 def stock_shares(ours: Sequence[Step], stock: Sequence[Step]) -> list[Share | None]:
     """Each stock step goes to the steps that do the same op for the same node of the model.
 
-    Strips divide it by their traffic. A step that stock MLX has no need of gets `None`.
+    One that ours do without, such as a cast, goes with the step before it. Strips divide it by
+    their traffic. A step that stock MLX has no need of gets `None`.
     """
     doers: dict[Hashable, list[int]] = defaultdict(list)
     for index, step in enumerate(ours):
@@ -30,9 +31,10 @@ def stock_shares(ours: Sequence[Step], stock: Sequence[Step]) -> list[Share | No
             doers[key].append(index)
     # Pooled first, since an unrolled loop has many steps of one key on both sides.
     pools: dict[Hashable, list[Step]] = defaultdict(list)
-    for step in stock:
-        if key := next((key for key in _keys(step) if key in doers), None):
-            pools[key].append(step)
+    key = next(iter(doers), None)
+    for step in stock if doers else ():
+        key = next((key for key in _keys(step) if key in doers), key)
+        pools[key].append(step)
     shares: dict[int, Share] = defaultdict(Share)
     for key, pool in pools.items():
         seconds, moved = sum(x.seconds for x in pool), sum(x.bytes_moved for x in pool)

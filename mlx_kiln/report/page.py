@@ -78,4 +78,4 @@ def _data(
 def _totals(plan: Plan) -> dict[str, float]:
     summed = ("launches", "flops", "bytes_moved", "seconds")
     totals = {name: sum(getattr(step, name) for step in plan.steps) for name in summed}
-    return totals | {"steps": len(plan.steps), "memory_bytes": plan.peak_bytes}
+    return totals | {"memory_bytes": plan.peak_bytes}

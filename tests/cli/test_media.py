@@ -266,6 +266,16 @@ def test_an_output_of_another_size_lies_where_the_input_did(run, body):
         np.testing.assert_allclose(result.get_fdata()[inside], expected[inside], atol=1e-4)
 
 
+def test_scores_for_a_series_have_five_axes(run):
+    series = RANDOM.normal(size=(6, 8, 10, 3)).astype(np.float32)
+    save_volume("a.nii", series)
+    body = "n = Neg(x) y = Concat<axis=1>(x, n)"
+    run("float[n, 1, d, h, w] x", body, "--inputs a.nii --outputs b.nii")
+    np.testing.assert_array_equal(
+        nibabel.load("b.nii").get_fdata(), np.stack([series, -series], -1)
+    )
+
+
 def test_the_grid_can_be_given(run):
     save_volume("a.nii")
     line = "--inputs a.nii --outputs b.nii --grid trimmed"
@@ -319,6 +329,9 @@ def test_a_damaged_file_gets_one_message_and_the_older_output_stays(run, name, d
         ("[3, h, w]", SAME, "--inputs a.png --outputs b.wav", "needs --sample-rate"),
         ("[4, h, w]", SAME, "--inputs a.png --outputs b.jpg", "JPEG has no alpha"),
         ("[1, 3, h, w]", "y = Flatten(x)", "--inputs a.png --outputs b.png", "not one picture"),
+        ("[1, 2, 5, 5]", SAME, "--outputs b.png", "an output of 2 channels"),
+        ("[3, 4, 4]", SAME, "--input-range -1,1", "and no input is one"),
+        ("[1, t]", SAME, "--inputs a.png", "a.png is a picture"),
         ("[2, 3, 4, 4]", SAME, "--outputs b.png", "not one picture"),
         ("[3, h, w]", SAME, "--inputs a.png --input-range 1,1", "two different numbers"),
         ("[3, h, w]", SAME, "--inputs a.png --input-range z=0,1", "there is no input 'z'"),

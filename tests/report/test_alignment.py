@@ -60,9 +60,11 @@ def test_each_strip_stands_beside_the_node_that_it_is_a_part_of(in_strips):
     assert all((old.op, old.sources) == ("conv", new.sources) for old, new in convs)
 
 
-def test_the_steps_share_out_all_of_stock_mlxs_work(in_strips):
-    stock = kiln.compile(tower(2, 128), target="metal", kernels="stock").plan()
-    shares = list(filter(None, stock_shares(in_strips.plan.steps, stock.steps)))
+@pytest.mark.parametrize(("precision", "limit"), [("source", "6.25MiB"), ("mixed", None)])
+def test_the_steps_share_out_all_of_stock_mlxs_work(precision, limit):
+    ours = kiln.compile(tower(2, 128), "metal", precision, memory_limit=limit).plan()
+    stock = kiln.compile(tower(2, 128), "metal", precision, "stock").plan()
+    shares = list(filter(None, stock_shares(ours.steps, stock.steps)))
     for name in ("seconds", "bytes_moved"):
         whole = sum(getattr(step, name) for step in stock.steps)
         assert sum(getattr(share, name) for share in shares) == pytest.approx(whole)

@@ -140,6 +140,16 @@ def test_a_node_keeps_its_place_from_pass_to_pass(visit, report):
     assert_picked(page, "title", "onnx.Sigmoid")
 
 
+def test_a_step_that_ends_in_a_cast_leads_back_to_its_own_nodes(visit, tmp_path):
+    sketch = Sketch()
+    normal = sketch.op("LayerNormalization", sketch.input(ones(64, 64)), ones(64))
+    sketch.op("MatMul", normal, ones(64, 64))
+    page = visit(report_of(sketch.model(), tmp_path, "--precision", "mixed"))
+    page.locator("#list .step", has_text="layer_norm cast").click()
+    open_pass(page, "import")
+    assert_picked(page, "title", "onnx.LayerNormalization")
+
+
 def test_with_nothing_picked_the_same_part_stays_in_sight(visit, report):
     page = visit(f"{report}#import")
     name = page.locator("#list .name", has_text="resnets.61/").last

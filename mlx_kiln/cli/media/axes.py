@@ -57,7 +57,8 @@ class Axes:
 
 def readings(shape: Shape, medium: Medium[Any], layout: Layout | None) -> list[Axes]:
     """The ways in which a shape could hold the medium, the likeliest first."""
-    if not medium.rank <= len(shape) <= medium.rank + 2:
+    is_row = len(shape) == medium.rank > 1 and shape[0] == 1  # as a classifier's scores are
+    if is_row or not medium.rank <= len(shape) <= medium.rank + 2:
         return []
 
     def is_possible(axes: Axes) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,12 @@ _OVERSHOOT = 0.25
 """An upscaler rings a little past its range. Further than this share, the range is suspect."""
 
 
+class _Input(NamedTuple):
+    name: str
+    axes: Axes
+    content: Content[Any]
+
+
 class Converter:
     """Remembers the first input of each medium, which outputs of that medium take after."""
 
@@ -29,7 +35,7 @@ class Converter:
         self, options: MediaOptions, inputs: Collection[str] = (), outputs: Collection[str] = ()
     ) -> None:
         self._options = options
-        self._first: dict[str, tuple[str, Axes, Content[Any]]] = {}
+        self._first: dict[str, _Input] = {}
         for kind, known, given in (
             ("input", inputs, (*options.input_ranges, *options.means, *options.deviations)),
             ("output", outputs, options.output_ranges),
@@ -56,7 +62,7 @@ class Converter:
                 f"{path} has {len(values)} channel{'s' * (len(values) > 1)} of size {sizes}, "
                 f"and the input {name!r} is {type_}"
             )
-        self._first.setdefault(medium.name, (name, fit, content))
+        self._first.setdefault(medium.name, _Input(name, fit, content))
         tensor = fit.arranged(batched)
         as_typed = TensorType(type_.dtype, tensor.shape)
         print(f"read {path} as {name!r}: {', '.join([str(as_typed), *content.notes, *notes])}")
@@ -83,21 +89,30 @@ class Converter:
                 notes.append(f"{words} {','.join(f'{x:g}' for x in numbers)}")
         return values.round() if wanted and not dtype.is_float else values, notes
 
+    def require_scaling_used(self) -> None:
+        """Arrays reach the model as they are, so an option that would scale them is an error."""
+        options = self._options
+        if not self._first and (options.input_ranges or options.means or options.deviations):
+            raise InputError(
+                "--input-range, --mean and --std are for a picture, a sound or a volume, "
+                "and no input is one"
+            )
+
     def check_writable(self, path: Path) -> None:
         medium = medium_of(path, self._options)
         first = self._first.get(medium.name)
-        medium.check_writable(path, first[2] if first else None)
+        medium.check_writable(path, first.content if first else None)
 
     def write(self, path: Path, name: str, tensor: Array) -> None:
         medium = medium_of(path, self._options)
         source, axes, like = self._first.get(medium.name, (None, None, None))
-        values = self._channels_first(tensor, medium, axes)
+        values, dtype = self._channels_first(tensor, medium, axes), DType.of(tensor)
         if values is None:
             raise InputError(
-                f"the output {name!r} is {TensorType(DType.of(tensor), tensor.shape)}, which is "
+                f"the output {name!r} is {TensorType(dtype, tensor.shape)}, which is "
                 f"not one {medium.name}: write it to a .npy file"
             )
-        usual, dtype = medium.usual_range(DType.of(tensor)), DType.of(tensor)
+        usual = medium.usual_range(dtype)
         inherited = usual and dtype.is_float and _for(source, self._options.input_ranges)
         scale = _for(name, self._options.output_ranges) or inherited or usual
         notes = medium.write(path, values, scale, like)
@@ -114,13 +129,14 @@ class Converter:
         ways = readings(tensor.shape, medium, self._options.layout)
         if given and tensor.ndim == len(given.shape):
             ways.sort(key=lambda axes: axes.layout is not given.layout)
-        is_row = tensor.ndim == medium.rank > 1 and tensor.shape[0] == 1  # as a classifier's is
-        if not ways or not tensor.size or is_row:
+        if not ways or not tensor.size:
             return None
         values = ways[0].channels_first(tensor)
         if ways[0].batch == 1:
             return np.asarray(values[0])
-        return values[:, 0] if medium.channels_can_be_batch and ways[0].channels == 1 else None
+        if ways[0].channels == 1 and medium.channels_can_be_batch:
+            return values[:, 0]
+        return values if medium.holds_batches else None
 
 
 def _for(name: str | None, given: Mapping[str | None, _Value]) -> _Value | None:
@@ -128,10 +144,8 @@ def _for(name: str | None, given: Mapping[str | None, _Value]) -> _Value | None:
 
 
 def _warn_if_out_of_range(name: str, values: Array, scale: Range) -> None:
-    found, margin = (
-        Range(float(values.min()), float(values.max())),
-        _OVERSHOOT * abs(scale.high - scale.low),
-    )
+    found = Range(float(values.min()), float(values.max()))
+    margin = _OVERSHOOT * abs(scale.high - scale.low)
     if found.low < min(scale) - margin or found.high > max(scale) + margin:
         print(
             f"warning: {name!r} spans {found}, far outside {scale}. "

@@ -50,6 +50,8 @@ class Medium(ABC, Generic[Header]):
     """The numbers of channels that a file can have."""
     channels_can_be_batch = True
     """Whether a model of one channel may take a file's several as a batch."""
+    holds_batches = False
+    """Whether a file can hold a batch and channels both."""
 
     def __init__(self, options: MediaOptions) -> None:
         self.options = options
@@ -62,7 +64,7 @@ class Medium(ABC, Generic[Header]):
     def write(
         self, path: Path, values: Array, scale: Range | None, like: Content[Header] | None
     ) -> list[str]:
-        """Write values, channels first, and return notes for the user."""
+        """Write values, with any batch and the channels first, and return notes for the user."""
 
     @abstractmethod
     def usual_range(self, dtype: DType) -> Range | None:

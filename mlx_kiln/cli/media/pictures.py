@@ -75,6 +75,8 @@ class Pictures(Medium[PictureHeader]):
     ) -> list[str]:
         assert scale
         is_png, channels = has_suffix(path, ".png"), len(values)
+        if channels == 2 and not (like and len(like.values) == 2):  # scores, far more often
+            raise InputError(f"{path} cannot hold an output of 2 channels; use .npy")
         if not is_png and channels % 2 == 0:
             raise InputError(f"{path} cannot hold {channels} channels: JPEG has no alpha; use .png")
         if not is_png and max(values.shape) > _JPEG_LONGEST_SIDE:

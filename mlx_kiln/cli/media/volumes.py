@@ -39,6 +39,7 @@ logger.disabled = True  # it prints each fault of a header before it raises
 
 class Volumes(Medium[nibabel.Nifti1Header]):
     name, rank, channels = "volume", 3, range(1, 2**15)
+    holds_batches = True
 
     def usual_range(self, dtype: DType) -> None:
         """Voxels are measurements, such as Hounsfield units, and have no full scale."""
@@ -73,7 +74,9 @@ class Volumes(Medium[nibabel.Nifti1Header]):
     ) -> list[str]:
         if scale and like:
             values = scale.mapped(values.astype(np.float32), like.scale)
-        voxels = _storable(values[0] if len(values) == 1 else np.moveaxis(values, 0, -1))
+        voxels = _storable(
+            values[0] if len(values) == 1 else np.moveaxis(values, (-3, -2, -1), (0, 1, 2))
+        )
         image, note = _like(voxels, like.header, self.options.grid) if like else _unplaced(voxels)
         data = image.to_bytes()
         with replacing(path) as file:

@@ -1,19 +1,16 @@
 // The charts under the list, and the map beside it.
 
-const stepName = (step) => `${step.index + 1}. ${step.title}`;
-
 // A bar for each step. Where several share a pixel, the highest stands for them all.
 class Chart {
   constructor(id, title, { key, format }, floor = 0) {
     Object.assign(this, { canvas: byId(id), key, floor });
-    const caption = byId(`${id}-caption`);
-    caption.textContent = title;
+    const readout = byId(`${id}-readout`);
+    byId(`${id}-caption`).textContent = title;
     this.canvas.onmousemove = (event) => {
       const step = this.stepAt(event);
-      this.canvas.title = step ? `${stepName(step)}: ${format(step[key])}` : "";
-      byId(`${id}-readout`).textContent = this.canvas.title;
+      readout.textContent = step ? `${stepName(step)}: ${format(step[key])}` : "";
     };
-    this.canvas.onmouseleave = () => byId(`${id}-readout`).replaceChildren();
+    this.canvas.onmouseleave = () => readout.replaceChildren();
     this.canvas.onclick = (event) => this.stepAt(event) && go(selecting(this.stepAt(event)));
   }
 
@@ -22,12 +19,15 @@ class Chart {
   }
 
   highest(bar, bars) {
-    const [start, end] = [bar, bar + 1].map((x) => Math.ceil(x * steps.length / bars));
+    const [start, end] = [bar, bar + 1].map((x) => Math.ceil((x * steps.length) / bars));
     return steps.slice(start, end).sort((a, b) => b[this.key] - a[this.key])[0];
   }
 
   stepAt(event) {
-    return this.highest(Math.floor(event.offsetX / this.canvas.clientWidth * this.bars), this.bars);
+    return this.highest(
+      Math.floor((event.offsetX / this.canvas.clientWidth) * this.bars),
+      this.bars,
+    );
   }
 
   draw(picked) {
@@ -35,7 +35,7 @@ class Chart {
     const { clientWidth: width, clientHeight: height } = this.canvas;
     const scale = (height - 4) / (largest(steps.map((step) => step[this.key])) || 1);
     const [bars, pitch] = [this.bars, width / this.bars];
-    const pickedAt = picked ? picked.index / steps.length * width : -2 * width;
+    const pickedAt = picked ? (picked.index / steps.length) * width : -2 * width;
     pen.fillStyle = colour("picked");
     pen.fillRect(pickedAt - 2, 0, pitch + 3, height);
     const colours = { generated: colour("accent"), stock: colour("stock") };
@@ -72,8 +72,20 @@ function drawMap(canvas, view, marked, { first, last }) {
     pen.fillStyle = colour(name);
     for (const { row } of cells) pen.fillRect(x, row * scale, breadth, Math.max(scale, least));
   };
-  layer("removed", view.cells.filter((cell) => cell.change === "removed"), 0, width / 2, 0);
-  layer("added", view.cells.filter((cell) => cell.change === "added"), width / 2, width / 2, 0);
+  layer(
+    "removed",
+    view.cells.filter((cell) => cell.change === "removed"),
+    0,
+    width / 2,
+    0,
+  );
+  layer(
+    "added",
+    view.cells.filter((cell) => cell.change === "added"),
+    width / 2,
+    width / 2,
+    0,
+  );
   layer("accent", marked, 0, width, 2);
   pen.strokeStyle = colour("text");
   pen.strokeRect(0.5, first * scale + 0.5, width - 1, Math.max((last + 1 - first) * scale - 1, 2));

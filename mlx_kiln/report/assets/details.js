@@ -12,8 +12,18 @@ function pair(name, value) {
 }
 
 function table(titles, rows) {
-  const line = (tag, cells) => element("tr", "", cells.map((cell) => element(tag, "", cell)));
-  return element("table", "", line("th", titles), rows.map((row) => line("td", row)));
+  const line = (tag, cells) =>
+    element(
+      "tr",
+      "",
+      cells.map((cell) => element(tag, "", cell)),
+    );
+  return element(
+    "table",
+    "",
+    line("th", titles),
+    rows.map((row) => line("td", row)),
+  );
 }
 
 const codeLines = (lines) => lines.map((line) => element("div", "code", line));
@@ -25,21 +35,31 @@ function nodeLink(name, view = state.view) {
   return element("div", "code", item ? link({ view, at: placeOfItem(item) }, name) : name);
 }
 
-function sourceSection(item, title = "Source nodes") {
-  return section(title, item.sources.map((name) => nodeLink(name, "import")));
+function sourceSection(names, title = "Source nodes") {
+  return section(
+    title,
+    names.map((name) => nodeLink(name, "import")),
+  );
 }
 
 function tally(items) {
   const groups = [...indexed(items, (item) => [item.group])];
-  return groups.sort(([, a], [, b]) => b.length - a.length).map(([group, members]) => (
-    pair(link({ mark: group, find: "" }, group), counted(members.length))
-  ));
+  return groups
+    .sort(([, a], [, b]) => b.length - a.length)
+    .map(([group, members]) =>
+      pair(link({ mark: group, find: "" }, group), counted(members.length)),
+    );
 }
 
 function missDetails({ nodes }) {
   const covering = nodes.flatMap((name) => itemsBySource(PLAN).get(name)?.slice(0, 1) ?? []);
   const inSteps = [...new Set(covering)].map((step) => element("div", "", "in ", stepLink(step)));
-  return element("div", "place", nodes.map((name) => nodeLink(name)), inSteps);
+  return element(
+    "div",
+    "place",
+    nodes.map((name) => nodeLink(name)),
+    inSteps,
+  );
 }
 
 // Made only when it is opened, since a large model repeats a near miss in every layer.
@@ -51,24 +71,41 @@ function moreMisses(misses) {
 
 function missSection(misses) {
   const byReason = [...indexed(misses, (miss) => [miss.reason])];
-  return section("Near misses", byReason.map(([reason, alike]) => element(
-    "div", "miss",
-    element("p", "", reason, element("span", "dim", ` (${alike[0].rule} × ${counted(alike.length)})`)),
-    alike.slice(0, MISSES_SHOWN).map(missDetails),
-    alike.length > MISSES_SHOWN && moreMisses(alike.slice(MISSES_SHOWN)),
-  )));
+  return section(
+    "Near misses",
+    byReason.map(([reason, alike]) =>
+      element(
+        "div",
+        "miss",
+        element(
+          "p",
+          "",
+          reason,
+          element("span", "dim", ` (${alike[0].rule} × ${counted(alike.length)})`),
+        ),
+        alike.slice(0, MISSES_SHOWN).map(missDetails),
+        alike.length > MISSES_SHOWN && moreMisses(alike.slice(MISSES_SHOWN)),
+      ),
+    ),
+  );
 }
 
 function importDetails() {
   return [
     element("h2", "", data.title),
-    element("p", "dim", "Go through the passes with the left and right arrow keys, and click any row."),
+    element(
+      "p",
+      "dim",
+      "Go through the passes with the left and right arrow keys, and click any row.",
+    ),
     section("Ops", tally(itemsAt(0))),
   ];
 }
 
 function passDetails(pass) {
-  const fired = Object.entries(pass.fired).map(([rule, count]) => pair(rule, `× ${counted(count)}`));
+  const fired = Object.entries(pass.fired).map(([rule, count]) =>
+    pair(rule, `× ${counted(count)}`),
+  );
   const nodes = `${counted(pass.nodes_before)} → ${plural(pass.nodes_after, "node")}`;
   return [
     element("h2", "", pass.name),
@@ -96,18 +133,28 @@ function peakSection() {
 function planDetails() {
   const costliest = steps.filter((step) => step.seconds).sort((a, b) => b.seconds - a.seconds);
   const times = isTimed ? "measured" : `modelled on an ${data.chip}`;
-  const stock = " Stock MLX is this model in MLX's own ops, one by one, with no mx.compile and no memory limit.";
+  const stock =
+    " Stock MLX is this model in MLX's own ops, one by one, " +
+    "with no mx.compile and no memory limit.";
   const staged = `It has ${data.stages} stages, between which the model waits for checks or sizes.`;
   return [
     element("h2", "", "The plan"),
-    element("p", "dim", `Click a step for its reason and its Metal. Times are ${times}.`, data.stock && stock),
+    element(
+      "p",
+      "dim",
+      `Click a step for its reason and its Metal. Times are ${times}.`,
+      data.stock && stock,
+    ),
     data.stages > 1 && element("p", "", staged),
-    section("What follows these depends on data, and is not shown", data.waiting.map((name) => nodeLink(name, "import"))),
+    sourceSection(data.waiting, "What follows these depends on data, and is not shown"),
     peakSection(),
     missSection(nearMisses),
-    section("Slowest steps", costliest.slice(0, COSTLIEST_SHOWN).map((step) => (
-      pair(link(selecting(step), stepName(step)), inTime(step.seconds))
-    ))),
+    section(
+      "Slowest steps",
+      costliest
+        .slice(0, COSTLIEST_SHOWN)
+        .map((step) => pair(link(selecting(step), stepName(step)), inTime(step.seconds))),
+    ),
     section("Variants", tally(steps)),
   ];
 }
@@ -118,9 +165,10 @@ function thresholdOrigin(name, value) {
 }
 
 function stepDetails(step) {
-  const thresholds = Object.entries(step.thresholds).map(([name, value]) => (
-    [pair(name, counted(value)), element("p", "dim", thresholdOrigin(name, value))]
-  ));
+  const thresholds = Object.entries(step.thresholds).map(([name, value]) => [
+    pair(name, counted(value)),
+    element("p", "dim", thresholdOrigin(name, value)),
+  ]);
   return [
     element("h2", "", stepName(step)),
     element("p", "", element("b", "accent", `${step.kind}, ${step.variant}: `), step.reason),
@@ -131,8 +179,13 @@ function stepDetails(step) {
     costTable(step, step.stock),
     section("Thresholds", thresholds),
     missSection(nearMissesOf(step)),
-    sourceSection(step),
-    element("details", "ops", element("summary", "", plural(step.ops.length, "op")), codeLines(opLines(step))),
+    sourceSection(step.sources),
+    element(
+      "details",
+      "ops",
+      element("summary", "", plural(step.ops.length, "op")),
+      codeLines(opLines(step)),
+    ),
     section("Metal", [...indexed(step.calls, ([name]) => [name])].map(kernelDetails)),
   ];
 }
@@ -146,9 +199,10 @@ function nodeDetails(node, step) {
   return [
     element("h2", "", box.title),
     element("p", "dim code", box.types),
-    step?.sources.some((name) => box.sources.includes(name)) && element("p", "", "Runs in ", stepLink(step)),
+    step?.sources.some((name) => box.sources.includes(name)) &&
+      element("p", "", "Runs in ", stepLink(step)),
     section("Ops", codeLines(box.lines)),
-    sourceSection(node, box.op === "input" ? "Name" : undefined),
+    sourceSection(node.sources, box.op === "input" ? "Name" : undefined),
     missSection(nearMissesOf(node)),
   ];
 }

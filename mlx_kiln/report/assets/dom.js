@@ -5,7 +5,7 @@ const largest = (numbers) => numbers.reduce((a, b) => Math.max(a, b), 0);
 const clamped = (number, low, high) => Math.min(Math.max(number, low), high);
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
 
-// Strings become text nodes, so nothing parses a model's text as markup. Falsy children are left out.
+// Strings become text nodes, so a model's text is never markup. Falsy children are left out.
 function element(tag, className, ...children) {
   const made = document.createElement(tag);
   if (className) made.className = className;

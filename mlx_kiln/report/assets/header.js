@@ -1,7 +1,11 @@
 // The model's figures, and the list of passes.
 
 function figure(name, value, note) {
-  const parts = [element("dt", "", name), element("dd", "value", value), element("dd", "stock", note)];
+  const parts = [
+    element("dt", "", name),
+    element("dd", "value", value),
+    element("dd", "stock", note),
+  ];
   return element("div", "", parts);
 }
 
@@ -19,7 +23,10 @@ function figures() {
     figure("nodes → steps", nodesToSteps, `${counted(generated)} generated`),
     figure("launches", ...beside("launches", counted)),
     figure("work", ...beside("flops", inFlops)),
-    figure(isTimed ? "measured time" : `time, modelled on ${data.chip}`, ...beside("seconds", inTime)),
+    figure(
+      isTimed ? "measured time" : `time, modelled on ${data.chip}`,
+      ...beside("seconds", inTime),
+    ),
     figure("moved", ...beside("bytes_moved", inBytes)),
     figure(
       ["peak memory", peak && [", at ", link(selecting(peak), `step ${data.peak_step}`)]],
@@ -38,7 +45,7 @@ function passLinks() {
       element("span", isIdle(level) ? "dim" : "", name, misses && element("span", "accent", " ●")),
       element("span", "dim", counted(counts[level])),
     );
-    made.style.setProperty("--share", `${100 * counts[level] / (largest(counts) || 1)}%`);
+    made.style.setProperty("--share", `${(100 * counts[level]) / (largest(counts) || 1)}%`);
     if (name === state.view) made.ariaCurrent = "page";
     if (misses) made.title = `Near misses: ${misses}`;
     return made;

@@ -1,12 +1,16 @@
 // A kernel's source, in the details or filling the window.
 
-const TOKENS = /(\/\/.*|^\s*#.*)|\b(const|for|if|else|return|void|bool|float|half|u?int|u?long|device|threadgroup|constant|template|struct|inline)\b/gm;
+const COMMENTS = String.raw`//.*|^\s*#.*`;
+const KEYWORDS =
+  "const|for|if|else|return|void|bool|float|half|u?int|u?long|" +
+  "device|threadgroup|constant|template|struct|inline";
+const TOKENS = new RegExp(String.raw`(${COMMENTS})|\b(${KEYWORDS})\b`, "gm");
 
 function highlighted(source) {
   const styles = [null, "dim", "accent"];
-  return source.split(TOKENS).map((text, index) => (
-    index % 3 && text ? element("span", styles[index % 3], text) : text
-  ));
+  return source
+    .split(TOKENS)
+    .map((text, index) => (index % 3 && text ? element("span", styles[index % 3], text) : text));
 }
 
 // The whole text, as it is compiled. The helpers that come before the entry point are paler.
@@ -14,7 +18,8 @@ function listing(name) {
   const source = data.kernels[name];
   const start = Math.max(source.indexOf("[[kernel]]"), 0);
   return element(
-    "pre", "",
+    "pre",
+    "",
     element("span", "helpers", highlighted(source.slice(0, start))),
     element("span", "entry", highlighted(source.slice(start))),
   );
@@ -31,7 +36,9 @@ function copyButton(name, text) {
       made.textContent = "Selected";
     }
   });
-  made.onblur = () => { made.textContent = "Copy"; };
+  made.onblur = () => {
+    made.textContent = "Copy";
+  };
   return made;
 }
 
@@ -43,12 +50,21 @@ function kernelBox(name, action, ...notes) {
 
 function kernelDetails([name, calls]) {
   const launches = calls.map(([, parameters]) => element("p", "dim code", parameters));
-  return kernelBox(name, button("Enlarge", () => go({ kernel: name })), launches);
+  return kernelBox(
+    name,
+    button("Enlarge", () => go({ kernel: name })),
+    launches,
+  );
 }
 
 function showKernel(dialog, name) {
   if (!Object.hasOwn(data.kernels, name)) return dialog.close();
-  dialog.replaceChildren(kernelBox(name, button("Close", () => go({ kernel: "" }))));
+  dialog.replaceChildren(
+    kernelBox(
+      name,
+      button("Close", () => go({ kernel: "" })),
+    ),
+  );
   if (!dialog.open) dialog.showModal();
   dialog.querySelector(".entry").scrollIntoView();
 }

@@ -1,9 +1,14 @@
-// The scrolling list. Rows wrap to any height, and are made a block at a time as they come in sight.
+// The scrolling list. Rows wrap to any height, and are made a block at a time when near.
 //
-// A view has `rows`, each an array of cells, and `rowElements(first, last)`.
+// A view has `rows`, each an array of cells, and `rowElements(first, last, adopt)`.
 // A cell is an item in its place: { item, level, row, isBefore }.
 
 const BLOCK_ROWS = 32;
+
+// What a row shows is a text for each CSS class. Search reads the same texts.
+function fieldElements(fields) {
+  return Object.entries(fields).map(([className, text]) => element("span", className, text));
+}
 
 class RowList {
   elements = new Map();
@@ -65,13 +70,22 @@ class RowList {
   }
 
   blockAt(y) {
-    return Math.max(this.blocks.findLastIndex((block) => block.offsetTop <= y), 0);
+    return Math.max(
+      this.blocks.findLastIndex((block) => block.offsetTop <= y),
+      0,
+    );
   }
 
   rowAt(y) {
     const index = this.blockAt(y);
-    const rows = [...this.blocks[index]?.children ?? []];
-    return index * BLOCK_ROWS + Math.max(rows.findLastIndex((row) => row.offsetTop <= y), 0);
+    const rows = [...(this.blocks[index]?.children ?? [])];
+    return (
+      index * BLOCK_ROWS +
+      Math.max(
+        rows.findLastIndex((row) => row.offsetTop <= y),
+        0,
+      )
+    );
   }
 
   get inSight() {

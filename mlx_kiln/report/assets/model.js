@@ -18,6 +18,7 @@ const steps = data.steps.map((step, index) => ({
   sources: step.nodes,
   group: `${step.op}: ${step.variant}`,
 }));
+const stepName = (step) => `${step.index + 1}. ${step.title}`;
 const totals = { ...data.totals, ...(isTimed && { seconds: data.timing.seconds }) };
 const stockTotals = { ...data.stock, ...(isTimed && { seconds: data.timing.stock_seconds }) };
 
@@ -63,11 +64,13 @@ const pairsAt = memoised((level) => {
   return indices.map(([old, made]) => [before[old], after[made]]);
 });
 
-// The item on the other side of some pairs: in the same row, or else the nearest relative.
+// The item on one side of some pairs that stands for an item of the other side. It is in the same
+// row, or the next if a pass merged the item into that; or else it is the nearest relative.
 function counterpart(item, pairs, side) {
-  const own = pairs.findIndex((pair) => pair[1 - side] === item);
-  if (pairs[own]?.[side]) return pairs[own][side];
-  const row = Math.max(own, 0);
+  const row = Math.max(
+    pairs.findIndex((pair) => pair[1 - side] === item),
+    0,
+  );
   const others = pairs.map((pair) => pair[side]);
   const names = new Set(item.sources);
   const isRelated = (other) => other?.sources.some((name) => names.has(name));

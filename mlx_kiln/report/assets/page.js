@@ -87,5 +87,6 @@ byId("kernel").addEventListener("cancel", () => go({ kernel: "" }));
 byId("change").addEventListener("click", () => go(KEYS.n()));
 byId("map").addEventListener("click", ({ offsetY, target }) => {
   const count = shown.view.rows.length;
-  if (count) list.scrollTo(clamped(Math.floor(offsetY / target.clientHeight * count), 0, count - 1));
+  if (count)
+    list.scrollTo(clamped(Math.floor((offsetY / target.clientHeight) * count), 0, count - 1));
 });

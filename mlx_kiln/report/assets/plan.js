@@ -2,18 +2,16 @@
 
 // The same grid lays out the titles and every row.
 function costFields(ours, stock) {
-  return Object.fromEntries(COSTS.flatMap((cost) => [
-    [`cost ${cost.name}`, ours(cost)],
-    [`cost stock stock-${cost.name}`, stock(cost)],
-  ]));
+  return Object.fromEntries(
+    COSTS.flatMap((cost) => [
+      [`cost ${cost.name}`, ours(cost)],
+      [`cost stock stock-${cost.name}`, stock(cost)],
+    ]),
+  );
 }
 
 function costText(figures, { key, format }) {
   return figures?.[key] ? format(figures[key]) : "";
-}
-
-function fieldElements(fields) {
-  return Object.entries(fields).map(([className, text]) => element("span", className, text));
 }
 
 class PlanView {
@@ -24,8 +22,17 @@ class PlanView {
   overview = planDetails;
 
   columns() {
-    const titles = { number: "#", title: "step", result: "result", variant: "variant", work: "work" };
-    const costs = costFields(({ name }) => name, ({ name }) => (stockTotals.seconds ? `stock ${name}` : ""));
+    const titles = {
+      number: "#",
+      title: "step",
+      result: "result",
+      variant: "variant",
+      work: "work",
+    };
+    const costs = costFields(
+      ({ name }) => name,
+      ({ name }) => (stockTotals.seconds ? `stock ${name}` : ""),
+    );
     return element("div", "step", fieldElements({ ...titles, ...costs }));
   }
 
@@ -39,7 +46,6 @@ class PlanView {
     });
   }
 
-  // What a row shows, by CSS class.
   fields(step) {
     return {
       number: `${step.index + 1}`,
@@ -47,7 +53,10 @@ class PlanView {
       result: step.results.at(-1),
       variant: step.variant,
       work: step.flops ? inFlops(step.flops) : "",
-      ...costFields((cost) => costText(step, cost), (cost) => costText(step.stock, cost)),
+      ...costFields(
+        (cost) => costText(step, cost),
+        (cost) => costText(step.stock, cost),
+      ),
     };
   }
 }

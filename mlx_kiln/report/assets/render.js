@@ -4,7 +4,7 @@ const viewAt = memoised((level) => (level === PLAN ? new PlanView() : new GraphV
 const list = new RowList(byId("list"), decorate);
 const charts = makeCharts();
 
-// What the state comes to in the open view: cells, but for the first two.
+// What the state comes to: the open view, and its picked, related and found cells.
 let shown = { state: {}, view: null, picked: null, related: new Set(), found: new Set() };
 
 function decorate(cell, made) {
@@ -22,7 +22,8 @@ function cellFor(view, item) {
 function selection() {
   const view = viewAt(LEVELS.indexOf(state.view));
   const origin = itemAt(state.at);
-  const picked = origin && (view.cells.find((cell) => placeOf(cell) === state.at) ?? cellFor(view, origin));
+  const picked =
+    origin && (view.cells.find((cell) => placeOf(cell) === state.at) ?? cellFor(view, origin));
   const names = new Set(origin?.sources);
   const related = view.cells.filter(({ item }) => item.sources.some((name) => names.has(name)));
   const found = state.find
@@ -54,7 +55,8 @@ function openView({ view, picked }, previous, mark) {
 function foundText({ picked, found }, ranges) {
   const rows = [...new Set([...found].map((cell) => cell.row))];
   const position = rows.indexOf(picked?.row) + 1;
-  if (rows.length) return `${position ? `${counted(position)} of ` : ""}${plural(rows.length, "row")}`;
+  if (rows.length)
+    return `${position ? `${counted(position)} of ` : ""}${plural(rows.length, "row")}`;
   if (!state.find.trim()) return "";
   return ranges.length ? `${plural(ranges.length, "place")} on the page` : "Not found";
 }
@@ -67,7 +69,9 @@ function render() {
 
   byId("figures").replaceChildren(...figures());
   byId("passes").replaceChildren(...passLinks());
-  byId("details").replaceChildren(element("div", "", picked ? itemDetails(picked.item) : view.overview()));
+  byId("details").replaceChildren(
+    element("div", "", picked ? itemDetails(picked.item) : view.overview()),
+  );
   if (changed("view", "at")) byId("details").scrollTop = 0;
   if (byId("search").value !== state.find) byId("search").value = state.find;
   if (changed("kernel")) showKernel(byId("kernel"), state.kernel);
@@ -95,8 +99,9 @@ function drawCharts() {
 
 // The nearest of some cells past a row, going down (1) or up (-1), and round at the end.
 function nextCell(cells, row, direction) {
-  const next = direction > 0
-    ? cells.find((cell) => cell.row > row) ?? cells[0]
-    : cells.findLast((cell) => cell.row < row) ?? cells.at(-1);
+  const next =
+    direction > 0
+      ? (cells.find((cell) => cell.row > row) ?? cells[0])
+      : (cells.findLast((cell) => cell.row < row) ?? cells.at(-1));
   return next && cells.findLast((cell) => cell.row === next.row);
 }
