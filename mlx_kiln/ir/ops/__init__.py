@@ -3,6 +3,7 @@
 from mlx_kiln.ir.ops import (
     attention,
     cells,
+    codes,
     collective,
     conv,
     elementwise,
@@ -14,6 +15,8 @@ from mlx_kiln.ir.ops import (
     moments,
     movement,
     norms,
+    packed,
+    primitives,
     recurrence,
     reductions,
     resample,
@@ -23,6 +26,7 @@ from mlx_kiln.ir.ops import (
 __all__ = [
     "attention",
     "cells",
+    "codes",
     "collective",
     "conv",
     "elementwise",
@@ -34,6 +38,8 @@ __all__ = [
     "moments",
     "movement",
     "norms",
+    "packed",
+    "primitives",
     "recurrence",
     "reductions",
     "resample",
