@@ -9,6 +9,9 @@ from mlx_kiln.ir import Constant, Graph, Node
 from mlx_kiln.ir.ops.fusion import inner_nodes
 from mlx_kiln.report.plan import label
 
+OPS_IN_A_TITLE = 12
+"""More than in a terminal's table, since the page wraps its lines."""
+
 
 @dataclass(frozen=True)
 class Box:
@@ -57,7 +60,9 @@ def _box(node: Node) -> Box:
     )
     lines = tuple(_line(x, [outer.get(operand, operand) for operand in x.inputs]) for x in inner)
     variant = node.choice.variant if node.choice else ""
-    return Box(node.op, label([x.op for x in inner]), types, variant, lines, node.sources)
+    return Box(
+        node.op, label([x.op for x in inner], OPS_IN_A_TITLE), types, variant, lines, node.sources
+    )
 
 
 def _line(node: Node, operands: list[Node]) -> str:

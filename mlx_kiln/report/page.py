@@ -14,6 +14,7 @@ from mlx_kiln.compiler.machines import THRESHOLDS
 from mlx_kiln.compiler.plan import planned
 from mlx_kiln.files import replacing
 from mlx_kiln.report.comparison import stock_shares
+from mlx_kiln.report.drawing import OPS_IN_A_TITLE
 from mlx_kiln.report.dumps import parameters
 from mlx_kiln.report.graph_data import GraphData
 from mlx_kiln.report.inspection import Inspection
@@ -59,7 +60,7 @@ def _data(
     plan, data = inspection.plan, inspection.to_dict()
     shares = stock_shares(plan.steps, stock.steps if stock else ())
     for fields, step, share in zip(data["steps"], lowered, shares, strict=True):
-        fields["title"] = label(fields["ops"])
+        fields["title"] = label(fields["ops"], OPS_IN_A_TITLE)
         fields["node"] = graphs.final_index(step.node)
         fields["calls"] = list(dict.fromkeys((x.kernel.name, parameters(x)) for x in step.launches))
         fields["timing"] = vars(timings[step]) if step in timings else None

@@ -99,9 +99,9 @@ class Plan:
         return summary
 
 
-def label(every_op: Sequence[str]) -> str:
+def label(every_op: Sequence[str], most: int = 6) -> str:
     ops = [op for op in every_op if op != "reshape"] or list(every_op)
-    return " ".join(ops if len(ops) <= 6 else [*ops[:5], f"+{len(ops) - 5}"])
+    return " ".join(ops if len(ops) <= most else [*ops[: most - 1], f"+{len(ops) - most + 1}"])
 
 
 def _cells(step: Step) -> list[str]:

@@ -159,6 +159,8 @@ function planDetails() {
   ];
 }
 
+const verdictOf = (step) => `${[...new Set([step.kind, step.variant])].join(", ")}: `;
+
 function thresholdOrigin(name, value) {
   const preset = data.defaults[name];
   return preset.value === value ? preset.source : `the default is ${counted(preset.value)}`;
@@ -171,7 +173,7 @@ function stepDetails(step) {
   ]);
   return [
     element("h2", "", stepName(step)),
-    element("p", "", element("b", "accent", `${step.kind}, ${step.variant}: `), step.reason),
+    element("p", "", element("b", "accent", verdictOf(step)), step.reason),
     step.index + 1 === data.peak_step && element("p", "accent", "Memory peaks at this step."),
     pair("Result", step.results.join(", ")),
     pair("Launches", counted(step.launches)),

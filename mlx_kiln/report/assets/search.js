@@ -15,7 +15,7 @@ const detailTexts = memoised((view) =>
       nearMissesOf(item).map((miss) => [miss.reason, miss.rule]),
       stepsOf(item).map((step) => [
         stepName(step),
-        `${step.kind}, ${step.variant}:`,
+        verdictOf(step),
         step.reason,
         step.results,
         step.calls,
