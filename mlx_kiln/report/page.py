@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,12 @@ from mlx_kiln.codegen.program import Lowered
 from mlx_kiln.compiler.machines import THRESHOLDS
 from mlx_kiln.compiler.plan import planned
 from mlx_kiln.files import replacing
-from mlx_kiln.ir import Graph, Node
-from mlx_kiln.report.drawing import Box, boxes
+from mlx_kiln.report.comparison import stock_shares
+from mlx_kiln.report.drawing import OPS_IN_A_TITLE
 from mlx_kiln.report.dumps import parameters
+from mlx_kiln.report.graph_data import GraphData
 from mlx_kiln.report.inspection import Inspection
-from mlx_kiln.report.plan import label
+from mlx_kiln.report.plan import Plan, label
 from mlx_kiln.runtime.targets.host import complete_source
 
 
@@ -34,8 +35,11 @@ def write_page(
     inspection: Inspection,
     steps: Mapping[Lowered, Timing] | None = None,
     whole: Timing | None = None,
+    stock: Plan | None = None,
 ) -> None:
-    data = _data(inspection, steps or {}) | {"title": title, "timing": whole and vars(whole)}
+    """`steps` and `whole` are measured times, and `stock` is the plan in MLX's own ops."""
+    data = _data(inspection, steps or {}, stock)
+    data |= {"title": title, "timing": whole and vars(whole)}
     environment = Environment(
         loader=PackageLoader("mlx_kiln.report", "assets"),
         autoescape=True,
@@ -44,38 +48,35 @@ def write_page(
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     text = environment.get_template("page.html").render(data=data)
     with replacing(path) as file:
-        file.write(text.encode())
+        file.write(text.encode(errors="replace"))
 
 
-def _data(inspection: Inspection, timings: Mapping[Lowered, Timing]) -> dict[str, Any]:
-    numbers: dict[Box, int] = {}
-    frames = [
-        _frame(graphs, numbers)
-        for graphs in ([inspection.source], *(each.graphs for each in inspection.passes))
-    ]
-    rows = {node: row for row, node in enumerate(frames[-1])}
+def _data(
+    inspection: Inspection, timings: Mapping[Lowered, Timing], stock: Plan | None
+) -> dict[str, Any]:
+    graphs = GraphData([(inspection.source,), *(each.graphs for each in inspection.passes)])
     lowered = [step for stage in inspection.stages for step in planned(stage.program)]
     launches = {launch.kernel.name: launch for step in lowered for launch in step.launches}
-    settings, data = inspection.stages[0].settings, inspection.to_dict()
-    for fields, step in zip(data["steps"], lowered, strict=True):
-        fields["title"] = label(fields["ops"])
-        fields["node"] = rows.get(step.node)
+    plan, data = inspection.plan, inspection.to_dict()
+    shares = stock_shares(plan.steps, stock.steps if stock else ())
+    for fields, step, share in zip(data["steps"], lowered, shares, strict=True):
+        fields["title"] = label(fields["ops"], OPS_IN_A_TITLE)
+        fields["node"] = graphs.final_index(step.node)
         fields["calls"] = list(dict.fromkeys((x.kernel.name, parameters(x)) for x in step.launches))
         fields["timing"] = vars(timings[step]) if step in timings else None
+        fields["stock"] = share and vars(share)
     return data | {
-        "precision": settings.precision,
-        "defaults": {name: vars(x) for name, x in THRESHOLDS[inspection.plan.target].items()},
-        "frames": [list(frame.values()) for frame in frames],
-        "boxes": [vars(box) for box in numbers],
+        "precision": inspection.stages[0].settings.precision,
+        "peak_step": plan.peak_step,
+        "totals": _totals(plan),
+        "stock": stock and _totals(stock),
+        "defaults": {name: vars(x) for name, x in THRESHOLDS[plan.target].items()},
+        "graphs": graphs.to_dict(),
         "kernels": {name: complete_source(launch) for name, launch in launches.items()},
     }
 
 
-def _frame(graphs: Sequence[Graph], numbers: dict[Box, int]) -> dict[Node, list[int]]:
-    """For each row, the number of its box and then the rows that it reads."""
-    rows: dict[Node, list[int]] = {}
-    for graph in graphs:
-        start = len(rows)
-        for node, (box, reads) in boxes(graph).items():
-            rows[node] = [numbers.setdefault(box, len(numbers)), *(start + x for x in reads)]
-    return rows
+def _totals(plan: Plan) -> dict[str, float]:
+    summed = ("launches", "flops", "bytes_moved", "seconds")
+    totals = {name: sum(getattr(step, name) for step in plan.steps) for name in summed}
+    return totals | {"memory_bytes": plan.peak_bytes}
