@@ -7,9 +7,6 @@ It needs the `dev` extra, and downloads the model (140 MB) on its first run.
 """
 
 import argparse
-import tempfile
-import warnings
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -20,19 +17,6 @@ from rich.progress import track
 import mlx_kiln as kiln
 
 MODEL = "google/ddpm-cifar10-32"
-
-
-def compile_unet(unet, noise, path):
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            unet,
-            (noise, torch.tensor([0])),
-            path,
-            input_names=["sample", "timestep"],
-            output_names=["noise"],
-            dynamo=False,
-        )
-    return kiln.compile(path)
 
 
 def sample(predict_noise, scheduler, noise, title):
@@ -56,11 +40,10 @@ def main():
     )
     scheduler.set_timesteps(options.steps)
     noise = torch.randn(1, 3, 32, 32, generator=torch.Generator().manual_seed(options.seed))
-    with tempfile.TemporaryDirectory() as folder:
-        model = compile_unet(unet, noise, Path(folder, "unet.onnx"))
-        ours = sample(
-            lambda x, t: torch.tensor(np.array(model(x, t))), scheduler, noise, "mlx-kiln"
-        )
+    model = kiln.compile(unet)
+    ours = sample(
+        lambda x, t: torch.tensor(np.array(model(x, t).sample)), scheduler, noise, "mlx-kiln"
+    )
     theirs = sample(lambda x, t: unet(x, t).sample, scheduler, noise, "PyTorch ")
 
     pixels = np.rint(127.5 * (np.hstack([ours, theirs]) + 1)).astype(np.uint8)

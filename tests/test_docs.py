@@ -7,11 +7,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import mlx.core as mx
+import mlx.nn
 import numpy as np
 import onnx
 import pytest
 import torch
 from diffusers import AutoencoderKL
+from monai.networks.nets import UNet
+from safetensors.torch import save_file
 
 import mlx_kiln as kiln
 from benchmarks.lattice_artifact import Artifact
@@ -19,6 +22,7 @@ from mlx_kiln import cli
 from mlx_kiln.compiler.machines import THRESHOLDS
 from mlx_kiln.compiler.options import PASS_NAMES
 from tests.cli.media_examples import save_media_examples
+from tests.weights.networks import adapter
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -28,12 +32,16 @@ BLOCKS = {name: re.findall(r"```(python|sh)\n(.*?)```", text, re.S) for name, te
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 
 
+def torch_vae():
+    torch.manual_seed(0)
+    return AutoencoderKL(block_out_channels=(8,), norm_num_groups=2, mid_block_add_attention=False)
+
+
 @pytest.fixture(scope="module")
 def setting(tmp_path_factory):
     """A folder with the files that the examples mention, and the names that they take as given."""
     folder, latent = tmp_path_factory.mktemp("docs"), np.ones((1, 4, 4, 4), np.float32)
-    torch.manual_seed(0)
-    vae = AutoencoderKL(block_out_channels=(8,), norm_num_groups=2, mid_block_add_attention=False)
+    vae = torch_vae()
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         exec(BLOCKS["python.md"][0][1], {"vae": vae})
@@ -44,6 +52,8 @@ def setting(tmp_path_factory):
     )
     np.savez(folder / "in.npz", latent=latent)
     save_media_examples(folder)
+    save_file({"vae.decoder.conv_in.bias": torch.ones(8)}, folder / "fine_tuned.safetensors")
+    save_file(adapter({"decoder.conv_in": (8, 4, 3, 3)})[0], folder / "style.safetensors")
 
     segmenter = Artifact()
     (folder / "segmenter").mkdir()
@@ -53,11 +63,11 @@ def setting(tmp_path_factory):
     return folder, {
         "kiln": kiln,
         "mx": mx,
-        "vae": vae,
+        "segmenter": UNet(3, 1, 2, channels=(2, 4), strides=(2,)),
+        "volume": torch.randn(1, 1, 8, 12, 8),
         **dict.fromkeys(("latent", "x", "image"), mx.array(latent)),
         "picture": mx.zeros((1, 3, 224, 224)),
         "model_proto": onnx.load(folder / "decoder.onnx"),
-        "pipeline": SimpleNamespace(autoencoder=SimpleNamespace()),
     }
 
 
@@ -65,7 +75,11 @@ def setting(tmp_path_factory):
 def test_examples_run(page, setting, monkeypatch, own_registry):
     folder, given = setting
     monkeypatch.chdir(folder)
-    names = dict(given)
+    names = given | {
+        "vae": torch_vae()
+        if page == "python.md"
+        else SimpleNamespace(decode=mlx.nn.Conv2d(4, 3, 1))
+    }
     for language, code in BLOCKS[page]:
         if language == "python":
             exec(compile(code, page, "exec"), names)
@@ -73,11 +87,11 @@ def test_examples_run(page, setting, monkeypatch, own_registry):
             monkeypatch.setattr(sys, "argv", shlex.split(command, comments=True))
             with pytest.raises(SystemExit, match=r"^0$"):
                 cli.main()
-    if page == "python.md":
-        channels_last = np.ones((1, 4, 4, 4), np.float32)
-        expected = given["vae"].decode(torch.tensor(channels_last)).sample.detach().movedim(1, -1)
-        result = names["pipeline"].autoencoder.decode(mx.array(channels_last))
-        np.testing.assert_allclose(result, expected, atol=1e-2)
+    if page == "modules.md":
+        inferred = names["sliding_window_inference"](
+            given["volume"], (8, 8, 8), 1, given["segmenter"]
+        )
+        assert torch.equal(names["labels"], inferred.argmax(1))
 
 
 @pytest.mark.parametrize("page", PAGES)

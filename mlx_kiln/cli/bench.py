@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from mlx_kiln import api
 from mlx_kiln.cli.arrays import InputFiles, gather_inputs
 from mlx_kiln.cli.media.conversion import Converter
 from mlx_kiln.cli.media.options import MediaOptions, with_media_options
+from mlx_kiln.cli.models import compiled_model
 from mlx_kiln.cli.options import (
     AS_STOCK,
     ModelPath,
@@ -38,9 +38,9 @@ def bench(
 ) -> None:
     """Time a model against stock MLX ops, whole and step by step."""
     require_folder_of(page)
-    model = api.compile(path, **options)
+    model = compiled_model(path, **options)
     history = model._keep_history()
-    converter = Converter(media, model._types, model._graph.output_names)
+    converter = Converter(media, model._types, model._output_names)
     given = gather_inputs(files, parse_shapes(shapes, model._types), model._types, converter)
     inputs = dict(zip(model._types, as_arrays(given, model._types), strict=True))
     rows, stages, timings, number = [], [], {}, 0
@@ -54,14 +54,14 @@ def bench(
                 rates = (f"{amount / ours / 1e9:.0f}" for amount in (step.flops, step.bytes_moved))
                 names = [str(number), label(step.ops), step.results[-1], step.variant]
                 rows.append([*names, *_comparison(timings[done.step]), *rates])
-    stock_model = api.compile(path, **options | AS_STOCK)
+    stock_model = compiled_model(path, **options | AS_STOCK)
     whole = Timing(*race(partial(model.run, inputs), partial(stock_model.run, inputs)))
     rows.append(["", "whole model", "", "", *_comparison(whole), "", ""])
     columns = ["#", "step", "result", "variant", "ms", "stock ms", "speed-up", "GFLOP/s", "GB/s"]
     print(plain_table(columns, rows))
     if page:
         stock = Plan.of([compiled for _, compiled, _ in stock_model._stages(inputs)], ())
-        inspection = Inspection(model._graph, stages, history)
+        inspection = Inspection(model._bound(inputs)[0].graph, stages, history)
         write_page(page, path.name, inspection, timings, whole, stock)
 
 

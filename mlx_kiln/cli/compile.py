@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from mlx_kiln import api
 from mlx_kiln.cli.arrays import gather_inputs
 from mlx_kiln.cli.media.conversion import Converter
 from mlx_kiln.cli.media.options import MediaOptions, with_media_options
+from mlx_kiln.cli.models import compiled_model
 from mlx_kiln.cli.options import ModelPath, Shapes, parse_shapes, with_compile_options
 from mlx_kiln.files import user_path
 from mlx_kiln.frontends.artifact import check_destination
@@ -34,9 +34,9 @@ def compile(
 ) -> None:
     """Save a model with its options, as one file that runs on every target."""
     check_destination(destination)
-    model = api.compile(path, **options)
+    model = compiled_model(path, **options)
     if samples:
-        converter = Converter(media, model._types, model._graph.output_names)
+        converter = Converter(media, model._types, model._output_names)
         inputs = (gather_inputs([x], {}, model._types, converter) for x in samples)
         calibration = model.calibrate(*inputs)
         print(calibration)

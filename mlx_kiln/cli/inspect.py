@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from mlx_kiln import api
+from mlx_kiln.cli.models import compiled_model
 from mlx_kiln.cli.options import (
     AS_STOCK,
     ModelPath,
@@ -32,13 +32,13 @@ def inspect(
 ) -> None:
     """Show each pass, and what a model compiles to, for any target. Nothing runs."""
     require_folder_of(page)
-    model = api.compile(path, **options)
+    model = compiled_model(path, **options)
     history = model._keep_history()
     given = parse_shapes(shapes, model._types)
     require_shapes(given, model._types)
     stages, waiting = model._planned(given)
-    inspection = Inspection(model._graph, stages, history, waiting)
+    inspection = Inspection(model._shaped(given)[0].graph, stages, history, waiting)
     if page:
-        stock = api.compile(path, **options | AS_STOCK).plan(given)
+        stock = compiled_model(path, **options | AS_STOCK).plan(given)
         write_page(page, path.name, inspection, stock=stock)
     print(json.dumps(inspection.to_dict(), indent=1) if as_json else inspection)

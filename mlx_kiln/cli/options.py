@@ -119,8 +119,17 @@ def _keywords(
     dump_dir: Annotated[
         Path | None, typer.Option(help="Write the IR after each pass, and each kernel, here.")
     ] = None,
+    weights: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Replace weights, from a .safetensors or .npz file."),
+    ] = None,
+    lora: Annotated[
+        list[str] | None, typer.Option(metavar="FILE[=SCALE]", help="Apply a LoRA adapter.")
+    ] = None,
 ) -> dict[str, Any]:
     keywords = {
+        "weights": weights or [],
+        "loras": lora or [],
         "target": target,
         "precision": precision,
         "keep_float32": keep_float32 or None,

@@ -8,11 +8,11 @@ from typing import Annotated, Any
 import mlx.core as mx
 import typer
 
-from mlx_kiln import api
 from mlx_kiln.cli.arrays import InputFiles, gather_inputs
 from mlx_kiln.cli.check import check, warn_if_not_finite
 from mlx_kiln.cli.media.conversion import Converter
 from mlx_kiln.cli.media.options import MediaOptions, with_media_options
+from mlx_kiln.cli.models import compiled_model
 from mlx_kiln.cli.options import ModelPath, Shapes, parse_shapes, with_compile_options
 from mlx_kiln.cli.outputs import OutputFiles, destinations_of, write_outputs
 from mlx_kiln.cli.progress import showing_progress
@@ -42,10 +42,10 @@ def run(
     is_first = group is None or group.rank() == 0
     if not is_first:
         options["dump_dir"] = None
-    model = api.compile(path, **options, group=group)
-    converter = Converter(media, model._types, model._graph.output_names)
+    model = compiled_model(path, **options, group=group)
+    converter = Converter(media, model._types, model._output_names)
     inputs = gather_inputs(files, parse_shapes(shapes, model._types), model._types, converter)
-    destinations = destinations_of(output_files, model._graph.output_names, converter)
+    destinations = destinations_of(output_files, model._output_names, converter)
     with showing_progress() if is_first else nullcontext():
         outputs = model.run(inputs)
         mx.eval(outputs)

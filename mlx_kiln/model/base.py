@@ -206,6 +206,10 @@ class Model:
     @abstractmethod
     def _graph(self) -> Graph: ...
 
+    @property
+    def _output_names(self) -> tuple[str, ...]:
+        return self._graph.output_names
+
     @abstractmethod
     def _output_types(self) -> Mapping[str, TensorType | None]: ...
 

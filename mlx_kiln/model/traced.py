@@ -68,6 +68,10 @@ class TracedModel(Model):
     def _types(self) -> Mapping[str, TensorType]:
         return _merged([each.trace.input_types for each in self._traced()])
 
+    @property
+    def _output_names(self) -> tuple[str, ...]:
+        return self._traced()[-1].trace.output_names
+
     def _output_types(self) -> Mapping[str, TensorType | None]:
         def types(each: Planned) -> dict[str, TensorType]:
             found = each.plans.output_types()

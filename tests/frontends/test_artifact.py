@@ -100,6 +100,16 @@ def test_version_1_sparse():
     support.assert_close(features, expected, 1e-6)
 
 
+def test_version_2_traces():
+    """It holds two calls of `{"y": [gain * conv(x).sort(1)]}`, for a convolution of `wave`."""
+    path = VERSION_1.with_name("version_2") / "traced.kiln"
+    assert hashlib.sha256(path.read_bytes()).hexdigest()[:16] == "f535e3acee588cb2"
+    for length, gain in ((5, 2.0), (4, -1.0)):
+        x = wave(1, length, 2)
+        expected = gain * np.sort(support.conv(x, wave(3, 2, 2)), 1)
+        support.assert_close(kiln.compile(path)(x, gain=gain)["y"][0], expected, 1e-6)
+
+
 def test_the_lattice_ops_of_version_1_keep_their_attributes():
     window = "taps scale start gap divisor"
     plain = "check after live count compact found batches last_batch empty_run attach devoxelize"

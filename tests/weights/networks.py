@@ -1,8 +1,10 @@
-"""Small PyTorch networks with seeded weights, and their exports."""
+"""Small PyTorch networks with seeded weights, their exports, and adapters for them."""
 
+import copy
 import io
 import warnings
 
+import numpy as np
 import onnx
 import torch
 from torch import nn
@@ -59,3 +61,32 @@ def small_unet():
 
 def unet_inputs(height, width):
     return torch.randn(1, 4, height, width), torch.tensor([30]), torch.randn(1, 5, 16)
+
+
+SPELLINGS = {
+    "kohya": lambda path: [
+        f"lora_unet_{path.replace('.', '_')}.lora_{x}.weight" for x in ("down", "up")
+    ],
+    "diffusers": lambda path: [f"unet.{path}.lora_{x}.weight" for x in "AB"],
+    "old diffusers": lambda path: [f"unet.{path}.lora.{x}.weight" for x in ("down", "up")],
+}
+
+
+def adapter(shapes, spelling="kohya", seed=0, alpha=1.0):
+    """Its tensors, and each layer's change at a scale of one."""
+    random, tensors, changes = np.random.default_rng(seed), {}, {}
+    for path, (outputs, *rest) in shapes.items():
+        down, up = random.normal(0, 0.3, (2, *rest)), random.normal(0, 0.3, (outputs, 2))
+        names = SPELLINGS[spelling](path)
+        tensors |= {names[0]: down, names[1]: up.reshape(up.shape + (1,) * (len(rest) - 1))}
+        tensors[names[0].split(".lora")[0] + ".alpha"] = np.array(alpha)
+        changes[path] = alpha / 2 * np.tensordot(up, down, 1)
+    return {name: torch.tensor(x, dtype=torch.float32) for name, x in tensors.items()}, changes
+
+
+def merged(module, *scaled_changes):
+    twin = copy.deepcopy(module).double()
+    for scale, changes in scaled_changes:
+        for path, change in changes.items():
+            twin.get_submodule(path).weight += scale * torch.tensor(change)
+    return twin

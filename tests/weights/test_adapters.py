@@ -15,7 +15,16 @@ from safetensors.torch import save_file
 import mlx_kiln as kiln
 from tests.frontends.mlx import modules
 from tests.support import assert_close
-from tests.weights.networks import Mixed, exported, seeded, small_unet, unet_inputs
+from tests.weights.networks import (
+    SPELLINGS,
+    Mixed,
+    adapter,
+    exported,
+    merged,
+    seeded,
+    small_unet,
+    unet_inputs,
+)
 
 X = torch.randn(1, 3, 6, 6, generator=torch.Generator().manual_seed(0))
 LAYERS = ["first", "second", "pair.1", "mlp.0", "mlp.2"]
@@ -62,35 +71,6 @@ def test_pefts_adapter_for_a_unet(frontend, tmp_path):
     model.apply_lora(tmp_path / "adapter_model.safetensors", strict=True)
     result = model(*inputs)
     assert_close(result.sample if frontend == "PyTorch" else result, adapted(*inputs).sample, 1e-4)
-
-
-SPELLINGS = {
-    "kohya": lambda path: [
-        f"lora_unet_{path.replace('.', '_')}.lora_{x}.weight" for x in ("down", "up")
-    ],
-    "diffusers": lambda path: [f"unet.{path}.lora_{x}.weight" for x in "AB"],
-    "old diffusers": lambda path: [f"unet.{path}.lora.{x}.weight" for x in ("down", "up")],
-}
-
-
-def adapter(shapes, spelling="kohya", seed=0, alpha=1.0):
-    """Its tensors, and each layer's change at a scale of one."""
-    random, tensors, changes = np.random.default_rng(seed), {}, {}
-    for path, (outputs, *rest) in shapes.items():
-        down, up = random.normal(0, 0.3, (2, *rest)), random.normal(0, 0.3, (outputs, 2))
-        names = SPELLINGS[spelling](path)
-        tensors |= {names[0]: down, names[1]: up.reshape(up.shape + (1,) * (len(rest) - 1))}
-        tensors[names[0].split(".lora")[0] + ".alpha"] = np.array(alpha)
-        changes[path] = alpha / 2 * np.tensordot(up, down, 1)
-    return {name: torch.tensor(x, dtype=torch.float32) for name, x in tensors.items()}, changes
-
-
-def merged(module, *scaled_changes):
-    twin = copy.deepcopy(module).double()
-    for scale, changes in scaled_changes:
-        for path, change in changes.items():
-            twin.get_submodule(path).weight += scale * torch.tensor(change)
-    return twin
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
