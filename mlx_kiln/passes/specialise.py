@@ -20,6 +20,7 @@ from mlx_kiln.ir import Builder, Constant, Graph, Node, TensorType
 from mlx_kiln.ir.bulk import building_in_bulk
 from mlx_kiln.ir.dialect import MAX_NODES, ValuesNeededError
 from mlx_kiln.ir.graph import ancestors, constant_node, input_node, result_node
+from mlx_kiln.ir.ops.codes import is_packed_weight
 from mlx_kiln.ir.sequences import STORED_OPERAND, is_sequence
 from mlx_kiln.ir.table import DIALECT_OPS
 from mlx_kiln.ir.types import require, to_numpy
@@ -27,6 +28,11 @@ from mlx_kiln.ir.types import require, to_numpy
 _CACHED_STAGES = 256
 _MAX_AXIS = 2**31 - 1  # MLX's limit
 _MAX_ELEMENTS = 2**40
+
+_FIXED_SIZE = (
+    ". If the original model takes these inputs, its exporter may have fixed a size: export it at "
+    "this size, or give kiln.compile the PyTorch module, which it traces for each size"
+)
 
 _Resume = Callable[["Rest", tuple[bytes, ...]], "Stage"]
 
@@ -132,7 +138,9 @@ class _Specialiser:
         read = dict.fromkeys((*(operand for node in left for operand in node.inputs), *outputs))
         computed = [node for node in read if node.types and not node.is_constant]
         needed = [node for node in computed if node in self._needed]
-        passed = (*needed, *(node for node in computed if node not in self._needed))
+        # A packed weight is expanded by the stage that reads it.
+        live = (x for x in computed if x not in self._needed and not is_packed_weight(x))
+        passed = (*needed, *live)
         waiting = tuple(dict.fromkeys(name for node in needed for name in self._needed[node]))
         assumed = tuple(self._assumed[node] for node in needed)
         later = Graph(passed, outputs, graph.output_names)
@@ -157,11 +165,14 @@ class _Specialiser:
                 try:
                     unfolding[node] = self._expand(node)
                 except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-                    raise self._blame(f"{_describe(node)}: {error}") from error
+                    raise self._blame(f"{_describe(node)}: {error}{self._hint(node)}") from error
                 except KilnError as error:
                     raise type(error)(f"{_describe(node)}: {error}") from error
                 if len(self._results) + len(stack) > MAX_NODES:
                     raise self._blame(f"{_describe(node)}: it unfolds to over {MAX_NODES:,} nodes")
+
+    def _hint(self, node: Node) -> str:
+        return _FIXED_SIZE * (self._blame is InputError and node.op.startswith("onnx."))
 
     def _expand(self, node: Node) -> Sequence[Node]:
         operands = tuple(self._results[operand][0] for operand in node.inputs)

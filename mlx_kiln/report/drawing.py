@@ -7,8 +7,10 @@ from typing import Any
 
 from mlx_kiln.ir import Constant, Graph, Node
 from mlx_kiln.ir.ops.fusion import inner_nodes
-from mlx_kiln.report.passes import operations
 from mlx_kiln.report.plan import label
+
+OPS_IN_A_TITLE = 12
+"""More than in a terminal's table, since the page wraps its lines."""
 
 
 @dataclass(frozen=True)
@@ -24,16 +26,26 @@ class Box:
     sources: tuple[str, ...]
 
 
+def is_drawn(node: Node) -> bool:
+    """A constant is shown with the op that reads it."""
+    return node.op not in ("constant", "absent", "result")
+
+
+def operations(graph: Graph) -> list[Node]:
+    """The nodes that are counted and drawn."""
+    return list(filter(is_drawn, graph.nodes))
+
+
+def drawn_operands(node: Node) -> list[Node]:
+    producers = (x.inputs[0] if x.op == "result" else x for x in node.inputs)
+    return list(dict.fromkeys(filter(is_drawn, producers)))
+
+
 def boxes(graph: Graph) -> dict[Node, tuple[Box, list[int]]]:
     """Each node's box in running order, with the positions of those that it reads."""
     nodes = [*graph.inputs, *operations(graph)]
     position = {node: index for index, node in enumerate(nodes)}
-    drawn = {}
-    for node in nodes:
-        operands = (x.inputs[0] if x.op == "result" else x for x in node.inputs)
-        reads = dict.fromkeys(position[x] for x in operands if x in position)
-        drawn[node] = _box(node), list(reads)
-    return drawn
+    return {node: (_box(node), [position[x] for x in drawn_operands(node)]) for node in nodes}
 
 
 def _box(node: Node) -> Box:
@@ -48,7 +60,9 @@ def _box(node: Node) -> Box:
     )
     lines = tuple(_line(x, [outer.get(operand, operand) for operand in x.inputs]) for x in inner)
     variant = node.choice.variant if node.choice else ""
-    return Box(node.op, label([x.op for x in inner]), types, variant, lines, node.sources)
+    return Box(
+        node.op, label([x.op for x in inner], OPS_IN_A_TITLE), types, variant, lines, node.sources
+    )
 
 
 def _line(node: Node, operands: list[Node]) -> str:

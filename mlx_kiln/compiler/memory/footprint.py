@@ -8,18 +8,22 @@ Near a limit the windows shrink, until each call is waited for.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
 from mlx_kiln.codegen.program import Buffer, Lowered, Program, buffer_of
 from mlx_kiln.codegen.variant import work_of
+from mlx_kiln.compiler.memory.expansions import window_ends
 from mlx_kiln.ir import Kind, Node, Settings, kind_of, traits
 from mlx_kiln.ir.graph import last_uses
 from mlx_kiln.ir.ops.movement import only_splits
+from mlx_kiln.ir.substitution import Substitution
 from mlx_kiln.ir.table import is_view
 from mlx_kiln.runtime.batches import Checkpoint, Waits
 
 _WINDOWS_IN_SPARE_MEMORY = 3
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,14 @@ class Footprint:
     @property
     def peak_bytes(self) -> int:
         return max([self.loading_bytes, *self.during.values()])
+
+    def substituted(self, substitution: Substitution) -> Footprint:
+        def renamed(by_call: dict[Node, _Value]) -> dict[Node, _Value]:
+            return dict(zip(substitution.nodes(by_call), by_call.values(), strict=True))
+
+        waits = replace(self.waits, checkpoints=renamed(self.waits.checkpoints))
+        views = frozenset(substitution.nodes(self.views))
+        return replace(self, during=renamed(self.during), waits=waits, views=views)
 
 
 class Lifetimes:
@@ -134,6 +146,7 @@ def footprint(program: Program, settings: Settings, limit: float = math.inf) -> 
     if limit and (least := footprint(program, settings, 0).peak_bytes) > lives.fixed_bytes + slack:
         ceiling = min(limit, least + slack)
     window_bytes = settings.threshold("memory.window_bytes")
+    expansions = window_ends(program, lives.scratch)
     during: dict[Node, int] = {}
     ends: list[tuple[Node, bool, int]] = []
     last: Node | None = None
@@ -144,8 +157,9 @@ def footprint(program: Program, settings: Settings, limit: float = math.inf) -> 
         )
         spare = ceiling - live - allocated
         is_full = window >= window_bytes or _WINDOWS_IN_SPARE_MEMORY * dead >= spare
+        is_full |= node in expansions
         if last and node in lives.scratch and (is_full or dead + dead_before > spare):
-            drains = dead > spare or not window_bytes
+            drains = dead > spare or not window_bytes or expansions.get(node, False)
             ends.append((last, drains, window))
             window, dead, dead_before = 0, 0, 0 if drains else dead
         during[node] = live + allocated + dead + dead_before

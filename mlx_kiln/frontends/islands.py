@@ -10,7 +10,11 @@ from collections.abc import Iterator
 from mlx_kiln.ir import DType, Graph, Node
 
 _LARGEST = 64
-_PRODUCTS = ("onnx.MatMul", "onnx.Gemm", "onnx.Conv", "onnx.ConvTranspose", "onnx.Einsum")
+_PRODUCTS = (
+    *("onnx.MatMul", "onnx.Gemm", "onnx.Conv", "onnx.ConvTranspose", "onnx.Einsum"),
+    *("mlx.Matmul", "mlx.AddMM", "mlx.Convolution", "mlx.QuantizedMatmul"),
+    "mlx.ScaledDotProductAttention",
+)
 
 
 def islands(graph: Graph) -> Iterator[tuple[list[Node], bool]]:
@@ -30,7 +34,9 @@ def islands(graph: Graph) -> Iterator[tuple[list[Node], bool]]:
             # Casts of the model's own input or output are its interface, and no island.
             is_inner = cast.inputs[0] not in graph.inputs and not {*ends} & {*graph.outputs}
             is_narrowed = all((_cast_to(end) or DType.f32).is_half for end in ends)
-            if not has_products or (is_inner and is_narrowed):
+            # MLX casts by itself where a half value meets a float32 weight.
+            is_meant = is_inner and is_narrowed and cast.op == "onnx.Cast"
+            if not has_products or is_meant:
                 closing.update(ends)
                 yield nodes[1:], has_products
 
@@ -38,4 +44,6 @@ def islands(graph: Graph) -> Iterator[tuple[list[Node], bool]]:
 def _cast_to(node: Node) -> DType | None:
     """The float type that a node casts to, if it does."""
     dtype: DType | None = node.attrs.get("to") if node.op == "onnx.Cast" else None
+    if node.op == "mlx.AsType" and node.inputs[0].op != "constant":
+        dtype = DType.__members__.get(node.attrs["gives"][0])
     return dtype if dtype and dtype.is_float else None

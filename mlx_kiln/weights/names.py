@@ -1,0 +1,133 @@
+"""A graph's weights by name: the source's own, and PyTorch's where an exporter renamed them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from mlx_kiln.ir import Array, Constant, Graph, Node, TensorType
+from mlx_kiln.ir.graph import constant_node, constants_of
+from mlx_kiln.ir.substitution import Substitution
+
+_PRODUCTS = ("onnx.MatMul", "onnx.Gemm", "mlx.Matmul", "mlx.AddMM")
+_GROUP_NORM = ("onnx.Add", "onnx.Mul", "onnx.Reshape", "onnx.InstanceNormalization")
+"""As it is exported, from its last node back."""
+
+
+Place = tuple[Node, int]
+"""A node, and which of its operands."""
+
+
+@dataclass(frozen=True)
+class Weight:
+    """What one name stands for."""
+
+    constant: Constant
+    type: TensorType
+    """As its values are given."""
+    is_transposed: bool = False
+    """Whether they are stored the other way round."""
+    places: tuple[Place, ...] = ()
+    """The operands that it is for, if an exporter lets others share it because theirs was equal."""
+
+    def stored(self, values: Array) -> Array:
+        in_order = np.ascontiguousarray(values.T) if self.is_transposed else values
+        return in_order.reshape(self.constant.type.shape)
+
+
+def own_weights(graphs: Iterable[Graph]) -> dict[str, Weight]:
+    constants = (x for graph in graphs for x in constants_of(graph))
+    return {x.name: Weight(x, x.type) for x in constants if x.name}
+
+
+def torch_weights(graph: Graph) -> dict[str, Weight]:
+    """Those that PyTorch knows by other names. A name that fits two weights is left out."""
+    found: dict[str, list[Place]] = defaultdict(list)
+    for reader in (x for x in graph.nodes if x.op.startswith("onnx.") and x.sources):
+        for index, name in _torch_names(graph, reader).items():
+            if index < len(reader.inputs) and _is_float_weight(_copied(reader.inputs[index])):
+                found[name].append((reader, index))
+    own, weights = own_weights([graph]), {}
+    for name, places in found.items():
+        stored, *others = {_copied(reader.inputs[index]) for reader, index in places}
+        if others or name in own:
+            continue
+        reader, index = places[0]
+        is_transposed = is_by_inputs(reader, reader.inputs[index])
+        shape = stored.shape[::-1] if is_transposed else stored.shape
+        type_ = TensorType(stored.dtype, (stored.size,) if reader.op in _GROUP_NORM else shape)
+        reads = {(x, i) for x in graph.users[stored] for i, y in enumerate(x.inputs) if y is stored}
+        is_shared = reads != {*places}
+        weights[name] = Weight(stored.constant, type_, is_transposed, (*places,) * is_shared)
+    return weights
+
+
+def _copied(node: Node) -> Node:
+    return node.inputs[0] if node.op == "onnx.Identity" else node
+
+
+def _is_float_weight(node: Node) -> bool:
+    return node.is_constant and bool(node.constant.name) and node.dtype.is_float
+
+
+def _torch_names(graph: Graph, reader: Node) -> dict[int, str]:
+    """By operand. A renamed convolution's are unknown, since a batch norm is folded into them."""
+    if reader.op == "onnx.Identity":
+        name = graph.notes.torch_names.get(reader.sources[0])
+        return {0: name} if name else {}
+    roles = {}
+    if reader.op in ("onnx.LayerNormalization", "onnx.Gemm"):
+        roles = {1: "weight", 2: "bias"}
+    elif reader.op == "onnx.MatMul" and _copied(reader.inputs[1]).types:
+        roles = {1: "weight"} if _copied(reader.inputs[1]).rank == 2 else {}
+    elif _ends_a_group_norm(reader):
+        roles = {1: "bias" if reader.op == "onnx.Add" else "weight"}
+    path = roles and module_of(graph, reader)
+    return {index: f"{path}.{role}" for index, role in roles.items() if path}
+
+
+def _ends_a_group_norm(node: Node) -> bool:
+    for op in _GROUP_NORM[node.op == "onnx.Mul" :]:
+        if node.op != op:
+            return False
+        node = node.inputs[0]
+    return True
+
+
+def module_of(graph: Graph, node: Node) -> str:
+    """The older exporter calls a node "/mlp/mlp.0/Gemm", for the module `mlp.0`."""
+    if path := graph.notes.torch_names.get(node.sources[0]):
+        return path
+    scopes = pairwise(node.sources[0].strip("/").split("/"))
+    return ".".join(outer for outer, inner in scopes if not inner.startswith(f"{outer}."))
+
+
+def is_by_inputs(reader: Node, weight: Node) -> bool:
+    """Whether a layer stores its weight as [inputs, outputs], unlike PyTorch's and MLX's."""
+    is_factor = reader.op in _PRODUCTS and reader.inputs[1] is weight
+    return is_factor and not reader.attrs.get("transB")
+
+
+def with_weights(graph: Graph, new: Mapping[Weight, Constant]) -> Graph:
+    """A weight that was shared gets a name of its own."""
+    apart = {
+        place: constant_node(value) for weight, value in new.items() for place in weight.places
+    }
+
+    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
+        return replace(node, inputs=tuple(apart.get((node, i), x) for i, x in enumerate(operands)))
+
+    if apart:
+        graph = replace(graph.mapped(rebuild), notes=graph.notes)
+    whole = {(x.constant.name, x.constant.type): value for x, value in new.items() if not x.places}
+    same = {x: whole[x.name, x.type] for x in constants_of(graph) if (x.name, x.type) in whole}
+    return Substitution(same).graph(graph)
+
+
+def name_for(weight: Weight, name: str) -> str:
+    """What the constant that replaces a weight is called."""
+    return f"{weight.constant.name} for {name}" if weight.places else weight.constant.name

@@ -1,0 +1,68 @@
+"""Checks new values against the weights that they are for, and puts them in place."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_kiln.errors import InputError
+from mlx_kiln.ir import Graph, TensorType
+from mlx_kiln.ir.types import Value, to_numpy
+from mlx_kiln.runtime.inputs import converted, in_numpy
+from mlx_kiln.weights.names import name_for, own_weights, torch_weights, with_weights
+
+_NAMES_SHOWN = 5
+
+
+def checked_values(
+    given: Mapping[str, Any], types: Mapping[str, TensorType], *, strict: bool, keep_floats: bool
+) -> dict[str, Value]:
+    """Floats are rounded to their weight's type; with `keep_floats`, MLX's stay as they are."""
+    if strict and (unknown := [name for name in given if name not in types]):
+        near = difflib.get_close_matches(unknown[0], types, 1)
+        hint = f" Did you mean {near[0]!r}?" if near else ""
+        raise InputError(f"the model has no weight {listed(unknown)}.{hint}")
+    return {
+        name: _checked(name, value, types[name], keep_floats and isinstance(value, mx.array))
+        for name, value in given.items()
+        if name in types
+    }
+
+
+def _checked(name: str, value: Any, type_: TensorType, stays_in_mlx: bool) -> Value:
+    what = f"the weight {name!r}"
+    if stays_in_mlx or (isinstance(value, mx.array) and value.dtype == mx.complex64):
+        array, is_float = value, mx.issubdtype(value.dtype, mx.floating)
+    else:
+        array = to_numpy(value) if isinstance(value, mx.array) else in_numpy(value, what, type_)
+        is_float = array.dtype.kind not in "biu"
+    if array.shape != type_.shape:
+        raise InputError(f"{what} has shape {list(array.shape)}; expected {type_}")
+    is_exact = array.dtype == type_.dtype.mlx if isinstance(array, mx.array) else True
+    if is_float != type_.dtype.is_float or not (is_float or is_exact):
+        raise InputError(f"{what} holds {str(array.dtype).split('.')[-1]}; expected {type_}")
+    if isinstance(array, mx.array):
+        return array
+    result = converted(array, type_.dtype, what)
+    is_the_callers = result is array and not isinstance(value, mx.array)
+    return result.copy() if is_the_callers else result
+
+
+def updated(graphs: Sequence[Graph], values: Mapping[str, Value]) -> list[Graph]:
+    """The graphs with checked values for their weights."""
+    weights = (torch_weights(graphs[0]) if len(graphs) == 1 else {}) | own_weights(graphs)
+    new = {}
+    for name, value in values.items():
+        weight = weights[name]
+        new[weight] = weight.constant.replaced(
+            weight.stored(to_numpy(value)), name_for(weight, name)
+        )
+    return [with_weights(graph, new) for graph in graphs]
+
+
+def listed(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more
