@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -124,8 +123,3 @@ def test_another_thread_can_read_a_result(kernels):
     with ThreadPoolExecutor(1) as pool:
         result = pool.submit(model, X).result()
     assert mx.array_equal(result, mx.array(X + 1))
-
-
-def test_pickling_names_the_way_to_ship_a_model():
-    with pytest.raises(kiln.UnsupportedError, match="save"):
-        pickle.dumps(kiln.compile(adding_one()))

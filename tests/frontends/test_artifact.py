@@ -210,7 +210,7 @@ def test_it_is_a_safetensors_file_with_the_documented_checksum(path):
         metadata = file.metadata()
         tensors = {key.partition(".")[2]: file.get_tensor(key) for key in list(file.keys())}
     np.testing.assert_array_equal(tensors["weight"], wave(4, 2, 3, 3))
-    assert metadata.keys() == {"format", "version", "sha256", "options", "tuning", "graph"}
+    assert metadata.keys() == {"format", "version", "sha256", "options", "tuning", "graph", "notes"}
     blanked = path.read_bytes().replace(metadata["sha256"].encode(), b"0" * 64)
     assert hashlib.sha256(blanked).hexdigest() == metadata["sha256"]
 
