@@ -21,16 +21,18 @@ _EXAMPLE = """graph(%x : FLOAT[3,ROWS,40], %w : FLOAT[40,72], %bias : FLOAT[72])
 
 
 def _as_convolution(build: Builder, x: Node, weight: Node) -> Node:
-    """The product with a weight that is [outputs, inputs], as a list of rows."""
-    rows = build.reshape(x, (x.size // x.shape[-1], x.shape[-1]))
-    window = dict.fromkeys(("strides", "dilations", "low", "high"), ())
+    """The product with a weight that is [outputs, ..., inputs], as a list of rows."""
+    one, none = weight.shape[1:-1], (0,) * (weight.rank - 2)
+    rows = build.reshape(x, (x.size // x.shape[-1], *one, x.shape[-1]))
+    window = {"strides": one, "dilations": one, "low": none, "high": none}
     return build.emit("conv", rows, weight, **window, groups=1, dtype=x.dtype)
 
 
 def _stand_in(product: Node) -> Node:
-    """A convolution of the same sizes."""
+    """A dense convolution of the same sizes."""
     x, weight = product.inputs[:2]
-    swapped = input_node("", TensorType(weight.dtype, weight.shape[::-1]))
+    inputs, outputs = weight.shape
+    swapped = input_node("", TensorType(weight.dtype, (outputs, 1, inputs)))
     return _as_convolution(Builder(), input_node("", x.type), swapped)
 
 

@@ -31,11 +31,14 @@ _MOST_WEIGHTS = 2**20
 
 
 def is_small_layer(conv: Node) -> bool:
-    """Whether it is a linear layer of few weights, with one position an image if it has images."""
+    """Whether it is a linear layer of few weights, on images of one position.
+
+    A sparse layer has no spatial axis, and is left out: one kernel serves scenes of every size.
+    """
     x, weight = conv.inputs
     positions = math.prod((*x.shape[1:-1], *conv.shape[1:-1], *weight.shape[1:-1]))
     is_plain = positions == conv.attrs["groups"] == 1 and not any(conv.attrs["low"])
-    return is_plain and weight.size <= _MOST_WEIGHTS
+    return is_plain and conv.rank > 2 and weight.size <= _MOST_WEIGHTS
 
 
 def row_count(conv: Node, relation: Literal["<=", ">"]) -> Bound:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 
 import numpy as np
 
@@ -20,9 +19,9 @@ from mlx_kiln.ir import Builder, DType, Node, Shape
 from mlx_kiln.ir.types import require
 
 _GELUS = {"none": "gelu", "precise": "gelu", "tanh": "gelu_tanh"}
-_MAX_PARTS = 256
-_ROWS_A_PART = 64
-"""A batch is pooled in parts of about this many rows, so that a large one fills the GPU."""
+_LEAST_PARTS, _MOST_PARTS, _ALL_PARTS = 8, 256, 2**14
+"""A batch is pooled in parts, so that a large one fills the GPU. Their number does not follow the
+rows', as the kernel that merges them would then follow it too."""
 
 
 def _wide(build: Builder, x: Node) -> Node:
@@ -136,7 +135,7 @@ def trilinear(build: Builder, x: Node, table: Node, *, stride: Shape) -> Node:
 @expansion
 def global_pool(build: Builder, x: Node, order: Node, edges: Node, *, how: str) -> Node:
     batches, channels = edges.size - 1, x.shape[1]
-    parts = min(_MAX_PARTS, max(8, math.ceil(order.size / max(batches, 1) / _ROWS_A_PART)))
+    parts = min(_MOST_PARTS, max(_LEAST_PARTS, _ALL_PARTS // max(batches, 1)))
     lengths = column(build, run_lengths(build, edges))
     each = build.emit("div", lengths, build.scalar(parts, lengths))
     firsts = column(build, build.slice(edges, 0, 0, batches))

@@ -169,7 +169,7 @@ def test_the_check_stays_within_the_plans_peak(untried, monkeypatch, share, shri
 
 @not_on_cuda
 def test_a_fallback_keeps_to_the_limit(untried, monkeypatch):
-    break_kernel(monkeypatch, "conv", "++tap1", "++tap1 oops")
+    break_kernel(monkeypatch, "conv", "const int rows", "oops const int rows")
     graph, arrays, expected = decoder(48, 48)
     limit = 2 * kiln.compile(graph, kernels="generated").plan().peak_bytes
     assert kiln.compile(graph, kernels="stock").plan().peak_bytes > limit

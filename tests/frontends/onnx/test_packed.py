@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 from onnxruntime import quantization
 from onnxruntime.quantization import matmul_nbits_quantizer as nbits
 
@@ -349,7 +350,9 @@ def test_onnxruntimes_block_quantiser(config):
 def test_onnxruntimes_dynamic_quantiser(tmp_path):
     original, feeds = network()
     quantization.quantize_dynamic(original, tmp_path / "int8.onnx", per_channel=True)
-    checked(onnx.load(tmp_path / "int8.onnx"), feeds)
+    source = onnx.load(tmp_path / "int8.onnx")
+    # ONNX Runtime's own int8 products saturate on x86 processors that lack VNNI.
+    checked(source, feeds, expected=ReferenceEvaluator(source).run(None, feeds))
 
 
 @pytest.mark.parametrize("kernels", ["auto", "stock"])
