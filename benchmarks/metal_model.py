@@ -45,6 +45,7 @@ def workload(name):
 def zoo_model(name, folder):
     """It is exported unless the folder has it."""
     if not (path := Path(folder, f"{name}.onnx")).exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
         zoo_models.export(name, *zoo_models.built(name, TORCH_DEVICE, torch.float32), path)
     return kiln.load(path), {}
 

@@ -16,6 +16,8 @@ from mlx_kiln.runtime import targets
 ROUNDING = {DType.f32: 1e-5, DType.f16: 1e-3, DType.bf16: 8e-3}
 """Of the largest value: half an ulp of the result, and as much again for what precedes it."""
 
+KERNELS = "generated" if targets.available()[0] == "cuda" else "auto"
+"""For toy sizes that Metal's plans generate, and NVIDIA's may leave to a library."""
 SAME = {"low": (1, 1), "high": (1, 1)}
 """The padding with which a 3x3 convolution keeps an image's size."""
 

@@ -8,7 +8,7 @@ from mlx_kiln.codegen.conv import implicit_gemm
 from mlx_kiln.compiler.machines import machine
 from mlx_kiln.ir import DType
 from tests import support
-from tests.support import ROUNDING, SAME, Sketch, assert_close
+from tests.support import KERNELS, ROUNDING, SAME, Sketch, assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value")
 on_hopper = pytest.mark.skipif(not machine("cuda", {}).hopper, reason="this GPU has no tile")
@@ -38,7 +38,7 @@ def mlp(rows, depth, outputs, dtype=DType.f16, special=False):
 )
 def test_a_linear_layer_takes_its_epilogue(rows, depth, outputs, dtype, variant):
     g, y, expected = mlp(rows, depth, outputs, dtype, special=True)
-    (result,), (step,) = g.run(y, kernels="auto")
+    (result,), (step,) = g.run(y, kernels=KERNELS)
     assert_close(result, expected(), ROUNDING[dtype])
     assert (step.op, step.variant, step.launches) == ("matmul", variant, 1)
 
@@ -48,7 +48,7 @@ def test_a_bias_operand_and_a_reshaped_residual(untried):
     (x, x64), (residual, residual64) = g.input(90, 12), g.input(2, 45, 8)
     (w, w64), (bias, bias64) = g.weight(12, 8), g.weight(8)
     y = g.emit("add", g.reshape(g.emit("matmul", x, w, bias), (2, 45, 8)), residual)
-    (result,), (step,) = g.run(y, kernels="auto")
+    (result,), (step,) = g.run(y, kernels=KERNELS)
     assert_close(result, (x64 @ w64 + bias64).reshape(2, 45, 8) + residual64, 1e-5)
     assert (step.variant, list(untried.values())) == ("implicit_gemm", [b""])
 
@@ -73,7 +73,7 @@ def test_a_one_tap_convolution_takes_a_prologue_on_a_concat(dtype, stride):
     g.arrays["x2"][0, 0, 0, -1] = parts64[2][0, 0, 0, -1] = np.inf  # which a spare lane reads too
     (scale, scale64), (w, w64) = g.weight(40), g.weight(20, 1, 1, 40, deviation=0.2)
     x = g.emit("abs", g.emit("mul", g.emit("concat", *parts, axis=3), scale))
-    (y,), (step,) = g.run(g.conv(x, w, strides=(stride, stride)), kernels="auto")
+    (y,), (step,) = g.run(g.conv(x, w, strides=(stride, stride)), kernels=KERNELS)
     x64 = abs(np.concatenate(parts64, 3) * scale64)
     assert_close(y, support.conv(x64, w64, strides=(stride, stride)), ROUNDING[dtype])
     assert step.ops == ("concat", "mul", "abs", "conv")
@@ -108,7 +108,8 @@ def test_a_narrow_layer_by_blocks(monkeypatch, shape):
     y = g.emit(
         "group_norm", g.emit("add", g.conv(x, w, **same), x), affine, affine, groups=2, eps=1e-5
     )
-    (result,), steps = g.run(y, prefer={"conv": "implicit_gemm"}, thresholds=support.TWO_PASS)
+    thresholds = support.TWO_PASS | {"conv.wave_results": 0}
+    (result,), steps = g.run(y, prefer={"conv": "implicit_gemm"}, thresholds=thresholds)
     sums = support.conv(x64, w64, **same) + x64
     assert_close(result, support.group_norm(sums, affine64, affine64, 2, 1e-5), 1e-5)
     assert "by blocks" in steps[0].reason

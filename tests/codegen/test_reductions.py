@@ -131,7 +131,7 @@ def squeeze_and_excite(dtype=DType.f32, side=9, special=False):
 @pytest.mark.parametrize("dtype", ROUNDING, ids=str)
 def test_squeeze_and_excite_makes_no_pass_of_its_own(dtype):
     g, outputs, expected = squeeze_and_excite(dtype)
-    results, steps = g.run(*outputs, kernels="auto")
+    results, steps = g.run(*outputs, kernels=support.KERNELS)
     for result, wanted in zip(results, expected, strict=True):
         assert_close(result, wanted, 2 * ROUNDING[dtype])
     variants = ["direct", "given_sums", "few_rows", "few_rows", "implicit_gemm"]

@@ -154,8 +154,9 @@ def test_any_window_padding_and_size(variant, data):
 @pytest.mark.parametrize("graph_of", [lambda: decoder(48, 24), lambda: unet(16, 6, 7)])
 def test_bands_bound_the_scratch_and_keep_the_result(graph_of):
     graph, arrays, expected = graph_of()
+    thresholds = EVERYWHERE | NO_WORKSPACE | {"memory.window_bytes": 0, "memory.page_bytes": 4096}
     whole, banded = (
-        kiln.compile(graph, kernels="generated", thresholds=EVERYWHERE | NO_WORKSPACE | band)
+        kiln.compile(graph, kernels="generated", thresholds=thresholds | band)
         for band in ({}, {"conv.band_bytes": 2**17})
     )
     assert_close(banded(**arrays), expected, 2e-5)

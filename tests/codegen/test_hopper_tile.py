@@ -1,0 +1,63 @@
+"""Hopper's tile on the simulator. With a GPU, the other tests run the tile itself."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import mlx_kiln as kiln
+from mlx_kiln.compiler.checks.examples import compile_example, examine, examples
+from mlx_kiln.ir import DType
+from tests import simulated_cuda, support
+from tests.codegen.test_conv import GEOMETRIES, ON_THE_TILE
+from tests.support import ROUNDING, SAME, Sketch, assert_close
+
+pytestmark = pytest.mark.skipif(mx.is_available(mx.gpu), reason="it stands in for a GPU")
+
+
+@pytest.fixture(autouse=True)
+def simulated(monkeypatch):
+    simulated_cuda.install(monkeypatch)
+
+
+def on_the_tile(g, y, **options):
+    model = kiln.compile(g.graph(y), kernels="generated", **options)
+    model._options.settings.winners.update(ON_THE_TILE)
+    (stage,), _ = model._planned({})
+    assert any("wgmma" in launch.kernel.header for launch in stage.program.launches)
+    return model(**g.arrays)
+
+
+@pytest.mark.parametrize("name", GEOMETRIES)
+def test_convolutions(name):
+    shape, window, attrs = GEOMETRIES[name]
+    g = Sketch(DType.bf16 if name == "3x3" else DType.f16)
+    (x, x64), (w, w64) = g.input(*shape), g.weight(*window, shape[-1], deviation=0.1)
+    result = on_the_tile(g, g.conv(x, w, **attrs))
+    assert_close(result, support.conv(x64, w64, **attrs), ROUNDING[g.dtype])
+
+
+@pytest.mark.parametrize("widths", [(16, 8), (12, 6)], ids=["copied", "through registers"])
+def test_an_upsampled_concat(widths):
+    g = Sketch(DType.f16)
+    parts, parts64 = zip(*(g.input(2, 5, 7, n) for n in widths), strict=True)
+    x = g.emit("upsample", g.emit("concat", *parts, axis=3), factors=(1, 3, 2, 1))
+    w, w64 = g.weight(40, 3, 3, sum(widths), deviation=0.1)
+    x64 = np.concatenate(parts64, 3).repeat(3, 1).repeat(2, 2)
+    result = on_the_tile(g, g.conv(x, w, **SAME))
+    assert_close(result, support.conv(x64, w64, **SAME), 2 * ROUNDING[g.dtype])
+
+
+def test_the_widest_tile():
+    g = Sketch(DType.f16)
+    (x, x64), (w, w64) = g.input(1, 5, 5, 232), g.weight(256, 3, 3, 232, deviation=0.1)
+    result = on_the_tile(g, g.conv(x, w, **SAME), thresholds={"conv.wave_results": 0})
+    assert_close(result, support.conv(x64, w64, **SAME), ROUNDING[g.dtype])
+
+
+def test_the_variants_own_examples():
+    def uses_the_tile(case):
+        return any(launch.shared_bytes for launch in compile_example(*case, "cuda")[1].launches)
+
+    verdicts = {case[1].name: examine(*case, "cuda") for case in examples() if uses_the_tile(case)}
+    assert len(verdicts) >= 4
+    assert {name: text for name, (is_right, text) in verdicts.items() if not is_right} == {}

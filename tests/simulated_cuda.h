@@ -1,0 +1,56 @@
+// Stands in for hopper.h on the simulator. An address is a byte offset into the body's `tile`.
+// Copies and multiplies finish at once, so the waits are not checked.
+#define kiln_shared_address(pointer) 0u
+#define kiln_copy(...) copy_piece<true>(reinterpret_cast<threadgroup HALF*>(tile), __VA_ARGS__)
+#define kiln_copy_packed(...) copy_piece<false>(reinterpret_cast<threadgroup HALF*>(tile), __VA_ARGS__)
+#define kiln_stage(...) stage_piece(reinterpret_cast<threadgroup HALF*>(tile), __VA_ARGS__)
+#define kiln_multiply(...) multiply_staged(reinterpret_cast<threadgroup HALF*>(tile), worker, __VA_ARGS__)
+#define kiln_commit_copies()
+#define kiln_settle(sums)
+template <int PENDING> inline void kiln_await_copies() {}
+template <int PENDING> inline void kiln_await_multiplies() {}
+
+inline float2 make_float2(float x, float y) { return float2{x, y}; }
+
+using Piece = metal::vec<HALF, 8>;
+
+inline void stage_piece(threadgroup HALF* memory, uint to, const thread float (&x)[8]) {
+  Piece piece;
+  KILN_EACH(e, 8) piece[e] = HALF(x[e]);
+  *reinterpret_cast<threadgroup Piece*>(memory + to / 2) = piece;
+}
+
+// `cp.async` needs a source on a 16-byte boundary, as a vector load does.
+template <bool ALIGNED>
+inline void copy_piece(threadgroup HALF* memory, uint to, const device HALF* source, bool found) {
+  float x[8]; KILN_EACH(e, 8) x[e] = 0.0f;
+  if (found && ALIGNED) {
+    const Piece piece = *reinterpret_cast<const device Piece*>(source);
+    KILN_EACH(e, 8) x[e] = float(piece[e]);
+  } else if (found) {
+    KILN_EACH(e, 8) x[e] = float(source[e]);
+  }
+  stage_piece(memory, to, x);
+}
+
+// The 128-byte swizzle: bits 7 to 9 of an address flip its bits 4 to 6.
+inline void read_row(thread float (&row)[64], const threadgroup HALF* memory, uint start) {
+  for (uint part = 0; part < 8; ++part) {
+    const uint plain = start + 16 * part, at = plain ^ (plain >> 3 & 0x70);
+    const threadgroup Piece* from = reinterpret_cast<const threadgroup Piece*>(memory + at / 2);
+    const Piece piece = *from;
+    KILN_EACH(e, 8) row[8 * part + e] = float(piece[e]);
+  }
+}
+
+// As `wgmma` lays its sums out: a thread has two neighbours in every eight columns, of two rows.
+template <int N>
+inline void multiply_staged(const threadgroup HALF* memory, int worker, thread float (&sums)[N], uint left, uint right) {
+  float rows[2][64], column[64];
+  KILN_EACH(r, 2) read_row(rows[r], memory, left + (worker % 128 / 32 * 16 + worker % 32 / 4 + 8 * r) * 128);
+  for (int n = 0; n < N / 2; ++n) {
+    read_row(column, memory, right + (n / 2 * 8 + worker % 4 * 2 + n % 2) * 128);
+    for (int r = 0; r < 2; ++r)
+      for (int k = 0; k < 64; ++k) sums[n / 2 * 4 + 2 * r + n % 2] += rows[r][k] * column[k];
+  }
+}
