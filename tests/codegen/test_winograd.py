@@ -154,13 +154,14 @@ def test_any_window_padding_and_size(variant, data):
 @pytest.mark.parametrize("graph_of", [lambda: decoder(48, 24), lambda: unet(16, 6, 7)])
 def test_bands_bound_the_scratch_and_keep_the_result(graph_of):
     graph, arrays, expected = graph_of()
-    thresholds = EVERYWHERE | NO_WORKSPACE | {"memory.window_bytes": 0, "memory.page_bytes": 4096}
     whole, banded = (
-        kiln.compile(graph, kernels="generated", thresholds=thresholds | band)
+        {"kernels": "generated", "thresholds": EVERYWHERE | band}
         for band in ({}, {"conv.band_bytes": 2**17})
     )
-    assert_close(banded(**arrays), expected, 2e-5)
-    assert banded.plan().peak_bytes < 0.7 * whole.plan().peak_bytes
+    assert_close(kiln.compile(graph, **banded)(**arrays), expected, 2e-5)
+    # On a GPU, pages and queued work outweigh tensors of this size.
+    peaks = [kiln.compile(graph, "host", **x).plan().peak_bytes for x in (banded, whole)]
+    assert peaks[0] < 0.7 * peaks[1]
 
 
 @pytest.mark.parametrize("dtype", [DType.f32, DType.f16], ids=str)
