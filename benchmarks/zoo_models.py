@@ -160,7 +160,7 @@ def export(name, model, inputs, path):
         torch.onnx.export(
             model,
             tuple(inputs.values()),
-            path,
+            str(path),  # a Path cannot take external data
             input_names=list(inputs),
             opset_version=20,
             dynamo=name in NEEDS_DYNAMO,
