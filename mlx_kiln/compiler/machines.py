@@ -56,6 +56,7 @@ _METAL = {
     "conv.winograd_positions": Threshold(WINOGRAD_POSITIONS, "exact: MLX's routing"),
     "memory.window_bytes": Threshold(256 * MiB, "modelled: a wait costs under 1% of such a run"),
     "memory.slack_bytes": Threshold(256 * MiB, "modelled: one window"),
+    "memory.unpaced_bytes": Threshold(0, "modelled: a window's work hides the wait before it"),
     "launch.flops": Threshold(10**12, "modelled: half a second on a base M1"),
 }
 THRESHOLDS = {
@@ -81,6 +82,7 @@ THRESHOLDS = {
         "memory.slack_bytes": Threshold(
             224 * MiB, "measured: 5% of the time, for a quarter of the peak"
         ),
+        "memory.unpaced_bytes": Threshold(224 * MiB, "modelled: shorter launches hide no wait"),
         "memory.workspace_bytes": Threshold(4 * MiB, "modelled: above what cuDNN and cuBLAS took"),
     },
 }

@@ -23,6 +23,8 @@ from mlx_kiln.ir.table import is_view
 from mlx_kiln.runtime.batches import Checkpoint, Waits
 
 _WINDOWS_IN_SPARE_MEMORY = 3
+_LEAST_SLACK = 64 * 2**20
+"""With less, a window's work would be too short to hide a wait."""
 _Value = TypeVar("_Value")
 
 
@@ -133,18 +135,23 @@ class Lifetimes:
         return keeps_order or traits(node).strided
 
 
+def _paced_peak(program: Program, settings: Settings, fixed_bytes: int) -> float:
+    """The lowest peak, and the slack that it is allowed for dead buffers."""
+    least = footprint(program, settings, 0).peak_bytes
+    if (live := least - fixed_bytes) <= settings.threshold("memory.unpaced_bytes"):
+        return math.inf
+    return least + min(max(live, _LEAST_SLACK), settings.threshold("memory.slack_bytes"))
+
+
 def footprint(program: Program, settings: Settings, limit: float = math.inf) -> Footprint:
     """A program's memory, waiting as far as `limit` needs. A limit of 0 gives the lowest peak.
 
-    Dead buffers add at most `memory.slack_bytes`, unless the live ones take less than that:
-    launches on such small tensors are too short to hide the waits.
+    With no limit too, dead buffers add no more than the live ones take.
     """
     lives = Lifetimes(program, settings)
     calls = program.calls
     dying = last_uses([(*lives.made_by(x), *lives.read_by(x)) for x in calls], lives.kept)
-    ceiling, slack = limit, settings.threshold("memory.slack_bytes")
-    if limit and (least := footprint(program, settings, 0).peak_bytes) > lives.fixed_bytes + slack:
-        ceiling = min(limit, least + slack)
+    ceiling = limit and min(limit, _paced_peak(program, settings, lives.fixed_bytes))
     window_bytes = settings.threshold("memory.window_bytes")
     expansions = window_ends(program, lives.scratch)
     during: dict[Node, int] = {}

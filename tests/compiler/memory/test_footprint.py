@@ -1,13 +1,14 @@
 import math
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 import mlx_kiln as kiln
 from mlx_kiln.cli import progress
 from mlx_kiln.codegen.variant import work_of
 from mlx_kiln.compiler.options import Options
-from mlx_kiln.ir import Builder, DType, TensorType
+from mlx_kiln.ir import Builder, DType, Graph, TensorType
 from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.interpret import stock_function
 from mlx_kiln.runtime import executor
@@ -201,3 +202,13 @@ def test_progress_is_shown_only_once_a_run_is_long(monkeypatch, capsys):
         with progress.showing_progress():
             mx.eval(model(**arrays))
         assert [line.split()[0] for line in capsys.readouterr().err.splitlines()] == expected
+
+
+@pytest.mark.parametrize(("rows", "slack"), [(2**15, 64), (3 * 2**15, 96), (2**19, 256)])
+def test_dead_buffers_on_metal_are_bound_by_the_live_ones(rows, slack):
+    build, x = Builder(), input_node("x", TensorType(DType.f32, (rows, 128)))
+    y, weight = x, build.constant(np.eye(128), DType.f32)
+    for _ in range(60):
+        y = build.emit("matmul", y, weight)
+    peak = kiln.compile(Graph((x,), (y,), ("y",)), "metal", kernels="stock").plan().peak_bytes
+    assert 3 * x.type.nbytes <= peak <= 3 * x.type.nbytes + (slack + 1) * 2**20
