@@ -73,10 +73,12 @@ def compile(
     if progress is not None and not callable(progress):
         raise InputError(f"progress is a function of two numbers; not {progress!r}")
     folder, fixed = None if dump_dir is None else user_path(dump_dir), _names(static) or ()
-    if tracer := tracer_for(source.original if isinstance(source, LiveModel) else source):
+    earlier = source if isinstance(source, LiveModel) else None
+    if tracer := earlier._tracer if earlier else tracer_for(source):
         kind = LiveModule if isinstance(tracer.original, tracer.module) else LiveModel
         parameters = Parameters.of(tracer.function, fixed)
-        return kind(tracer, parameters, Setup(Options(**given), {}, folder, progress), {})
+        adapters = earlier._adapters if earlier else {}
+        return kind(tracer, parameters, Setup(Options(**given), {}, folder, progress), adapters)
     if fixed:
         raise InputError("static is for a module or a function, and a file's inputs are all arrays")
     saved = read_source(source)

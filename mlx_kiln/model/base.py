@@ -20,7 +20,9 @@ from mlx_kiln.compiler.saved_options import to_saved
 from mlx_kiln.errors import InputError
 from mlx_kiln.files import user_path
 from mlx_kiln.frontends.artifact import Artifact, check_destination, save_artifact
-from mlx_kiln.frontends.tracing.calls import Traces
+from mlx_kiln.frontends.mlx.recording import is_recording
+from mlx_kiln.frontends.tracing.calls import Traces, UntraceableError
+from mlx_kiln.frontends.tracing.watch import Compiling
 from mlx_kiln.ir import Graph, TensorType
 from mlx_kiln.ir.types import Value
 from mlx_kiln.model.plans import Plans, Shapes
@@ -37,7 +39,7 @@ from mlx_kiln.weights.values import checked_values, listed
 Adapters = Mapping[str, Adapter]
 
 
-class Model:
+class Model(Compiling):
     """A compiled model. `compile` makes one."""
 
     _keeps_floats = False
@@ -157,6 +159,11 @@ class Model:
         options = {"target": self._options.settings.machine.name} | to_saved(self._options)
         settings = ", ".join(f"{name}={value!r}" for name, value in options.items())
         return f"<kiln.Model {self._description()}; {settings}>"
+
+    def _check_not_traced(self) -> None:
+        """A trace of its caller would keep the weights that it has now."""
+        if is_recording.get():
+            raise UntraceableError("it calls another compiled model, which stays compiled")
 
     def _description(self) -> str:
         def spelt(tensors: Mapping[str, TensorInfo]) -> str:

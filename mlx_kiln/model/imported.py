@@ -39,6 +39,7 @@ class ImportedModel(Model):
         return _unpickled, (packed_source(self._source), packed_setup(self._setup), self._adapters)
 
     def _outputs(self, given: Mapping[str, Any]) -> list[mx.array]:
+        self._check_not_traced()
         plans, inputs = self._bound(given)
         return plans.run(inputs)
 

@@ -26,7 +26,6 @@ from mlx_kiln.frontends.tracing.calls import (
 )
 from mlx_kiln.frontends.tracing.forms import taken_apart
 from mlx_kiln.frontends.tracing.tracer import Check, Tracer
-from mlx_kiln.frontends.tracing.watch import Compiling
 from mlx_kiln.ir import DType, TensorType
 from mlx_kiln.ir.tracing import is_from_tracing
 from mlx_kiln.ir.types import Value
@@ -55,7 +54,7 @@ class _Entry:
         return self.planned.plans.first_stages if self.planned else []
 
 
-class LiveModel(TracedModel, Compiling):
+class LiveModel(TracedModel):
     def __init__(
         self, tracer: Tracer, parameters: Parameters, setup: Setup, adapters: Adapters
     ) -> None:
@@ -73,9 +72,14 @@ class LiveModel(TracedModel, Compiling):
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         if is_recording.get() and self._tracer.is_mlx and not self._adapters:
             return self.original(*positional, **named)  # as part of a larger trace
-        call = self._call(self._by_name(positional, named))
+        self._check_not_traced()
+        call = self._call(given := self._by_name(positional, named))
         try:
             return self._running(call)
+        except (TypeError, AttributeError) as error:
+            if not self._tracer.is_mlx or self._adapters or not self._holds_numpy(given):
+                raise
+            reason = UntraceableError(f"it needs a NumPy argument as such ({type(error).__name__})")
         except UntraceableError as refusal:
             if self._adapters:
                 raise UnsupportedError(
@@ -116,6 +120,10 @@ class LiveModel(TracedModel, Compiling):
         if all(isinstance(x, mx.array) for x in call.arrays.values()):
             return call
         return replace(call, arrays={name: _input(x, name) for name, x in call.arrays.items()})
+
+    def _holds_numpy(self, given: Mapping[str, Any]) -> bool:
+        arrays = self._parameters.call(given, self._tracer.is_array).arrays
+        return any(isinstance(x, np.ndarray) for x in arrays.values())
 
     def _planned_for(self, call: Call) -> Planned:
         key = call.key

@@ -11,7 +11,7 @@ from mlx.nn.layers.base import Module
 
 from mlx_kiln.errors import InputError
 from mlx_kiln.frontends.mlx import MlxTracer
-from mlx_kiln.frontends.tracing.calls import Parameters
+from mlx_kiln.frontends.tracing.calls import Parameters, Traces
 from mlx_kiln.frontends.tracing.tracer import Tracer
 from mlx_kiln.model.base import Adapters
 from mlx_kiln.model.live import LiveModel
@@ -55,6 +55,7 @@ class LiveModule(LiveModel):
             self._methods[name] = LiveModel(
                 MlxTracer(value), parameters, self._setup, self._adapters
             )
+            self._methods[name]._lock = self._lock  # which `update` holds
         return self._methods[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -74,6 +75,11 @@ class LiveModule(LiveModel):
 
     def __iter__(self) -> Iterator[Any]:
         yield from self.original
+
+    def _saved(self) -> Traces:
+        if not callable(self.original):
+            raise InputError(f"{self._name} cannot be called: save one of its methods")
+        return super()._saved()
 
     def _adapt(self, adapters: Adapters) -> None:
         super()._adapt(adapters)

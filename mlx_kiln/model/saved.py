@@ -9,7 +9,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kiln.errors import InputError
-from mlx_kiln.frontends.tracing.calls import Trace, Traces
+from mlx_kiln.frontends.mlx import MlxTracer
+from mlx_kiln.frontends.tracing.calls import Call, Trace, Traces
 from mlx_kiln.ir import TensorType
 from mlx_kiln.ir.types import Value
 from mlx_kiln.model.base import Adapters, Model
@@ -27,13 +28,17 @@ class SavedModel(TracedModel):
         self._all = [Planned.of(trace, setup, adapters, None) for trace in source.traces]
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
-        call = self._parameters.call(self._by_name(positional, named), _is_array)
-        spelling = call.spelling
-        fitting = [each for each in self._all if each.trace.arguments == spelling]
+        self._check_not_traced()
+        given = self._by_name(positional, named)
+        for is_array in (MlxTracer.is_array, _is_array):
+            call = self._parameters.call(given, is_array)
+            if fitting := self._spelt_as(call):
+                break
         planned = self._only(fitting, call.arrays)
         return planned.result(call.arrays[name] for name in planned.trace.input_types)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, mx.array]:
+        self._check_not_traced()
         planned = self._only(self._all, inputs)
         outputs = planned.outputs(inputs[name] for name in planned.trace.input_types)
         return dict(zip(planned.trace.output_names, outputs, strict=True))
@@ -44,6 +49,10 @@ class SavedModel(TracedModel):
     @property
     def _source(self) -> Traces:
         return Traces(self._parameters, tuple(each.trace for each in self._all))
+
+    def _spelt_as(self, call: Call) -> list[Planned]:
+        spelling = call.spelling
+        return [each for each in self._all if each.trace.arguments == spelling]
 
     def _only(
         self, among: Sequence[Planned], given: Mapping[str, Any], whole: bool = True

@@ -90,6 +90,22 @@ def _export_uncompiled(destination: Any, function: Flat, inputs: Sequence[mx.arr
         mx.enable_compile()
 
 
+def evaluated(arrays: Any) -> None:
+    """Unless a transform is tracing them."""
+    _lenient(mx.eval)(arrays)
+
+
+def _lenient(real: Callable[..., None]) -> Callable[..., None]:
+    def evaluate(*arrays: Any) -> None:
+        try:
+            real(*arrays)
+        except ValueError as error:
+            if not is_from_tracing(error):
+                raise
+
+    return evaluate
+
+
 class ReadsValuesError(UnsupportedError):
     """A function needs the contents of an array that a trace does not have."""
 
@@ -116,20 +132,10 @@ def _standing_in() -> Iterator[None]:
     def unless_recording(real: Callable[..., Any], stand_in: Callable[..., Any]) -> Any:
         return lambda *args, **named: (stand_in if is_recording.get() else real)(*args, **named)
 
-    def lenient(real: Callable[..., None]) -> Callable[..., None]:
-        def evaluate(*arrays: Any) -> None:
-            try:
-                real(*arrays)
-            except ValueError as error:
-                if not is_from_tracing(error):
-                    raise
-
-        return evaluate
-
     with _one_at_a_time:
         stand_ins: dict[str, Callable[..., Any]] = {
-            "eval": lenient(mx.eval),
-            "async_eval": lenient(mx.async_eval),
+            "eval": _lenient(mx.eval),
+            "async_eval": _lenient(mx.async_eval),
             "contiguous": lambda array, *_, **__: frozen(array),
             "stop_gradient": lambda array, **_: mx.depends(real["stop_gradient"](array), array),
         }
@@ -144,10 +150,13 @@ def _standing_in() -> Iterator[None]:
 
 
 @contextmanager
-def noting_modules(paths: Mapping[int, str]) -> Iterator[list[tuple[str, mx.array]]]:
+def noting_modules(
+    paths: Mapping[int, str], meet: Callable[[FrameType, Any], None]
+) -> Iterator[list[tuple[str, mx.array]]]:
     """Each array that enters or leaves a module's method, with the path of the one that has run.
 
-    Under another profiler it notes nothing, which costs only the names.
+    `meet` is told of each function that starts, with its first argument. Under another profiler
+    nothing is noted.
     """
     passed: list[tuple[str, mx.array]] = []
     running: list[tuple[FrameType | None, str]] = [(None, "")]
@@ -162,8 +171,10 @@ def noting_modules(paths: Mapping[int, str]) -> Iterator[list[tuple[str, mx.arra
         if event == "return" and frame is running[-1][0]:
             note(result)
             running.pop()
-        elif event == "call" and code.co_argcount and not code.co_name.endswith("attr__"):
-            owner, *arguments = map(frame.f_locals.get, code.co_varnames[: code.co_argcount])
+        elif event == "call" and not code.co_name.endswith("attr__"):
+            names = code.co_varnames[: code.co_argcount]
+            owner, *arguments = map(frame.f_locals.get, names or ("",))
+            meet(frame, owner)
             if id(owner) in paths:
                 note(arguments)
                 running.append((frame, paths[id(owner)]))

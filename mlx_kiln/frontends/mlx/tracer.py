@@ -5,7 +5,9 @@ from __future__ import annotations
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import Context
 from functools import cache
+from types import FrameType
 from typing import Any
 
 import mlx.core as mx
@@ -14,7 +16,7 @@ from mlx.nn.layers.base import Module
 
 from mlx_kiln.frontends.mlx.dialect import PREFIX
 from mlx_kiln.frontends.mlx.importer import Tape
-from mlx_kiln.frontends.mlx.recording import exported, frozen, noting_modules, recorded
+from mlx_kiln.frontends.mlx.recording import evaluated, exported, frozen, noting_modules, recorded
 from mlx_kiln.frontends.mlx.user_kernels import user_kernel
 from mlx_kiln.frontends.tracing.calls import RESULT, Call, Trace, UntraceableError
 from mlx_kiln.frontends.tracing.forms import Form, fixed_in, taken_apart
@@ -45,7 +47,8 @@ class MlxTracer(Tracer):
         super().__init__(original)
         self._constants: dict[str, tuple[mx.array, Constant]] = {}
 
-    def is_array(self, value: Any) -> bool:
+    @staticmethod
+    def is_array(value: Any) -> bool:
         """NumPy's integers are more likely sizes, which the function reads, than data."""
         return _is_mlx(value) or (isinstance(value, np.ndarray) and value.dtype.kind == "f")
 
@@ -54,13 +57,15 @@ class MlxTracer(Tracer):
         return {name: _type(x, name) for name, x in arrays.items() if x.dtype != mx.complex64}
 
     def assign(self, values: Mapping[str, Value]) -> None:
-        places = self.watch().places
-        for name, value in values.items():
+        places, arrays = self.watch().places, {name: to_mlx(x) for name, x in values.items()}
+        evaluated(arrays)  # work that is still to do belongs to this thread
+        for name, array in arrays.items():
             container, key, old = places[name]
-            if isinstance(container, tuple):
-                old[...] = to_mlx(value)
+            if isinstance(container, tuple | set):
+                old[...] = array
+                evaluated(old)
             else:
-                container[key] = frozen(to_mlx(value))
+                container[key] = frozen(array)
 
     def _flat(self, call: Call, arrays: Sequence[mx.array], key: mx.array) -> _Outcome:
         """Run the original as a pure function of the call's arrays and of the random state."""
@@ -85,14 +90,13 @@ class MlxTracer(Tracer):
 
     def trace(self, call: Call, earlier: Trace | None) -> tuple[Trace, Check]:
         watch = self.watch(call)
-        live = [place.tensor for place in watch.places.values()]
-        _evaluate(live)  # or their random initialisers would be traced
-        held = dict(zip(watch.places, map(frozen, live), strict=True))
-        is_untouched = _Untouched(live, list(held.values()))
+        held: dict[str, mx.array] = {}
+        _hold(watch, held)
         try:
             trace, ran = self._traced(call, watch, held)
         finally:
-            is_assigned = not is_untouched()
+            live = [watch.places[name].tensor for name in held]
+            is_assigned = not _Untouched(live, list(held.values()))()
             for array, old in zip(live, held.values(), strict=True) if is_assigned else ():
                 array[...] = old
             has_changed = watch.undo_changes() or is_assigned
@@ -110,7 +114,7 @@ class MlxTracer(Tracer):
         return trace, lambda: watch.is_current and is_untouched()
 
     def _traced(
-        self, call: Call, watch: Watch, held: Mapping[str, mx.array]
+        self, call: Call, watch: Watch, held: dict[str, mx.array]
     ) -> tuple[Trace, set[str]]:
         """The trace, and the paths of the modules that ran."""
         types = {name: _type(x, name) for name, x in call.arrays.items()}
@@ -118,8 +122,13 @@ class MlxTracer(Tracer):
         placeholders = [mx.zeros(type_.shape, type_.dtype.mlx) for type_ in types.values()]
         seen: list[Any] = []
 
+        def meet(frame: FrameType, first: Any) -> None:
+            watch.meet(frame, first)
+            if len(watch.places) > len(held):
+                Context().run(_hold, watch, held)  # where `mx.eval` is MLX's own
+
         def function(*arrays: mx.array) -> list[mx.array]:
-            with noting_modules(watch.modules) as passed:
+            with noting_modules(watch.modules, meet) as passed:
                 form, results, inputs = self._flat(call, arrays[:-1], arrays[-1])
             for name, array in results.items():
                 _type(array, name)
@@ -194,6 +203,13 @@ def _random_state(key: mx.array) -> Iterator[None]:
         yield
     finally:
         random_key()[...] = before
+
+
+def _hold(watch: Watch, held: dict[str, mx.array]) -> None:
+    """Adds the present values of the arrays that it lacks."""
+    new = {name: place.tensor for name, place in watch.places.items() if name not in held}
+    _evaluate(list(new.values()))  # or their random initialisers would be traced
+    held.update(zip(new, map(frozen, new.values()), strict=True))
 
 
 def _evaluate(arrays: list[mx.array]) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, fields, is_dataclass
+from enum import Enum
 from typing import Any, TypeAlias
 
 import mlx.core as mx
@@ -15,7 +17,7 @@ from mlx_kiln.errors import UnsupportedError
 from mlx_kiln.ir.types import to_numpy
 
 PLAIN = (type(None), bool, int, float, str)
-_BY_VALUE = (*PLAIN, complex, bytes, range, slice, type(...), np.generic, mx.Dtype)
+_BY_VALUE = (*PLAIN, complex, bytes, range, slice, type(...), np.generic, mx.Dtype, Enum)
 _ARRAY = "array"
 
 
@@ -31,6 +33,8 @@ class Fixed:
         if isinstance(value, _BY_VALUE):
             return Fixed(repr(value), value)  # which tells 1 from 1.0 and True, and equates NaNs
         if isinstance(value, mx.array | np.ndarray) or hasattr(value, "detach"):
+            # A later trace must see these values, whatever the caller has written since.
+            value = value.detach().clone() if hasattr(value, "detach") else copy.copy(value)
             array = to_numpy(value) if isinstance(value, mx.array) else np.asarray(value)
             digest = hashlib.sha256(array.tobytes()).hexdigest()
             return Fixed(f"{array.dtype}{list(array.shape)} {digest[:32]}", value)

@@ -5,30 +5,39 @@ from __future__ import annotations
 import dis
 import itertools
 import operator
-from abc import abstractmethod
+import sys
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 from mlx_kiln.frontends.tracing.forms import PLAIN
 
 _REACH = 4
 """How many globals and plain objects may lie between one module and the next."""
-_LARGEST_TABLE = 256
+_LARGEST_DICT, _LONGEST_LIST = 256, 4096
 """A container of more values, none of them a tensor or a module, is taken for a vocabulary."""
+_LIBRARIES = {"mlx", "mlx_kiln", "numpy", "torch", *sys.stdlib_module_names}
+"""Their globals and classes hold nothing of a model's."""
 _UNNAMED = ("_modules", "_parameters", "_buffers")
 """PyTorch's own containers, which are no part of a weight's name."""
 
 
 class Compiling:
-    """A compiled model. To the model that holds it, it is its `original`."""
+    """A compiled model. To the model that holds it, it is its adapters and any `original`."""
 
-    @property
-    @abstractmethod
-    def original(self) -> Any: ...
+    _adapters: Any
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,21 @@ class _Variable:
             self.scope.cell_contents = value
         else:
             self.scope[self.name] = value
+
+
+@dataclass(frozen=True)
+class _Attribute:
+    """A slot, or an attribute of a class or of a Python module, as a container of one value."""
+
+    owner: Any
+    name: str
+
+    def __iter__(self) -> Iterator[Any]:
+        with suppress(AttributeError):
+            yield getattr(self.owner, self.name)
+
+    def __setitem__(self, _: str, value: Any) -> None:
+        setattr(self.owner, self.name, value)
 
 
 class Place(NamedTuple):
@@ -71,8 +95,10 @@ class _Snapshot(NamedTuple):
         return len(now) != len(self.items) or not all(map(_is_same, now, self.items.values()))
 
     def restore(self) -> None:
-        if isinstance(self.container, list):
-            self.container[:] = self.items.values()
+        if isinstance(container := self.container, list | deque | set):
+            container.clear()
+            fill = container.update if isinstance(container, set) else container.extend
+            fill(self.items.values())
             return
         if isinstance(self.container, dict):
             self.container.clear()
@@ -97,6 +123,7 @@ class Watch:
         self._tensor, self._module = tensor, module
         self._snapshots: list[_Snapshot] = []
         self._seen: dict[int, Any] = {}
+        self._read: set[tuple[int, Any]] = set()
         for name, root in roots:
             self._visit(root, name, _REACH, is_state=not isinstance(root, FunctionType))
         self._settle(self._snapshots)
@@ -112,6 +139,24 @@ class Watch:
         now = list(itertools.chain.from_iterable(self._live))
         is_identical = len(now) == len(self._values) and all(map(operator.is_, now, self._values))
         return is_identical or not any(each.has_changed for each in self._snapshots)
+
+    def meet(self, frame: FrameType, first: Any) -> None:
+        """During a trace: follow what some code is about to read, with `first` as its `self`."""
+        code, scope = frame.f_code, frame.f_globals
+        if self._is_unread(type(first), code) and not _is_a_library(scope.get("__name__")):
+            for variable in _globals_read(code, scope):
+                for value in variable:
+                    self._enter_shared(variable, value, code, "", _REACH)
+            self._enter_namespace(type(first), code, "", _REACH)
+        if code.co_name == "__init__":
+            self._seen[id(first)] = first  # it is made afresh by each call
+        elif isinstance(first, self._module) and id(first) not in self._seen:
+            self._visit(first, type(first).__name__, _REACH, is_state=True)
+
+    def _is_unread(self, owner: Any, key: Any) -> bool:
+        is_unread = (id(owner), key) not in self._read
+        self._read.add((id(owner), key))
+        return is_unread
 
     def undo_changes(self) -> bool:
         """After a trace: put the model's state back, and say whether it had changed.
@@ -134,7 +179,10 @@ class Watch:
 
     def _visit(self, value: Any, path: str, reach: int, is_state: bool) -> None:
         if isinstance(value, Compiling):
-            value = value.original
+            if self._is_unread(value, "_adapters"):
+                adapters = _Attribute(value, "_adapters")
+                self._snapshots.append(_Snapshot(adapters, adapters, {"": value._adapters}, False))
+            value = getattr(value, "original", None)
         if isinstance(value, (*PLAIN, type, ModuleType)) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
@@ -144,7 +192,7 @@ class Watch:
         enter = partial(self._enter, path=path, is_state=is_state)
         if isinstance(value, dict):
             enter(value, value.values(), dict(value), reach=reach)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, list | tuple | deque | set):
             enter(value, value, dict(enumerate(value)), reach=reach)
         if isinstance(value, MethodType):
             visit(value.__self__)
@@ -157,18 +205,42 @@ class Watch:
         elif isinstance(attributes := getattr(value, "__dict__", None), dict) and reach:
             inner = reach if isinstance(value, self._module) else reach - 1
             enter(attributes, attributes.values(), dict(attributes), reach=inner)
+        for slot in _slots(value) if reach else ():
+            for held in slot:
+                enter(slot, slot, {slot.name: held}, reach=reach - 1)
 
     def _enter_scope(self, function: FunctionType, path: str, reach: int) -> None:
         code, scope = function.__code__, function.__globals__
         cells = map(_Variable, function.__closure__ or (), code.co_freevars)
-        for variable in (*cells, *(_Variable(scope, name) for name in _globals_read(code))):
+        for variable in (*cells, *_globals_read(code, scope)):
             for value in variable:
+                self._enter_namespace(value, code, f"{path}.{variable.name}", reach)
                 is_foreign = getattr(value, "__globals__", scope) is not scope
                 if (is_cell := variable.scope is not scope) or not is_foreign:
                     inner = reach if is_cell else reach - 1
                     self._enter(variable, variable, {variable.name: value}, path, inner, False)
         for defaults in (function.__defaults__, function.__kwdefaults__):
             self._visit(defaults, path, reach - 1, is_state=False)
+
+    def _enter_shared(
+        self, variable: _Variable | _Attribute, value: Any, code: CodeType, path: str, reach: int
+    ) -> None:
+        """Each costs a warm call time, so those that hold code are not themselves followed."""
+        owner = variable.scope if isinstance(variable, _Variable) else variable.owner
+        if isinstance(value, type | ModuleType):
+            self._enter_namespace(value, code, f"{path}.{variable.name}", reach - 1)
+        elif self._is_unread(owner, variable.name) and not _is_code(value):
+            self._enter(variable, variable, {variable.name: value}, path, reach - 1, False)
+
+    def _enter_namespace(self, space: Any, code: CodeType, path: str, reach: int) -> None:
+        """The attributes of a class or of a Python module that some code names."""
+        if not (isinstance(space, type | ModuleType) and reach > 0):
+            return
+        for owner in space.__mro__ if isinstance(space, type) else (space,):
+            if not _is_a_library(owner.__module__ if isinstance(owner, type) else owner.__name__):
+                for name in (x for x in code.co_names if x in vars(owner) and x[:2] != "__"):
+                    variable = _Attribute(owner, name)
+                    self._enter_shared(variable, vars(owner)[name], code, path, reach)
 
     def _enter(
         self,
@@ -180,12 +252,13 @@ class Watch:
         is_state: bool,
     ) -> None:
         kinds = (self._tensor, self._module)
-        if len(items) > _LARGEST_TABLE and not any(isinstance(x, kinds) for x in items.values()):
+        most = _LARGEST_DICT if isinstance(container, dict) else _LONGEST_LIST
+        if len(items) > most and not any(isinstance(x, kinds) for x in items.values()):
             return
         if not isinstance(container, tuple):
             self._snapshots.append(_Snapshot(container, live, items, is_state))
         for key, value in items.items():
-            name = path if key in _UNNAMED else f"{path}.{key}".removeprefix(".")
+            name = path if key in _UNNAMED else f"{path}.{key}".lstrip(".")
             if isinstance(value, self._tensor):
                 while name in self.places:
                     name += "'"
@@ -194,7 +267,26 @@ class Watch:
                 self._visit(value, name, reach, is_state)
 
 
-def _globals_read(code: CodeType) -> list[str]:
+def _is_a_library(name: Any) -> bool:
+    return str(name).partition(".")[0] in _LIBRARIES
+
+
+def _is_code(value: Any) -> bool:
+    """A function, a property or the like."""
+    return hasattr(type(value), "__get__") and not isinstance(value, Compiling)
+
+
+def _slots(value: Any) -> list[_Attribute]:
+    kinds = (x for x in type(value).__mro__ if "__slots__" in vars(x))
+    members = (pair for x in kinds if not _is_a_library(x.__module__) for pair in vars(x).items())
+    return [_Attribute(value, name) for name, x in members if isinstance(x, MemberDescriptorType)]
+
+
+def _globals_read(code: CodeType, scope: dict[str, Any]) -> list[_Variable]:
+    return [_Variable(scope, name) for name in _global_names(code)]
+
+
+def _global_names(code: CodeType) -> list[str]:
     names = [x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL"]
     inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return list(dict.fromkeys(itertools.chain(names, *map(_globals_read, inner))))
+    return list(dict.fromkeys(itertools.chain(names, *map(_global_names, inner))))

@@ -1,0 +1,134 @@
+"""Wherever an app keeps its weights and settings, a change reaches the compiled function."""
+
+import enum
+import threading
+from collections import deque
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import onnx.parser
+import pytest
+
+import mlx_kiln as kiln
+from tests.frontends.mlx.modules import assert_same, checked, normal
+from tests.model import elsewhere
+from tests.model.elsewhere import run
+
+X = normal(2, 4)
+LORA = {"layers.0.lora_A.weight": normal(2, 4), "layers.0.lora_B.weight": normal(4, 2)}
+
+
+def assert_follows(function, *changes):
+    compiled, last = checked(function, X, kernels="stock"), function(X)
+    for change in changes:
+        change()
+        assert_same(compiled(X), function(X))
+        assert not mx.allclose(last, last := function(X))
+
+
+def shift(layer):
+    layer.bias += 1
+
+
+@pytest.mark.parametrize("function", [lambda x: run(x), lambda x: elsewhere.run(x)])
+def test_the_globals_of_another_file(function, monkeypatch):
+    assert_follows(
+        function,
+        lambda: shift(elsewhere.network),
+        lambda: monkeypatch.setattr(elsewhere, "gain", 3.0),
+        lambda: monkeypatch.setattr(elsewhere, "network", nn.Linear(4, 4)),
+    )
+
+
+def test_class_attributes_and_a_python_modules(monkeypatch):
+    class Base(nn.Module):
+        shared = nn.Linear(4, 4)
+
+    class Layer(Base):
+        def __call__(self, x):
+            return self.shared(x) * elsewhere.gain
+
+    assert_follows(
+        nn.Sequential(Layer()),
+        lambda: shift(Base.shared),
+        lambda: setattr(Base, "shared", nn.Linear(4, 4)),
+        lambda: monkeypatch.setattr(elsewhere, "gain", 3.0),
+    )
+
+
+def test_slots_and_other_containers():
+    @dataclass(slots=True)
+    class Pipeline:
+        layer: nn.Module
+        gain: float
+        sigmas: list
+        recent: deque
+        skipped: set
+
+        def step(self, x):
+            y = self.gain * self.layer(x) * self.sigmas[5] + self.recent[0]
+            return y if self.skipped else -y
+
+    app = Pipeline(nn.Linear(4, 4), 2.0, [0.5] * 1000, deque([normal(4)], 1), {1})
+    assert_follows(
+        app.step,
+        lambda: shift(app.layer),
+        lambda: setattr(app, "gain", 3.0),
+        lambda: app.sigmas.__setitem__(5, 0.25),
+        lambda: app.recent.append(mx.ones(4)),
+        app.skipped.clear,
+    )
+
+
+def test_a_module_however_deep_it_lies():
+    app = layer = nn.Linear(4, 4)
+    for _ in range(6):
+        app = SimpleNamespace(a=app)
+    assert_follows(lambda x: app.a.a.a.a.a.a(x), lambda: shift(layer))
+
+
+def test_a_compiled_part_that_gains_an_adapter_or_is_a_file():
+    inner = kiln.compile(nn.Sequential(nn.Linear(4, 4)))
+    with pytest.warns(kiln.FallbackWarning, match="another compiled model"):
+        assert_follows(lambda x: 2 * inner(x), lambda: inner.apply_lora(LORA), inner.remove_lora)
+    text = "g (float[2,4] x) => (float[2,4] y) <float[4] w = {1,2,3,4}> {y = Mul(x, w)}"
+    file = kiln.compile(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}'))
+    with pytest.warns(kiln.FallbackWarning, match="another compiled model"):
+        assert_follows(lambda x: 2 * file(x), lambda: file.update({"w": mx.ones(4)}))
+
+
+def test_compiling_again_keeps_the_adapters():
+    first = kiln.compile(module := nn.Sequential(nn.Linear(4, 4)))
+    first.apply_lora(LORA)
+    down, up = LORA.values()
+    assert_same(kiln.compile(first, kernels="stock")(X), module(X) + X @ (up @ down).T)
+
+
+def test_an_update_from_a_thread_that_has_ended():
+    compiled = checked(layer := nn.Linear(4, 4), X)
+    thread = threading.Thread(target=lambda: compiled.update({"bias": 2 * mx.ones(4)}))
+    thread.start(), thread.join()
+    assert_same(compiled(X), X @ layer.weight.T + 2)
+
+
+Size = enum.Enum("Size", "small large")
+
+
+def test_static_values_are_those_of_the_call_also_in_a_file(tmp_path):
+    layer, count = nn.Linear(4, 4), np.array([2])
+    compiled = kiln.compile(lambda x, count, size: layer(x) * int(count[0]) + size.value)
+    compiled(X, count, Size.large)
+    count[0] = 5
+    shift(layer)
+    compiled.save(path := tmp_path / "model.kiln")
+    for model in (compiled, kiln.compile(path)):
+        assert_same(model(X, np.array([2]), Size.large), layer(X) * 2 + 2)
+    assert f"{id(Size.large):#x}".encode() not in path.read_bytes()
+
+
+def test_a_function_that_needs_a_numpy_argument_runs_as_it_is():
+    with pytest.warns(kiln.FallbackWarning, match="NumPy"):
+        checked(lambda x, t: x * mx.array(t.astype(np.float32)), X, np.arange(4.0))
