@@ -19,11 +19,12 @@ import torch
 from mlx_kiln.errors import UnsupportedError
 from mlx_kiln.frontends.onnx.importer import import_model
 from mlx_kiln.frontends.onnx.notes import module_path
-from mlx_kiln.frontends.tracing.calls import RESULT, Call, Trace
-from mlx_kiln.frontends.tracing.forms import Form, taken_apart
+from mlx_kiln.frontends.tracing.calls import Call, Trace
+from mlx_kiln.frontends.tracing.forms import Form
 from mlx_kiln.frontends.tracing.tracer import Check, Tracer
+from mlx_kiln.frontends.tracing.watch import Watch
 from mlx_kiln.ir import Array, Constant, DType, Graph, TensorType
-from mlx_kiln.ir.graph import constants_of, input_node
+from mlx_kiln.ir.graph import ancestors, constants_of, input_node
 from mlx_kiln.ir.substitution import Substitution
 from mlx_kiln.ir.types import Value, to_numpy
 
@@ -119,18 +120,27 @@ class TorchTracer(Tracer):
         )
 
     def _exported(self, call: Call) -> Trace:
-        results: list[tuple[Form, tuple[str, ...]]] = []
+        results: list[tuple[Form, tuple[str, ...], tuple[str, ...]]] = []
 
         def flat(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             positional, named = call.arguments(tensors)
             outputs: dict[str, torch.Tensor] = {}
-            result = self.original(*positional, **named)
-            results.append((taken_apart(result, RESULT, outputs, torch.is_tensor), (*outputs,)))
-            return list(outputs.values())
+            given = Watch([("", (positional, named))], self.tensor, self.module)
+            before = self.watch().places
+            form = self.results(self.original(*positional, **named), outputs)
+            if given.undo_changes():
+                raise UnsupportedError("it changes a list, a dict or an object that it is given")
+            stored = {
+                name: place.tensor
+                for name, place in self.watch().places.items()
+                if name not in before or before[name].tensor is not place.tensor
+            }
+            results.append((form, (*outputs,), (*stored,)))
+            return [*outputs.values(), *stored.values()]
 
         types = {name: TensorType(DType.of(x), x.shape) for name, x in call.arrays.items()}
         examples = tuple(torch.zeros(x.shape, dtype=_TORCH_TYPES[x.dtype]) for x in types.values())
-        program = _program(_Flat(self._owner, flat), examples)
+        program = _program(_Flat(self._owner, flat), examples, list(types))
         tensors, graph = self._tensors(), program.model.graph
         weights = {}
         for own_name, value in list(graph.initializers.items()):
@@ -147,8 +157,13 @@ class TorchTracer(Tracer):
         imported = import_model(proto, None, weights)
         inputs = map(input_node, types, types.values())
         named = imported.mapped(lambda node, new: replace(node, inputs=new), inputs)
-        form, names = results[-1]
-        return Trace(replace(named, output_names=names), call.spelling, form)
+        form, names, stored = results[-1]
+        for name, value in zip(stored, named.outputs[len(names) :], strict=True):
+            if not set(named.inputs).isdisjoint(ancestors([value])):
+                message = f"the module stores a result in {name!r}, which a compiled call does not"
+                warnings.warn(message, stacklevel=7)
+        returned = replace(named, outputs=named.outputs[: len(names)], output_names=names)
+        return Trace(returned, call.spelling, form)
 
 
 class _Flat(torch.nn.Module):
@@ -163,7 +178,7 @@ class _Flat(torch.nn.Module):
         return self._function(tensors)
 
 
-def _program(flat: _Flat, examples: tuple[torch.Tensor, ...]) -> Any:
+def _program(flat: _Flat, examples: tuple[torch.Tensor, ...], names: Sequence[str]) -> Any:
     """Not optimised, so that no weight is folded, merged or renamed."""
     log = logging.getLogger("torch.onnx")
     level = log.level
@@ -178,10 +193,10 @@ def _program(flat: _Flat, examples: tuple[torch.Tensor, ...]) -> Any:
         log.setLevel(level)
     assert program is not None and program.exported_program is not None
     signature = program.exported_program.graph_signature
-    if changed := [
-        *signature.buffers_to_mutate.values(),
-        *signature.user_inputs_to_mutate.values(),
-    ]:
+    if changed := list(signature.user_inputs_to_mutate.values()):
+        name = names[signature.user_inputs.index(changed[0])]
+        raise UnsupportedError(f"a call writes to its argument {name!r}, as `inplace=True` does")
+    if changed := list(signature.buffers_to_mutate.values()):
         name = changed[0].removeprefix(f"{_HOLDER}.")
         raise UnsupportedError(f"a call changes {name!r}. Is the module in training mode?")
     return program
@@ -215,8 +230,13 @@ class _Stamp:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor, self._samples = tensor, np.empty(0)
-        if tensor.is_cpu and tensor.is_contiguous() and tensor.dtype in _DTYPES:
-            self._samples = _values(tensor, "").ravel()[:: max(1, tensor.numel() // _SAMPLES) | 1]
+        if not (tensor.is_cpu and tensor.layout is torch.strided and tensor.dtype in _DTYPES):
+            return
+        as_stored = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+        if as_stored.is_contiguous():
+            self._samples = _values(as_stored, "").ravel()[
+                :: max(1, tensor.numel() // _SAMPLES) | 1
+            ]
 
     @property
     def type(self) -> Hashable:

@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -104,3 +105,31 @@ def test_a_unet_runs_at_sizes_that_take_different_branches():
     for size in ((8, 8), (7, 5)):
         inputs = unet_inputs(*size)
         assert_close(compiled(*inputs).sample, unet(*inputs).sample.detach(), 1e-4)
+
+
+def test_a_write_to_a_weight_that_is_stored_channels_last():
+    module, x = nn.Conv2d(4, 4, 3).to(memory_format=torch.channels_last), torch.randn(1, 4, 3, 3)
+    compiled = kiln.compile(module, kernels="stock")
+    compiled(x)
+    module.weight.data += 1
+    assert_close(compiled(x), module(x).detach(), 1e-5)
+
+
+class Streaming(nn.Module):
+    def forward(self, x, cache=None, remember=False):
+        if cache is not None:
+            cache.append(x)
+        if remember:
+            self.last = 2 * x
+        return SimpleNamespace(keys=[x + 1])
+
+
+def test_state_is_returned_or_refused_and_never_lost_in_silence():
+    compiled, x = kiln.compile(Streaming(), kernels="stock"), torch.randn(3)
+    assert_close(compiled(x).keys[0], x + 1, 1e-6)
+    with pytest.raises(kiln.UnsupportedError, match="changes a list"):
+        compiled(x, [])
+    with pytest.warns(UserWarning, match="stores a result in 'last'"):
+        assert_close(compiled(x, remember=True).keys[0], x + 1, 1e-6)
+    with pytest.raises(kiln.UnsupportedError, match="writes to its argument 'input'"):
+        kiln.compile(nn.ReLU(inplace=True))(x)

@@ -18,8 +18,8 @@ from mlx_kiln.frontends.mlx.dialect import PREFIX
 from mlx_kiln.frontends.mlx.importer import Tape
 from mlx_kiln.frontends.mlx.recording import evaluated, exported, frozen, noting_modules, recorded
 from mlx_kiln.frontends.mlx.user_kernels import user_kernel
-from mlx_kiln.frontends.tracing.calls import RESULT, Call, Trace, UntraceableError
-from mlx_kiln.frontends.tracing.forms import Form, fixed_in, taken_apart
+from mlx_kiln.frontends.tracing.calls import Call, Trace, UntraceableError
+from mlx_kiln.frontends.tracing.forms import Form, taken_apart
 from mlx_kiln.frontends.tracing.tracer import Check, Tracer
 from mlx_kiln.frontends.tracing.watch import Watch
 from mlx_kiln.ir import Constant, DType, Graph, Node, TensorType
@@ -78,15 +78,7 @@ class MlxTracer(Tracer):
         if _contents(positional, named) != before:
             raise KeepsStateError("it changes a list or a dict that it is given")
         results: dict[str, mx.array] = {}
-        form = taken_apart(result, RESULT, results, _is_mlx, self._holds_arrays)
-        for name, fixed in fixed_in(form, RESULT):
-            if isinstance(fixed.value, Iterator) or self._holds_arrays(fixed.value, True):
-                raise UntraceableError(f"its {name} is a {type(fixed.value).__name__}")
-        return form, results, inputs
-
-    def _holds_arrays(self, value: Any, in_any_way: bool = False) -> bool:
-        is_plain = hasattr(value, "__dict__") and not (callable(value) or isinstance(value, dict))
-        return (is_plain or in_any_way) and bool(Watch([("", [value])], mx.array, Module).places)
+        return self.results(result, results), results, inputs
 
     def trace(self, call: Call, earlier: Trace | None) -> tuple[Trace, Check]:
         watch = self.watch(call)

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, fields, is_dataclass
 from enum import Enum
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import mlx.core as mx
@@ -106,7 +107,7 @@ def put_together(form: Form, arrays: Iterator[Any]) -> Any:
     items: dict[Any, Any] = dict(zip(form.keys, values, strict=True))
     if issubclass(kind, dict):
         return kind(items) if kind in (dict, OrderedDict) else kind(**items)
-    whole = object.__new__(kind)
+    whole = (SimpleNamespace if issubclass(kind, SimpleNamespace) else object).__new__(kind)
     for key, value in items.items():
         object.__setattr__(whole, key, value)
     return whole

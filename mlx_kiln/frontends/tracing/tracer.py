@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import mlx.core as mx
 
-from mlx_kiln.frontends.tracing.calls import Call, Trace
-from mlx_kiln.frontends.tracing.forms import fixed_in
+from mlx_kiln.frontends.tracing.calls import RESULT, Call, Trace, UntraceableError
+from mlx_kiln.frontends.tracing.forms import Form, fixed_in, taken_apart
 from mlx_kiln.frontends.tracing.watch import Watch
 from mlx_kiln.ir import TensorType
 from mlx_kiln.ir.types import Value
@@ -41,6 +41,24 @@ class Tracer(ABC):
         fixed = (pair for name, form in forms for pair in fixed_in(form, name))
         objects = [(name, each.value) for name, each in fixed if each.is_by_identity]
         return Watch([("", self.original), *objects], self.tensor, self.module)
+
+    def results(self, result: Any, arrays: dict[str, Any]) -> Form:
+        """Takes the tensors out of a result, also from objects such as a cache."""
+
+        def holds_arrays(value: Any) -> bool:
+            return bool(Watch([("", [value])], self.tensor, self.module).places)
+
+        def opens(value: Any) -> bool:
+            is_plain = hasattr(value, "__dict__") and not (
+                callable(value) or isinstance(value, dict)
+            )
+            return is_plain and holds_arrays(value)
+
+        form = taken_apart(result, RESULT, arrays, lambda x: isinstance(x, self.tensor), opens)
+        for name, fixed in fixed_in(form, RESULT):
+            if isinstance(fixed.value, Iterator) or holds_arrays(fixed.value):
+                raise UntraceableError(f"its {name} is a {type(fixed.value).__name__}")
+        return form
 
     def pickled(self) -> tuple[Any, Mapping[str, mx.array]]:
         """The model, and the values that were assigned without changing it."""
