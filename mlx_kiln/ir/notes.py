@@ -16,3 +16,5 @@ class Notes:
     """As declared. Nothing relies on them."""
     torch_names: Mapping[str, str] = field(default_factory=dict)
     """By a node's name: the path of its module, or for a copy of a weight that weight's name."""
+    folded: Mapping[str, str] = field(default_factory=dict)
+    """By a weight that kept PyTorch's name but not its values: the norm that is folded into it."""

@@ -93,6 +93,8 @@ def _factors(
     if missing := [role for role in ("down", "up") if role not in keys]:
         raise ModelError(f"the adapter's layer {layer!r} lacks its {missing[0]} weight")
     values = {role: to_numpy(as_given(tensors[key], repr(key))) for role, key in keys.items()}
+    if whole := [keys[role] for role in ("down", "up") if values[role].dtype.kind in "biu"]:
+        raise ModelError(f"the adapter's {whole[0]!r} holds integers; expected floats")
     down, up = (values[role].astype(np.float32) for role in ("down", "up"))
     if min(down.ndim, up.ndim) < 2 or not len(down) or up.size != len(up) * len(down):
         shapes = f"{list(down.shape)} and {list(up.shape)}"
@@ -104,13 +106,9 @@ def _factors(
     if setting("use_dora"):
         raise UnsupportedError("the adapter is a DoRA, which is not supported")
     patterns = (setting("alpha_pattern") or {}).items()
-    own = (
-        alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", _bare(layer))
-    )
+    part, _, inner = layer.partition(".")
+    path = inner if f"{part}.alpha_pattern" in config else layer.removeprefix(PEFT_PREFIX)
+    own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", path))
     alpha = values["scaled"].item() if "scaled" in values else next(own, setting("lora_alpha"))
     divisor = math.sqrt(len(down)) if setting("use_rslora") else len(down)
     return Factors(down, up.reshape(len(up), -1), 1 if alpha is None else float(alpha) / divisor)
-
-
-def _bare(layer: str) -> str:
-    return layer.removeprefix(PEFT_PREFIX)

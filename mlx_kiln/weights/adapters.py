@@ -1,6 +1,7 @@
 """Finds the layers that an adapter is for, and applies it to a graph.
 
-A float weight is merged with the change. A packed one stays as it is, and gains a narrow branch.
+A float weight is merged with the change. One that is packed, or tied to another layer's, stays as
+it is, and its layer gains a narrow branch.
 """
 
 from __future__ import annotations
@@ -8,7 +9,7 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -24,6 +25,7 @@ from mlx_kiln.ir.ops.packed import WORD_BITS
 from mlx_kiln.weights.adapter_files import PEFT_PREFIX, Factors, SavedAdapter
 from mlx_kiln.weights.names import (
     Weight,
+    first_call,
     is_by_inputs,
     module_of,
     name_for,
@@ -37,7 +39,8 @@ _COMPONENT = re.compile(
     r"(lora_)?(unet|transformer|diffusion_model|model|vae|te\d?|text_encoder(_\d)?)_"
 )
 _PACKED_PRODUCTS = (dialect_name(MICROSOFT, "MatMulNBits"), "mlx.QuantizedMatmul")
-_LAYERS = ("onnx.MatMul", "onnx.Gemm", "onnx.Conv")
+_LAYERS = ("onnx.MatMul", "onnx.Gemm", "onnx.Conv", "mlx.Matmul", "mlx.AddMM")
+_VIEWS = ("onnx.Transpose", "onnx.Cast", "mlx.Transpose", "mlx.AsType")
 _OPSET = 15
 
 
@@ -49,9 +52,9 @@ class Adapter:
 
 
 def layer_paths(names: Iterable[str], graphs: Iterable[Graph]) -> set[str]:
-    """Of the layers that have a weight of one of these names, or a packed one in a graph."""
+    """Of the layers that have a weight of one of these names, or that take a branch in a graph."""
     named = {name.removesuffix(_SUFFIX) for name in names if name.endswith(_SUFFIX)}
-    return named.union(*map(_packed_layers, graphs))
+    return named.union(*map(_branching_layers, graphs))
 
 
 def matched(saved: SavedAdapter, paths: Collection[str]) -> tuple[dict[str, Factors], list[str]]:
@@ -105,21 +108,26 @@ def adapted(graph: Graph, adapters: Collection[Adapter]) -> Graph:
     for adapter in adapters:
         for path, factors in adapter.layers.items():
             changes[path].append((factors, adapter.scale * factors.scale))
-    weights, packed = torch_weights(graph) | own_weights([graph]), _packed_layers(graph)
+    weights, branching = torch_weights(graph) | own_weights([graph]), _branching_layers(graph)
     nodes = {x.constant: x for x in graph.nodes if x.is_constant}
     merged = {}
-    for path in (x for x in changes if x not in packed and x + _SUFFIX in weights):
+    for path in (x for x in changes if x not in branching and x + _SUFFIX in weights):
         weight = weights[path + _SUFFIX]
+        if weight.constant.name in graph.notes.folded:
+            raise UnsupportedError(
+                f"an adapter cannot be applied to {path!r}, since the exporter folded a batch norm "
+                "into its weight. Export with optimize=False, or compile the module"
+            )
         layout = _layout(graph, nodes.get(weight.constant), weight, path, changes[path])
         name = name_for(weight, path + _SUFFIX)
         merged[weight] = _merged(name, layout, tuple(changes[path]), weight.constant)
     graph = with_weights(graph, merged)
     branches = {
-        x: path for path, own in _packed_layers(graph).items() for x in own if path in changes
+        x: path for path, own in _branching_layers(graph).items() for x in own if path in changes
     }
     for node, path in branches.items():
         for factors, _ in changes[path]:
-            _check_packed(path, factors, node)
+            _check_branch(path, factors, node)
 
     def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
         layer = total = replace(node, inputs=operands)
@@ -169,32 +177,48 @@ def _merged(name: str, order: Shape, changes: tuple[_Change, ...], weight: Const
     return merged
 
 
-def _packed_layers(graph: Graph) -> dict[str, list[Node]]:
+def _branching_layers(graph: Graph) -> dict[str, list[Node]]:
     found = defaultdict(list)
     for node in graph.nodes:
         if weight := _packed_weight(node):
             path, is_named, _ = weight.name.rpartition(_SUFFIX)
             found[path if is_named else module_of(graph, node)].append(node)
+        elif _is_plain_layer(node) and _is_tied(graph, _beneath_views(node.inputs[1])):
+            found[module_of(graph, node)].append(node)
     return {path: nodes for path, nodes in found.items() if path}
 
 
 def _packed_weight(node: Node) -> Constant | None:
-    if node.op not in (*_PACKED_PRODUCTS, *_LAYERS):
+    if node.op in _PACKED_PRODUCTS:
+        weight = node.inputs[1]
+    elif _is_plain_layer(node) and _beneath_views(node.inputs[1]).op.endswith(".DequantizeLinear"):
+        weight = _beneath_views(node.inputs[1]).inputs[0]
+    else:
         return None
-    weight = node.inputs[1]
-    if node.op in _LAYERS:
-        is_plain = not node.attrs.get("transA") and {
-            node.attrs.get(x, 1) for x in ("alpha", "group")
-        } == {1}
-        while weight.op in ("onnx.Transpose", "onnx.Cast"):
-            weight = weight.inputs[0]
-        if not (is_plain and weight.op.endswith(".DequantizeLinear")):
-            return None
-        weight = weight.inputs[0]
     return weight.constant if weight.is_constant else None
 
 
-def _check_packed(path: str, factors: Factors, layer: Node) -> None:
+def _is_plain_layer(node: Node) -> bool:
+    has_no_factor = all(node.attrs.get(x, 1) == 1 for x in ("alpha", "group"))
+    return node.op in _LAYERS and has_no_factor and not node.attrs.get("transA")
+
+
+def _beneath_views(node: Node) -> Node:
+    return _beneath_views(node.inputs[0]) if node.op in _VIEWS else node
+
+
+def _is_tied(graph: Graph, weight: Node) -> bool:
+    """Whether several modules read it, as an embedding and a language model's head do."""
+
+    def modules(node: Node) -> Iterator[str]:
+        for reader in (x for x in graph.users[node] if x.sources):
+            yield from modules(reader) if reader.op in _VIEWS else [module_of(graph, reader)]
+
+    is_named = weight.is_constant and weight.constant.name.endswith(_SUFFIX)
+    return is_named and len(set(map(first_call, modules(weight)))) > 1
+
+
+def _check_branch(path: str, factors: Factors, layer: Node) -> None:
     if layer.op == "mlx.QuantizedMatmul":
         _, bits, _, is_by_outputs = layer.attrs["arguments"]
         *rows, words = layer.inputs[1].shape
@@ -202,8 +226,7 @@ def _check_packed(path: str, factors: Factors, layer: Node) -> None:
     elif layer.op in _PACKED_PRODUCTS:
         shape = (layer.attrs["N"], layer.attrs["K"])
     else:
-        weight = _packed_weight(layer)
-        shape = weight.type.shape if weight else ()
+        shape = (_packed_weight(layer) or _beneath_views(layer.inputs[1]).constant).type.shape
     check_shape(path, factors, shape)
 
 

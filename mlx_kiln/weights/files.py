@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import zipfile
 import zlib
@@ -9,13 +10,24 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import ml_dtypes
 import mlx.core as mx
+import numpy as np
 
 from mlx_kiln.errors import InputError, ModelError
 from mlx_kiln.files import user_path
+from mlx_kiln.ir import DType
 
 Tensors: TypeAlias = "Mapping[str, Any] | str | os.PathLike[str]"
 _FORMATS = ("safetensors", "npz")
+_NOT_IN_MLX = {
+    "F64": np.float64,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+}
+"""MLX refuses a file with one of these, or takes it for integers."""
+_LENGTH_BYTES = 8
+_DAMAGED = (RuntimeError, ValueError, LookupError, TypeError, zipfile.BadZipFile, zlib.error)
 
 
 def read_tensors(source: Tensors) -> tuple[dict[str, Any], dict[str, str]]:
@@ -52,11 +64,32 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
         )
     try:
         path.open("rb").close()
+        if form == "safetensors" and (found := _read_by_numpy(path)):
+            return found
         loaded: Any = mx.load(str(path), form, return_metadata=form == "safetensors")
         tensors, metadata = loaded if isinstance(loaded, tuple) else (loaded, {})
         mx.eval(tensors)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
-    except (RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+    except _DAMAGED as error:
         raise ModelError(f"{path} is truncated, damaged or no .{form} file: {error}") from error
+    return tensors, metadata
+
+
+def _read_by_numpy(path: Path) -> tuple[dict[str, Any], dict[str, str]] | None:
+    """None for a file that MLX can read. Floats of 8 bits become float32."""
+    contents = np.memmap(path, np.uint8, "r")
+    start = _LENGTH_BYTES + int.from_bytes(contents[:_LENGTH_BYTES].tobytes(), "little")
+    if start > contents.size:
+        return None
+    header = dict(json.loads(contents[_LENGTH_BYTES:start].tobytes()))
+    metadata = dict(header.pop("__metadata__", None) or {})
+    if not any(entry["dtype"] in _NOT_IN_MLX for entry in header.values()):
+        return None
+    tensors = {}
+    for name, entry in header.items():
+        kind, (first, last) = entry["dtype"], entry["data_offsets"]
+        dtype = _NOT_IN_MLX.get(kind) or DType[kind.lower()].numpy
+        values = np.array(contents[start:][first:last]).view(dtype).reshape(entry["shape"])
+        tensors[name] = values.astype(np.float32) if kind.startswith("F8") else values
     return tensors, metadata

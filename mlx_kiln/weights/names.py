@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -52,8 +53,13 @@ def torch_weights(graph: Graph) -> dict[str, Weight]:
             if index < len(reader.inputs) and _is_float_weight(_copied(reader.inputs[index])):
                 found[name].append((reader, index))
     own, weights = own_weights([graph]), {}
+    real = {*own, *graph.notes.torch_names.values()}
+    for name, places in list(found.items()):
+        first = found.get(first_call(name), []) if name not in real else []
+        if first and first is not places and _stored(first) == _stored(places):
+            first += [x for x in places if x[0].sources[0] not in graph.notes.torch_names]
     for name, places in found.items():
-        stored, *others = {_copied(reader.inputs[index]) for reader, index in places}
+        stored, *others = _stored(places)
         if others or name in own:
             continue
         reader, index = places[0]
@@ -64,6 +70,15 @@ def torch_weights(graph: Graph) -> dict[str, Weight]:
         is_shared = reads != {*places}
         weights[name] = Weight(stored.constant, type_, is_transposed, (*places,) * is_shared)
     return weights
+
+
+def first_call(path: str) -> str:
+    """The older exporter calls a module `norm` the first time that it runs, and then `norm_1`."""
+    return re.sub(r"_\d+(?=(\.weight|\.bias)?$)", "", path)
+
+
+def _stored(places: Iterable[Place]) -> set[Node]:
+    return {_copied(reader.inputs[index]) for reader, index in places}
 
 
 def _copied(node: Node) -> Node:
@@ -114,9 +129,8 @@ def is_by_inputs(reader: Node, weight: Node) -> bool:
 
 def with_weights(graph: Graph, new: Mapping[Weight, Constant]) -> Graph:
     """A weight that was shared gets a name of its own."""
-    apart = {
-        place: constant_node(value) for weight, value in new.items() for place in weight.places
-    }
+    widest_first = sorted(new, key=lambda weight: -len(weight.places))
+    apart = {place: constant_node(new[x]) for x in widest_first for place in x.places}
 
     def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
         return replace(node, inputs=tuple(apart.get((node, i), x) for i, x in enumerate(operands)))

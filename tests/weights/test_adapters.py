@@ -150,3 +150,67 @@ def test_on_an_mlx_module_with_float_and_packed_weights():
         module.layers[0].weight *= 2
     model.remove_lora()
     assert_close(model(x), module(x), 1e-5)
+
+
+class Tied(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = torch.nn.Embedding(6, 4), torch.nn.Linear(4, 6, bias=False)
+        self.head.weight = self.table.weight
+
+    def forward(self, ids):
+        return self.head(self.table(ids))
+
+
+@pytest.mark.parametrize("frontend", ["ONNX", "PyTorch", "MLX"])
+def test_a_head_is_adapted_without_the_embedding_that_is_tied_to_it(frontend):
+    module, ids = seeded(Tied()), torch.tensor([[1, 5, 2]])
+    if frontend == "MLX":
+        twin = mlx.nn.Sequential(mlx.nn.Embedding(6, 4), mlx.nn.Linear(4, 6, bias=False))
+        twin.layers[0].weight = twin.layers[1].weight = mx.array(module.head.weight.numpy())
+        model, path = kiln.compile(twin), "layers.1"
+    else:
+        model, path = through(frontend, module, ids), "head"
+    tensors, changes = adapter({path: (6, 4)})
+    model.apply_lora(tensors)
+    expected = module(ids).numpy() + module.table(ids).numpy() @ changes[path].T
+    assert_close(model(mx.array(ids.numpy())), expected, 1e-5)
+
+
+class Twice(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm = torch.nn.Linear(6, 6), torch.nn.GroupNorm(1, 3)
+
+    def forward(self, x):
+        return self.norm(self.layer(self.norm(self.layer(x))))
+
+
+def test_a_layer_that_runs_twice_changes_both_times():
+    model, tuned = through("ONNX", seeded(Twice()), X, kernels="stock"), seeded(Twice(), seed=1)
+    assert_close(model.update(tuned.state_dict())(X), tuned(X), 1e-5)
+    tensors, changes = adapter({"layer": (6, 6)})
+    model.apply_lora(tensors)
+    assert_close(model(X), merged(tuned, (1, changes))(X.double()), 1e-5)
+
+
+def test_a_layer_with_a_norm_folded_in_is_refused(tmp_path):
+    module = seeded(torch.nn.Sequential(torch.nn.Conv2d(3, 4, 1), torch.nn.BatchNorm2d(4)))
+    through("dynamo", module, X).save(tmp_path / "model.kiln")
+    with pytest.raises(kiln.UnsupportedError, match="folded a batch norm"):
+        kiln.compile(tmp_path / "model.kiln").apply_lora(adapter({"0": (4, 3, 1, 1)})[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float8_e4m3fn, torch.float8_e5m2])
+def test_floats_that_mlx_does_not_read_and_diffusers_alphas(dtype, tmp_path):
+    module = seeded(torch.nn.Sequential(torch.nn.Linear(6, 5)))
+    down, up = torch.randn(2, 6).to(dtype), torch.randn(5, 2).to(dtype)
+    tensors = {"unet.0.lora_A.weight": down, "unet.0.lora_B.weight": up}
+    settings = '{"unet.lora_alpha": 1, "unet.alpha_pattern": {"^0": 6}}'
+    save_file(tensors, path := tmp_path / "a.safetensors", {"lora_adapter_metadata": settings})
+    model = through("ONNX", module, X, kernels="stock")
+    model.apply_lora(path)
+    assert_close(model(X), module(X) + 3 * X @ (up.float() @ down.float()).T, 1e-5)
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(kiln.ModelError, match="truncated"):
+        model.apply_lora(path)

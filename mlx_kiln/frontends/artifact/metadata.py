@@ -29,6 +29,7 @@ def notes_from_metadata(metadata: Mapping[str, str]) -> Notes:
         table("overridable", parse_type),
         table("output_types", parse_type),
         table("torch_names", str),
+        table("folded", str),
     )
 
 

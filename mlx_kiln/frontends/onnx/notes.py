@@ -16,6 +16,7 @@ from mlx_kiln.ir.notes import Notes
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
 """A list of the paths of the modules around a node, from the outermost, and then its own name."""
+_REWRITES = "pkg.onnxscript.rewriter.rule_name"
 
 
 def notes_of(graph: GraphProto) -> Notes:
@@ -28,12 +29,20 @@ def notes_of(graph: GraphProto) -> Notes:
         _types(value for value in graph.input if value.name in weights),
         _types(graph.output),
         {node: name for node, name in names.items() if node and isinstance(name, str)},
+        {x.input[1]: module_path(x) for x in graph.node if _has_a_folded_norm(x)},
     )
 
 
 def module_path(node: NodeProto) -> str:
-    scopes = next((str(item.value) for item in node.metadata_props if item.key == _SCOPES), "")
-    return str(["", "", *re.findall(r"'([^']*)'", scopes)][-2])
+    return str(["", "", *re.findall(r"'([^']*)'", _property(node, _SCOPES))][-2])
+
+
+def _has_a_folded_norm(node: NodeProto) -> bool:
+    return len(node.input) > 1 and "FuseBatchNormInto" in _property(node, _REWRITES)
+
+
+def _property(node: NodeProto, key: str) -> str:
+    return next((str(item.value) for item in node.metadata_props if item.key == key), "")
 
 
 def _types(values: Iterable[ValueInfoProto]) -> dict[str, TensorType]:
