@@ -140,7 +140,11 @@ class TorchTracer(Tracer):
 
         types = {name: TensorType(DType.of(x), x.shape) for name, x in call.arrays.items()}
         examples = tuple(torch.zeros(x.shape, dtype=_TORCH_TYPES[x.dtype]) for x in types.values())
-        program = _program(_Flat(self._owner, flat), examples, list(types))
+        watch = self.watch(call)
+        try:
+            program = _program(_Flat(self._owner, flat), examples, list(types))
+        finally:
+            watch.undo_changes()  # the exporter leaves its fake tensors in new attributes
         tensors, graph = self._tensors(), program.model.graph
         weights = {}
         for own_name, value in list(graph.initializers.items()):

@@ -36,6 +36,8 @@ from mlx_kiln.model.recent import Recent
 from mlx_kiln.model.setup import Setup
 from mlx_kiln.model.traced import Planned, TracedModel
 from mlx_kiln.runtime.inputs import as_given
+from mlx_kiln.weights.adapters import layer_paths
+from mlx_kiln.weights.values import listed
 
 
 @dataclass(frozen=True)
@@ -156,7 +158,15 @@ class LiveModel(TracedModel):
         self._stateful_calls = 0
         if old:
             self._forget_stale()
+        if self._adapters:
+            self._check_adapted_layers(trace)
         return _Entry(call, is_current, trace, planned)
+
+    def _check_adapted_layers(self, trace: Trace) -> None:
+        paths = {path for adapter in self._adapters.values() for path in adapter.layers}
+        if gone := paths - layer_paths(self._weight_types(), [trace.graph]):
+            message = f"an adapter no longer changes {listed(sorted(gone))}, which the module lacks"
+            warnings.warn(message, stacklevel=6)
 
     def _hold_back_if_stateful(self) -> None:
         """A model that keeps state is tried again ever more rarely, in case it has stopped."""

@@ -40,7 +40,8 @@ _COMPONENT = re.compile(
 )
 _PACKED_PRODUCTS = (dialect_name(MICROSOFT, "MatMulNBits"), "mlx.QuantizedMatmul")
 _LAYERS = ("onnx.MatMul", "onnx.Gemm", "onnx.Conv", "mlx.Matmul", "mlx.AddMM")
-_VIEWS = ("onnx.Transpose", "onnx.Cast", "mlx.Transpose", "mlx.AsType")
+_CASTS = ("onnx.Cast", "mlx.AsType")
+_VIEWS = ("onnx.Transpose", "mlx.Transpose", *_CASTS)
 _OPSET = 15
 
 
@@ -149,8 +150,7 @@ def _layout(
     if not stored.dtype.is_float or (rank := len(stored.shape)) < 2:
         raise UnsupportedError(f"an adapter cannot be applied to {path!r}, a weight of {stored}")
     order = tuple(range(rank))
-    is_read_by_inputs = node and rank == 2 and any(is_by_inputs(x, node) for x in readers)
-    if weight.is_transposed or is_read_by_inputs:
+    if weight.is_transposed or (node and rank == 2 and _is_read_by_inputs(graph, node)):
         order = (1, 0)
     elif any(reader.op.startswith("mlx.") for reader in readers):
         order = (0, *range(2, rank), 1)
@@ -159,6 +159,13 @@ def _layout(
         if [n for n in factors.shape if n > 1] != [n for n in shape if n > 1]:
             raise _misfit(path, factors, shape)
     return order
+
+
+def _is_read_by_inputs(graph: Graph, weight: Node) -> bool:
+    return any(
+        _is_read_by_inputs(graph, x) if x.op in _CASTS else is_by_inputs(x, weight)
+        for x in graph.users[weight]
+    )
 
 
 def _merged(name: str, order: Shape, changes: tuple[_Change, ...], weight: Constant) -> Constant:

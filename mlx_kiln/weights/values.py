@@ -6,7 +6,9 @@ import difflib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import ml_dtypes
 import mlx.core as mx
+import numpy as np
 
 from mlx_kiln.errors import InputError
 from mlx_kiln.ir import Graph, TensorType
@@ -34,6 +36,8 @@ def checked_values(
 
 def _checked(name: str, value: Any, type_: TensorType, stays_in_mlx: bool) -> Value:
     what = f"the weight {name!r}"
+    if isinstance(value, np.ndarray) and value.dtype in (ml_dtypes.int4, ml_dtypes.uint4):
+        value = value.astype(np.int8)  # as `onnx.numpy_helper` gives them
     if stays_in_mlx or (isinstance(value, mx.array) and value.dtype == mx.complex64):
         array, is_float = value, mx.issubdtype(value.dtype, mx.floating)
     else:

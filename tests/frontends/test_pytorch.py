@@ -131,5 +131,6 @@ def test_state_is_returned_or_refused_and_never_lost_in_silence():
         compiled(x, [])
     with pytest.warns(UserWarning, match="stores a result in 'last'"):
         assert_close(compiled(x, remember=True).keys[0], x + 1, 1e-6)
+    assert not hasattr(compiled.original, "last")
     with pytest.raises(kiln.UnsupportedError, match="writes to its argument 'input'"):
         kiln.compile(nn.ReLU(inplace=True))(x)

@@ -132,3 +132,14 @@ def test_static_values_are_those_of_the_call_also_in_a_file(tmp_path):
 def test_a_function_that_needs_a_numpy_argument_runs_as_it_is():
     with pytest.warns(kiln.FallbackWarning, match="NumPy"):
         checked(lambda x, t: x * mx.array(t.astype(np.float32)), X, np.arange(4.0))
+
+
+def test_results_that_are_other_objects():
+    def function(x, is_cyclic):
+        result = SimpleNamespace(y=2 * x)
+        result.whole = result if is_cyclic else None
+        return result
+
+    assert_same(kiln.compile(function)(X, False).y, 2 * X)
+    with pytest.warns(kiln.FallbackWarning, match="refers to itself"):
+        assert_same(kiln.compile(function)(X, True).y, 2 * X)

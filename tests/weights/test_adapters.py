@@ -214,3 +214,18 @@ def test_floats_that_mlx_does_not_read_and_diffusers_alphas(dtype, tmp_path):
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(kiln.ModelError, match="truncated"):
         model.apply_lora(path)
+
+
+def test_a_square_weight_that_is_stored_by_inputs_and_cast():
+    class Layer(mlx.nn.Module):
+        def __call__(self, x):
+            return x @ self.weight
+
+    module, x = mlx.nn.Sequential(Layer()), modules.normal(2, 4)
+    module.layers[0].weight = mx.zeros((4, 4), mx.float16)
+    (tensors, changes), model = adapter({"layers.0": (4, 4)}), kiln.compile(module)
+    model.apply_lora(tensors)
+    assert_close(model(x), np.array(x) @ changes["layers.0"].T, 2e-3)
+    module.layers[0] = mlx.nn.Sequential(module.layers[0])
+    with pytest.warns(UserWarning, match="no longer changes 'layers.0'"):
+        model(x)

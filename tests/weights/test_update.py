@@ -4,6 +4,7 @@ import gc
 import pickle
 import threading
 
+import ml_dtypes
 import mlx.core as mx
 import numpy as np
 import onnx
@@ -201,3 +202,13 @@ def test_many_sizes_are_kept_while_they_take_little_memory(monkeypatch):
         model.plan(np.zeros((rows, 4)))
     assert len(compiles) == 42
     assert repr(model).startswith("<kiln.Model (x: float32[?, 4]) -> (")
+
+
+def test_codes_of_four_bits_as_onnx_reads_them():
+    text = """<ir_version: 10, opset_import: ["": 21]>
+    g (float[64] x) => (float[32] y) <float s = {0.5}> {w = DequantizeLinear(q, s) y = MatMul(x, w)}
+    """
+    old, new = np.random.default_rng(0).integers(-8, 8, (2, 64, 32)).astype(ml_dtypes.int4)
+    proto, x = onnx.parser.parse_model(text), np.arange(64.0)
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(old, "q"))
+    assert_close(kiln.compile(proto).update({"q": new})(x), 0.5 * x @ new.astype(float), 1e-6)

@@ -54,7 +54,10 @@ class Tracer(ABC):
             )
             return is_plain and holds_arrays(value)
 
-        form = taken_apart(result, RESULT, arrays, lambda x: isinstance(x, self.tensor), opens)
+        try:
+            form = taken_apart(result, RESULT, arrays, lambda x: isinstance(x, self.tensor), opens)
+        except RecursionError:
+            raise UntraceableError("its result refers to itself") from None
         for name, fixed in fixed_in(form, RESULT):
             if isinstance(fixed.value, Iterator) or holds_arrays(fixed.value):
                 raise UntraceableError(f"its {name} is a {type(fixed.value).__name__}")
