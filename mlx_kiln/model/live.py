@@ -26,7 +26,6 @@ from mlx_kiln.frontends.tracing.calls import (
 )
 from mlx_kiln.frontends.tracing.forms import taken_apart
 from mlx_kiln.frontends.tracing.tracer import Check, Tracer
-from mlx_kiln.frontends.tracing.watch import Compiling
 from mlx_kiln.ir import DType, TensorType
 from mlx_kiln.ir.tracing import is_from_tracing
 from mlx_kiln.ir.types import Value
@@ -37,6 +36,8 @@ from mlx_kiln.model.recent import Recent
 from mlx_kiln.model.setup import Setup
 from mlx_kiln.model.traced import Planned, TracedModel
 from mlx_kiln.runtime.inputs import as_given
+from mlx_kiln.weights.adapters import layer_paths
+from mlx_kiln.weights.values import listed
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class _Entry:
         return self.planned.plans.first_stages if self.planned else []
 
 
-class LiveModel(TracedModel, Compiling):
+class LiveModel(TracedModel):
     def __init__(
         self, tracer: Tracer, parameters: Parameters, setup: Setup, adapters: Adapters
     ) -> None:
@@ -73,9 +74,14 @@ class LiveModel(TracedModel, Compiling):
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         if is_recording.get() and self._tracer.is_mlx and not self._adapters:
             return self.original(*positional, **named)  # as part of a larger trace
-        call = self._call(self._by_name(positional, named))
+        self._check_not_traced()
+        call = self._call(given := self._by_name(positional, named))
         try:
             return self._running(call)
+        except (TypeError, AttributeError) as error:
+            if not self._tracer.is_mlx or self._adapters or not self._holds_numpy(given):
+                raise
+            reason = UntraceableError(f"it needs a NumPy argument as such ({type(error).__name__})")
         except UntraceableError as refusal:
             if self._adapters:
                 raise UnsupportedError(
@@ -117,6 +123,10 @@ class LiveModel(TracedModel, Compiling):
             return call
         return replace(call, arrays={name: _input(x, name) for name, x in call.arrays.items()})
 
+    def _holds_numpy(self, given: Mapping[str, Any]) -> bool:
+        arrays = self._parameters.call(given, self._tracer.is_array).arrays
+        return any(isinstance(x, np.ndarray) for x in arrays.values())
+
     def _planned_for(self, call: Call) -> Planned:
         key = call.key
         with self._lock:
@@ -148,7 +158,15 @@ class LiveModel(TracedModel, Compiling):
         self._stateful_calls = 0
         if old:
             self._forget_stale()
+        if self._adapters:
+            self._check_adapted_layers(trace)
         return _Entry(call, is_current, trace, planned)
+
+    def _check_adapted_layers(self, trace: Trace) -> None:
+        paths = {path for adapter in self._adapters.values() for path in adapter.layers}
+        if gone := paths - layer_paths(self._weight_types(), [trace.graph]):
+            message = f"an adapter no longer changes {listed(sorted(gone))}, which the module lacks"
+            warnings.warn(message, stacklevel=6)
 
     def _hold_back_if_stateful(self) -> None:
         """A model that keeps state is tried again ever more rarely, in case it has stopped."""
