@@ -117,7 +117,8 @@ def _device_limits(target: str) -> dict[str, int]:
             "memory.buffer_bytes": int(info["max_buffer_length"]),
         }
     is_here = target == "host" or (target == "cuda" and mx.cuda.is_available())
-    return {"memory.working_set_bytes": mx.get_memory_limit()} if is_here else {}
+    is_known = is_here and hasattr(mx, "get_memory_limit")  # which MLX 0.32.1 lacks
+    return {"memory.working_set_bytes": mx.get_memory_limit()} if is_known else {}
 
 
 def _is_hopper() -> bool:
