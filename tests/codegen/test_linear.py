@@ -79,6 +79,28 @@ def test_a_one_tap_convolution_takes_a_prologue_on_a_concat(dtype, stride):
     assert step.ops == ("concat", "mul", "abs", "conv")
 
 
+@pytest.mark.parametrize("branches", [10, 20])
+def test_the_chains_behind_a_concat_share_one_kernels_buffers(branches):
+    g, parts, parts64 = Sketch(), [], []
+    for _ in range(branches):
+        (x, x64), (scale, scale64), (shift, shift64) = g.input(1, 3, 5, 4), g.weight(4), g.weight(4)
+        parts.append(g.emit("abs", g.emit("add", g.emit("mul", x, scale), shift)))
+        parts64.append(abs(x64 * scale64 + shift64))
+    w, w64 = g.weight(8, 1, 1, 4 * branches)
+    (y,), steps = g.run(g.conv(g.emit("concat", *parts, axis=3), w), kernels=KERNELS)
+    assert_close(y, support.conv(np.concatenate(parts64, 3), w64), 1e-5)
+    assert len(steps) <= branches
+
+
+def test_a_prologue_that_reads_each_value_twice_plans_quickly():
+    g = Sketch()
+    (x, x64), (w, w64) = g.input(1, 3, 5, 8, deviation=0.2), g.weight(8, 1, 1, 8)
+    for _ in range(23):
+        x, x64 = g.emit("mul", x, g.emit("cos", x)), x64 * np.cos(x64)
+    (y,), (_,) = g.run(g.conv(x, w))
+    assert_close(y, support.conv(x64, w64), 1e-5)
+
+
 @pytest.mark.parametrize(
     ("dtype", "channels", "upsamples"), [(DType.f16, 360, False), (DType.f32, 771, True)], ids=str
 )

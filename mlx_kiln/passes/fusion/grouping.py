@@ -10,7 +10,7 @@ at that point. Until then nothing depends on it, so it can take in any operand w
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 
 from mlx_kiln.ir import DType, Fusions, Graph, Kind, Node, kind_of, traits
@@ -54,12 +54,18 @@ class Grouping:
             self._place(node)
         self._seal_reads(graph.outputs)
 
-    def reads(self, operands: tuple[Node, ...]) -> list[Node]:
-        """The values that are not floating, which these operands come from."""
-        found: dict[Node, None] = {}
-        for x in operands:
-            found |= dict.fromkeys(self.reads(x.inputs) if x in self.floating else [x])
-        return list(found)
+    def reads(self, operands: tuple[Node, ...], chain: Container[Node] = ()) -> list[Node]:
+        """The values that these operands come from, which neither float nor are in `chain`."""
+        found, seen, stack = [], set(), list(reversed(operands))
+        while stack:
+            if (x := stack.pop()) in seen:
+                continue
+            seen.add(x)
+            if x in self.floating or x in chain:
+                stack += reversed(x.inputs)
+            else:
+                found.append(x)
+        return found
 
     def _place(self, node: Node) -> None:
         if Fusions.GATHERED_PROLOGUE in self.fuses.get(node, Fusions.NOTHING):
@@ -81,15 +87,23 @@ class Grouping:
             members = cluster.members
             readers = {user for member in members for user in self._graph.users[member]}
             is_private = all(x in members or x in self.floating for x in readers - {anchor})
-            reads = {x for member in members for x in self.reads(member.inputs)}
-            is_small = len(reads.difference(members)) + len(operands) <= _MAX_FLOATING_READS
             is_stored = cluster.anchor or cluster.sealed or {*members} & {*self._graph.outputs}
-            if is_private and is_small and not is_stored:
+            if is_private and not is_stored and self._has_buffers_for(members, anchor):
                 for member in members:
                     self.floating[member] = 1
                     del self.cluster_of[member]
                     for x in member.inputs:
                         self.refusals.pop((x, member), None)
+
+    def _has_buffers_for(self, chain: list[Node], anchor: Node) -> bool:
+        """Whether the anchor, and all that floats after the chain, could read through it."""
+
+        def floating_users(node: Node) -> Iterator[Node]:
+            return (x for x in self._graph.users[node] if x in self.floating)
+
+        readers = (anchor, *ancestors(chain, operands_of=floating_users))
+        behind = (self.reads(reader.inputs, chain) for reader in readers)
+        return all(sum(x.scalar is None for x in each) <= _MAX_FLOATING_READS for each in behind)
 
     def _can_scatter(self, phases: Node) -> bool:
         scatters = phases in self.cluster_of and Fusions.SCATTER in self._fuses(phases)
