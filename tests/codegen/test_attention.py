@@ -119,3 +119,18 @@ def test_layers_share_the_work_on_their_mask():
     (y,), steps = g.run(x, prefer={"attention": "fused"})
     assert_close(y, x64, 1e-5)
     assert [step.op for step in steps].count("reduce") == 1
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(DType.f32, 1), (DType.f16, 1), (DType.f16, 2048)])
+def test_a_scale_for_each_head_still_leaves_attention(dtype, size):
+    """The largest queries would overflow float16 if they took the whole scale."""
+    g = Sketch(dtype)
+    (q, q64), (v, v64) = g.input(2, 3, 20, 8, deviation=size), g.input(2, 3, 20, 8)
+    (k, k64), (bias, bias64) = g.input(2, 3, 8, 20, deviation=0.02 / size), g.weight(3, 20, 20)
+    by_head = np.array([40, -8, 0.5]).reshape(3, 1, 1)
+    scores = g.emit("mul", g.emit("matmul", q, k), g.constant(by_head, dtype))
+    y = g.emit("matmul", g.emit("softmax", g.emit("add", scores, bias)), v)
+    (result,), steps = g.run(y)
+    weights = np.exp(q64 @ k64 * by_head + bias64)
+    assert_close(result, weights / weights.sum(-1, keepdims=True) @ v64, ROUNDING[dtype])
+    assert [step.variant for step in steps if step.op in ("attention", "matmul")] == ["windows"]

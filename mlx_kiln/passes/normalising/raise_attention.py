@@ -7,7 +7,10 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from mlx_kiln.ir import Builder, DType, Node, Shape
+import numpy as np
+
+from mlx_kiln.ir import Builder, Constant, DType, Node, Shape
+from mlx_kiln.ir.facts import ask
 from mlx_kiln.ir.graph import beneath_reshapes
 from mlx_kiln.ir.ops.attention import SWAP_HEADS_AND_TOKENS
 from mlx_kiln.passes.matching.patterns import Either, Op, Scalar, Value, maybe_cast
@@ -59,8 +62,26 @@ def _possible_scores(node: Node) -> list[Node]:
     return []
 
 
+def _by_head(node: Node) -> tuple[Node, Node] | None:
+    """The node as a product and a factor for each head, if that is cheaper on the queries."""
+    for product, factor in (node.inputs, node.inputs[::-1]) if node.op == "mul" else ():
+        is_by_head = factor.is_constant and factor.size > 1 and factor.shape[-2:] == (1, 1)
+        if is_by_head and product.op == "matmul" and product.type == node.type:
+            q, _, *bias = product.inputs
+            return None if bias or q.size > product.size else (product, factor)
+    return None
+
+
+def _ceiling(factors: Constant) -> float | None:
+    """The next power of two above them, if float16 holds it."""
+    largest = float(np.abs(factors.numpy()).max())
+    return 2.0 ** max(0, math.frexp(largest)[1]) if largest < 2**15 else None
+
+
 def _path_to(node: Node, depth: int = _LONGEST_PATH) -> list[Node] | None:
-    """The nodes from a matrix product up to this one."""
+    """The nodes from a matrix product, or from its scaling by head, up to this one."""
+    if _by_head(node):
+        return [node]
     if node.op == "matmul":
         return [node] if len(node.inputs) == 2 else None
     paths = (_path_to(x, depth - 1) for x in _possible_scores(node) if depth)
@@ -162,8 +183,11 @@ def _attended(
     path = _path_to(softmax.inputs[0])
     if path is None or weights.shape[-2:] != softmax.shape[-2:]:
         return None
-    product = path[0]
-    if build.is_shared(softmax, 2 if guard else 1) or build.is_shared(product):
+    product, by_head = _by_head(path[0]) or (path[0], None)
+    ceiling = ask(_ceiling, by_head.constant) if by_head else 1.0
+    if ceiling is None or (by_head and build.settings.is_exact):
+        return None
+    if build.is_shared(softmax, 2 if guard else 1) or any(map(build.is_shared, (product, path[0]))):
         return Declined("the scores are also needed elsewhere")
     if weights.shape[:-2] != node.shape[:-2]:
         return Declined("one set of weights is applied to a batch of values")
@@ -171,12 +195,15 @@ def _attended(
         return Declined("a mask's fill is not sure to lie far below the other scores")
     if any(x.dtype is DType.f64 or not x.size for x in (v, *product.inputs, *path)):
         return Declined("it is empty, or in float64")
-    build.absorb(*path, softmax, weights)
+    build.absorb(product, *path, softmax, weights)
     (q, q_scale), (k, k_scale) = (_unscaled(build, x) for x in product.inputs)
     unmerged = beneath_reshapes(q)
     has_heads = unmerged.shape[-2:] == q.shape[-2:] and q.shape[:-2] == product.shape[:-2]
     frame = _batch_and_heads(*path, *[unmerged] * has_heads)
     dtype = v.dtype if q.dtype is v.dtype else DType.f32
+    if by_head:  # the queries take factors of at most 1, and so cannot overflow
+        q = build.emit("mul", q, build.emit("div", by_head, build.scalar(ceiling, by_head)))
+        q_scale *= ceiling
 
     def operand(x: Node, user: Node, perm: Shape = SWAP_HEADS_AND_TOKENS) -> Node:
         x = _framed(build, build.cast(x, dtype), user, frame)
