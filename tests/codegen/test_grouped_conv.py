@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import mlx_kiln as kiln
 from mlx_kiln.ir import DType
 from tests import support
 from tests.support import ROUNDING, Sketch, assert_close
@@ -93,3 +94,21 @@ def test_a_depthwise_layer_slides_along_lines(sizes, window, strides, channels, 
     (y,), (step,) = g.run(g.conv(x, w, groups=channels, **attrs), kernels=support.KERNELS)
     assert_close(y, grouped(x64, w64, channels, **attrs), ROUNDING[dtype])
     assert step.kernels[0].startswith("kiln_depthwise")
+
+
+@pytest.mark.parametrize(
+    ("target", "width", "variant"),
+    [("metal", 24, "direct"), ("metal", 32, "stock"), ("cuda", 24, "stock")],
+)
+def test_groups_whose_windows_mlx_would_store_are_summed_directly(target, width, variant):
+    g = Sketch(DType.f16)
+    x, w = g.input(8, 56, 56, 3 * width)[0], g.weight(3 * width, 3, 3, width)[0]
+    (step,) = kiln.compile(g.graph(g.conv(x, w, groups=3, **support.SAME)), target).plan().steps
+    assert step.variant == variant
+
+
+def test_wide_groups():
+    g = Sketch(DType.f16)
+    (x, x64), (w, w64) = g.input(3, 5, 7, 48), g.weight(48, 3, 3, 24)
+    (y,), _ = g.run(g.conv(x, w, groups=2, **support.SAME))
+    assert_close(y, grouped(x64, w64, 2, **support.SAME), ROUNDING[DType.f16])

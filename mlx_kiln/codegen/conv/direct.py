@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from mlx_kiln.codegen.conv.depthwise import by_lines, slides, weights_of
+from mlx_kiln.codegen.conv.routes import copies_for_groups
 from mlx_kiln.codegen.conv.windows import into_registers, window_gather, window_origin
 from mlx_kiln.codegen.emit.writer import KernelWriter
 from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Variant, variant
@@ -41,7 +42,10 @@ class Direct(Variant):
         return super().declines(node, settings)
 
     def bounds(self, node: Node, settings: Settings) -> list[Bound]:
-        return [Bound(node.inputs[1].shape[-1], "channels a group", "<=", "conv.direct_channels")]
+        """Where MLX has no kernel for wider groups either, the cost model decides."""
+        narrow = Bound(node.inputs[1].shape[-1], "channels a group", "<=", "conv.direct_channels")
+        is_settled = narrow.holds(settings) or narrow.threshold in settings.machine.overridden
+        return [narrow] if is_settled or not copies_for_groups(node, settings) else []
 
     def lower(self, step: BoundStep) -> list[Node]:
         conv = step.anchor

@@ -132,10 +132,8 @@ def on_metal(conv: Node, settings: Settings) -> list[Work]:
     """The work of a call to `mx.conv_general` itself."""
     x, weight = conv.inputs
     groups, inputs = conv.attrs["groups"], weight.shape[-1]
-    outputs = conv.shape[-1] // groups
-    are_outputs_aligned = outputs <= _METAL_CHANNELS or outputs % _METAL_CHANNELS == 0
     if conv.rank == 5:
-        if inputs % _METAL_CHANNELS or not are_outputs_aligned:
+        if inputs % _METAL_CHANNELS or not _are_outputs_aligned(conv):
             return [_product(conv, settings), *_padding_channels(conv, _METAL_CHANNELS)]
         along_depth = [conv.attrs[key][0] for key in ("strides", "dilations", "low", "high")]
         if x.shape[0] > 1 or weight.shape[1] > _MOST_DEPTH_TAPS or along_depth != [1, 1, 0, 0]:
@@ -148,7 +146,7 @@ def on_metal(conv: Node, settings: Settings) -> list[Work]:
         return each * weight.shape[1] + [_copy(conv.type.nbytes)] * (weight.shape[1] - 1)
     if takes_winograd(conv):
         return _winograd(conv)
-    if are_outputs_aligned and (inputs <= 4 or inputs % _METAL_CHANNELS == 0):
+    if _has_metal_tile(conv):
         return [_product(conv, settings)]
     if conv.rank == 4 and groups == 1 and math.prod(conv.shape[:-1]) >= _FEW_POSITIONS:
         return [_product(conv, settings), *_padding_channels(conv, _METAL_CHANNELS)]
@@ -156,6 +154,21 @@ def on_metal(conv: Node, settings: Settings) -> list[Work]:
         _copy(_unfolded(conv) * conv.dtype.itemsize + weight.type.nbytes),
         _product(conv, settings),
     ]
+
+
+def copies_for_groups(conv: Node, settings: Settings) -> bool:
+    """Whether MLX on Metal has no kernel for these groups, and so copies windows or channels."""
+    return settings.machine.name != "cuda" and (conv.rank == 5 or not _has_metal_tile(conv))
+
+
+def _has_metal_tile(conv: Node) -> bool:
+    inputs = conv.inputs[1].shape[-1]
+    return _are_outputs_aligned(conv) and (inputs <= 4 or inputs % _METAL_CHANNELS == 0)
+
+
+def _are_outputs_aligned(conv: Node) -> bool:
+    outputs = conv.shape[-1] // conv.attrs["groups"]
+    return bool(outputs <= _METAL_CHANNELS or outputs % _METAL_CHANNELS == 0)
 
 
 def _winograd(conv: Node) -> list[Work]:
