@@ -87,3 +87,25 @@ def test_a_concat_is_widened_as_it_is_read():
     joined = g.emit("concat", *(g.emit("silu", g.input(3, 8)[0]) for _ in range(2)), axis=1)
     (step,) = kiln.compile(g.graph(g.emit("exp", g.cast(joined, DType.f32)))).plan().steps[-1:]
     assert step.ops == ("concat", "cast", "exp")
+
+
+@pytest.mark.parametrize(("stride", "low"), [(1, 0), (2, 0), (1, 1)])
+def test_a_one_tap_layer_runs_before_an_upsample(stride, low):
+    g, attrs = Sketch(), {"strides": (1, stride), "low": (low, 0)}
+    (x, x64), (w, w64), (bias, bias64) = g.input(2, 3, 5, 4), g.weight(8, 1, 1, 4), g.weight(8)
+    gain = g.emit("add", g.conv(g.emit("upsample", x, factors=(1, 2, 3, 1)), w, **attrs), bias)
+    other, other64 = g.input(*gain.shape)
+    (y,), steps = g.run(g.emit("mul", other, gain))
+    gain64 = support.conv(x64.repeat(2, 1).repeat(3, 2), w64, **attrs) + bias64
+    assert_close(y, other64 * gain64, 1e-5)
+    assert (steps[0].results == ("f32[2,3,5,8]",)) == (stride == 1 and not low)
+
+
+@pytest.mark.parametrize("how", ["max", "min", "sum"])
+def test_any_and_all_store_no_integers(how):
+    g = Sketch()
+    flags = np.array([[0, 0, 0], [0, 1, 1], [1, 1, 1]], bool)
+    y = g.emit("reduce", g.cast(g.given(flags)[0], DType.i64), how=how, axes=(1,))
+    (result,), steps = g.run(y)
+    assert_close(result, getattr(flags, how)(1, keepdims=True), 0)
+    assert any("i64[3,3]" in step.results for step in steps) == (how == "sum")

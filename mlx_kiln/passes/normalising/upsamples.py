@@ -7,7 +7,7 @@ import math
 from mlx_kiln.ir import Builder, Node
 from mlx_kiln.ir.ops.movement import permuted, regroupings
 from mlx_kiln.ir.types import with_size
-from mlx_kiln.passes.matching.patterns import Op, Value
+from mlx_kiln.passes.matching.patterns import Either, Op, Value
 from mlx_kiln.passes.matching.rewriter import Rewriter, rule
 from mlx_kiln.passes.normalising.simplify import ELEMENTWISE
 
@@ -64,6 +64,31 @@ def sink_upsample_below_elementwise(build: Rewriter, node: Node) -> Node | None:
     return build.rebuild(upsample, [build.rebuild(node, operands)])
 
 
+_LAYER = Op("conv", Op("upsample", X, name="upsample"), Op("constant"), name="conv")
+_BIASED = Op("add", _LAYER, Op("constant", name="bias"), name="biased")
+
+
+@rule(Op(("add", "mul"), Value("other"), Either(_LAYER, _BIASED)))
+def sink_upsample_below_one_tap(
+    build: Rewriter, node: Node, other: Node, conv: Node, upsample: Node, x: Node, **rest: Node
+) -> Node | None:
+    """A layer that reads one position gives the same result for each of its copies.
+
+    It pays where they meet a tensor of full size, whose kernel can gather them.
+    """
+    weight, layer = conv.inputs[1], rest.get("biased", conv)
+    geometry = (*weight.shape[1:-1], *conv.attrs["strides"], upsample.attrs["factors"][-1])
+    if max(geometry) > 1 or any((*conv.attrs["low"], *conv.attrs["high"])):
+        return None
+    is_shared = build.is_shared(conv) or build.is_shared(layer)
+    if other.is_constant or other.shape != conv.shape or is_shared or build.settings.is_exact:
+        return None
+    copies = build.rebuild(upsample, [build.rebuild(conv, [x, weight])])
+    return build.rebuild(
+        node, [other, build.rebuild(layer, [copies, rest["bias"]]) if rest else copies]
+    )
+
+
 def _distinct_heads(build: Builder, x: Node) -> Node:
     if x.op == "transpose":
         copies, perm = x.inputs[0], x.attrs["perm"]
@@ -90,5 +115,6 @@ SINKING_UPSAMPLES = (
     sink_upsample,
     sink_upsample_below_concat,
     sink_upsample_below_elementwise,
+    sink_upsample_below_one_tap,
     share_heads,
 )
