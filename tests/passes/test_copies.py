@@ -109,3 +109,13 @@ def test_any_and_all_store_no_integers(how):
     (result,), steps = g.run(y)
     assert_close(result, getattr(flags, how)(1, keepdims=True), 0)
     assert any("i64[3,3]" in step.results for step in steps) == (how == "sum")
+
+
+@pytest.mark.parametrize("is_shuffle", [False, True])
+def test_merging_heads_is_no_pixel_shuffle(is_shuffle):
+    g = Sketch()
+    x, x64 = g.input(2, 3, 20) if is_shuffle else g.input(2, 3, 5, 4)
+    y = g.reshape(g.transpose(g.reshape(x, (2, 3, 5, 4)), (0, 2, 1, 3)), (2, 5, 12))
+    (result,), steps = g.run(g.emit("abs", y))
+    assert_close(result, abs(x64).reshape(2, 3, 5, 4).swapaxes(1, 2).reshape(2, 5, 12), 0)
+    assert any("interleave" in step.ops for step in steps) == is_shuffle

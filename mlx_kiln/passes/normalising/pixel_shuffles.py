@@ -20,6 +20,8 @@ def shuffle_as_interleave(build: Rewriter, node: Node, shuffled: Node, x: Node) 
     woven = tuple(size * period for size, period in zip(sizes, periods, strict=True))
     if node.shape != (*shuffled.shape[:2], *woven) or max(periods) == 1:
         return None
+    if _merges_heads(shuffled, x):
+        return None
     stored = [axis for axis in inverse(shuffled.attrs["perm"]) if shuffled.shape[axis] > 1]
     positions = [axis for axis in range(0, shuffled.rank, 2) if shuffled.shape[axis] > 1]
     if stored[: len(positions)] != positions:
@@ -33,6 +35,12 @@ def shuffle_as_interleave(build: Rewriter, node: Node, shuffled: Node, x: Node) 
     phases = plain.reshape(by_phase, (*leading, node.size // math.prod(leading)))
     shifts = tuple((0,) * period for period in periods)
     return build.channels_first(build.interleave(phases, shifts, woven, 1))
+
+
+def _merges_heads(shuffled: Node, x: Node) -> bool:
+    """That is spelt as a 1-D shuffle is, but moves whole rows where a shuffle splits them."""
+    splits_rows = x.op == "reshape" and x.inputs[0].shape[-1:] != x.shape[-1:]
+    return shuffled.attrs["perm"] == (0, 2, 1, 3) and shuffled.shape[1] > 1 and not splits_rows
 
 
 @rule(Op("reshape", Op("transpose", Op("reshape", Value("x")), name="moved")))
