@@ -237,7 +237,7 @@ def _by_products(node: Node, settings: Settings) -> Node:
         else:
             scores = build.emit("matmul", build.reshape(mine, (*stacked, q.shape[3])), k)
         operands = (build.reshape(scores, (batch, heads, count, keys)), *own_masks)
-        weights = _softmax(_softmax_body(node, operands), operands, settings)
+        weights = _softmax(_softmax_body(node, operands, settings), operands, settings)
         part = build.emit("matmul", build.reshape(weights, (*stacked, keys)), v)
         part = build.reshape(part, (batch, heads, count, v.shape[3]))
         if own_masks and node.attrs["masked_rows"] == "zero":
@@ -248,12 +248,24 @@ def _by_products(node: Node, settings: Settings) -> Node:
     return parts[0] if len(parts) == 1 else build.emit("concat", *parts, axis=1)
 
 
-def _softmax_body(node: Node, operands: tuple[Node, ...]) -> Graph:
+def _softmax_body(node: Node, operands: tuple[Node, ...], settings: Settings) -> Graph:
     build = Builder()
     inputs = tuple(input_node(f"in{i}", operand.type) for i, operand in enumerate(operands))
     scores = inputs[0]
     for mask in inputs[1:]:
+        if mask.dtype.is_half and not settings.is_exact:
+            scores = _with_half_mask(build, build.cast(scores, DType.f32), mask)
+            continue
         # Narrowed to half, a mask's lowest float32 would become infinite, and its row NaN.
         common = scores.dtype if mask.dtype is scores.dtype else DType.f32
         scores = build.emit("add", build.cast(scores, common), build.cast(mask, common))
     return Graph(inputs, (build.cast(build.emit("softmax", scores), node.dtype),))
+
+
+def _with_half_mask(build: Builder, scores: Node, mask: Node) -> Node:
+    """A kernel adds in float32, where a low entry would not swamp a score as it does in half."""
+    wide, floor = build.cast(mask, DType.f32), swamping(mask.dtype.mlx)
+    is_low = build.emit("less", wide, build.scalar(floor, wide))
+    is_small = build.emit("less", build.emit("abs", scores), build.scalar(-floor, wide))
+    is_swamped = build.emit("and", is_low, is_small)
+    return build.emit("where", is_swamped, wide, build.emit("add", scores, wide))

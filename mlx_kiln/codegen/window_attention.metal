@@ -54,7 +54,14 @@ for (int first_key = 0; first_key < keys; first_key += {{ chunk }}) {
         const int query = metal::min(first_query + i * {{ threads }}, queries - 1);
         const int key = metal::min(first_key + first + j, keys - 1);
         {{ read_mask }}
+        %% if half_mask
+        // In half, so low an entry would swamp the score, and any other term of the mask.
+        x[0] = float({{ types[half_mask] }}(x[0]));
+        const bool is_swamped = x[0] < {{ swamping | literal }} && metal::fabs(scores[i][j]) < {{ (-swamping) | literal }};
+        scores[i][j] = is_swamped ? x[0] : scores[i][j] + x[0];
+        %% else
         scores[i][j] += x[0];
+        %% endif
         %% endif
         %% if zeroes_dead_rows
         is_alive[i] = is_alive[i] || x[0] != -INFINITY;

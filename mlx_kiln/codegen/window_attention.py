@@ -16,6 +16,7 @@ from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Variant, variant
 from mlx_kiln.codegen.work import Unit, Work, filled, traffic
 from mlx_kiln.ir import Builder, Fusions, Node, Settings
 from mlx_kiln.ir.graph import ancestors, input_node
+from mlx_kiln.ir.ops.attention import swamping
 from mlx_kiln.ir.table import multiplies
 from mlx_kiln.ir.types import ceil_div
 
@@ -97,6 +98,8 @@ class WindowAttention(Variant):
             read_key=reading(k, "window", "key", "key_head", "column"),
             read_value=reading(v, "window", "key", "key_head", "column"),
             read_mask=masks and _mask_of(writer, masks[0]),
+            half_mask=masks and masks[0].dtype.is_half and masks[0].dtype,
+            swamping=masks and swamping(masks[0].dtype.mlx),
             epilogue=epilogue.code,
         )
         return step.results(held)

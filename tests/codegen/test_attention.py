@@ -134,3 +134,22 @@ def test_a_scale_for_each_head_still_leaves_attention(dtype, size):
     weights = np.exp(q64 @ k64 * by_head + bias64)
     assert_close(result, weights / weights.sum(-1, keepdims=True) @ v64, ROUNDING[dtype])
     assert [step.variant for step in steps if step.op in ("attention", "matmul")] == ["windows"]
+
+
+@pytest.mark.parametrize("dtype", [DType.f16, DType.bf16], ids=str)
+@pytest.mark.parametrize(("variant", "head"), [("windows", 16), ("whole", 16), ("fused", 64)])
+def test_a_half_mask_swamps_the_scores_of_a_row_that_it_hides(variant, head, dtype):
+    """As in PyTorch, where adding a score or a bias to such a mask changes nothing."""
+    g = Sketch(dtype)
+    (q, q64), (k, k64), (v, v64) = (g.input(2, 20, 2, head) for _ in "qkv")
+    hiding = np.zeros((2, 1, 20, 20), dtype.numpy)
+    hiding[0, 0, 3] = hiding[1, 0, :, 12:] = -65504 if dtype is DType.f16 else -9984
+    (mask, mask64), (bias, bias64) = g.given(hiding), g.weight(1, 2, 20, 20)
+    attrs = {"scale": 0.1, "scores": dtype, "masked_rows": "nan"}
+    y = g.emit("attention", q, k, v, g.emit("add", bias, mask), **attrs)
+    (result,), steps = g.run(y, kernels="auto", prefer={"attention": variant})
+    expected = reference(q64, k64, v64, mask64 + bias64, 0.1)
+    expected[0, 3] = v64[0].mean(0)
+    assert_close(result[0, 3], expected[0, 3], 2 * ROUNDING[dtype])
+    assert_close(result, expected, 2 * ROUNDING[dtype])
+    assert variant in [step.variant for step in steps if step.op == "attention"]

@@ -84,7 +84,10 @@
           float v31[1]; KILN_EACH(e, 1) v31[e] = float(in2[i30 * 49 + query + e]);
           float v32[1]; KILN_EACH(e, 1) v32[e] = v28[0] + v31[0];
           float x[1]; KILN_EACH(e, 1) x[e] = v32[0];
-          scores[i][j] += x[0];
+          // In half, so low an entry would swamp the score, and any other term of the mask.
+          x[0] = float(float16_t(x[0]));
+          const bool is_swamped = x[0] < (-32768.0f) && metal::fabs(scores[i][j]) < 32768.0f;
+          scores[i][j] = is_swamped ? x[0] : scores[i][j] + x[0];
           is_alive[i] = is_alive[i] || x[0] != -INFINITY;
           scores[i][j] = first_key + first + j < keys ? scores[i][j] : -INFINITY;
           highest = metal::fmax(highest, scores[i][j]);
