@@ -173,3 +173,15 @@ def test_a_pool_and_a_depthwise_layer_run_in_strips():
     small64 = pooled(grouped(support.conv(x64, w64), each64, 64, **SAME), **attrs)
     assert_close(result, small64.mean((1, 2), keepdims=True), 1e-5)
     assert sum(step.op == "pool" and step.kind == "generated" for step in steps) > 1
+
+
+@pytest.mark.parametrize("rows", [5, 3000])
+def test_an_epilogue_stores_a_value_that_does_not_depend_on_the_totals(rows):
+    g = Sketch()
+    (x, x64), (other, other64) = g.input(2, rows, 7), g.input(2, 1, 7)
+    side = g.emit("abs", other)
+    y = g.emit("add", g.emit("reduce", x, how="max", axes=(1,)), side)
+    results, (step,) = g.run(y, side)
+    assert_close(results[0], x64.max(1, keepdims=True) + abs(other64), 1e-6)
+    assert_close(results[1], abs(other64), 0)
+    assert step.variant == "columns"

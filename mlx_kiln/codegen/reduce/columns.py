@@ -12,7 +12,7 @@ from mlx_kiln.codegen.emit.writer import THREADS, KernelWriter
 from mlx_kiln.codegen.norm.kernels import Coverage
 from mlx_kiln.codegen.variant import PARTIALS, BoundStep, Example, Held, Variant, variant
 from mlx_kiln.ir import DType, Fusions, Node, Settings, TensorType
-from mlx_kiln.ir.graph import ancestors, input_node
+from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.ops.fusion import anchor_of
 from mlx_kiln.ir.types import ceil_div
 
@@ -87,8 +87,8 @@ def _reduced_axes(reduce: Node) -> list[int]:
 
 
 def _early(outputs: tuple[Node, ...], reduce: Node) -> list[Node]:
-    """The results of the prologue."""
-    return [output for output in outputs if reduce not in ancestors([output])]
+    """The results of the prologue. Some of the epilogue's may not depend on the totals either."""
+    return [output for output in outputs if output.size != reduce.size]
 
 
 def partial_totals(writer: KernelWriter, shape: tuple[int, int, int], lanes: int) -> Snippet:
