@@ -43,7 +43,7 @@ class Planned:
         outputs, given = self.plans.run(inputs), list(inputs.values())
         for index in reversed(self.trace.assigned):
             if isinstance(given[index], mx.array):
-                given[index][...] = outputs[-1]
+                given[index][()] = outputs[-1]
             outputs = outputs[:-1]
         return outputs
 

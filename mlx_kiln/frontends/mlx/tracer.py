@@ -62,7 +62,7 @@ class MlxTracer(Tracer):
         for name, array in arrays.items():
             container, key, old = places[name]
             if isinstance(container, tuple | set):
-                old[...] = array
+                old[()] = array
                 evaluated(old)
             else:
                 container[key] = frozen(array)
@@ -90,7 +90,7 @@ class MlxTracer(Tracer):
             live = [watch.places[name].tensor for name in held]
             is_assigned = not _Untouched(live, list(held.values()))()
             for array, old in zip(live, held.values(), strict=True) if is_assigned else ():
-                array[...] = old
+                array[()] = old
             has_changed = watch.undo_changes() or is_assigned
         if has_changed:
             raise KeepsStateError("it changes the model's own state")
@@ -190,11 +190,11 @@ def random_key() -> mx.array:
 @contextmanager
 def _random_state(key: mx.array) -> Iterator[None]:
     before = frozen(random_key())
-    random_key()[...] = key
+    random_key()[()] = key  # MLX 0.32.1 cannot assign to `[...]`
     try:
         yield
     finally:
-        random_key()[...] = before
+        random_key()[()] = before
 
 
 def _hold(watch: Watch, held: dict[str, mx.array]) -> None:
