@@ -2,56 +2,37 @@
 
 from __future__ import annotations
 
-import json
 import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, BinaryIO
+from typing import Any
 
-import ml_dtypes
 import mlx.core as mx
 import numpy as np
 
 from mlx_kiln.errors import InputError
 from mlx_kiln.files import replacing
+from mlx_kiln.frontends.safetensors_file import DAMAGED, read_safetensors
 from mlx_kiln.ir import Array
 from mlx_kiln.ir.types import to_numpy
 
 ARCHIVE_SUFFIXES = (".npz", ".safetensors")
 """These hold any number of arrays, by name."""
 ARRAY_SUFFIXES = (".npy", *ARCHIVE_SUFFIXES)
-_FLOAT8S = {
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
-}
 
 
 def read_arrays(path: Path) -> Any:
     """One array, or a dict of them."""
-    is_safetensors = path.suffix.lower() == ".safetensors"
     try:
+        if path.suffix.lower() == ".safetensors":
+            return read_safetensors(path)[0]
         with path.open("rb") as file:
-            arrays: Any = mx.load(file, "safetensors") if is_safetensors else np.load(file)
-            if is_safetensors:
-                mx.eval(arrays)
-                arrays |= _float8s(file, arrays)
+            arrays = np.load(file)
             return arrays if isinstance(arrays, np.ndarray) else dict(arrays)
-    except (ValueError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (*DAMAGED, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is damaged, or holds something other than arrays") from error
-
-
-def _float8s(file: BinaryIO, arrays: Mapping[str, mx.array]) -> dict[str, Array]:
-    """The 8-bit floats of a safetensors file, which MLX has read as bytes."""
-    file.seek(0)
-    header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-    return {
-        name: to_numpy(x).view(_FLOAT8S[header[name]["dtype"]]).astype(np.float32)
-        for name, x in arrays.items()
-        if header[name]["dtype"] in _FLOAT8S
-    }
 
 
 def plain(array: mx.array) -> Array:
