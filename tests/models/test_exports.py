@@ -94,8 +94,8 @@ def test_patterns_are_recognised_and_fused(exported, name, option):
     for step in steps:
         assert not {"erf", "softmax", "sqrt"} & set(step.ops), step
         assert "sigmoid" not in step.ops or step.op == "group_norm", step
-        # An upsample is never stored: a convolution gathers it, or a norm does as a modulation.
-        assert "upsample" not in step.ops or step.op in ("conv", "group_norm"), step
+        is_modulated_norm = name.startswith("cogvideox") and step.op == "group_norm"
+        assert "upsample" not in step.ops or step.op == "conv" or is_modulated_norm, step
         if step.op.endswith("_norm"):
             assert step.kind == "generated", step
             assert step.launches <= (1 if step.variant == "fused" else 3), step
