@@ -146,7 +146,7 @@ def _paced_peak(program: Program, settings: Settings, fixed_bytes: int) -> float
 def footprint(program: Program, settings: Settings, limit: float = math.inf) -> Footprint:
     """A program's memory, waiting as far as `limit` needs. A limit of 0 gives the lowest peak.
 
-    With no limit too, dead buffers add no more than the live ones take.
+    With no limit too, it waits to keep under `_paced_peak`.
     """
     lives = Lifetimes(program, settings)
     calls = program.calls

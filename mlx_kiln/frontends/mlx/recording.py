@@ -90,8 +90,7 @@ def _export_uncompiled(destination: Any, function: Flat, inputs: Sequence[mx.arr
         mx.enable_compile()
 
 
-def evaluated(arrays: Any) -> None:
-    """Unless a transform is tracing them."""
+def evaluate_unless_traced(arrays: Any) -> None:
     _lenient(mx.eval)(arrays)
 
 

@@ -16,7 +16,13 @@ from mlx.nn.layers.base import Module
 
 from mlx_kiln.frontends.mlx.dialect import PREFIX
 from mlx_kiln.frontends.mlx.importer import Tape
-from mlx_kiln.frontends.mlx.recording import evaluated, exported, frozen, noting_modules, recorded
+from mlx_kiln.frontends.mlx.recording import (
+    evaluate_unless_traced,
+    exported,
+    frozen,
+    noting_modules,
+    recorded,
+)
 from mlx_kiln.frontends.mlx.user_kernels import user_kernel
 from mlx_kiln.frontends.tracing.calls import Call, Trace, UntraceableError
 from mlx_kiln.frontends.tracing.forms import Form, taken_apart
@@ -58,12 +64,12 @@ class MlxTracer(Tracer):
 
     def assign(self, values: Mapping[str, Value]) -> None:
         places, arrays = self.watch().places, {name: to_mlx(x) for name, x in values.items()}
-        evaluated(arrays)  # work that is still to do belongs to this thread
+        evaluate_unless_traced(arrays)  # work that is still to do belongs to this thread
         for name, array in arrays.items():
             container, key, old = places[name]
             if isinstance(container, tuple | set):
                 old[()] = array
-                evaluated(old)
+                evaluate_unless_traced(old)
             else:
                 container[key] = frozen(array)
 
