@@ -68,7 +68,9 @@ class NormKernels:
         lanes = writer.lanes((self._x, *self._body.outputs), self._width)
         vectors = self._rows * self._width // lanes
         team = min(THREADS, 1 << (ceil_div(vectors, _VECTORS_A_THREAD) - 1).bit_length())
-        segments = self._images * self._groups
+        segments, own = self._images * self._groups, ceil_div(vectors, team)
+        # A group's size is an argument of the launch, and so cannot size an array.
+        keeps = "groups" not in self._norm.attrs and own <= _VECTORS_A_THREAD
         return writer.launch(
             "normalise",
             ceil_div(segments, THREADS // team),
@@ -80,6 +82,7 @@ class NormKernels:
             width=self._width,
             lanes=lanes,
             team=team,
+            kept=keeps and own,
             prologue=self._read(writer, lanes, self._early),
             operand=self._read(writer, lanes, []),
             affine=affine_of(writer, self._norm, lanes),

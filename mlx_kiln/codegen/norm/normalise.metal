@@ -1,7 +1,13 @@
 %% import "reductions.metal" as reductions
 {# A team of threads takes one segment: `rows` rows of `width` channels. #}
+{# If a thread has few vectors, it keeps them in registers, and does not read them again. #}
 %% macro each_vector()
+%% if kept
+KILN_EACH(own, {{ kept }}) if (worker % {{ team }} + own * {{ team }} < vectors) {
+  const int item = worker % {{ team }} + own * {{ team }};
+%% else
 for (kiln_index item = worker % {{ team }}; item < vectors; item += {{ team }}) {
+%% endif
   const kiln_index row = image * rows + item / {{ width // lanes }};
   const int column = first_column + int(item % {{ width // lanes }}) * {{ lanes }};
   {{ caller() | trim }}
@@ -15,8 +21,14 @@ const kiln_index vectors = image < images ? kiln_index(rows) * {{ width // lanes
 
 float statistic[KILN_FIELDS];
 kiln_clear(statistic);
+%% if kept
+float kept[{{ kept }}][{{ lanes }}];
+%% endif
 %% call each_vector()
 {{ prologue }}
+%% if kept
+KILN_EACH(e, {{ lanes }}) kept[own][e] = x[e];
+%% endif
 kiln_observe<{{ lanes }}>(statistic, x, 0);
 %% endcall
 {{ reductions.merge_team(team, threads) }}
@@ -36,7 +48,11 @@ const float factor = metal::precise::rsqrt(kiln_variance(statistic) + {{ eps | l
 %% set normal = "(x[e] - statistic[1]) * factor * gain[e] + shift[e]"
 %% endif
 %% call each_vector()
+%% if kept
+float x[{{ lanes }}]; KILN_EACH(e, {{ lanes }}) x[e] = kept[own][e];
+%% else
 {{ operand }}
+%% endif
 {{ affine }}
 float y[{{ lanes }}]; KILN_EACH(e, {{ lanes }}) y[e] = {{ normal }};
 {{ epilogue }}

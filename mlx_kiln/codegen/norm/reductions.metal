@@ -1,11 +1,15 @@
-{# Leaves every thread of each run of `team` threads with the merge of the run's `statistic`s. #}
-%% macro merge_team(team, threads)
-%% if team > 1
-for (int reach = 1; reach < {{ [team, 32] | min }}; reach *= 2) {
+%% macro merge_lanes(count)
+for (int reach = 1; reach < {{ count }}; reach *= 2) {
   float other[KILN_FIELDS];
   KILN_EACH(f, KILN_FIELDS) other[f] = metal::simd_shuffle_xor(statistic[f], ushort(reach));
   kiln_merge(statistic, other);
 }
+%% endmacro
+
+{# Leaves every thread of each run of `team` threads with the merge of the run's `statistic`s. #}
+%% macro merge_team(team, threads)
+%% if team > 1
+{{ merge_lanes([team, 32] | min) | trim }}
 %% endif
 %% if team > 32
 threadgroup float by_simdgroup[{{ threads // 32 }} * KILN_FIELDS];
@@ -13,13 +17,9 @@ if (worker % 32 == 0) {
   KILN_EACH(f, KILN_FIELDS) by_simdgroup[worker / 32 * KILN_FIELDS + f] = statistic[f];
 }
 threadgroup_barrier(mem_flags::mem_threadgroup);
-kiln_clear(statistic);
-for (int part = 0; part < {{ team // 32 }}; ++part) {
-  const int from = (worker / {{ team }} * {{ team // 32 }} + part) * KILN_FIELDS;
-  float other[KILN_FIELDS];
-  KILN_EACH(f, KILN_FIELDS) other[f] = by_simdgroup[from + f];
-  kiln_merge(statistic, other);
-}
+const int own_part = worker / {{ team }} * {{ team // 32 }} + worker % {{ team // 32 }};
+KILN_EACH(f, KILN_FIELDS) statistic[f] = by_simdgroup[own_part * KILN_FIELDS + f];
+{{ merge_lanes(team // 32) | trim }}
 %% endif
 %% endmacro
 

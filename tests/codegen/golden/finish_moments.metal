@@ -21,11 +21,11 @@
     KILN_EACH(f, KILN_FIELDS) by_simdgroup[worker / 32 * KILN_FIELDS + f] = statistic[f];
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  kiln_clear(statistic);
-  for (int part = 0; part < 8; ++part) {
-    const int from = (worker / 256 * 8 + part) * KILN_FIELDS;
+  const int own_part = worker / 256 * 8 + worker % 8;
+  KILN_EACH(f, KILN_FIELDS) statistic[f] = by_simdgroup[own_part * KILN_FIELDS + f];
+  for (int reach = 1; reach < 8; reach *= 2) {
     float other[KILN_FIELDS];
-    KILN_EACH(f, KILN_FIELDS) other[f] = by_simdgroup[from + f];
+    KILN_EACH(f, KILN_FIELDS) other[f] = metal::simd_shuffle_xor(statistic[f], ushort(reach));
     kiln_merge(statistic, other);
   }
 
