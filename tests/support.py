@@ -84,6 +84,14 @@ def interpreted(graph, inputs):
     return outputs
 
 
+def gradient_of_squares(graph, first, *others):
+    """Of the first output's sum of squares by the first input, in the same way."""
+    with targets.running_on(targets.available()[0]):
+        gradient = mx.grad(lambda x: mx.square(evaluate(graph, [x, *others])[0]).sum())(first)
+        mx.eval(gradient)
+    return gradient
+
+
 def as_float64(array):
     return (to_numpy(array) if isinstance(array, mx.array) else np.asarray(array)).astype(
         np.float64

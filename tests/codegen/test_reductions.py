@@ -7,10 +7,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import mlx_kiln as kiln
 from mlx_kiln.ir import DType
-from mlx_kiln.ir.interpret import evaluate
 from tests import support
 from tests.codegen.test_grouped_conv import grouped
-from tests.support import ROUNDING, SAME, Sketch, assert_close
+from tests.support import ROUNDING, SAME, Sketch, assert_close, gradient_of_squares
 
 REDUCERS = {"sum": np.sum, "mean": np.mean, "max": np.max, "min": np.min, "prod": np.prod}
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value")
@@ -158,7 +157,7 @@ def test_the_block_has_a_gradient():
     graph, x = g.graph(y), mx.array(g.arrays["x0"])
     model = kiln.compile(graph)
     own = mx.grad(lambda x: mx.square(model(x)).sum())(x)
-    assert_close(own, mx.grad(lambda x: mx.square(evaluate(graph, [x])[0]).sum())(x), 1e-4)
+    assert_close(own, gradient_of_squares(graph, x), 1e-4)
 
 
 def test_a_pool_and_a_depthwise_layer_run_in_strips():
