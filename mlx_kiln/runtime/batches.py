@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -12,9 +13,9 @@ import mlx.core as mx
 from mlx_kiln.ir import Node
 from mlx_kiln.ir.table import is_view
 
-_FIRST_BATCH, _LARGEST_BATCH = 2, 8
+_FIRST_BATCH, _LARGEST_BATCH = 2, 16
 """In values. The device starts early, and the cost of submitting is then shared by more."""
-_UNFUSABLE = ("launch", "conv", "matmul", "quantised_matmul")
+_UNFUSABLE = ("launch", "conv", "matmul", "quantised_matmul", "concat")
 
 
 class Checkpoint(NamedTuple):
@@ -62,17 +63,26 @@ def batches(
 ) -> Iterator[Batch]:
     """With `replay`, MLX records a batch's first call, and repeats it with no Python between."""
     for nodes in _cut(list(instructions), checkpoints):
-        work = _joined([instructions[node] for node in nodes])
-        # `mx.compile` would also fuse any other op, which takes seconds and changes its rounding.
-        if replay and len(nodes) > 1 and all(x.op in _UNFUSABLE or is_view(x) for x in nodes):
-            work = work._replace(function=mx.compile(work.function))
-        yield Batch(work, checkpoints.get(nodes[-1]))
+        parts: list[Instruction] = []
+        for is_replayed, run in groupby(nodes, lambda node: replay and _is_unfusable(node)):
+            own = [instructions[node] for node in run]
+            parts += [_replayed(_joined(own))] if is_replayed and len(own) > 1 else own
+        yield Batch(_joined(parts), checkpoints.get(nodes[-1]))
+
+
+def _is_unfusable(node: Node) -> bool:
+    """`mx.compile` would fuse any other op, which takes seconds and changes its rounding."""
+    return node.op in _UNFUSABLE or is_view(node)
+
+
+def _replayed(work: Instruction) -> Instruction:
+    return work._replace(function=mx.compile(work.function))
 
 
 def _cut(work: Sequence[Node], checkpoints: Container[Node]) -> Iterator[Sequence[Node]]:
     start, values, limit = 0, 0, _FIRST_BATCH
     for end, node in enumerate(work, 1):
-        values += len(node.types)
+        values += 0 if is_view(node) else len(node.types)
         if values >= limit or node in checkpoints or end == len(work):
             yield work[start:end]
             start, values, limit = end, 0, min(2 * limit, _LARGEST_BATCH)

@@ -18,7 +18,7 @@ from mlx_kiln.ir.table import is_view
 from mlx_kiln.ir.tracing import is_from_tracing
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.batches import Instruction, Waits, batches
-from mlx_kiln.runtime.pacing import Pacer
+from mlx_kiln.runtime.pacing import Clearance, Pacer
 from mlx_kiln.runtime.targets.metal import Launcher
 
 Function = Callable[[Sequence[mx.array]], list[mx.array]]
@@ -39,6 +39,7 @@ class Executor:
         built: dict[Launch, Launcher] | None = None,
     ) -> None:
         self._target, self._waits = target, waits or Waits()
+        self._clearance = Clearance()
         nodes = [node for node in program.calls if node.op != "result"]
         work = [node for node in nodes if not node.is_constant]
         launches = [node for node in work if node.op == "launch"]
@@ -82,6 +83,8 @@ class Executor:
         """
         values = dict(enumerate(inputs)) | self._weights
         with targets.running_on(self._target):
+            if self._waits.at_start:
+                self._clearance.wait()
             pacer = Pacer(self._waits, is_lazy=self._is_lazy)
             for batch in self._batches:
                 work, checkpoint = batch

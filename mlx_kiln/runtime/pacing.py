@@ -39,6 +39,19 @@ def reporting_to(report: Callable[[int, int], None] | None) -> Iterator[None]:
     report(parts, parts)
 
 
+class Clearance:
+    """Waits until MLX has freed what a program's earlier runs left behind."""
+
+    def __init__(self) -> None:
+        self._idle_bytes = 0
+
+    def wait(self) -> None:
+        """A wait for an idle device takes as long as a dozen launches, so the count comes first."""
+        if mx.get_active_memory() != self._idle_bytes:
+            mx.synchronize()
+        self._idle_bytes = mx.get_active_memory()
+
+
 class Pacer:
     """Paces one run.
 
@@ -47,8 +60,6 @@ class Pacer:
     """
 
     def __init__(self, waits: Waits, *, is_lazy: bool) -> None:
-        if waits.at_start:
-            mx.synchronize()
         self._total, self._passed = len(waits.checkpoints), 0
         self._before = mx.get_active_memory()
         self._is_lazy = self._watches = is_lazy

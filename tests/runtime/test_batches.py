@@ -71,6 +71,22 @@ def test_ops_that_mlx_would_fuse_are_not_replayed(called):
     assert called.count("silu") == 2 * LAYERS
 
 
+def test_products_are_replayed_in_a_batch_that_also_has_such_an_op(called):
+    g = Sketch()
+    y, expected = g.input(3, 4)
+    for layer in range(LAYERS):
+        weight, weight64 = g.weight(4, 4, deviation=0.5)
+        y, expected = g.emit("matmul", y, weight), expected @ weight64
+        if layer % 2:
+            y, expected = g.emit("tanh", y), np.tanh(expected)
+    thresholds = {"memory.window_bytes": support.EVERYTHING}
+    model = kiln.compile(g.graph(y), kernels="stock", thresholds=thresholds, disable=["simplify"])
+    model(**g.arrays)
+    called.clear()
+    assert_close(model(**g.arrays), expected, 1e-5)
+    assert called.count("tanh") == LAYERS // 2 > called.count("matmul")
+
+
 def test_a_model_never_replays_one_that_another_thread_has_dropped(called):
     with ThreadPoolExecutor(1) as thread:
         for seed in range(4):
