@@ -39,6 +39,7 @@ _SHARED = {
     "memory.working_set_bytes": Threshold(UNLIMITED, "exact: the device's own, if it is present"),
     "memory.buffer_bytes": Threshold(UNLIMITED, "exact: the device's own, if it is present"),
     "memory.page_bytes": Threshold(16384, "exact: MLX's allocator"),
+    "memory.unpaced_bytes": Threshold(0, "chosen: waits cost up to a tenth, and halve the peak"),
     "memory.workspace_bytes": Threshold(0, "exact: only NVIDIA's libraries take one"),
     "launch.flops": Threshold(UNLIMITED, "exact: only macOS has a watchdog"),
 }
@@ -56,7 +57,7 @@ _METAL = {
     "conv.winograd_positions": Threshold(WINOGRAD_POSITIONS, "exact: MLX's routing"),
     "memory.window_bytes": Threshold(256 * MiB, "modelled: a wait costs under 1% of such a run"),
     "memory.slack_bytes": Threshold(256 * MiB, "modelled: one window"),
-    "memory.unpaced_bytes": Threshold(0, "modelled: a window's work hides the wait before it"),
+    "memory.slack_percent": Threshold(0, "modelled: a window's work hides the wait before it"),
     "launch.flops": Threshold(10**12, "modelled: half a second on a base M1"),
 }
 THRESHOLDS = {
@@ -82,7 +83,7 @@ THRESHOLDS = {
         "memory.slack_bytes": Threshold(
             224 * MiB, "measured: 5% of the time, for a quarter of the peak"
         ),
-        "memory.unpaced_bytes": Threshold(224 * MiB, "modelled: shorter launches hide no wait"),
+        "memory.slack_percent": Threshold(25, "measured: with less, a transformer is 8% slower"),
         "memory.workspace_bytes": Threshold(4 * MiB, "modelled: above what cuDNN and cuBLAS took"),
     },
 }

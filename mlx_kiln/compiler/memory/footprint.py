@@ -23,8 +23,8 @@ from mlx_kiln.ir.table import is_view
 from mlx_kiln.runtime.batches import Checkpoint, Waits
 
 _WINDOWS_IN_SPARE_MEMORY = 3
-_LEAST_SLACK = 64 * 2**20
-"""With less, a window's work would be too short to hide a wait."""
+_SLACKS_IN_A_WINDOW = 4
+"""With less slack than this share, the work between two waits would be too short to hide one."""
 _Value = TypeVar("_Value")
 
 
@@ -140,7 +140,12 @@ def _paced_peak(program: Program, settings: Settings, fixed_bytes: int) -> float
     least = footprint(program, settings, 0).peak_bytes
     if (live := least - fixed_bytes) <= settings.threshold("memory.unpaced_bytes"):
         return math.inf
-    return least + min(max(live, _LEAST_SLACK), settings.threshold("memory.slack_bytes"))
+    slack = max(
+        live // 2,
+        least * settings.threshold("memory.slack_percent") // 100,
+        settings.threshold("memory.window_bytes") // _SLACKS_IN_A_WINDOW,
+    )
+    return least + min(slack, settings.threshold("memory.slack_bytes"))
 
 
 def footprint(program: Program, settings: Settings, limit: float = math.inf) -> Footprint:

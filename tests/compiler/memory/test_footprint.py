@@ -11,7 +11,7 @@ from mlx_kiln.compiler.options import Options
 from mlx_kiln.ir import Builder, DType, Graph, TensorType
 from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.interpret import stock_function
-from mlx_kiln.runtime import executor
+from mlx_kiln.runtime import executor, pacing
 from tests.runtime.networks import Network, decoder, measured
 from tests.support import NO_WINOGRAD, SAME
 
@@ -183,6 +183,16 @@ def test_a_limit_holds_from_call_to_call_when_mlx_frees_late(monkeypatch, tensor
     assert size + measured(three_calls, {})[1] <= tensors * size
 
 
+def test_a_run_starts_with_a_wait_only_if_the_count_of_memory_has_changed(monkeypatch):
+    counts, waits, clearance = [5], [], pacing.Clearance()
+    monkeypatch.setattr(mx, "get_active_memory", lambda: counts[-1])
+    monkeypatch.setattr(mx, "synchronize", lambda: waits.append(counts[-1]))
+    for count in (5, 5, 9, 9, 7):
+        counts.append(count)
+        clearance.wait()
+    assert waits == [5, 9, 7]
+
+
 def test_a_short_branch_waits_for_the_long_one():
     net = Network()
     x = net.input(1, 64, 64, 8)
@@ -204,7 +214,7 @@ def test_progress_is_shown_only_once_a_run_is_long(monkeypatch, capsys):
         assert [line.split()[0] for line in capsys.readouterr().err.splitlines()] == expected
 
 
-@pytest.mark.parametrize(("rows", "slack"), [(2**15, 64), (3 * 2**15, 96), (2**19, 256)])
+@pytest.mark.parametrize(("rows", "slack"), [(2**15, 64), (3 * 2**16, 96), (2**19, 256)])
 def test_dead_buffers_on_metal_are_bound_by_the_live_ones(rows, slack):
     build, x = Builder(), input_node("x", TensorType(DType.f32, (rows, 128)))
     y, weight = x, build.constant(np.eye(128), DType.f32)
