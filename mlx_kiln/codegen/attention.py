@@ -9,6 +9,7 @@ from dataclasses import replace
 from mlx_kiln.codegen.conv.implicit_gemm import ImplicitGemm
 from mlx_kiln.codegen.conv.tiles import suits_tensor_cores
 from mlx_kiln.codegen.norm.kernels import NormKernels
+from mlx_kiln.codegen.program import Lowered
 from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Stock, Variant, variant
 from mlx_kiln.codegen.work import Unit, Work, traffic
 from mlx_kiln.ir import Builder, DType, Graph, Node, Settings
@@ -21,7 +22,11 @@ from mlx_kiln.ir.types import ceil_div
 _TINY_BYTES = 1024
 """With so few scores, rounding them to half would save nothing."""
 _FEW_QUERIES = 8
-"""Up to here MLX takes another kernel, which has fewer head sizes."""
+"""Up to here MLX takes another kernel. Its back ends agree only on what it does for one query."""
+_ONE_QUERY_HEADS, _MOST_SHARERS = (64, 96, 128), 32
+"""That kernel's head sizes, and the most heads that may share their keys."""
+_CUDNN_SCORE_PRODUCTS = 130
+"""The softmax of one score, in products, as fitted to cuDNN's times for heads of 40 to 72."""
 _STOCK_CHUNKS = 4
 """MLX may store every score, so even tuning tries it only up to this many chunks' worth."""
 _CUDNN_QUERIES, _MASKED_TILE_INSTRUCTIONS = 128, 1.5e6
@@ -54,10 +59,12 @@ def _kernel_head(node: Node, settings: Settings) -> int | None:
 
 def _streams(node: Node, settings: Settings) -> bool:
     """Whether that kernel runs in this type, and so never stores the scores."""
-    has_type = settings.machine.name == "metal" or (
-        settings.machine.name == "cuda" and node.dtype.is_half
-    )
-    return has_type and node.shape[1] > _FEW_QUERIES
+    target, (q, k, _, *masks) = settings.machine.name, node.inputs
+    if q.shape[1] > _FEW_QUERIES:
+        return target == "metal" or (target == "cuda" and node.dtype.is_half)
+    has_shape = q.shape[1] == 1 and q.shape[2] <= _MOST_SHARERS * k.shape[2]
+    has_head = _kernel_head(node, settings) in _ONE_QUERY_HEADS
+    return has_shape and has_head and (target == "metal" or (target == "cuda" and not masks))
 
 
 class _Attention(Stock):
@@ -137,6 +144,9 @@ class WholeAttention(_Attention):
         parts = (_by_products(build.rebuild(node, operands), settings) for operands in images)
         return [build.emit("concat", *parts, axis=0)]
 
+    def work(self, step: Lowered, settings: Settings) -> list[Work]:
+        return [*super().work(step, settings), *_head_copies(step.node, settings)]
+
 
 @variant
 class ChunkedAttention(WholeAttention):
@@ -170,6 +180,9 @@ class StockAttention(_Attention):
         if masks and settings.machine.name == "cuda":
             tiles = math.prod(call.shape[::2]) * ceil_div(call.shape[1], _CUDNN_QUERIES)
             products = replace(products, instructions=tiles * _MASKED_TILE_INSTRUCTIONS)
+        if settings.machine.name == "cuda":
+            each = call.inputs[0].shape[3] + call.shape[3]
+            products = replace(products, utilisation=each / (each + _CUDNN_SCORE_PRODUCTS))
         has_kernel = _kernel_head(call, settings) == call.inputs[0].shape[3] == call.shape[3]
         if has_kernel and wide is call.dtype and _streams(call, settings):
             return [
@@ -183,7 +196,14 @@ class StockAttention(_Attention):
         if has_kernel and settings.machine.name == "host":  # which chooses as Metal does
             return [products, *masking]
         products = replace(products, bytes_moved=traffic(call) + 2 * scores, launches=2)
-        return [products, Work(2 * scores * (1 + len(masks)), launches=2 + len(masks)), *masking]
+        softmax = Work(2 * scores * (1 + len(masks)), launches=2 + len(masks))
+        return [products, softmax, *masking, *_head_copies(call, settings)]
+
+
+def _head_copies(node: Node, settings: Settings) -> list[Work]:
+    """On CUDA, MLX copies each head's rows together before a product."""
+    gathers = settings.machine.name == "cuda" and node.shape[2] > 1
+    return [Work(2 * x.type.nbytes) for x in node.inputs[:3] if gathers]
 
 
 def _scores_on_our_tile(node: Node, settings: Settings) -> bool:

@@ -75,9 +75,11 @@ class TiledLinear(_Linear):
     examples = (Example("linear layer, with its epilogue", _EXAMPLE.replace("ROWS", "45")),)
 
     def bounds(self, node: Node, settings: Settings) -> list[Bound]:
-        """cuBLAS is faster on long sums by more than the pass that is saved."""
+        """The cost model weighs it against cuBLAS, unless the user has set a depth."""
         shallow = Bound(node.inputs[1].shape[0], "products a result", "<=", "conv.generated_depth")
-        return super().bounds(node, settings) + [shallow] * (settings.machine.name == "cuda")
+        machine = settings.machine
+        is_set = machine.name == "cuda" and shallow.threshold in machine.overridden
+        return super().bounds(node, settings) + [shallow] * is_set
 
 
 @variant

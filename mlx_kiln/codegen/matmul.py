@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
+
 from mlx_kiln.codegen.variant import Stock, variant
 from mlx_kiln.codegen.work import Unit, Work, filled, traffic
 from mlx_kiln.ir import DType, Node, Settings
 from mlx_kiln.ir.table import multiplies
 
 _TILE, _TILE_DEPTH = 32, 16
+_CUBLAS_BYTES, _UNALIGNED_SHARE = 16, 0.1
+"""Rows that are no multiple of this get cuBLAS's older kernels, measured at about this share."""
 
 
 @variant
@@ -25,6 +29,9 @@ class StockMatmul(Stock):
             moved -= x.type.nbytes - x.inputs[0].type.nbytes
             scratch += x.type.nbytes * (settings.machine.name == "host" and x.attrs["window"] > 1)
         share = filled(call.shape[-1], _TILE) * filled(x.shape[-1], _TILE_DEPTH)
+        row_bytes = math.gcd(call.shape[-1], x.shape[-1]) * call.dtype.itemsize
+        if settings.machine.name == "cuda" and call.dtype.is_half and row_bytes % _CUBLAS_BYTES:
+            share *= _UNALIGNED_SHARE
         return [
             Work(
                 moved, multiplies(call), Unit.STOCK_MATMUL, call.dtype, share, scratch_bytes=scratch

@@ -189,7 +189,7 @@ class Stock(Variant):
             Work(
                 moved,
                 multiplies(call),
-                Unit.STOCK_MATMUL,
+                Unit.STOCK_MATMUL if multiplies(call) else Unit.SCALAR,
                 call.dtype,
                 launches=launches,
                 scratch_bytes=scratch,

@@ -15,7 +15,7 @@ from mlx_kiln.codegen.variant import Variant, variant_of, variants_for
 from mlx_kiln.ir import Fusions, Graph, Kind, Node, Settings, kind_of
 from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.ops.fusion import anchor_of, op_of
-from mlx_kiln.ir.ops.movement import copies_behind
+from mlx_kiln.ir.ops.movement import copies_behind, needs_tiled_copy
 from mlx_kiln.ir.table import is_view
 from mlx_kiln.passes.fusion.grouping import Grouping
 from mlx_kiln.passes.fusion.open_norms import norm_prologues
@@ -143,8 +143,7 @@ class Contest:
 
 
 def _is_gathered(x: Node) -> bool:
-    is_relaid = x.op == "transpose" and x.attrs["perm"][-1] != x.rank - 1
-    return kind_of(x) is Kind.INDEX_MAP and not is_relaid
+    return kind_of(x) is Kind.INDEX_MAP and not needs_tiled_copy(x)
 
 
 class _LooseChains:

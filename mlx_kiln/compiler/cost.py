@@ -25,23 +25,27 @@ class Chip:
     instructions: float
     """A second."""
     launch_seconds: float
-    conv_seconds: float
-    """What a call to the stock convolution takes besides."""
+    """What the device takes for any launch, besides its work."""
+    host_seconds: Mapping[Unit, float]
+    """What the host takes to queue a launch, where it is known to hold the device up."""
 
     def seconds(self, works: Iterable[Work]) -> float:
-        """Each launch takes a fixed time, and then the longer of its arithmetic and its traffic."""
-        total = 0.0
+        """The host queues a step's launches while the device runs them: the slower one counts."""
+        device = host = 0.0
         for work in works:
-            rate = self.teraflops[work.unit][not work.dtype.is_half] * 1e12 * work.utilisation
-            is_stock_pass = work.is_stock and not work.multiplies
-            bandwidth = 1e9 * (self.stock_gigabytes if is_stock_pass else self.gigabytes)
-            fixed = self.launch_seconds + self.conv_seconds * (work.unit is Unit.STOCK_CONV)
-            total += work.launches * fixed + max(
-                2 * work.multiplies / rate,
-                work.instructions / self.instructions,
-                work.bytes_moved / bandwidth,
-            )
-        return total
+            device += work.launches * self.launch_seconds + self._working_seconds(work)
+            host += work.launches * self.host_seconds.get(work.unit, 0)
+        return max(device, host)
+
+    def _working_seconds(self, work: Work) -> float:
+        rate = self.teraflops[work.unit][not work.dtype.is_half] * 1e12 * work.utilisation
+        is_stock_pass = work.is_stock and not work.multiplies
+        bandwidth = 1e9 * (self.stock_gigabytes if is_stock_pass else self.gigabytes)
+        return max(
+            2 * work.multiplies / rate,
+            work.instructions / self.instructions,
+            work.bytes_moved / bandwidth,
+        )
 
 
 def _apple(teraflops: float, gigabytes: float, tensor_gain: float = 1) -> Chip:
@@ -58,7 +62,7 @@ def _apple(teraflops: float, gigabytes: float, tensor_gain: float = 1) -> Chip:
     }
     rates = {unit: (share * teraflops, share * teraflops) for unit, share in shares.items()}
     rates[Unit.STOCK_MATMUL] = (0.7 * teraflops * tensor_gain, 0.7 * teraflops)
-    return Chip(rates, 0.62 * gigabytes, 0.3 * gigabytes, 0.3e12 * teraflops, 10e-6, 0)
+    return Chip(rates, 0.62 * gigabytes, 0.3 * gigabytes, 0.3e12 * teraflops, 10e-6, {})
 
 
 def _hopper(gigabytes: float) -> Chip:
@@ -67,11 +71,12 @@ def _hopper(gigabytes: float) -> Chip:
         Unit.SCALAR: (12.0, 12.0),
         Unit.HALO_TILE: (40.0, 40.0),
         Unit.SIMDGROUP_TILE: (4.0, 4.0),
-        Unit.HOPPER_TILE: (470.0, 470.0),
-        Unit.STOCK_MATMUL: (560.0, 42.0),
-        Unit.STOCK_CONV: (660.0, 34.0),
+        Unit.HOPPER_TILE: (527.0, 527.0),
+        Unit.STOCK_MATMUL: (660.0, 46.0),
+        Unit.STOCK_CONV: (720.0, 34.0),
     }
-    return Chip(rates, gigabytes, 0.8 * gigabytes, 19e12, 8e-6, 30e-6)
+    host = dict.fromkeys(Unit, 12e-6) | {Unit.STOCK_MATMUL: 20e-6, Unit.STOCK_CONV: 45e-6}
+    return Chip(rates, gigabytes, 0.8 * gigabytes, 19e12, 6e-6, host)
 
 
 CHIPS = {

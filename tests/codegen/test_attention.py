@@ -4,8 +4,7 @@ import pytest
 
 import mlx_kiln as kiln
 from mlx_kiln.ir import DType
-from mlx_kiln.ir.interpret import evaluate
-from tests.support import EVERYTHING, ROUNDING, Sketch, assert_close
+from tests.support import EVERYTHING, ROUNDING, Sketch, assert_close, gradient_of_squares
 
 
 def reference(q, k, v, mask, scale):
@@ -105,7 +104,7 @@ def test_small_windows_have_a_gradient():
     graph, (qkv, shift) = g.graph(y), map(mx.array, g.arrays.values())
     model = kiln.compile(graph)
     own = mx.grad(lambda x: mx.square(model(x, shift)).sum())(qkv)
-    assert_close(own, mx.grad(lambda x: mx.square(evaluate(graph, [x, shift])[0]).sum())(qkv), 1e-4)
+    assert_close(own, gradient_of_squares(graph, qkv, shift), 1e-4)
 
 
 def test_layers_share_the_work_on_their_mask():
@@ -153,3 +152,14 @@ def test_a_half_mask_swamps_the_scores_of_a_row_that_it_hides(variant, head, dty
     assert_close(result[0, 3], expected[0, 3], 2 * ROUNDING[dtype])
     assert_close(result, expected, 2 * ROUNDING[dtype])
     assert variant in [step.variant for step in steps if step.op == "attention"]
+
+
+@pytest.mark.parametrize("target", ["metal", "cuda"])
+def test_one_query_reads_its_keys_in_half_where_they_lie(target):
+    g = Sketch(DType.f16)
+    (q, q64), (k, k64), (v, v64) = g.input(1, 1, 4, 64), *(g.input(1, 9, 2, 64) for _ in "kv")
+    y = g.emit("attention", q, k, v, scale=0.125, scores=DType.f32, masked_rows="nan")
+    (step,) = kiln.compile(g.graph(y), target).plan().steps
+    assert (step.ops, step.variant, step.launches) == (("attention",), "fused", 1)
+    (result,), _ = g.run(y, kernels="auto")
+    assert_close(result, reference(q64, k64, v64, 0, 0.125), ROUNDING[DType.f16])

@@ -19,11 +19,11 @@ def simulated(monkeypatch):
     simulated_cuda.install(monkeypatch)
 
 
-def on_the_tile(g, y, **options):
+def on_the_tile(g, y, instruction="wgmma", **options):
     model = kiln.compile(g.graph(y), kernels="generated", **options)
     model._options.settings.winners.update(ON_THE_TILE)
     (stage,), _ = model._planned({})
-    assert any("wgmma" in launch.kernel.header for launch in stage.program.launches)
+    assert any(instruction in launch.kernel.header for launch in stage.program.launches)
     return model(**g.arrays)
 
 
@@ -47,11 +47,22 @@ def test_an_upsampled_concat(widths):
     assert_close(result, support.conv(x64, w64, **SAME), 2 * ROUNDING[g.dtype])
 
 
-def test_the_widest_tile():
+@pytest.mark.parametrize(
+    ("channels", "outputs", "columns"),
+    [(64, 256, 256), (8, 40, 48), (8, 144, 144), (16, 300, 160), (64, 190, 192)],
+)
+def test_tiles_of_any_width_with_moments(channels, outputs, columns):
     g = Sketch(DType.f16)
-    (x, x64), (w, w64) = g.input(1, 5, 5, 232), g.weight(256, 3, 3, 232, deviation=0.1)
-    result = on_the_tile(g, g.conv(x, w, **SAME), thresholds={"conv.wave_results": 0})
-    assert_close(result, support.conv(x64, w64, **SAME), ROUNDING[g.dtype])
+    (x, x64), (w, w64) = (
+        g.input(1, 5, 5, channels),
+        g.weight(outputs, 3, 3, channels, deviation=0.1),
+    )
+    (affine, affine64), conv = g.weight(outputs), g.conv(x, w, **SAME)
+    y = g.emit("group_norm", conv, affine, affine, groups=2, eps=1e-5)
+    thresholds = {"conv.wave_results": 0, "group_norm.fused_elements": 0}
+    result = on_the_tile(g, y, f"m64n{columns}k16", thresholds=thresholds)
+    expected = support.group_norm(support.conv(x64, w64, **SAME), affine64, affine64, 2, 1e-5)
+    assert_close(result, expected, 2 * ROUNDING[g.dtype])
 
 
 def test_the_variants_own_examples():

@@ -148,3 +148,14 @@ def test_narrow_layers_and_stems_run_on_tensor_cores(inputs, outputs, stride, by
     y = g.emit("silu", g.conv(x, w, strides=(stride, stride), **SAME))
     (step,) = kiln.compile(g.graph(y), "cuda").plan().steps
     assert (step.variant, "by blocks" in step.reason) == ("implicit_gemm", by_blocks)
+
+
+@pytest.mark.parametrize(("planes", "is_gathered"), [(3, True), (8, False)])
+def test_a_stem_reads_a_few_planes_where_they_lie(planes, is_gathered):
+    g = Sketch(DType.f16)
+    (x, x64), (w, w64) = g.input(2, planes, 9, 7), g.weight(16, 3, 3, planes, deviation=0.2)
+    y = g.conv(g.emit("transpose", x, perm=(0, 2, 3, 1)), w, **SAME)
+    (result,), steps = g.run(y, prefer={"conv": "implicit_gemm"})
+    assert ("transpose" in steps[-1].ops) == is_gathered
+    expected = support.conv(x64.transpose(0, 2, 3, 1), w64, **SAME)
+    assert_close(result, expected, ROUNDING[g.dtype])

@@ -4,31 +4,26 @@
 %% set down = threads // across
 %% set own_rows = tile.rows // down
 %% set own_columns = (tile.columns + down - 1) // down
-{# Moves whole multiples of the channel count into the taps, so the main loop never divides. #}
-%% macro carry()
-%% if window and gather.parts == 1
-while (c >= {{ in_channels }}) {
-  c -= {{ in_channels }};
-  ++tap{{ window | length - 1 }};
-  %% for axis in range(window | length - 1, 0, -1)
-  if (tap{{ axis }} == {{ window[axis] }}) { tap{{ axis }} = 0; ++tap{{ axis - 1 }}; }
-  %% endfor
-}
-%% endif
+%% macro is_live(product)
+{{ "true" if splits * own_depth == depth and depth % tile.depth == 0 else "%s < %d" % (product, depth) -}}
 %% endmacro
-{# An operand with shorter vectors than that is read in parts, each of which finds its own tap. #}
+{# The channel and the taps of one of a window's products. #}
+%% macro locate(product)
+const int c = int(uint({{ product }}) % {{ in_channels }}u);
+%% for taps in window
+const int tap{{ loop.index0 }} = int(uint({{ product }}) / {{ tap_products[loop.index0] }}u % {{ taps }}u);
+%% endfor
+%% endmacro
+{# An operand with shorter vectors than `tile.lanes` is read in parts, each of which finds its own tap. #}
 %% macro load(operand)
 %% if operand.parts == 1
 {{ operand.code }}
 %% else
 KILN_EACH(part, {{ operand.parts }}) {
   const int product = k + part * {{ tile.lanes // operand.parts }};
-  const bool live = product < {{ depth }};
+  const bool live = {{ is_live("product") }};
   %% if operand is sameas gather
-  const int c = product % {{ in_channels }};
-  %% for taps in window
-  const int tap{{ loop.index0 }} = product / {{ tap_products[loop.index0] }} % {{ taps }};
-  %% endfor
+  {{ locate("product") | trim }}
   %% endif
   {{ operand.code }}
 }
@@ -36,20 +31,22 @@ KILN_EACH(part, {{ operand.parts }}) {
 %% endmacro
 {# One step's loads. The tile supplies what surrounds each: `caller(operand, row of its staging area)`. #}
 %% macro stage()
-const bool live = k < {{ depth }};
+const bool live = {{ is_live("k") }};
+%% if gather.parts == 1
+{{ locate("k") | trim }}
+%% endif
 KILN_EACH(i, {{ own_rows }}) {
   {{ caller(gather, "stage_row + i * %d" % down) | trim }}
 }
 KILN_EACH(i, {{ own_columns }}) {
-  %% if tile.columns < down
-  if (stage_row >= {{ tile.columns }}) break;
+  %% if tile.columns % down
+  if (stage_row + i * {{ down }} >= {{ tile.columns }}) break;
   %% endif
-  const int o = first_column + stage_row + i * {{ down }};
+  %% set o = "first_column + stage_row + i * %d" % down
+  const int o = {{ "metal::min(%s, %d)" % (o, outputs - 1) if outputs % tile.columns else o }};
   {{ caller(weights, "%d + stage_row + i * %d" % (tile.rows, down)) | trim }}
 }
 k += {{ tile.depth }};
-c += {{ tile.depth }};
-{{ carry() | trim }}
 %% endmacro
 {{ reductions.place(cover, tiles) }}
 const int first_row = block * {{ tile.rows }};
@@ -57,7 +54,7 @@ const int block_rows = metal::min({{ tile.rows }}, rows - first_row);
 const int stage_row = worker / {{ across }};
 const int stage_lane = worker % {{ across }} * {{ tile.lanes }};
 
-// Rows past the end repeat the last one, and are dropped in the epilogue.
+// Rows and columns past the end repeat the last one, and are dropped in the epilogue.
 int origin[{{ own_rows }}][{{ window | length + 1 }}];
 KILN_EACH(i, {{ own_rows }}) {
   const kiln_index row = {{ "kiln_index(image) * rows + " if splits == 1 }}first_row + metal::min(stage_row + i * {{ down }}, block_rows - 1);
@@ -66,16 +63,16 @@ KILN_EACH(i, {{ own_rows }}) {
 %% if splits > 1
 // Here an "image" is one share of the products, for all the rows.
 %% endif
-int k = stage_lane{{ " + image * %d" % own_depth if splits > 1 }}, c = k{% for _ in window %}, tap{{ loop.index0 }} = 0{% endfor %};
-{{ carry() }}
+int k = stage_lane{{ " + image * %d" % own_depth if splits > 1 }};
 %% include "tile_%s.metal" % tile.name
 threadgroup_barrier(mem_flags::mem_threadgroup);
 
 %% if unit
 {{ reductions.start_moments(cover, unit) }}
 %% endif
+const bool has_column = column < {{ outputs }}{{ " && thread_row < %d" % cover.down if threads % cover.across }};
 _Pragma("clang loop unroll_count(4)")
-for (int r = thread_row; r < (column < {{ outputs }} ? block_rows : 0); r += {{ cover.down }}) {
+for (int r = thread_row; r < (has_column ? block_rows : 0); r += {{ cover.down }}) {
   const kiln_index row = kiln_index(image) * rows + first_row + r;
   float y[{{ cover.lanes }}]; KILN_EACH(e, {{ cover.lanes }}) y[e] = tile[r * {{ tile.stride }} + worker % {{ cover.across }} * {{ cover.lanes }} + e];
   {{ epilogue }}
@@ -85,5 +82,5 @@ for (int r = thread_row; r < (column < {{ outputs }} ? block_rows : 0); r += {{ 
 }
 %% if unit
 threadgroup_barrier(mem_flags::mem_threadgroup);
-{{ reductions.store_moments(partials, cover, unit, threads, "tile", "column < %d" % outputs, outputs, channels) | trim }}
+{{ reductions.store_moments(partials, cover, unit, threads, "tile", "has_column", outputs, channels) | trim }}
 %% endif

@@ -8,9 +8,10 @@ inline float* kiln_shared_memory() {
 }
 
 // Copies 16 bytes, or writes zeros if none were `found`. The instruction wants an address anyway.
+// Given a size in place of the predicate, it would take six more instructions.
 inline void kiln_copy(uint to, const void* source, bool found) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :: "r"(to), "l"(source), "r"(found ? 16 : 0));
+  asm volatile("{ .reg .pred skips; setp.eq.b32 skips, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skips; }"
+               :: "r"(to), "l"(source), "r"(int(found)));
 }
 
 // The same from a view that starts off a 16-byte boundary. That is rare, so the code is kept small.
@@ -37,8 +38,8 @@ inline void kiln_await_copies() {
 }
 
 // 128-byte swizzle, and 1024 bytes from one run of eight rows to the next.
-inline ulong kiln_describe(uint address) {
-  return 1ul << 62 | 64ul << 32 | 1ul << 16 | (address & 0x3ffff) >> 4;
+inline ulong kiln_describe(uint address, int inner) {
+  return 1ul << 62 | 64ul << 32 | (address / 16 % 0x4000 + 0x10000 + 2 * inner);
 }
 
 // Starts adding 64 staged rows times all staged columns to a warpgroup's sums.
@@ -49,7 +50,7 @@ inline void kiln_multiply(float (&sums)[{{ count }}], uint left, uint right) {
         "wgmma.mma_async.sync.aligned.m64n{{ tile.columns }}k16.f32.{{ dtype }}.{{ dtype }} "
         "{ {% for i in range(count) %}%{{ i }}{{ ", " if not loop.last }}{% endfor %} }, %{{ count }}, %{{ count + 1 }}, 1, 1, 1, 0, 0;"
         : {% for i in range(count) %}"+f"(sums[{{ i }}]){{ ", " if not loop.last }}{% endfor %}
-        : "l"(kiln_describe(left) + 2 * inner), "l"(kiln_describe(right) + 2 * inner));
+        : "l"(kiln_describe(left, inner)), "l"(kiln_describe(right, inner)));
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }

@@ -21,7 +21,7 @@ from mlx_kiln.codegen.norm.kernels import Coverage
 from mlx_kiln.codegen.norm.variants import TWO_PASSES
 from mlx_kiln.codegen.reduce.columns import partial_totals
 from mlx_kiln.codegen.variant import PARTIALS, Bound, BoundStep, Example, Held, Variant, variant
-from mlx_kiln.codegen.work import Work, filled
+from mlx_kiln.codegen.work import Work
 from mlx_kiln.ir import Builder, Fusions, Node, Settings
 from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.table import multiplies
@@ -55,7 +55,7 @@ _PROLOGUE_OUTPUTS = 512
 """A prologue is computed for each tile of outputs. With more, a pass of its own costs less."""
 _BLOCKS = ((2,), (4,), (2, 2), (2, 4))
 """Outputs along the last axes that may share a window."""
-_BLOCK_GAIN = 1.3
+_BLOCK_GAIN = 1.15
 """A smaller one is within the cost model's error."""
 
 
@@ -145,14 +145,14 @@ class _Kernel:
         rows = conv.size // outputs // images
         blocks, tiles = ceil_div(rows, tile.rows), ceil_div(outputs, tile.columns)
         lanes = writer.lanes(self._results)
-        cover = Coverage(lanes, tile.columns // lanes, tile.threads * lanes // tile.columns)
+        cover = Coverage(lanes, tile.columns // lanes, tile.threads // (tile.columns // lanes))
         if splits == 1:
             finish = finishing(writer, step, cover, blocks)
         else:
             store = partial_totals(writer, (splits, rows, outputs), lanes)
             finish = {"cover": cover, "outputs": outputs, "epilogue": store, "unit": 0}
-        share = utilisation(conv, step.settings, staging_instructions(self._x, tile, writer))
-        share *= filled(self._depth, tile.depth) if tile.can_copy else 1
+        staging = staging_instructions(self._x, tile, writer)
+        share = utilisation(conv, step.settings, staging, splits)
         return writer.launch(
             "conv",
             splits * images * blocks * tiles,
@@ -160,7 +160,7 @@ class _Kernel:
             threads=tile.threads,
             headers=("moments.h",) * bool(step.moments) + tile.headers,
             shared_bytes=tile.shared_bytes,
-            arithmetic=Work(0, multiplies(conv), tile.unit, self._x.dtype, min(1, share * splits)),
+            arithmetic=Work(0, multiplies(conv), tile.unit, self._x.dtype, share),
             tile=tile,
             tiles=tiles,
             dtype=self._x.dtype,

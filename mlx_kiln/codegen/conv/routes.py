@@ -5,8 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from mlx_kiln.codegen.conv.tiles import most_splits, utilisation
-from mlx_kiln.codegen.work import Unit, Work, traffic
+from mlx_kiln.codegen.conv.tiles import (
+    most_splits,
+    occupancy,
+    power_of_two_columns,
+    simdgroup_utilisation,
+)
+from mlx_kiln.codegen.work import Unit, Work, filled, traffic
 from mlx_kiln.ir import Builder, DType, Node, Settings, TensorType
 from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.ops.conv import CUDNN_BYTES, is_pointwise, reaches_winograd
@@ -16,6 +21,8 @@ from mlx_kiln.ir.types import ceil_div
 _TILE, _POINTS = 6, 8
 """MLX's Winograd is F(6x6, 3x3)."""
 _METAL_CHANNELS, _CUDNN_CHANNELS = 16, 8
+_CUDNN_COLUMNS = 88
+"""Up to this many outputs, its rate was measured to be in proportion to them."""
 _FEW_POSITIONS = 256
 _MOST_DEPTH_TAPS = 7
 
@@ -91,10 +98,19 @@ def _unfolded(conv: Node) -> int:
 def _product(conv: Node, settings: Settings, scratch: int = 0) -> Work:
     if conv.inputs[1].shape[-1] == 1 < conv.attrs["groups"]:  # depthwise, with no matrix tile
         return Work(traffic(conv), multiplies(conv), scratch_bytes=scratch)
-    share = utilisation(conv, settings) * most_splits(conv, settings)  # cuDNN splits too
+    is_cuda = settings.machine.name == "cuda"
+    share = _cudnn_share(conv, settings) if is_cuda else simdgroup_utilisation(conv)
     return Work(
         traffic(conv), multiplies(conv), Unit.STOCK_CONV, conv.dtype, share, scratch_bytes=scratch
     )
+
+
+def _cudnn_share(conv: Node, settings: Settings) -> float:
+    """Its tiles are a power of two wide. It splits sums as we do."""
+    outputs = conv.shape[-1] // conv.attrs["groups"]
+    columns = power_of_two_columns(outputs, 256)
+    busy = occupancy(conv, settings) * most_splits(conv, settings)
+    return min(1, columns / _CUDNN_COLUMNS) * filled(outputs, columns) * busy
 
 
 def _padding_channels(conv: Node, multiple: int) -> list[Work]:

@@ -47,7 +47,7 @@ def staged_weights(weight: Node, tile: Tile, writer: KernelWriter) -> Staged:
     lanes, load = _reading(weight, tile, writer)
     coords = ("o", "k" if lanes == tile.lanes else "product")
     flat = Position((outputs, weight.size // outputs), coords, "kiln_index(o)", lanes)
-    with work.code.block(f"if (live && o < {outputs})"):
+    with work.code.block("if (live)"):
         is_stored = weight in writer.stored  # then its offset needs no coordinates
         load(work, weight, flat if is_stored else work.code.reshaped(flat, weight.shape))
     return _staged(work.code, weight, tile, writer)

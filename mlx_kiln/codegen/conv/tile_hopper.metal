@@ -37,6 +37,8 @@ filling = filling == {{ tile.stages - 1 }} ? 0 : filling + 1;
 float* const tile = kiln_shared_memory();
 const uint staging = kiln_shared_address(tile);
 const uint own_piece = staging + ((worker ^ stage_row) & 7) * 16;
+// The shuffle tells the compiler that all of a warp has one value.
+const uint warpgroup = metal::simd_shuffle(uint(worker) / 128u, ushort(0));
 float sums[{{ tile.columns // 2 }}];
 KILN_EACH(e, {{ tile.columns // 2 }}) sums[e] = 0.0f;
 
@@ -51,13 +53,13 @@ _Pragma("clang loop unroll_count(1)")
 for (int done = 0; done < {{ steps }}; ++done) {
   kiln_await_copies<{{ ahead - 1 }}>();
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  const uint ready = staging + reading * {{ stage_bytes }};
-  kiln_multiply(sums, ready + worker / 128 * {{ 64 * 128 }}, ready + {{ tile.rows * 128 }});
-  reading = reading == {{ tile.stages - 1 }} ? 0 : reading + 1;
   if (done + {{ ahead }} < {{ steps }}) {
     {{ load_stage() | trim }}
   }
   kiln_commit_copies();
+  const uint ready = staging + reading * {{ stage_bytes }};
+  kiln_multiply(sums, ready + warpgroup * {{ 64 * 128 }}, ready + {{ tile.rows * 128 }});
+  reading = reading == {{ tile.stages - 1 }} ? 0 : reading + 1;
   kiln_await_multiplies<{{ in_flight }}>();
 }
 kiln_await_multiplies<0>();

@@ -6,6 +6,7 @@ import math
 from collections.abc import Container
 from dataclasses import dataclass
 
+from mlx_kiln.codegen.conv import hopper
 from mlx_kiln.codegen.emit.index_maps import INDEX_MAPS, lane_limit
 from mlx_kiln.codegen.emit.writer import KernelWriter
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
@@ -16,17 +17,8 @@ from mlx_kiln.ir.ops.movement import fill_of
 
 _HOPPER_LANES = 8
 _HOPPER_ALIGNMENT = 1024
-_DEEP = 2048
-"""Products a result from which a 256-wide tile is faster, as measured on an H200: it loads less,
-but fills a whole SM, so that nothing hides its epilogue."""
-_HOPPER_SIDE, _HOPPER_DEPTH = 128, 64
-_STEP_COLUMNS = 256
-"""A step's time, besides its columns', in columns: 32 of them were measured at a third of the rate
-of 128."""
 _SPLIT_DEPTH, _LEAST_DEPTH = 3072, 512
 """Products a result from which a split saves more than a launch, and the fewest in a share."""
-_COLUMNS_AN_INSTRUCTION = 37
-"""What it adds to that, if staging takes one instruction for each element."""
 
 
 @dataclass(frozen=True)
@@ -63,41 +55,37 @@ class Tile:
 
 
 def tile_for(conv: Node, settings: Settings) -> Tile:
-    x, weight = conv.inputs
-    has_tensor_cores = settings.machine.hopper and x.dtype.is_half and x.dtype is weight.dtype
-    return _hopper_tile(conv, settings) if has_tensor_cores else _simdgroup_tile(conv)
+    return _hopper_tile(conv, settings) if _takes_hopper(conv, settings) else _simdgroup_tile(conv)
 
 
-def utilisation(conv: Node, settings: Settings, staging: float = 0) -> float:
-    """The share of a matrix tile's rate that a convolution reaches, on ours or on a library's.
+def utilisation(conv: Node, settings: Settings, staging: float = 0, splits: int = 1) -> float:
+    """The share of its tile's rate that a convolution reaches.
 
-    With few output channels the loads take the time, and with few results some of a GPU is idle.
     `staging` is the instructions for each element of the operand, beyond those of a plain copy.
     """
+    if _takes_hopper(conv, settings):
+        return hopper.utilisation(conv, settings, staging, splits)
+    return simdgroup_utilisation(conv, staging) * min(1, splits * occupancy(conv, settings))
+
+
+def simdgroup_utilisation(conv: Node, staging: float = 0) -> float:
+    """On our tile or on MLX's. With few output channels, some of it is padding."""
     outputs = conv.shape[-1] // conv.attrs["groups"]
-    if settings.machine.name != "cuda":
-        columns = max(32, _columns(outputs, 64))
-        return filled(outputs, 32) * columns / (columns + staging)
-    columns = _columns(outputs, _HOPPER_SIDE)
-    step = _STEP_COLUMNS + columns + _COLUMNS_AN_INSTRUCTION * staging
-    rate = columns / _HOPPER_SIDE * (_STEP_COLUMNS + _HOPPER_SIDE) / step
-    return filled(outputs, min(columns, 64)) * rate * _occupancy(conv, settings)
+    columns = max(32, power_of_two_columns(outputs, 64))
+    return filled(outputs, 32) * columns / (columns + staging)
 
 
 def most_splits(conv: Node, settings: Settings) -> int:
     """The threadgroups to share each tile's sums, where a few tiles would leave the device idle."""
     depth = math.prod(conv.inputs[1].shape[1:])
-    # A list of rows may be a sparse tensor, whose kernels must serve any number of them.
-    if conv.rank < 4 or depth < _SPLIT_DEPTH:
+    if hopper.has_any_rows(conv) or depth < _SPLIT_DEPTH:
         return 1
-    return min(int(1 / _occupancy(conv, settings)), depth // _LEAST_DEPTH)
+    return min(int(1 / occupancy(conv, settings)), depth // _LEAST_DEPTH)
 
 
-def _occupancy(conv: Node, settings: Settings) -> float:
-    """The share of the device that its tiles keep busy, if the target says how large that is."""
-    columns = _columns(conv.shape[-1] // conv.attrs["groups"], _HOPPER_SIDE)
-    wave = settings.machine.thresholds.get("conv.wave_results", 0)
-    return min(1, max(1, conv.size) * _HOPPER_SIDE / columns / max(1, wave))
+def occupancy(conv: Node, settings: Settings) -> float:
+    """The share of the device that its tiles keep busy."""
+    return min(1, hopper.waves(conv, settings, hopper.columns_for(conv, settings)))
 
 
 def staging_instructions(x: Node, tile: Tile, writer: KernelWriter) -> float:
@@ -119,26 +107,28 @@ def is_copied(operand: Node, tile: Tile, writer: KernelWriter) -> bool:
     return tile.can_copy and _is_copyable(operand, writer.stored)
 
 
-def _columns(outputs: int, widest: int) -> int:
+def power_of_two_columns(outputs: int, widest: int) -> int:
     return min(widest, max(8, 1 << (outputs - 1).bit_length()))
 
 
 def _simdgroup_tile(conv: Node) -> Tile:
-    rows, columns, depth = 64, _columns(conv.shape[-1], 64), 32
+    rows, columns, depth = 64, power_of_two_columns(conv.shape[-1], 64), 32
     staging = (rows + columns) * (depth + 4)
     return Tile(
         "simdgroup", Unit.SIMDGROUP_TILE, rows, columns, depth, 128, columns + 4, staging, 4
     )
 
 
+def _takes_hopper(conv: Node, settings: Settings) -> bool:
+    x, weight = conv.inputs
+    return settings.machine.hopper and x.dtype.is_half and x.dtype is weight.dtype
+
+
 def _hopper_tile(conv: Node, settings: Settings) -> Tile:
-    weight, outputs = conv.inputs[1], conv.shape[-1]
-    # A list of rows may be a sparse tensor, whose kernels must serve any number of them.
-    fills_device = conv.rank < 4 or conv.size > settings.threshold("conv.wave_results")
-    is_wide = outputs % 256 == 0 and weight.size // outputs >= _DEEP and fills_device
-    rows, depth = _HOPPER_SIDE, _HOPPER_DEPTH
-    columns = 256 if is_wide else _columns(outputs, _HOPPER_SIDE)
-    stages = 3 if columns == 128 else 4  # at 128, three leave room for two threadgroups an SM
+    rows, columns, depth = hopper.SIDE, hopper.columns_for(conv, settings), hopper.DEPTH
+    is_alone = not hopper.has_any_rows(conv) and hopper.waves(conv, settings, columns) <= 1
+    # Three stages leave room on a core for two threadgroups, or for three narrow ones.
+    stages = 4 if is_alone or columns > hopper.SHARING_COLUMNS else 3
     sizes = (rows, columns, depth, 2 * rows, columns + 8, stages * (rows + columns) * depth // 2)
     return Tile(
         "hopper", Unit.HOPPER_TILE, *sizes, _HOPPER_LANES, stages, ("hopper.h",), True, True

@@ -18,6 +18,7 @@ from mlx_kiln.ir.table import Kind, is_view, kind_of, op, temporaries, traits
 from mlx_kiln.ir.types import Shape, TensorType, ceil_div, require, with_size
 
 _MOST_SEAMS = 4
+_FEW_PLANES = 3
 
 
 def permuted(values: Shape, perm: Iterable[int]) -> Shape:
@@ -56,6 +57,12 @@ def copies_behind(node: Node) -> list[str]:
 
     maps = ancestors(filter(is_map, [node]), operands_of=lambda x: filter(is_map, x.inputs))
     return [x.op for x in maps if not is_view(x)]
+
+
+def needs_tiled_copy(node: Node) -> bool:
+    """Whether it is a transpose that only MLX does quickly. A picture's few planes are none."""
+    moves_last = node.op == "transpose" and node.attrs["perm"][-1] != node.rank - 1
+    return moves_last and node.shape[-1] > _FEW_PLANES
 
 
 def fill_of(node: Node) -> float:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from mlx_kiln.ir import DType, Fusions, Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.graph import ancestors, beneath_reshapes
-from mlx_kiln.ir.ops.movement import copies_behind
+from mlx_kiln.ir.ops.movement import copies_behind, needs_tiled_copy
 from mlx_kiln.ir.settings import KERNEL_TYPES, MAX_BUFFERS
 from mlx_kiln.ir.table import multiplies
 from mlx_kiln.passes.matching.rewriter import Declined
@@ -249,8 +249,8 @@ def _not_generated(node: Node) -> Declined | None:
     data = node.inputs[:1] if traits(node).side_operands else node.inputs
     if not all(x.size and x.dtype in KERNEL_TYPES for x in (node, *data)):
         return Declined("kernels are generated for floats of up to 32 bits")
-    if node.op == "transpose":  # moving the last axis needs MLX's tiled copy to be quick
-        is_written = node.attrs["perm"][-1] == node.rank - 1
+    if node.op == "transpose":
+        is_written = not needs_tiled_copy(node)
     elif node.op == "take":
         table = node.inputs[1]
         is_table = table.is_constant and table.rank == 1 and table.dtype is DType.i32

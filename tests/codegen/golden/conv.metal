@@ -17,7 +17,7 @@
   const int stage_row = worker / 8;
   const int stage_lane = worker % 8 * 4;
 
-  // Rows past the end repeat the last one, and are dropped in the epilogue.
+  // Rows and columns past the end repeat the last one, and are dropped in the epilogue.
   int origin[4][3];
   KILN_EACH(i, 4) {
     const kiln_index row = kiln_index(image) * rows + first_row + metal::min(stage_row + i * 16, block_rows - 1);
@@ -30,12 +30,7 @@
     origin[i][1] = i10 * 1 - 1;
     origin[i][2] = i8 * 1 - 1;
   }
-  int k = stage_lane, c = k, tap0 = 0, tap1 = 0;
-  while (c >= 24) {
-    c -= 24;
-    ++tap1;
-    if (tap1 == 3) { tap1 = 0; ++tap0; }
-  }
+  int k = stage_lane;
 
   threadgroup float tile[4608];
   const int part_row = worker / 64 * 32;
@@ -45,6 +40,9 @@
 
   for (int done = 0; done < 216; done += 32) {
     const bool live = k < 216;
+    const int c = int(uint(k) % 24u);
+    const int tap0 = int(uint(k) / 72u % 3u);
+    const int tap1 = int(uint(k) / 24u % 3u);
     KILN_EACH(i, 4) {
       float staged[4]; KILN_EACH(e, 4) staged[e] = 0.0f;
       const int i14 = origin[i][1] + tap0 * 1;
@@ -61,21 +59,15 @@
       KILN_EACH(e, 4) tile[(stage_row + i * 16) * 36 + stage_lane + e] = staged[e];
     }
     KILN_EACH(i, 4) {
-      const int o = first_column + stage_row + i * 16;
+      const int o = metal::min(first_column + stage_row + i * 16, 71);
       float staged[4]; KILN_EACH(e, 4) staged[e] = 0.0f;
-      if (live && o < 72) {
+      if (live) {
         float v24[4]; kiln_fetch_packed(v24, in2 + (kiln_index(o) * 216 + k));
         KILN_EACH(e, 4) staged[e] = v24[e];
       }
       KILN_EACH(e, 4) tile[(64 + stage_row + i * 16) * 36 + stage_lane + e] = staged[e];
     }
     k += 32;
-    c += 32;
-    while (c >= 24) {
-      c -= 24;
-      ++tap1;
-      if (tap1 == 3) { tap1 = 0; ++tap0; }
-    }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     for (int inner = 0; inner < 32; inner += 8) {
       metal::simdgroup_matrix<float, 8, 8> left[4], right[4];
@@ -91,8 +83,9 @@
   float moments[1][3];
   KILN_EACH(u, 1) kiln_clear(moments[u]);
 
+  const bool has_column = column < 72;
   _Pragma("clang loop unroll_count(4)")
-  for (int r = thread_row; r < (column < 72 ? block_rows : 0); r += 16) {
+  for (int r = thread_row; r < (has_column ? block_rows : 0); r += 16) {
     const kiln_index row = kiln_index(image) * rows + first_row + r;
     float y[8]; KILN_EACH(e, 8) y[e] = tile[r * 68 + worker % 8 * 8 + e];
     float v6[8]; kiln_fetch_packed(v6, in0 + (column));
@@ -118,7 +111,7 @@
     }
   }
 
-  if (column < 72 && thread_row == 0) {
+  if (has_column && thread_row == 0) {
     const int part = block * 1 + column / 72;
     KILN_EACH(u, 1) {
       const kiln_index series = kiln_index(image) * 9 + column % 72 / 8 + u;

@@ -143,7 +143,7 @@ def test_a_kernel_is_kept_if_the_devices_yardstick_is_what_is_wrong(untried, mon
 
 
 def test_a_wrong_kernel_is_not_replaced_by_a_wrong_stock_op(untried, monkeypatch):
-    break_kernel(monkeypatch, "conv", "++tap1", "tap1 += 1 + (tap0 == 0)")
+    break_kernel(monkeypatch, "conv", "tap1 = int(", "tap1 = tap0 == 0 ? 1 : int(")
     real = mx.conv_general
     monkeypatch.setattr(mx, "conv_general", lambda *x, **named: 2 * real(*x, **named))
     g, y, _ = block()
