@@ -103,6 +103,20 @@ def test_rotary_embedding_is_one_kernel():
     assert len(steps) == 1
 
 
+@pytest.mark.parametrize(("is_returned", "launches"), [(False, 1), (True, 2)])
+@pytest.mark.parametrize("dtype", [DType.f32, DType.f16])
+def test_one_plus_a_scale_is_computed_where_it_is_broadcast(dtype, is_returned, launches):
+    g = Sketch(dtype)
+    (x, x64), (table, table64) = g.input(2, 7, 24), g.input(2, 48)
+    scale, shift = (g.slice(table, 1, start, 24) for start in (0, 24))
+    gain = g.emit("add", scale, g.scalar(1, scale))
+    y = g.emit("mul", x, g.reshape(gain, (2, 1, 24)))
+    y = g.emit("add", y, g.reshape(shift, (2, 1, 24)))
+    (y, *_), steps = g.run(y, *[gain][:is_returned])
+    assert_close(y, x64 * (1 + table64[:, None, :24]) + table64[:, None, 24:], ROUNDING[dtype])
+    assert sum(step.launches for step in steps) == launches
+
+
 def test_more_operands_than_metal_has_buffers():
     g = Sketch()
     total, expected = g.input(16)

@@ -2,7 +2,7 @@
 
 A *cluster* is elementwise ops over one number of elements, around at most one anchor. Index maps
 and widening casts join no cluster: they *float*, and each kernel that reads one does it itself. So
-does a chain that only a gathered prologue reads.
+do a chain that only a gathered prologue reads, and one addition to a vector that is then broadcast.
 
 Clusters grow in one walk. A cluster is *sealed* when something outside first reads it, and it runs
 at that point. Until then nothing depends on it, so it can take in any operand without a cycle.
@@ -133,6 +133,7 @@ class Grouping:
             kind_of(node) is Kind.INDEX_MAP
             or (_widens(node) and is_inner and all(map(is_in_kernel, self._graph.users[node])))
             or self._lies_between_split_and_join(node)
+            or self._offsets_a_broadcast_vector(node)
         )
         if not floats or _not_generated(node) or len(self.reads(node.inputs)) > _MAX_FLOATING_READS:
             return _MAX_FLOATING + 1
@@ -150,6 +151,23 @@ class Grouping:
                 break
             node = users[0]
         return node.op == "concat" and node.attrs["axis"] == node.rank - 1
+
+    def _offsets_a_broadcast_vector(self, node: Node) -> bool:
+        """Whether it is like a modulated norm's `1 + scale`: cheaper redone than launched."""
+        if node.op not in ("add", "sub") or all(x.scalar is None for x in node.inputs):
+            return False
+        if any(isinstance(self._link(node, x), Cluster) for x in node.inputs):
+            return False
+
+        def is_only_broadcast(x: Node) -> bool:
+            return x not in self._graph.outputs and all(
+                is_only_broadcast(user)
+                if user.op == "reshape"
+                else user.op == "mul" and user.size > x.size and not _not_generated(user)
+                for user in self._graph.users[x]
+            )
+
+        return is_only_broadcast(node)
 
     def _link(self, node: Node, x: Node) -> Cluster | Declined:
         """The cluster whose i-th element `node` reads through `x` for its own, or why none is."""
