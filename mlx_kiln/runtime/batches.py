@@ -72,6 +72,8 @@ def batches(
 
 def _is_unfusable(node: Node) -> bool:
     """`mx.compile` would fuse any other op, which takes seconds and changes its rounding."""
+    if node.op == "attention":  # with no mask and no cast, it is one call among views
+        return len(node.inputs) == 3 and node.dtype.is_half and node.attrs["scores"] is node.dtype
     return node.op in _UNFUSABLE or is_view(node)
 
 

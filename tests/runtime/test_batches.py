@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import mlx_kiln as kiln
+from mlx_kiln.ir import DType
 from mlx_kiln.ir.interpret import stock_function
 from mlx_kiln.runtime import executor, targets
 from tests import support
@@ -14,6 +15,7 @@ from tests.support import SAME, Sketch, assert_close
 
 pytestmark = pytest.mark.skipif(targets.MLX_VERSION < (0, 32, 2), reason="nothing is replayed")
 LAYERS = 14
+HALF_SCORES = {"scores": DType.f16, "masked_rows": "nan"}
 
 
 @pytest.fixture
@@ -85,6 +87,23 @@ def test_products_are_replayed_in_a_batch_that_also_has_such_an_op(called):
     called.clear()
     assert_close(model(**g.arrays), expected, 1e-5)
     assert called.count("tanh") == LAYERS // 2 > called.count("matmul")
+
+
+@pytest.mark.parametrize(("masked", "calls"), [(False, 0), (True, 2)])
+def test_attention_is_replayed_unless_it_has_a_mask(called, masked, calls):
+    g = Sketch(DType.f16)
+    (y, expected), (mask, mask64) = g.input(1, 40, 2, 64), g.input(1, 1, 40, 40)
+    for _ in range(2):
+        y = g.emit("attention", y, y, y, *[mask][:masked], scale=0.1, **HALF_SCORES)
+        scores = 0.1 * np.einsum("bqhd,bkhd->bhqk", expected, expected) + masked * mask64
+        weights = np.exp(scores) / np.exp(scores).sum(-1, keepdims=True)
+        expected = np.einsum("bhqk,bkhd->bqhd", weights, expected)
+    thresholds = {"memory.window_bytes": support.EVERYTHING}
+    model = kiln.compile(g.graph(y), kernels="stock", thresholds=thresholds)
+    model(**g.arrays)
+    called.clear()
+    assert_close(model(**g.arrays), expected, 1e-2)
+    assert called.count("attention") == calls
 
 
 def test_a_model_never_replays_one_that_another_thread_has_dropped(called):
