@@ -23,6 +23,8 @@ _TILE, _POINTS = 6, 8
 _METAL_CHANNELS, _CUDNN_CHANNELS = 16, 8
 _CUDNN_COLUMNS = 88
 """Up to this many outputs, its rate was measured to be in proportion to them."""
+_CUDNN_DEPTH, _CUDNN_RAGGED_SHARE = 32, 0.27
+"""Measured: the share of its rate that is left where input channels are not in such multiples."""
 _FEW_POSITIONS = 256
 _MOST_DEPTH_TAPS = 7
 
@@ -110,7 +112,9 @@ def _cudnn_share(conv: Node, settings: Settings) -> float:
     outputs = conv.shape[-1] // conv.attrs["groups"]
     columns = power_of_two_columns(outputs, 256)
     busy = occupancy(conv, settings) * most_splits(conv, settings)
-    return min(1, columns / _CUDNN_COLUMNS) * filled(outputs, columns) * busy
+    share = min(1, columns / _CUDNN_COLUMNS) * filled(outputs, columns) * busy
+    is_ragged = conv.dtype.is_half and conv.inputs[1].shape[-1] % _CUDNN_DEPTH
+    return share * _CUDNN_RAGGED_SHARE if is_ragged else share
 
 
 def _padding_channels(conv: Node, multiple: int) -> list[Work]:
