@@ -110,7 +110,7 @@ def adapted(graph: Graph, adapters: Collection[Adapter]) -> Graph:
         for path, factors in adapter.layers.items():
             changes[path].append((factors, adapter.scale * factors.scale))
     weights, branching = torch_weights(graph) | own_weights([graph]), _branching_layers(graph)
-    nodes = {x.constant: x for x in graph.nodes if x.is_constant}
+    holders = dict(_holders(graph))
     merged = {}
     for path in (x for x in changes if x not in branching and x + _SUFFIX in weights):
         weight = weights[path + _SUFFIX]
@@ -119,7 +119,8 @@ def adapted(graph: Graph, adapters: Collection[Adapter]) -> Graph:
                 f"an adapter cannot be applied to {path!r}, since the exporter folded a batch norm "
                 "into its weight. Export with optimize=False, or compile the module"
             )
-        layout = _layout(graph, nodes.get(weight.constant), weight, path, changes[path])
+        holder, node = holders.get(weight.constant, (graph, None))
+        layout = _layout(holder, node, weight, path, changes[path])
         name = name_for(weight, path + _SUFFIX)
         merged[weight] = _merged(name, layout, tuple(changes[path]), weight.constant)
     graph = with_weights(graph, merged)
@@ -161,9 +162,33 @@ def _layout(
     return order
 
 
+def _bodies(node: Node) -> list[Graph]:
+    return [value for value in node.attrs.values() if isinstance(value, Graph)]
+
+
+def _holders(graph: Graph) -> Iterator[tuple[Constant, tuple[Graph, Node]]]:
+    """Each weight's node, and the graph or the body that it lies in."""
+    for node in graph.nodes:
+        if node.is_constant:
+            yield node.constant, (graph, node)
+        for body in _bodies(node):
+            yield from _holders(body)
+
+
 def _is_read_by_inputs(graph: Graph, weight: Node) -> bool:
+    def is_so_within(reader: Node) -> bool:
+        """What a branch or a loop captures comes last, among its operands and its body's inputs."""
+        return any(
+            _is_read_by_inputs(body, inner)
+            for body in _bodies(reader)
+            for outer, inner in zip(reader.inputs[::-1], body.inputs[::-1], strict=False)
+            if outer is weight
+        )
+
     return any(
-        _is_read_by_inputs(graph, x) if x.op in _CASTS else is_by_inputs(x, weight)
+        _is_read_by_inputs(graph, x)
+        if x.op in _CASTS
+        else is_by_inputs(x, weight) or is_so_within(x)
         for x in graph.users[weight]
     )
 

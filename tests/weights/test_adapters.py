@@ -10,6 +10,7 @@ import onnxruntime
 import peft
 import pytest
 import torch
+from onnx import TensorProto, helper, numpy_helper
 from safetensors.torch import save_file
 
 import mlx_kiln as kiln
@@ -229,3 +230,27 @@ def test_a_square_weight_that_is_stored_by_inputs_and_cast():
     module.layers[0] = mlx.nn.Sequential(module.layers[0])
     with pytest.warns(UserWarning, match="no longer changes 'layers.0'"):
         model(x)
+
+
+@pytest.mark.parametrize("is_captured", [True, False])
+def test_a_square_weight_that_a_branch_reads_by_inputs(is_captured):
+    weight = numpy_helper.from_array(np.eye(4, dtype=np.float32), "layer.weight")
+
+    def ends(*names):
+        return [helper.make_tensor_value_info(x, TensorProto.FLOAT, (2, 4)) for x in names]
+
+    def body(node, weights=()):
+        return helper.make_graph([node], "body", [], ends(*node.output), weights)
+
+    product = helper.make_node("MatMul", ["x", "layer.weight"], ["product"])
+    branches = {
+        "then_branch": body(product, [] if is_captured else [weight]),
+        "else_branch": body(helper.make_node("Neg", ["x"], ["negated"])),
+    }
+    choice = helper.make_node("If", ["wanted"], ["y"], **branches)
+    inputs = [*ends("x"), helper.make_tensor_value_info("wanted", TensorProto.BOOL, ())]
+    graph = helper.make_graph([choice], "model", inputs, ends("y"), [weight][:is_captured])
+    model, (tensors, changes) = kiln.compile(helper.make_model(graph)), adapter({"layer": (4, 4)})
+    model.apply_lora(tensors, strict=True)
+    x = np.array(modules.normal(2, 4))
+    assert_close(model(x, np.array(True)), x + x @ changes["layer"].T, 1e-5)
