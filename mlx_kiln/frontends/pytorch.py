@@ -121,15 +121,17 @@ class TorchTracer(Tracer):
 
     def _exported(self, call: Call) -> Trace:
         results: list[tuple[Form, tuple[str, ...], tuple[str, ...]]] = []
+        counters: list[str] = []
 
         def flat(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             positional, named = call.arguments(tensors)
             outputs: dict[str, torch.Tensor] = {}
             given = Watch([("", (positional, named))], self.tensor, self.module)
-            before = self.watch().places
+            own = self.watch()
             form = self.results(self.original(*positional, **named), outputs)
             if given.undo_changes():
                 raise UnsupportedError("it changes a list, a dict or an object that it is given")
+            counters[:], before = own.changed_numbers, own.places
             stored = {
                 name: place.tensor
                 for name, place in self.watch().places.items()
@@ -166,6 +168,9 @@ class TorchTracer(Tracer):
             if not set(named.inputs).isdisjoint(ancestors([value])):
                 message = f"the module stores a result in {name!r}, which a compiled call does not"
                 warnings.warn(message, stacklevel=7)
+        if counters:
+            message = f"the module changes {counters[0]!r}, which a compiled call does not"
+            warnings.warn(message, stacklevel=7)
         returned = replace(named, outputs=named.outputs[: len(names)], output_names=names)
         return Trace(returned, call.spelling, form)
 
@@ -192,7 +197,9 @@ def _program(flat: _Flat, examples: tuple[torch.Tensor, ...], names: Sequence[st
             exported = torch.export.export(flat, examples)
             program = torch.onnx.export(exported, dynamo=True, optimize=False, verbose=False)
     except Exception as error:  # the module's own code may raise anything
-        raise UnsupportedError(f"PyTorch cannot export this call: {error}") from error
+        is_scripted = any(isinstance(x, torch.jit.ScriptModule) for x in flat.modules())
+        what = "this call, in which a module is TorchScript" if is_scripted else "this call"
+        raise UnsupportedError(f"PyTorch cannot export {what}: {error}") from error
     finally:
         log.setLevel(level)
     assert program is not None and program.exported_program is not None

@@ -76,6 +76,12 @@ class LiveModule(LiveModel):
     def __iter__(self) -> Iterator[Any]:
         yield from self.original
 
+    def __len__(self) -> int:
+        return len(self.original)
+
+    def __bool__(self) -> bool:
+        return True
+
     def _saved(self) -> Traces:
         if not callable(self.original):
             raise InputError(f"{self._name} cannot be called: save one of its methods")

@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from mlx_kiln.errors import InputError
 from mlx_kiln.frontends.mlx.tracer import RANDOM_STATE, random_key
-from mlx_kiln.frontends.tracing.calls import Parameters, Trace, Traces
+from mlx_kiln.frontends.tracing.calls import Parameters, Trace, Traces, UntraceableError
 from mlx_kiln.frontends.tracing.forms import put_together
 from mlx_kiln.ir import Graph, TensorType
 from mlx_kiln.ir.types import DYNAMIC
@@ -40,7 +40,10 @@ class Planned:
     def outputs(self, arrays: Iterable[Any]) -> list[mx.array]:
         """Runs it, with the effects of the original on its arguments and on the random state."""
         inputs = self.inputs(arrays)
-        outputs, given = self.plans.run(inputs), list(inputs.values())
+        given = list(inputs.values())
+        if any(sum(x is given[index] for x in given) > 1 for index in self.trace.assigned):
+            raise UntraceableError("it assigns to an array that it is given twice")
+        outputs = self.plans.run(inputs)
         for index in reversed(self.trace.assigned):
             if isinstance(given[index], mx.array):
                 given[index][()] = outputs[-1]

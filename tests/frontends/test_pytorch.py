@@ -134,3 +134,25 @@ def test_state_is_returned_or_refused_and_never_lost_in_silence():
     assert not hasattr(compiled.original, "last")
     with pytest.raises(kiln.UnsupportedError, match="writes to its argument 'input'"):
         kiln.compile(nn.ReLU(inplace=True))(x)
+
+
+def test_a_module_that_counts_its_calls_warns_and_keeps_its_count():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return self.calls * x
+
+    module = Counting()
+    with pytest.warns(UserWarning, match="changes 'calls'"):
+        kiln.compile(nn.Sequential(module))(torch.ones(2))
+    assert module.calls == 0
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_module_is_refused_by_name():
+    with pytest.raises(kiln.UnsupportedError, match="TorchScript"):
+        kiln.compile(torch.jit.script(nn.Linear(2, 2)))(torch.ones(2))

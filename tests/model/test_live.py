@@ -89,6 +89,18 @@ def test_reading_values_shows_the_line_and_static_arguments_mend_it():
         kiln.compile(tower, static=["gird"])
 
 
+def test_a_function_that_catches_the_error_of_reading_values_runs_as_it_is():
+    def scaled(x):
+        try:
+            peak = x.max().item()
+        except ValueError:
+            peak = 1
+        return x / peak
+
+    with pytest.warns(kiln.FallbackWarning, match="test_live.py, line .* catches the error"):
+        assert kiln.compile(scaled)(mx.array([2.0, 4.0])).tolist() == [0.5, 1]
+
+
 def test_the_functions_own_error_is_raised_as_it_is():
     with pytest.raises(ValueError, match="addmm"):
         kiln.compile(mlp())(normal(3, 5))
@@ -142,6 +154,19 @@ def test_it_follows_a_module_that_is_an_argument_and_a_closures_number():
     assert_same(compiled(module, ROWS), 2 * module(ROWS))
     factor = 3.0
     assert_same(compiled(module, ROWS), 3 * module(ROWS))
+
+
+def test_it_follows_a_key_that_is_renamed():
+    gains = {"idle": 3.0}
+    compiled = kiln.compile(lambda x: gains.get("active", 1.0) * x)
+    assert compiled(mx.ones(2)).tolist() == [1, 1]
+    gains["active"] = gains.pop("idle")
+    assert compiled(mx.ones(2)).tolist() == [3, 3]
+
+
+def test_a_compiled_module_has_the_modules_length_and_is_true_even_if_empty():
+    assert len(kiln.compile(nn.Linear(2, 2))) == 2
+    assert kiln.compile(nn.ReLU())
 
 
 def test_a_compiled_module_stands_in_its_parents_tree():
@@ -206,6 +231,17 @@ def test_an_argument_that_is_assigned_to_changes_as_it_would():
 
     x = mx.zeros(3)
     assert kiln.compile(function)(x).tolist() == [2] * 3 and x.tolist() == [1] * 3
+
+
+def test_an_array_that_is_given_twice_and_assigned_to_changes_in_both_places():
+    def function(x, y):
+        x += 1
+        return 2 * y
+
+    compiled, x = kiln.compile(function), mx.zeros(3)
+    assert compiled(mx.zeros(3), x).tolist() == [0] * 3
+    with pytest.warns(kiln.FallbackWarning, match="given twice"):
+        assert compiled(x, x).tolist() == [2] * 3 and x.tolist() == [1] * 3
 
 
 def test_a_model_that_keeps_state_runs_as_it_is_until_it_stops():

@@ -63,7 +63,7 @@ def _export(destination: Any, function: Flat, inputs: Sequence[mx.array]) -> Non
 
     def run(*arrays: mx.array) -> list[mx.array]:
         nonlocal has_returned
-        with _standing_in():
+        with _standing_in(), _refusing_caught_reads():
             outputs = function(*arrays)
         has_returned = True
         return outputs
@@ -118,6 +118,36 @@ def _explained(error: ValueError) -> str:
         "If they come from an argument that seldom changes, name it in `static`, as in "
         'kiln.compile(function, static=["grid"]). If not, use mx.where, or compile a part.'
     )
+
+
+@contextmanager
+def _refusing_caught_reads() -> Iterator[None]:
+    """A function that catches the error of reading a value goes on along a path of the trace's own.
+
+    Under a debugger nothing is noticed.
+    """
+    lines: list[str] = []
+
+    def observe(frame: FrameType, event: str, raised: Any) -> Any:
+        if (
+            event == "exception"
+            and isinstance(raised[1], ValueError)
+            and is_from_tracing(raised[1])
+        ):
+            lines.append(f"{frame.f_code.co_filename}, line {frame.f_lineno}")
+        frame.f_trace_lines = False
+        return None if frame.f_code.co_filename.startswith(_LIBRARIES) else observe
+
+    other = sys.gettrace()
+    if other is None:
+        sys.settrace(observe)
+    try:
+        yield
+    finally:
+        if other is None:
+            sys.settrace(None)
+    if lines:
+        raise UntraceableError(f"it reads an array's values at {lines[0]}, and catches the error")
 
 
 @contextmanager

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import dis
 import itertools
-import operator
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterable
 from functools import partial
 from types import (
-    CellType,
     CodeType,
     FrameType,
     FunctionType,
@@ -23,6 +19,7 @@ from types import (
 from typing import Any, NamedTuple
 
 from mlx_kiln.frontends.tracing.forms import PLAIN
+from mlx_kiln.frontends.tracing.snapshots import Attribute, Snapshot, Unchanged, Variable
 
 _REACH = 4
 """How many globals and plain objects may lie between one module and the next."""
@@ -40,76 +37,12 @@ class Compiling:
     _adapters: Any
 
 
-@dataclass(frozen=True)
-class _Variable:
-    """A function's global, or a cell of its closure, as a container of one value."""
-
-    scope: dict[str, Any] | CellType
-    name: str
-
-    def __iter__(self) -> Iterator[Any]:
-        with suppress(KeyError, ValueError):  # it is unbound
-            scope = self.scope
-            yield scope.cell_contents if isinstance(scope, CellType) else scope[self.name]
-
-    def __setitem__(self, _: str, value: Any) -> None:
-        if isinstance(self.scope, CellType):
-            self.scope.cell_contents = value
-        else:
-            self.scope[self.name] = value
-
-
-@dataclass(frozen=True)
-class _Attribute:
-    """A slot, or an attribute of a class or of a Python module, as a container of one value."""
-
-    owner: Any
-    name: str
-
-    def __iter__(self) -> Iterator[Any]:
-        with suppress(AttributeError):
-            yield getattr(self.owner, self.name)
-
-    def __setitem__(self, _: str, value: Any) -> None:
-        setattr(self.owner, self.name, value)
-
-
 class Place(NamedTuple):
     """Where a tensor is held."""
 
     container: Any
     key: Any
     tensor: Any
-
-
-class _Snapshot(NamedTuple):
-    container: Any
-    live: Iterable[Any]
-    items: dict[Any, Any]
-    is_state: bool
-    """Whether it belongs to a module, and not only to some function's scope."""
-
-    @property
-    def has_changed(self) -> bool:
-        now = list(self.live)
-        return len(now) != len(self.items) or not all(map(_is_same, now, self.items.values()))
-
-    def restore(self) -> None:
-        if isinstance(container := self.container, list | deque | set):
-            container.clear()
-            fill = container.update if isinstance(container, set) else container.extend
-            fill(self.items.values())
-            return
-        if isinstance(self.container, dict):
-            self.container.clear()
-        for key, value in self.items.items():
-            self.container[key] = value
-
-
-def _is_same(a: Any, b: Any) -> bool:
-    if type(a) is type(b) is tuple:
-        return len(a) == len(b) and all(map(_is_same, a, b))
-    return a is b or (type(a) is type(b) and isinstance(a, PLAIN) and repr(a) == repr(b))
 
 
 class Watch:
@@ -121,24 +54,25 @@ class Watch:
         self.modules: dict[int, str] = {}
         """Each module's path, by its `id`."""
         self._tensor, self._module = tensor, module
-        self._snapshots: list[_Snapshot] = []
+        self._snapshots: list[Snapshot] = []
         self._seen: dict[int, Any] = {}
         self._read: set[tuple[int, Any]] = set()
         for name, root in roots:
             self._visit(root, name, _REACH, is_state=not isinstance(root, FunctionType))
         self._settle(self._snapshots)
 
-    def _settle(self, snapshots: list[_Snapshot]) -> None:
+    def _settle(self, snapshots: list[Snapshot]) -> None:
         self._snapshots = snapshots
-        self._live = [each.live for each in snapshots]
-        self._values = [value for each in snapshots for value in each.items.values()]
+        self._is_unchanged = Unchanged(snapshots)
 
     @property
     def is_current(self) -> bool:
-        """It runs for every call, so the usual case makes no call of Python code."""
-        now = list(itertools.chain.from_iterable(self._live))
-        is_identical = len(now) == len(self._values) and all(map(operator.is_, now, self._values))
-        return is_identical or not any(each.has_changed for each in self._snapshots)
+        return self._is_unchanged()
+
+    @property
+    def changed_numbers(self) -> list[Any]:
+        """The names of the modules' counters and flags that have new values."""
+        return [key for each in self._snapshots if each.is_state for key in each.changed_numbers]
 
     def meet(self, frame: FrameType, first: Any) -> None:
         """During a trace: follow what some code is about to read, with `first` as its `self`."""
@@ -172,7 +106,7 @@ class Watch:
         self._settle([each for each in self._snapshots if id(each) not in effects])
         return bool(undone)
 
-    def _gains_a_tensor(self, snapshot: _Snapshot) -> bool:
+    def _gains_a_tensor(self, snapshot: Snapshot) -> bool:
         old = set(map(id, snapshot.items.values()))
         new = [value for value in snapshot.live if id(value) not in old]
         return bool(Watch([("", new)], self._tensor, self._module).places)
@@ -180,8 +114,8 @@ class Watch:
     def _visit(self, value: Any, path: str, reach: int, is_state: bool) -> None:
         if isinstance(value, Compiling):
             if self._is_unread(value, "_adapters"):
-                adapters = _Attribute(value, "_adapters")
-                self._snapshots.append(_Snapshot(adapters, adapters, {"": value._adapters}, False))
+                adapters = Attribute(value, "_adapters")
+                self._snapshots.append(Snapshot(adapters, adapters, {"": value._adapters}, False))
             value = getattr(value, "original", None)
         if isinstance(value, (*PLAIN, type, ModuleType)) or id(value) in self._seen:
             return
@@ -211,7 +145,7 @@ class Watch:
 
     def _enter_scope(self, function: FunctionType, path: str, reach: int) -> None:
         code, scope = function.__code__, function.__globals__
-        cells = map(_Variable, function.__closure__ or (), code.co_freevars)
+        cells = map(Variable, function.__closure__ or (), code.co_freevars)
         for variable in (*cells, *_globals_read(code, scope)):
             for value in variable:
                 self._enter_namespace(value, code, f"{path}.{variable.name}", reach)
@@ -223,10 +157,10 @@ class Watch:
             self._visit(defaults, path, reach - 1, is_state=False)
 
     def _enter_shared(
-        self, variable: _Variable | _Attribute, value: Any, code: CodeType, path: str, reach: int
+        self, variable: Variable | Attribute, value: Any, code: CodeType, path: str, reach: int
     ) -> None:
         """Each costs a warm call time, so those that hold code are not themselves followed."""
-        owner = variable.scope if isinstance(variable, _Variable) else variable.owner
+        owner = variable.scope if isinstance(variable, Variable) else variable.owner
         if isinstance(value, type | ModuleType):
             self._enter_namespace(value, code, f"{path}.{variable.name}", reach - 1)
         elif self._is_unread(owner, variable.name) and not _is_code(value):
@@ -239,7 +173,7 @@ class Watch:
         for owner in space.__mro__ if isinstance(space, type) else (space,):
             if not _is_a_library(owner.__module__ if isinstance(owner, type) else owner.__name__):
                 for name in (x for x in code.co_names if x in vars(owner) and x[:2] != "__"):
-                    variable = _Attribute(owner, name)
+                    variable = Attribute(owner, name)
                     self._enter_shared(variable, vars(owner)[name], code, path, reach)
 
     def _enter(
@@ -256,7 +190,7 @@ class Watch:
         if len(items) > most and not any(isinstance(x, kinds) for x in items.values()):
             return
         if not isinstance(container, tuple):
-            self._snapshots.append(_Snapshot(container, live, items, is_state))
+            self._snapshots.append(Snapshot(container, live, items, is_state))
         for key, value in items.items():
             name = path if key in _UNNAMED else f"{path}.{key}".lstrip(".")
             if isinstance(value, self._tensor):
@@ -276,14 +210,14 @@ def _is_code(value: Any) -> bool:
     return hasattr(type(value), "__get__") and not isinstance(value, Compiling)
 
 
-def _slots(value: Any) -> list[_Attribute]:
+def _slots(value: Any) -> list[Attribute]:
     kinds = (x for x in type(value).__mro__ if "__slots__" in vars(x))
     members = (pair for x in kinds if not _is_a_library(x.__module__) for pair in vars(x).items())
-    return [_Attribute(value, name) for name, x in members if isinstance(x, MemberDescriptorType)]
+    return [Attribute(value, name) for name, x in members if isinstance(x, MemberDescriptorType)]
 
 
-def _globals_read(code: CodeType, scope: dict[str, Any]) -> list[_Variable]:
-    return [_Variable(scope, name) for name in _global_names(code)]
+def _globals_read(code: CodeType, scope: dict[str, Any]) -> list[Variable]:
+    return [Variable(scope, name) for name in _global_names(code)]
 
 
 def _global_names(code: CodeType) -> list[str]:
