@@ -22,9 +22,11 @@ class Variable:
     name: str
 
     def __iter__(self) -> Iterator[Any]:
-        with suppress(KeyError, ValueError):  # it is unbound
-            scope = self.scope
-            yield scope.cell_contents if isinstance(scope, CellType) else scope[self.name]
+        scope = self.scope
+        try:  # every call runs this, and `suppress` would triple its time
+            yield scope[self.name] if isinstance(scope, dict) else scope.cell_contents
+        except (KeyError, ValueError):  # it is unbound
+            return
 
     def __setitem__(self, _: str, value: Any) -> None:
         if isinstance(self.scope, CellType):
@@ -88,7 +90,7 @@ def _is_same(a: Any, b: Any) -> bool:
 
 
 class Unchanged:
-    """Whether no snapshot has changed. It is asked for every call, so it usually runs no Python."""
+    """Whether no snapshot has changed. It is asked for every call, so it compares all at once."""
 
     def __init__(self, snapshots: Sequence[Snapshot]) -> None:
         self._snapshots, self._live = snapshots, [each.live for each in snapshots]
