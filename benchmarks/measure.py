@@ -5,6 +5,7 @@ import gc
 import statistics
 import time
 from dataclasses import dataclass
+from itertools import chain
 
 import mlx.core as mx
 import numpy as np
@@ -104,8 +105,9 @@ def gib(count):
 
 
 def print_table(columns, rows):
-    for cells in (columns, ["---"] * len(columns), *rows):
-        print("| " + " | ".join(map(str, cells)) + " |")
+    """Each row as it comes, so that a run which is cut short keeps those that it has."""
+    for cells in chain((columns, ["---"] * len(columns)), rows):
+        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
     print(flush=True)
 
 

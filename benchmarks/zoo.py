@@ -17,6 +17,7 @@ from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import tee
 from pathlib import Path
 
 import mlx.core as mx
@@ -211,8 +212,9 @@ def main():
     print(measure.describe_machine(), end="\n\n", flush=True)
     names, count = options.models, options.at_once or (2 if options.quick else len(options.models))
     groups = (names[start : start + count] for start in range(0, len(names), count))
-    results = [result for group in groups for result in side_by_side(group, options)]
-    measure.print_table(COLUMNS, (result.row() for result in results))
+    printed, kept = tee(result for group in groups for result in side_by_side(group, options))
+    measure.print_table(COLUMNS, (result.row() for result in printed))
+    results = list(kept)
     if results and not options.no_peers and not options.quick:
         measure.print_table(["Against torch.compile", "Measured", "Target"], summary(results))
     right = {result.name for result in results if result.is_right}
