@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -23,10 +24,10 @@ from mlx_kiln.ir.constant import Lineage
 from mlx_kiln.ir.graph import constant_node
 from mlx_kiln.ir.ops.packed import WORD_BITS
 from mlx_kiln.weights.adapter_files import PEFT_PREFIX, Factors, SavedAdapter
+from mlx_kiln.weights.layouts import readings_by_inputs, weight_holders
 from mlx_kiln.weights.names import (
     Weight,
     first_call,
-    is_by_inputs,
     module_of,
     name_for,
     own_weights,
@@ -40,8 +41,7 @@ _COMPONENT = re.compile(
 )
 _PACKED_PRODUCTS = (dialect_name(MICROSOFT, "MatMulNBits"), "mlx.QuantizedMatmul")
 _LAYERS = ("onnx.MatMul", "onnx.Gemm", "onnx.Conv", "mlx.Matmul", "mlx.AddMM")
-_CASTS = ("onnx.Cast", "mlx.AsType")
-_VIEWS = ("onnx.Transpose", "mlx.Transpose", *_CASTS)
+_VIEWS = ("onnx.Transpose", "mlx.Transpose", "onnx.Cast", "mlx.AsType")
 _OPSET = 15
 
 
@@ -110,8 +110,7 @@ def adapted(graph: Graph, adapters: Collection[Adapter]) -> Graph:
         for path, factors in adapter.layers.items():
             changes[path].append((factors, adapter.scale * factors.scale))
     weights, branching = torch_weights(graph) | own_weights([graph]), _branching_layers(graph)
-    holders = dict(_holders(graph))
-    merged = {}
+    holders, merged = dict(weight_holders(graph)), {}
     for path in (x for x in changes if x not in branching and x + _SUFFIX in weights):
         weight = weights[path + _SUFFIX]
         if weight.constant.name in graph.notes.folded:
@@ -151,7 +150,11 @@ def _layout(
     if not stored.dtype.is_float or (rank := len(stored.shape)) < 2:
         raise UnsupportedError(f"an adapter cannot be applied to {path!r}, a weight of {stored}")
     order = tuple(range(rank))
-    if weight.is_transposed or (node and rank == 2 and _is_read_by_inputs(graph, node)):
+    by_inputs = set(readings_by_inputs(graph, node)) if node and rank == 2 else {False}
+    if not by_inputs and not weight.is_transposed and stored.shape[0] == stored.shape[1]:
+        message = f"no product shows the layout of {path!r}, so it is taken as [outputs, inputs]"
+        warnings.warn(message, stacklevel=2)
+    if weight.is_transposed or True in by_inputs:
         order = (1, 0)
     elif any(reader.op.startswith("mlx.") for reader in readers):
         order = (0, *range(2, rank), 1)
@@ -160,37 +163,6 @@ def _layout(
         if [n for n in factors.shape if n > 1] != [n for n in shape if n > 1]:
             raise _misfit(path, factors, shape)
     return order
-
-
-def _bodies(node: Node) -> list[Graph]:
-    return [value for value in node.attrs.values() if isinstance(value, Graph)]
-
-
-def _holders(graph: Graph) -> Iterator[tuple[Constant, tuple[Graph, Node]]]:
-    """Each weight's node, and the graph or the body that it lies in."""
-    for node in graph.nodes:
-        if node.is_constant:
-            yield node.constant, (graph, node)
-        for body in _bodies(node):
-            yield from _holders(body)
-
-
-def _is_read_by_inputs(graph: Graph, weight: Node) -> bool:
-    def is_so_within(reader: Node) -> bool:
-        """What a branch or a loop captures comes last, among its operands and its body's inputs."""
-        return any(
-            _is_read_by_inputs(body, inner)
-            for body in _bodies(reader)
-            for outer, inner in zip(reader.inputs[::-1], body.inputs[::-1], strict=False)
-            if outer is weight
-        )
-
-    return any(
-        _is_read_by_inputs(graph, x)
-        if x.op in _CASTS
-        else is_by_inputs(x, weight) or is_so_within(x)
-        for x in graph.users[weight]
-    )
 
 
 def _merged(name: str, order: Shape, changes: tuple[_Change, ...], weight: Constant) -> Constant:

@@ -254,3 +254,37 @@ def test_a_square_weight_that_a_branch_reads_by_inputs(is_captured):
     model.apply_lora(tensors, strict=True)
     x = np.array(modules.normal(2, 4))
     assert_close(model(x, np.array(True)), x + x @ changes["layer"].T, 1e-5)
+
+
+class Square(torch.nn.Module):
+    def __init__(self, product):
+        super().__init__()
+        self.weight, self.product = torch.nn.Parameter(torch.zeros(4, 4)), product
+
+    def forward(self, x):
+        return self.product(x, self.weight)
+
+
+SQUARE_PRODUCTS = {
+    "cast like": lambda x, w: x @ w.type_as(x),
+    "transposed": lambda x, w: torch.nn.functional.linear(x, w.t()),
+    "einsum by inputs": lambda x, w: torch.einsum("bi,io->bo", x, w),
+    "einsum by outputs": lambda x, w: torch.einsum("bi,oi->bo", x, w),
+    "from the left": lambda x, w: (w @ x.t()).t(),
+}
+
+
+@pytest.mark.parametrize("product", SQUARE_PRODUCTS.values(), ids=SQUARE_PRODUCTS)
+def test_a_square_weights_layout_is_that_of_the_product_that_reads_it(product):
+    x, (tensors, changes) = np.array(modules.normal(2, 4)), adapter({"0": (4, 4)})
+    model = kiln.compile(torch.nn.Sequential(Square(product)), kernels="stock")
+    model.apply_lora(tensors, strict=True)
+    assert_close(model(x), x @ changes["0"].T, 1e-5)
+
+
+def test_a_square_weight_that_no_product_reads_gives_a_warning():
+    model = kiln.compile(torch.nn.Sequential(Square(lambda x, w: (x[:, None] * w).sum(-1))))
+    x, (tensors, changes) = np.array(modules.normal(2, 4)), adapter({"0": (4, 4)})
+    model.apply_lora(tensors)
+    with pytest.warns(UserWarning, match="layout of '0'"):
+        assert_close(model(x), x @ changes["0"].T, 1e-5)

@@ -1,0 +1,55 @@
+"""Tells from the products that read a matrix of weights which of its axes is the inputs'."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from mlx_kiln.ir import Constant, Graph, Node
+from mlx_kiln.weights.names import PRODUCTS
+
+_KEEPING_AXES = (
+    *(f"onnx.{op}" for op in ("Cast", "Identity", "Add", "Mul", "Div")),
+    *(f"mlx.{op}" for op in ("AsType", "Broadcast", "Add", "Multiply", "Divide")),
+)
+_TRANSPOSED = ("transA", "transB")
+
+
+def weight_holders(graph: Graph) -> Iterator[tuple[Constant, tuple[Graph, Node]]]:
+    """Each weight's node, and the graph or the body that it lies in."""
+    for node in graph.nodes:
+        if node.is_constant:
+            yield node.constant, (graph, node)
+        for body in _bodies(node):
+            yield from weight_holders(body)
+
+
+def readings_by_inputs(graph: Graph, matrix: Node) -> Iterator[bool]:
+    """For each product that can be found to read it, whether it takes it as [inputs, outputs]."""
+    for reader in graph.users[matrix]:
+        position = reader.inputs.index(matrix)
+        if reader.op in PRODUCTS and position < len(_TRANSPOSED):
+            yield bool(position) != bool(reader.attrs.get(_TRANSPOSED[position]))
+        elif reader.op == "onnx.Einsum":
+            operands, _, result = reader.attrs["equation"].replace(" ", "").partition("->")
+            is_summed = [axis not in result for axis in operands.split(",")[position]]
+            yield from is_summed[:1] if sorted(is_summed) == [False, True] else ()
+        elif reader.op in _KEEPING_AXES or (reader.op == "onnx.CastLike" and position == 0):
+            yield from readings_by_inputs(graph, reader)
+        elif (swaps := _swaps_axes(reader)) is not None:
+            yield from (each != swaps for each in readings_by_inputs(graph, reader))
+        for body in _bodies(reader):  # what it captures comes last, in its operands and its inputs
+            for outer, inner in zip(reader.inputs[::-1], body.inputs[::-1], strict=False):
+                yield from readings_by_inputs(body, inner) if outer is matrix else ()
+
+
+def _swaps_axes(node: Node) -> bool | None:
+    """None, unless it is a transpose of two axes."""
+    if node.op not in ("onnx.Transpose", "mlx.Transpose"):
+        return None
+    order = node.attrs["arguments"][0] if "arguments" in node.attrs else node.attrs.get("perm")
+    first, *others = order or (1, 0)
+    return bool(first) if len(others) == 1 else None
+
+
+def _bodies(node: Node) -> list[Graph]:
+    return [value for value in node.attrs.values() if isinstance(value, Graph)]
