@@ -11,7 +11,7 @@ _SIGNS = ("during function transformations", "inside a graph transformation")
 """From the errors of `mx.eval` and `mx.async_eval`. MLX has no other way to say it."""
 
 
-def is_from_tracing(error: ValueError) -> bool:
+def is_from_tracing(error: Exception) -> bool:
     return any(sign in str(error) for sign in _SIGNS)
 
 
@@ -20,7 +20,7 @@ def reading_values(refusal: str) -> Iterator[None]:
     """For code that may need an array's contents. `refusal` is the message if there are none."""
     try:
         yield
-    except ValueError as error:
+    except (ValueError, RuntimeError) as error:  # the second comes through the buffer protocol
         if is_from_tracing(error):
             raise UnsupportedError(refusal) from error
         raise

@@ -136,20 +136,62 @@ def test_state_is_returned_or_refused_and_never_lost_in_silence():
         kiln.compile(nn.ReLU(inplace=True))(x)
 
 
-def test_a_module_that_counts_its_calls_warns_and_keeps_its_count():
-    class Counting(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.calls = 0
+class Applying(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.count, self.counts, self.is_first = function, 0, [0], True
+        self.register_buffer("total", torch.zeros(()))
 
-        def forward(self, x):
-            self.calls += 1
-            return self.calls * x
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
 
-    module = Counting()
-    with pytest.warns(UserWarning, match="changes 'calls'"):
-        kiln.compile(nn.Sequential(module))(torch.ones(2))
-    assert module.calls == 0
+
+CHANGES = {
+    "count": lambda m: setattr(m, "count", m.count + 1),
+    "counts.0": lambda m: m.counts.__setitem__(0, m.counts[0] + 1),
+    "new": lambda m: setattr(m, "new", getattr(m, "new", 0) + 1),
+    "total": lambda m: setattr(m, "total", m.total + 1),
+    "is_first": lambda m: setattr(m, "is_first", False),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_module_that_changes_itself_warns_and_is_left_as_it_was(name):
+    module = Applying(lambda m, x: CHANGES[name](m) or 2 * x)
+    with pytest.warns(UserWarning, match=f"changes '{name}'"):
+        assert kiln.compile(module)(torch.ones(1)).item() == 2
+    assert (module.count, module.counts, module.total.item(), module.is_first) == (0, [0], 0, True)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_module_that_notes_its_inputs_size_keeps_no_state():
+    module = Applying(lambda m, x: setattr(m, "count", len(x)) or m.count * x)
+    assert kiln.compile(module)(torch.ones(3)).tolist() == [3] * 3
+
+
+HIDDEN = torch.tensor([[0, 0, 0], [0, 1, 0], [0, 1, 1]]).logical_not()
+MISEXPORTED = {
+    "squeeze of a long axis": (lambda _, x: (2 * x).squeeze(1).squeeze((0, 2)), ()),
+    "logsigmoid": (lambda _, x: nn.functional.logsigmoid(100 * x), ()),
+    **{
+        f"a wholly masked row, by {mask.dtype}": (
+            lambda _, x, mask: nn.functional.scaled_dot_product_attention(x, x, x, attn_mask=mask),
+            (mask,),
+        )
+        for mask in (~HIDDEN, torch.zeros(3, 3).masked_fill(HIDDEN, -torch.inf))
+    },
+}
+
+
+@pytest.mark.parametrize(("function", "others"), MISEXPORTED.values(), ids=MISEXPORTED)
+def test_ops_whose_meaning_the_exporter_would_change(function, others):
+    module, x = Applying(function), torch.linspace(-2, 2, 24).reshape(1, 2, 3, 4)
+    assert_close(kiln.compile(module)(x, *others), module(x, *others), 1e-5)
+
+
+def test_an_average_pools_divisor_is_refused_and_not_dropped():
+    with pytest.raises(kiln.UnsupportedError, match="divisor_override"):
+        kiln.compile(nn.AvgPool2d(2, divisor_override=1))(torch.ones(1, 1, 2, 2))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

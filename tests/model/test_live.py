@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import logging
 import pickle
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -101,6 +102,20 @@ def test_a_function_that_catches_the_error_of_reading_values_runs_as_it_is():
         assert kiln.compile(scaled)(mx.array([2.0, 4.0])).tolist() == [0.5, 1]
 
 
+@pytest.mark.filterwarnings("error::mlx_kiln.FallbackWarning")
+def test_logging_an_array_does_not_stop_it_being_compiled(monkeypatch):
+    monkeypatch.setattr(logging, "raiseExceptions", False)
+    log = logging.Logger("decoder")
+    log.addHandler(logging.StreamHandler())
+    assert kiln.compile(lambda x: log.error("%s", x) or 2 * x)(mx.ones(1)).item() == 2
+
+
+@pytest.mark.filterwarnings("ignore::mlx_kiln.FallbackWarning")
+def test_a_function_that_calls_resize():
+    compiled = kiln.compile(lambda x: 2 * kiln.resize(x, (6, 10)))
+    assert_close(compiled(x := normal(1, 2, 3, 5)), 2 * np.array(x).repeat(2, 2).repeat(2, 3), 1e-6)
+
+
 def test_the_functions_own_error_is_raised_as_it_is():
     with pytest.raises(ValueError, match="addmm"):
         kiln.compile(mlp())(normal(3, 5))
@@ -162,6 +177,17 @@ def test_it_follows_a_key_that_is_renamed():
     assert compiled(mx.ones(2)).tolist() == [1, 1]
     gains["active"] = gains.pop("idle")
     assert compiled(mx.ones(2)).tolist() == [3, 3]
+
+
+def test_it_follows_an_item_from_one_list_to_the_next_and_a_key_that_is_an_array():
+    block = Block()
+    block._skipped, block._kept, block._gains = [0], [], {mx.ones(2): 2}
+    compiled = kiln.compile(lambda x: (len(block._skipped) + sum(block._gains.values())) * x)
+    assert compiled(mx.ones(1)).item() == 3
+    block._kept.append(block._skipped.pop())
+    assert compiled(mx.ones(1)).item() == 2
+    block._gains[mx.zeros(2)] = block._gains.popitem()[1]
+    assert compiled(mx.ones(1)).item() == 2
 
 
 def test_a_compiled_module_has_the_modules_length_and_is_true_even_if_empty():

@@ -22,6 +22,7 @@ from mlx.utils import tree_map
 from mlx_kiln.errors import UnsupportedError
 from mlx_kiln.frontends.mlx.user_kernels import Record
 from mlx_kiln.frontends.tracing.calls import UntraceableError
+from mlx_kiln.frontends.tracing.watch import is_a_library
 from mlx_kiln.ir.tracing import is_from_tracing
 
 is_recording: ContextVar[bool] = ContextVar("is_recording", default=False)
@@ -124,7 +125,7 @@ def _explained(error: ValueError) -> str:
 def _refusing_caught_reads() -> Iterator[None]:
     """A function that catches the error of reading a value goes on along a path of the trace's own.
 
-    Under a debugger nothing is noticed.
+    What a library catches, as `logging` does, is let pass. Under a debugger nothing is noticed.
     """
     lines: list[str] = []
 
@@ -136,7 +137,7 @@ def _refusing_caught_reads() -> Iterator[None]:
         ):
             lines.append(f"{frame.f_code.co_filename}, line {frame.f_lineno}")
         frame.f_trace_lines = False
-        return None if frame.f_code.co_filename.startswith(_LIBRARIES) else observe
+        return None if is_a_library(frame.f_globals.get("__name__")) else observe
 
     other = sys.gettrace()
     if other is None:

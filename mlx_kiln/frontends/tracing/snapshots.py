@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -56,20 +56,21 @@ class Snapshot(NamedTuple):
     items: dict[Any, Any]
     is_state: bool
     """Whether it belongs to a module, and not only to some function's scope."""
+    path: str = ""
 
     @property
     def has_changed(self) -> bool:
-        if isinstance(self.container, dict) and list(self.container) != list(self.items):
+        has_keys = isinstance(self.container, dict)
+        if has_keys and not _is_same((*self.container,), (*self.items,)):
             return True
-        now = list(self.live)
-        return len(now) != len(self.items) or not all(map(_is_same, now, self.items.values()))
+        return not _is_same((*self.live,), (*self.items.values(),))
 
-    @property
-    def changed_numbers(self) -> list[Any]:
-        """The keys under which a dict held a number or a flag, and holds another now."""
-        now = self.container if isinstance(self.container, dict) else self.items
-        numbers = ((key, x) for key, x in self.items.items() if isinstance(x, int | float))
-        return [key for key, x in numbers if not _is_same(now.get(key, x), x)]
+    def changes(self) -> Iterator[tuple[str, Any, Any]]:
+        """The path, the old value and the new one, for each item that has been replaced."""
+        container = self.container
+        now = container if isinstance(container, dict) else dict(enumerate(self.live))
+        for key in (x for x in self.items if x in now and not _is_same(now[x], self.items[x])):
+            yield f"{self.path}.{key}".lstrip("."), self.items[key], now[key]
 
     def restore(self) -> None:
         if isinstance(container := self.container, list | deque | set):
@@ -93,17 +94,19 @@ class Unchanged:
     """Whether no snapshot has changed. It is asked for every call, so it compares all at once."""
 
     def __init__(self, snapshots: Sequence[Snapshot]) -> None:
-        self._snapshots, self._live = snapshots, [each.live for each in snapshots]
-        self._values = [value for each in snapshots for value in each.items.values()]
         dicts = [each for each in snapshots if isinstance(each.container, dict)]
-        self._dicts = [each.container for each in dicts]
-        self._keys = [key for each in dicts for key in each.items]
+        sized = [each for each in snapshots if isinstance(each.container, Sized)]
+        self._snapshots, self._sized = snapshots, [each.container for each in sized]
+        self._lengths = [len(each.items) for each in sized]
+        self._live = [*(each.live for each in snapshots), *(each.container for each in dicts)]
+        self._held = [value for each in snapshots for value in each.items.values()]
+        self._held += [key for each in dicts for key in each.items]
 
     def __call__(self) -> bool:
         now = list(chain.from_iterable(self._live))
         is_identical = (
-            len(now) == len(self._values)
-            and all(map(operator.is_, now, self._values))
-            and list(chain.from_iterable(self._dicts)) == self._keys
+            len(now) == len(self._held)
+            and all(map(operator.is_, now, self._held))
+            and list(map(len, self._sized)) == self._lengths
         )
         return is_identical or not any(each.has_changed for each in self._snapshots)

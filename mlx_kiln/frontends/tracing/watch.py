@@ -69,15 +69,14 @@ class Watch:
     def is_current(self) -> bool:
         return self._is_unchanged()
 
-    @property
-    def changed_numbers(self) -> list[Any]:
-        """The names of the modules' counters and flags that have new values."""
-        return [key for each in self._snapshots if each.is_state for key in each.changed_numbers]
+    def changes(self) -> list[tuple[str, Any, Any]]:
+        """The path, the old value and the new one, for each part of its state that was replaced."""
+        return [change for each in self._snapshots if each.is_state for change in each.changes()]
 
     def meet(self, frame: FrameType, first: Any) -> None:
         """During a trace: follow what some code is about to read, with `first` as its `self`."""
         code, scope = frame.f_code, frame.f_globals
-        if self._is_unread(type(first), code) and not _is_a_library(scope.get("__name__")):
+        if self._is_unread(type(first), code) and not is_a_library(scope.get("__name__")):
             for variable in _globals_read(code, scope):
                 for value in variable:
                     self._enter_shared(variable, value, code, "", _REACH)
@@ -171,7 +170,7 @@ class Watch:
         if not (isinstance(space, type | ModuleType) and reach > 0):
             return
         for owner in space.__mro__ if isinstance(space, type) else (space,):
-            if not _is_a_library(owner.__module__ if isinstance(owner, type) else owner.__name__):
+            if not is_a_library(owner.__module__ if isinstance(owner, type) else owner.__name__):
                 for name in (x for x in code.co_names if x in vars(owner) and x[:2] != "__"):
                     variable = Attribute(owner, name)
                     self._enter_shared(variable, vars(owner)[name], code, path, reach)
@@ -190,7 +189,7 @@ class Watch:
         if len(items) > most and not any(isinstance(x, kinds) for x in items.values()):
             return
         if not isinstance(container, tuple):
-            self._snapshots.append(Snapshot(container, live, items, is_state))
+            self._snapshots.append(Snapshot(container, live, items, is_state, path))
         for key, value in items.items():
             name = path if key in _UNNAMED else f"{path}.{key}".lstrip(".")
             if isinstance(value, self._tensor):
@@ -201,7 +200,7 @@ class Watch:
                 self._visit(value, name, reach, is_state)
 
 
-def _is_a_library(name: Any) -> bool:
+def is_a_library(name: Any) -> bool:
     return str(name).partition(".")[0] in _LIBRARIES
 
 
@@ -212,7 +211,7 @@ def _is_code(value: Any) -> bool:
 
 def _slots(value: Any) -> list[Attribute]:
     kinds = (x for x in type(value).__mro__ if "__slots__" in vars(x))
-    members = (pair for x in kinds if not _is_a_library(x.__module__) for pair in vars(x).items())
+    members = (pair for x in kinds if not is_a_library(x.__module__) for pair in vars(x).items())
     return [Attribute(value, name) for name, x in members if isinstance(x, MemberDescriptorType)]
 
 

@@ -58,7 +58,7 @@ class _HostLauncher:
             results = [mx.zeros(result.shape, result.dtype.mlx) for result in launch.results]
             with reading_values(_NO_TRACING):
                 mx.eval(operands, results)
-            inputs = list(map(_input, _buffer_names(launch), (*operands, self._sizes)))
+                inputs = list(map(_input, _buffer_names(launch), (*operands, self._sizes)))
             outputs = self._run(inputs, [_bytes_of(result) for result in results], reverse=False)
             if launch not in _order_checked:
                 self._check_order(inputs, outputs)

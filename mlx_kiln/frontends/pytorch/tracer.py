@@ -1,4 +1,4 @@
-"""The PyTorch frontend: PyTorch's own exporter gives an ONNX model, in memory, for each call."""
+"""Traces a PyTorch module: its own exporter gives an ONNX model, in memory, for each call."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import logging
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ import torch
 from mlx_kiln.errors import UnsupportedError
 from mlx_kiln.frontends.onnx.importer import import_model
 from mlx_kiln.frontends.onnx.notes import module_path
+from mlx_kiln.frontends.pytorch.corrections import correct
 from mlx_kiln.frontends.tracing.calls import Call, Trace
 from mlx_kiln.frontends.tracing.forms import Form
 from mlx_kiln.frontends.tracing.tracer import Check, Tracer
@@ -121,7 +123,7 @@ class TorchTracer(Tracer):
 
     def _exported(self, call: Call) -> Trace:
         results: list[tuple[Form, tuple[str, ...], tuple[str, ...]]] = []
-        counters: list[str] = []
+        unsettled: list[str] = []
 
         def flat(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             positional, named = call.arguments(tensors)
@@ -131,14 +133,18 @@ class TorchTracer(Tracer):
             form = self.results(self.original(*positional, **named), outputs)
             if given.undo_changes():
                 raise UnsupportedError("it changes a list, a dict or an object that it is given")
-            counters[:], before = own.changed_numbers, own.places
+            before = own.places
             stored = {
                 name: place.tensor
                 for name, place in self.watch().places.items()
                 if name not in before or before[name].tensor is not place.tensor
             }
+            tensors = [*outputs.values(), *stored.values()]
+            if not own.is_current:
+                tensors = [x.clone() for x in tensors]  # which a second call might write to
+                unsettled[:] = self._unsettled(own, lambda: self.original(*positional, **named))
             results.append((form, (*outputs,), (*stored,)))
-            return [*outputs.values(), *stored.values()]
+            return tensors
 
         types = {name: TensorType(DType.of(x), x.shape) for name, x in call.arrays.items()}
         examples = tuple(torch.zeros(x.shape, dtype=_TORCH_TYPES[x.dtype]) for x in types.values())
@@ -164,15 +170,27 @@ class TorchTracer(Tracer):
         inputs = map(input_node, types, types.values())
         named = imported.mapped(lambda node, new: replace(node, inputs=new), inputs)
         form, names, stored = results[-1]
-        for name, value in zip(stored, named.outputs[len(names) :], strict=True):
-            if not set(named.inputs).isdisjoint(ancestors([value])):
-                message = f"the module stores a result in {name!r}, which a compiled call does not"
-                warnings.warn(message, stacklevel=7)
-        if counters:
-            message = f"the module changes {counters[0]!r}, which a compiled call does not"
-            warnings.warn(message, stacklevel=7)
+        complaints = [
+            f"stores a result in {name!r}"
+            for name, value in zip(stored, named.outputs[len(names) :], strict=True)
+            if not set(named.inputs).isdisjoint(ancestors([value]))
+        ]
+        for complaint in complaints or [f"changes {name!r}" for name in unsettled[:1]]:
+            warnings.warn(f"the module {complaint}, which a compiled call does not", stacklevel=7)
         returned = replace(named, outputs=named.outputs[: len(names)], output_names=names)
         return Trace(returned, call.spelling, form)
+
+    def _unsettled(self, first: Watch, call_again: Callable[[], Any]) -> list[str]:
+        """The flags that a first call flips, and the numbers and tensors that a second changes too.
+
+        What the first call alone stores, such as a size or a table, is the same for every call.
+        """
+        flags = [name for name, old, _ in first.changes() if isinstance(old, bool)]
+        second = self.watch()
+        with suppress(Exception):  # the first call worked, and only that one is exported
+            call_again()
+        kinds = (int, float, torch.Tensor)
+        return flags + [name for name, _, new in second.changes() if isinstance(new, kinds)]
 
 
 class _Flat(torch.nn.Module):
@@ -194,7 +212,7 @@ def _program(flat: _Flat, examples: tuple[torch.Tensor, ...], names: Sequence[st
     log.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            exported = torch.export.export(flat, examples)
+            correct(exported := torch.export.export(flat, examples))
             program = torch.onnx.export(exported, dynamo=True, optimize=False, verbose=False)
     except Exception as error:  # the module's own code may raise anything
         is_scripted = any(isinstance(x, torch.jit.ScriptModule) for x in flat.modules())

@@ -1,0 +1,75 @@
+"""Respells the ops to which PyTorch's ONNX exporter gives another meaning than PyTorch does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from mlx_kiln.errors import UnsupportedError
+
+aten = torch.ops.aten
+
+
+def correct(program: torch.export.ExportedProgram) -> None:
+    """In place. A node stays as the last op of its respelling, so its readers need no change."""
+    for module in (x for x in program.graph_module.modules() if isinstance(x, GraphModule)):
+        for node in list(module.graph.nodes):
+            if respell := _RESPELLINGS.get(node.target):
+                with module.graph.inserting_before(node):
+                    respell(node)
+        module.recompile()
+
+
+def _argument(node: Node, name: str) -> Any:
+    schema = node.target._schema  # type: ignore[union-attr]
+    given = dict(zip((x.name for x in schema.arguments), node.args, strict=False))
+    return (given | dict(node.kwargs)).get(name)
+
+
+def _before(node: Node, op: Any, *arguments: Any) -> Node:
+    new = node.graph.call_function(op, arguments)
+    new.meta = {key: value for key, value in node.meta.items() if key != "val"}
+    return new
+
+
+def _become(node: Node, op: Any, *arguments: Any) -> None:
+    node.target, node.args, node.kwargs = op, arguments, {}
+
+
+def _squeeze(node: Node) -> None:
+    """ONNX's refuses an axis that is longer than 1, which PyTorch's passes over."""
+    _become(node, aten.reshape.default, node.args[0], list(node.meta["val"].shape))
+
+
+def _log_sigmoid(node: Node) -> None:
+    """It would be the log of a sigmoid, which is -inf from -104, or in float16 from -17."""
+    negated = _before(node, aten.neg.default, node.args[0])
+    _become(node, aten.neg.default, _before(node, aten.softplus.default, negated))
+
+
+def _attention(node: Node) -> None:
+    """A query whose every key is masked gives zeros, and would give NaN or the values' mean."""
+    if (mask := _argument(node, "attn_mask")) is None:
+        return
+    hiding = False if mask.meta["val"].dtype is torch.bool else -math.inf
+    is_dead = _before(node, aten.all.dim, _before(node, aten.eq.Scalar, mask, hiding), -1, True)
+    _become(node, aten.masked_fill.Scalar, node.graph.node_copy(node), is_dead, 0)
+
+
+def _average_pool(node: Node) -> None:
+    if _argument(node, "divisor_override") is not None:
+        raise UnsupportedError("its exporter drops an average pool's divisor_override")
+
+
+_RESPELLINGS: dict[Any, Callable[[Node], None]] = {
+    aten.squeeze.dim: _squeeze,
+    aten.squeeze.dims: _squeeze,
+    aten.log_sigmoid.default: _log_sigmoid,
+    aten.scaled_dot_product_attention.default: _attention,
+    aten.avg_pool2d.default: _average_pool,
+    aten.avg_pool3d.default: _average_pool,
+}
