@@ -44,5 +44,5 @@ def _path(name: str) -> str:
 def _names_in(graph: Graph) -> Iterator[str]:
     for node in graph.nodes:
         yield from node.sources
-        for body in (value for value in node.attrs.values() if isinstance(value, Graph)):
+        for body in node.bodies:
             yield from _names_in(body)

@@ -59,6 +59,11 @@ class Node:
         return self.types[0].size
 
     @property
+    def bodies(self) -> list[Graph]:
+        """The graphs among its attributes, such as a branch's or a loop's."""
+        return [value for value in self.attrs.values() if isinstance(value, Graph)]
+
+    @property
     def is_constant(self) -> bool:
         return self.op == "constant"
 

@@ -17,9 +17,8 @@ def verify(graph: Graph) -> None:
         if problem := _problem(node):
             origin = f" (from {', '.join(node.sources)})" if node.sources else ""
             raise ModelError(f"invalid {node.op}{origin}: {problem}")
-        for value in node.attrs.values():
-            if isinstance(value, Graph):
-                verify(value)
+        for body in node.bodies:
+            verify(body)
 
 
 def _problem(node: Node) -> str | None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from mlx_kiln.ir import Constant, Graph, Node
-from mlx_kiln.weights.names import PRODUCTS
 
+_PRODUCTS = ("onnx.MatMul", "onnx.Gemm", "mlx.Matmul", "mlx.AddMM")
 _KEEPING_AXES = (
     *(f"onnx.{op}" for op in ("Cast", "Identity", "Add", "Mul", "Div")),
     *(f"mlx.{op}" for op in ("AsType", "Broadcast", "Add", "Multiply", "Divide")),
@@ -19,16 +19,23 @@ def weight_holders(graph: Graph) -> Iterator[tuple[Constant, tuple[Graph, Node]]
     for node in graph.nodes:
         if node.is_constant:
             yield node.constant, (graph, node)
-        for body in _bodies(node):
+        for body in node.bodies:
             yield from weight_holders(body)
+
+
+def takes_by_inputs(reader: Node, position: int) -> bool | None:
+    """Whether a product takes that operand as [inputs, outputs]. None if it is no factor of one."""
+    if reader.op not in _PRODUCTS or position >= len(_TRANSPOSED):
+        return None
+    return bool(position) != bool(reader.attrs.get(_TRANSPOSED[position]))
 
 
 def readings_by_inputs(graph: Graph, matrix: Node) -> Iterator[bool]:
     """For each product that can be found to read it, whether it takes it as [inputs, outputs]."""
     for reader in graph.users[matrix]:
         position = reader.inputs.index(matrix)
-        if reader.op in PRODUCTS and position < len(_TRANSPOSED):
-            yield bool(position) != bool(reader.attrs.get(_TRANSPOSED[position]))
+        if (by_inputs := takes_by_inputs(reader, position)) is not None:
+            yield by_inputs
         elif reader.op == "onnx.Einsum":
             operands, _, result = reader.attrs["equation"].replace(" ", "").partition("->")
             is_summed = [axis not in result for axis in operands.split(",")[position]]
@@ -37,7 +44,7 @@ def readings_by_inputs(graph: Graph, matrix: Node) -> Iterator[bool]:
             yield from readings_by_inputs(graph, reader)
         elif (swaps := _swaps_axes(reader)) is not None:
             yield from (each != swaps for each in readings_by_inputs(graph, reader))
-        for body in _bodies(reader):  # what it captures comes last, in its operands and its inputs
+        for body in reader.bodies:  # what it captures comes last, in its operands and its inputs
             for outer, inner in zip(reader.inputs[::-1], body.inputs[::-1], strict=False):
                 yield from readings_by_inputs(body, inner) if outer is matrix else ()
 
@@ -49,7 +56,3 @@ def _swaps_axes(node: Node) -> bool | None:
     order = node.attrs["arguments"][0] if "arguments" in node.attrs else node.attrs.get("perm")
     first, *others = order or (1, 0)
     return bool(first) if len(others) == 1 else None
-
-
-def _bodies(node: Node) -> list[Graph]:
-    return [value for value in node.attrs.values() if isinstance(value, Graph)]

@@ -13,8 +13,8 @@ import numpy as np
 from mlx_kiln.ir import Array, Constant, Graph, Node, TensorType
 from mlx_kiln.ir.graph import constant_node, constants_of
 from mlx_kiln.ir.substitution import Substitution
+from mlx_kiln.weights.layouts import takes_by_inputs
 
-PRODUCTS = ("onnx.MatMul", "onnx.Gemm", "mlx.Matmul", "mlx.AddMM")
 _GROUP_NORM = ("onnx.Add", "onnx.Mul", "onnx.Reshape", "onnx.InstanceNormalization")
 """As it is exported, from its last node back."""
 
@@ -63,7 +63,7 @@ def torch_weights(graph: Graph) -> dict[str, Weight]:
         if others or name in own:
             continue
         reader, index = places[0]
-        is_transposed = _is_by_inputs(reader, reader.inputs[index])
+        is_transposed = bool(takes_by_inputs(reader, index))
         shape = stored.shape[::-1] if is_transposed else stored.shape
         type_ = TensorType(stored.dtype, (stored.size,) if reader.op in _GROUP_NORM else shape)
         reads = {(x, i) for x in graph.users[stored] for i, y in enumerate(x.inputs) if y is stored}
@@ -119,12 +119,6 @@ def module_of(graph: Graph, node: Node) -> str:
         return path
     scopes = pairwise(node.sources[0].strip("/").split("/"))
     return ".".join(outer for outer, inner in scopes if not inner.startswith(f"{outer}."))
-
-
-def _is_by_inputs(reader: Node, weight: Node) -> bool:
-    """Whether a layer stores its weight as [inputs, outputs], unlike PyTorch's and MLX's."""
-    is_factor = reader.op in PRODUCTS and reader.inputs[1] is weight
-    return is_factor and not reader.attrs.get("transB")
 
 
 def with_weights(graph: Graph, new: Mapping[Weight, Constant]) -> Graph:

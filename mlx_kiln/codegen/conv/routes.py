@@ -24,7 +24,7 @@ _METAL_CHANNELS, _CUDNN_CHANNELS = 16, 8
 _CUDNN_COLUMNS = 88
 """Up to this many outputs, its rate was measured to be in proportion to them."""
 _CUDNN_DEPTH, _CUDNN_RAGGED_SHARE = 32, 0.27
-"""Measured: the share of its rate that is left where input channels are not in such multiples."""
+"""The share of its rate where input channels are not in such multiples, as measured for 48."""
 _FEW_POSITIONS = 256
 _MOST_DEPTH_TAPS = 7
 

@@ -139,12 +139,12 @@ class TorchTracer(Tracer):
                 for name, place in self.watch().places.items()
                 if name not in before or before[name].tensor is not place.tensor
             }
-            tensors = [*outputs.values(), *stored.values()]
+            ends = [*outputs.values(), *stored.values()]
             if not own.is_current:
-                tensors = [x.clone() for x in tensors]  # which a second call might write to
+                ends = [x.clone() for x in ends]  # which a second call might write to
                 unsettled[:] = self._unsettled(own, lambda: self.original(*positional, **named))
             results.append((form, (*outputs,), (*stored,)))
-            return tensors
+            return ends
 
         types = {name: TensorType(DType.of(x), x.shape) for name, x in call.arrays.items()}
         examples = tuple(torch.zeros(x.shape, dtype=_TORCH_TYPES[x.dtype]) for x in types.values())

@@ -121,9 +121,7 @@ def _has_fixed_condition(body: Graph, carried: int) -> bool:
     """Whether a condition that holds once always will, as in a `for` loop that PyTorch exports."""
     changing = {body.inputs[0], *body.inputs[2 : 2 + carried]}
     return not any(
-        node in changing
-        or node.op.startswith(_RANDOM)
-        or any(isinstance(value, Graph) for value in node.attrs.values())
+        node in changing or node.op.startswith(_RANDOM) or node.bodies
         for node in ancestors(body.outputs[:1])
     )
 
