@@ -79,6 +79,42 @@ def test_what_needs_float32_keeps_it_and_the_plan_says_why(name, precision):
     assert precision == "mixed" or any(reason in step.reason for step in steps)
 
 
+def blur(x):
+    taps = torch.tensor([1.0, 4, 6, 4, 1]).expand(8, 1, 1, 5) / 16
+    return functional.conv2d(functional.conv2d(x, taps, groups=8), taps.transpose(2, 3), groups=8)
+
+
+def similarity(x, y):
+    a, b = blur(x), blur(y)
+    return (blur(x * y) - a * b) / (blur(x * x) - a**2 + blur(y * y) - b**2)
+
+
+def stacked_similarity(x, y):
+    stack = functional.pad(torch.cat([x, y, x * x, y * y, x * y]), (2,) * 4, mode="reflect")
+    a, b, xx, yy, xy = blur(stack).split(1)
+    return (xy - a * b) / ((xx - a**2) + (yy - b**2))
+
+
+MIXING = torch.arange(64.0).view(8, 8) / 64
+LOCAL_STATISTICS = {
+    "similarity": lambda h: similarity(h + 20, h.flip(1) + h + 20),
+    "stacked similarity": lambda h: stacked_similarity(h + 20, h.flip(1) + h + 20),
+    "local length": lambda h: blur((900 * h) ** 2).sqrt(),
+    "divisive norm": lambda h: (
+        (h := 900 * h) / functional.conv2d(h * h, MIXING[..., None, None]).sqrt()
+    ),
+    "product of squares": lambda h: (h := 900 * h[..., :8]) * ((h * h) @ MIXING).rsqrt(),
+}
+
+
+@pytest.mark.parametrize("precision", ["mixed", "float16"])
+@pytest.mark.parametrize("name", LOCAL_STATISTICS)
+def test_a_product_with_no_negative_weight_counts_as_a_mean(name, precision):
+    torch.manual_seed(0)
+    module = Formula(lambda f, x: LOCAL_STATISTICS[name](f(x)), nn.Conv2d(8, 8, 3))
+    checked_steps(module, 2 * torch.randn(1, 8, 12, 12), tolerance=2e-2, precision=precision)
+
+
 def test_a_periodic_activation_leaves_the_residual_stream_in_half():
     def snake(first, second, third, x):
         h = first(x)
@@ -221,8 +257,10 @@ def test_a_huge_fill_stays_finite():
         lambda f, g, x: (h := f(x).nan_to_num()) + g(h + f(h)),
         lambda f, g, x: g(f(x.float() / 255)).half(),
         lambda f, g, x: g(f(x)).round(),
+        lambda f, g, x: g(f(x).relu() ** 2),
+        lambda f, g, x: f(x) * g(x),
     ],
-    ids=["nan_to_num", "casts at both ends", "rounded result"],
+    ids=["nan_to_num", "casts at both ends", "rounded result", "squared ReLU", "gate"],
 )
 def test_ordinary_layers_stay_in_half(formula):
     module = Formula(formula, *(nn.Conv2d(8, 8, 3, padding=1, groups=8) for _ in range(2)))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import ml_dtypes
 
 from mlx_kiln.ir import Constant, DType, Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.facts import ask
+from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.ops.elementwise import is_square
 from mlx_kiln.ir.ops.movement import fill_of
 from mlx_kiln.ir.table import is_view, multiplies
@@ -24,6 +25,8 @@ _MERGED_TAPS = 8
 _CARRIERS = ("add", "sub", "mul", "neg", "cast", "where")
 """The elementwise ops whose result is as large as an operand."""
 _SUMS = ("reduce", "cumulative")
+_WEIGHTED_SUMS = ("pool", "conv", "matmul")
+"""The ops that can be one."""
 
 
 def wide_values(graph: Graph, half: DType | None, names: Mapping[str, str]) -> dict[Node, str]:
@@ -96,11 +99,12 @@ def _positions(graph: Graph) -> set[Node]:
 def _statistics(graph: Graph) -> set[Node]:
     """Sums and means, any squares or exponentials that they add up, and what applies them."""
     found: set[Node] = set()
-    statistics: set[Node] = set()
+    statistics = _covariances(graph)
     for node in graph.nodes:
-        terms = _terms(node.inputs[0]) if node.op in (*_SUMS, "pool") else []
-        adds = node.attrs.get("how") not in ("max", "min")
-        if (adds and (node.op in _SUMS or terms)) or _is_gram_matrix(node):
+        terms = _terms(node.inputs[0]) if node.op in (*_SUMS, *_WEIGHTED_SUMS) else []
+        adds = node.op in _SUMS and node.attrs.get("how") not in ("max", "min")
+        smooths = node.op in _WEIGHTED_SUMS and (terms or node.inputs[0] in statistics)
+        if adds or (smooths and _is_weighted_sum(node)) or _is_gram_matrix(node):
             statistics.add(node)
             found.update(terms)
         elif node.op == "add" and all(map(_is_term, _variables(node))):
@@ -109,6 +113,47 @@ def _statistics(graph: Graph) -> set[Node]:
         elif _is_local(node) and not statistics.isdisjoint(node.inputs):
             (statistics if _variables(node) <= statistics else found).add(node)
     return found | statistics
+
+
+def _is_weighted_sum(node: Node) -> bool:
+    """An average pool, or a product with no negative weight, such as a blur. A layer has some."""
+    if node.op == "pool":
+        return node.attrs["how"] not in ("max", "min")
+    weight = node.inputs[1] if node.op in _WEIGHTED_SUMS else None
+    return weight is not None and weight.is_constant and ask(_is_never_negative, weight.constant)
+
+
+def _is_never_negative(constant: Constant) -> bool:
+    return bool((constant.numpy() >= 0).all())
+
+
+def _covariances(graph: Graph) -> set[Node]:
+    """In `blur(x * y) - blur(x) * blur(y)`, all between x and y and the difference."""
+    found: set[Node] = set()
+    sums: set[Node] = set()  # so that no other product's weights are read
+    for node in graph.nodes:
+        moves_a_sum = kind_of(node) is Kind.INDEX_MAP and not sums.isdisjoint(node.inputs)
+        if node.op in _WEIGHTED_SUMS or moves_a_sum:
+            sums.add(node)
+        elif node.op == "mul" and sums >= {*node.inputs} and all(map(_local_mean, node.inputs)):
+            differences = [user for user in graph.users[node] if user.op in ("add", "sub")]
+            means = (x for reader in (node, *differences) for x in reader.inputs)
+            found.update([node], *map(_local_mean, means))
+    return found
+
+
+def _local_mean(mean: Node) -> set[Node]:
+    """The weighted sums and moves that make this value, and any product that they start from."""
+    path = set(ancestors([mean], operands_of=_summed_or_moved))
+    if not any(map(_is_weighted_sum, path)):
+        return set()
+    return {x for x in path if x.op == "mul" or _summed_or_moved(x)}
+
+
+def _summed_or_moved(node: Node) -> Sequence[Node]:
+    if kind_of(node) is Kind.INDEX_MAP:
+        return node.inputs
+    return node.inputs[:1] if _is_weighted_sum(node) else ()
 
 
 def _is_gram_matrix(node: Node) -> bool:
