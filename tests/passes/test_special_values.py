@@ -59,8 +59,10 @@ def test_a_hidden_key_has_no_effect(hidden, fill, key, head):
         lambda x: torch.fmod(x, 2),
         lambda x: x.abs() + x.relu(),
         lambda x: x**2 + functional.leaky_relu(x),
+        lambda x: torch.maximum(x, 3 * x.flip(1)),
+        lambda x: torch.minimum(torch.zeros(2), x),
     ],
-    ids=["normalize", "norm", "fmod", "abs and relu", "square and leaky relu"],
+    ids=["normalize", "norm", "fmod", "abs and relu", "square and leaky relu", "max", "min"],
 )
 def test_gradients_at_zero(formula):
     x = torch.tensor([[0.0, 0.0], [3.0, -4.5]], requires_grad=True)

@@ -7,7 +7,7 @@ keeps nothing alive. A resize has generated kernels for both directions instead.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import mlx.core as mx
@@ -60,6 +60,8 @@ class Gradient:
         if node.op == "sqrt" and _is_sum_of_squares(node.inputs[0]):
             return length
         function = stock_function(node)
+        if _can_tie(node):
+            return partial(_sharing_ties, function)
         if len(node.types) > 1 or node.dtype.is_float:
             return function
         return lambda *operands: mx.stop_gradient(function(*operands))
@@ -69,6 +71,22 @@ def _is_sum_of_squares(node: Node) -> bool:
     while node.op in ("cast", "reshape", "transpose"):
         node = node.inputs[0]
     return node.op == "reduce" and node.dtype is not DType.f64 and is_square(node.inputs[0])
+
+
+def _can_tie(node: Node) -> bool:
+    """A bound that is one number makes a ReLU or a clamp, which pass nothing on at the bound."""
+    if node.op not in ("maximum", "minimum") or node.dtype not in (
+        DType.f32,
+        DType.f16,
+        DType.bf16,
+    ):
+        return False
+    return not any(x.is_constant and x.size == 1 for x in node.inputs)
+
+
+def _sharing_ties(choose: Callable[..., mx.array], x: mx.array, y: mx.array) -> mx.array:
+    """As in PyTorch, equal operands get half of the gradient each. MLX gives one of them all."""
+    return mx.where(x == y, x / 2 + y / 2, choose(x, y))
 
 
 def _held_if_whole(array: mx.array) -> mx.array:
