@@ -1,6 +1,7 @@
 """LoRA adapters, against PEFT's own outputs and against weights merged in float64."""
 
 import copy
+import json
 import pickle
 
 import mlx.core as mx
@@ -151,6 +152,31 @@ def test_on_an_mlx_module_with_float_and_packed_weights():
         module.layers[0].weight *= 2
     model.remove_lora()
     assert_close(model(x), module(x), 1e-5)
+
+
+def saved_by_mlx_lm(folder, tensors, **config):
+    mx.save_safetensors(str(folder / "adapters.safetensors"), tensors)
+    mx.save_safetensors(str(folder / "0000100_adapters.safetensors"), {"earlier": mx.zeros(1)})
+    config = {"fine_tune_type": "lora", "lora_parameters": {"rank": 4, "scale": 20.0}} | config
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_mlx_lms_folder(is_packed, tmp_path):
+    module, x = modules.seeded(mlx.nn.Sequential(mlx.nn.Linear(64, 64))), modules.normal(3, 64)
+    if is_packed:
+        mlx.nn.quantize(module)
+    a, b = modules.normal(64, 4) / 8, modules.normal(4, 64) / 8
+    tensors, model = {"layers.0.lora_a": a, "layers.0.lora_b": b}, kiln.compile(module)
+    model.apply_lora(saved_by_mlx_lm(tmp_path, tensors), scale=0.5, strict=True)
+    assert_close(model(x), module(x) + 10 * x @ a @ b, 1e-5)
+    with pytest.warns(UserWarning, match="no adapter_config.json"):
+        model.apply_lora(tensors)
+    with pytest.raises(kiln.UnsupportedError, match="DoRA"):
+        model.apply_lora(saved_by_mlx_lm(tmp_path, tensors, fine_tune_type="dora"))
+    with pytest.raises(kiln.UnsupportedError, match="experts"):
+        model.apply_lora(saved_by_mlx_lm(tmp_path, {key: x[None] for key, x in tensors.items()}))
 
 
 class Tied(torch.nn.Module):
