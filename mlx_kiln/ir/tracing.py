@@ -11,8 +11,9 @@ _SIGNS = ("during function transformations", "inside a graph transformation")
 """From the errors of `mx.eval` and `mx.async_eval`. MLX has no other way to say it."""
 
 
-def is_from_tracing(error: Exception) -> bool:
-    return any(sign in str(error) for sign in _SIGNS)
+def is_from_tracing(error: BaseException) -> bool:
+    """MLX raises a ValueError, which comes through the buffer protocol as a RuntimeError."""
+    return isinstance(error, ValueError | RuntimeError) and any(x in str(error) for x in _SIGNS)
 
 
 @contextmanager
@@ -20,7 +21,7 @@ def reading_values(refusal: str) -> Iterator[None]:
     """For code that may need an array's contents. `refusal` is the message if there are none."""
     try:
         yield
-    except (ValueError, RuntimeError) as error:  # the second comes through the buffer protocol
+    except Exception as error:
         if is_from_tracing(error):
             raise UnsupportedError(refusal) from error
         raise

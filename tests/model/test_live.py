@@ -90,11 +90,12 @@ def test_reading_values_shows_the_line_and_static_arguments_mend_it():
         kiln.compile(tower, static=["gird"])
 
 
-def test_a_function_that_catches_the_error_of_reading_values_runs_as_it_is():
+@pytest.mark.parametrize("read", [lambda x: x.max().item(), lambda x: max(memoryview(x))])
+def test_a_function_that_catches_the_error_of_reading_values_runs_as_it_is(read):
     def scaled(x):
         try:
-            peak = x.max().item()
-        except ValueError:
+            peak = read(x)
+        except (ValueError, RuntimeError):
             peak = 1
         return x / peak
 

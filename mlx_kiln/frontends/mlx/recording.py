@@ -77,7 +77,7 @@ def _export(destination: Any, function: Flat, inputs: Sequence[mx.array]) -> Non
             if primitive.startswith("Compiled"):  # of arrays that do not depend on the inputs
                 return _export_uncompiled(destination, function, inputs)
             raise UntraceableError(f"MLX cannot export its primitive {primitive}") from error
-        if isinstance(error, ValueError) and is_from_tracing(error):
+        if is_from_tracing(error):
             raise ReadsValuesError(_explained(error)) from error
         raise
 
@@ -110,7 +110,7 @@ class ReadsValuesError(UnsupportedError):
     """A function needs the contents of an array that a trace does not have."""
 
 
-def _explained(error: ValueError) -> str:
+def _explained(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     line = next((x for x in reversed(frames) if not x.filename.startswith(_LIBRARIES)), frames[-1])
     return (
@@ -130,11 +130,7 @@ def _refusing_caught_reads() -> Iterator[None]:
     lines: list[str] = []
 
     def observe(frame: FrameType, event: str, raised: Any) -> Any:
-        if (
-            event == "exception"
-            and isinstance(raised[1], ValueError)
-            and is_from_tracing(raised[1])
-        ):
+        if event == "exception" and is_from_tracing(raised[1]):
             lines.append(f"{frame.f_code.co_filename}, line {frame.f_lineno}")
         frame.f_trace_lines = False
         return None if is_a_library(frame.f_globals.get("__name__")) else observe
