@@ -221,10 +221,13 @@ def test_a_name_that_matches_nothing_is_refused(decoder, name):
     [
         lambda h: ((400 * h[:, :16]) ** 2 + (400 * h[:, 16:]) ** 2).sqrt(),
         lambda h: (1 + (9 * h).exp()).log(),
+        lambda h: sum((400 * part) ** 2 for part in h.chunk(4, 1)).sqrt(),
+        lambda h: functional.cosine_similarity(400 * h, 400 * (h + h.flip(0))),
+        lambda h: (MIXING[1:, :6] @ (400 * h) ** 2).log(),
     ],
-    ids=["magnitude", "softplus"],
+    ids=["magnitude", "softplus", "four squares", "cosine", "filter bank"],
 )
-def test_a_sum_of_two_terms_is_wide_without_fusion_too(formula):
+def test_a_sum_of_terms_is_wide_without_fusion_too(formula):
     torch.manual_seed(0)
     module = Formula(lambda layer, x: formula(layer(x)), nn.Linear(32, 32))
     checked_steps(module, torch.randn(6, 32), tolerance=5e-3, precision="float16", kernels="stock")
