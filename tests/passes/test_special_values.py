@@ -51,19 +51,25 @@ def test_a_hidden_key_has_no_effect(hidden, fill, key, head):
     assert "attention" in [step.op for step in checked_steps(Formula(attend), q.abs(), k, v)]
 
 
-@pytest.mark.parametrize(
-    "formula",
-    [
-        lambda x: functional.normalize(x, dim=1, eps=0.01),
-        lambda x: x.norm(dim=1, keepdim=True) * 3,
-        lambda x: torch.fmod(x, 2),
-        lambda x: x.abs() + x.relu(),
-        lambda x: x**2 + functional.leaky_relu(x),
-        lambda x: torch.maximum(x, 3 * x.flip(1)),
-        lambda x: torch.minimum(torch.zeros(2), x),
-    ],
-    ids=["normalize", "norm", "fmod", "abs and relu", "square and leaky relu", "max", "min"],
-)
+SINGULAR = {
+    "normalize": lambda x: functional.normalize(x, dim=1, eps=0.01),
+    "norm": lambda x: x.norm(dim=1, keepdim=True) * 3,
+    "norm of cubes": lambda x: x.norm(3, dim=1),
+    "deviation": lambda x: x.std(1),
+    "fmod": lambda x: torch.fmod(x, 2),
+    "abs and relu": lambda x: x.abs() + x.relu(),
+    "square and leaky relu": lambda x: x**2 + functional.leaky_relu(x),
+    "selu": functional.selu,
+    "max": lambda x: torch.maximum(x, 3 * x.flip(1)),
+    "min": lambda x: torch.minimum(torch.zeros(2), x),
+    "max pool": lambda x: functional.max_pool1d(x[None], 2),
+    "root of relu": lambda x: x.relu().sqrt(),
+    "root of a choice": lambda x: torch.where(x > 1, x, 0).sqrt(),
+    "polynomial": lambda x: x[..., None] ** torch.arange(3.0),
+}
+
+
+@pytest.mark.parametrize("formula", SINGULAR.values(), ids=SINGULAR)
 def test_gradients_at_zero(formula):
     x = torch.tensor([[0.0, 0.0], [3.0, -4.5]], requires_grad=True)
     formula(x).sum().backward()

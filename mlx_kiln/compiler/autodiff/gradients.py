@@ -7,16 +7,16 @@ keeps nothing alive. A resize has generated kernels for both directions instead.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
 
 from mlx_kiln.compiler.autodiff.resampler import BackwardObserver, Resampler
+from mlx_kiln.compiler.autodiff.singular_points import like_pytorch
 from mlx_kiln.errors import UnsupportedError
-from mlx_kiln.ir import DType, Graph, Node, Settings
+from mlx_kiln.ir import Graph, Node, Settings
 from mlx_kiln.ir.interpret import evaluate, stock_function
-from mlx_kiln.ir.ops.elementwise import is_square, length
 from mlx_kiln.ir.taps import taps_of
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.executor import dispatch
@@ -57,36 +57,10 @@ class Gradient:
         if by_axis := taps_of(node):
             resampler = Resampler(node.inputs[0].type, by_axis, self._settings, self._observe)
             return lambda x, *tables: resampler(x)
-        if node.op == "sqrt" and _is_sum_of_squares(node.inputs[0]):
-            return length
-        function = stock_function(node)
-        if _can_tie(node):
-            return partial(_sharing_ties, function)
+        function = like_pytorch(node) or stock_function(node)
         if len(node.types) > 1 or node.dtype.is_float:
             return function
         return lambda *operands: mx.stop_gradient(function(*operands))
-
-
-def _is_sum_of_squares(node: Node) -> bool:
-    while node.op in ("cast", "reshape", "transpose"):
-        node = node.inputs[0]
-    return node.op == "reduce" and node.dtype is not DType.f64 and is_square(node.inputs[0])
-
-
-def _can_tie(node: Node) -> bool:
-    """A bound that is one number makes a ReLU or a clamp, which pass nothing on at the bound."""
-    if node.op not in ("maximum", "minimum") or node.dtype not in (
-        DType.f32,
-        DType.f16,
-        DType.bf16,
-    ):
-        return False
-    return not any(x.is_constant and x.size == 1 for x in node.inputs)
-
-
-def _sharing_ties(choose: Callable[..., mx.array], x: mx.array, y: mx.array) -> mx.array:
-    """As in PyTorch, equal operands get half of the gradient each. MLX gives one of them all."""
-    return mx.where(x == y, x / 2 + y / 2, choose(x, y))
 
 
 def _held_if_whole(array: mx.array) -> mx.array:

@@ -83,6 +83,6 @@ def pool(
         for size, count, stride, gap in zip(window, counts, strides, dilations, strict=True)
     ]
     taps = [x[(slice(None), *tap)] for tap in itertools.product(*taps_by_axis)]
-    if how == "max":
-        return functools.reduce(mx.maximum, taps)
+    if how == "max":  # of equal taps, MLX gives the last the gradient, and PyTorch the first
+        return functools.reduce(mx.maximum, reversed(taps))
     return (functools.reduce(mx.add, map(widened, taps)) / len(taps)).astype(x.dtype)

@@ -196,8 +196,8 @@ def thresholded_relu(b: Builder, x: Node, *, alpha: float = 1.0) -> Node:
 
 @converter("Elu")
 def elu(b: Builder, x: Node, *, alpha: float = 1.0) -> Node:
-    below = scaled(b, b.emit("expm1", apply(b, "minimum", x, 0)), alpha)
-    return where(b, apply(b, "less", x, 0), below, x)
+    is_above = apply(b, "less", 0, x)  # 0 has the curve's gradient
+    return where(b, is_above, x, scaled(b, b.emit("expm1", where(b, is_above, 0, x)), alpha))
 
 
 @converter("Selu")
