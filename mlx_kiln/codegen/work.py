@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
+import math
 from dataclasses import dataclass
 
-from mlx_kiln.ir import DType, Node
+from mlx_kiln.ir import DType, Kind, Node, kind_of
 from mlx_kiln.ir.types import ceil_div
 
 
@@ -41,8 +42,10 @@ class Work:
 
 
 def traffic(node: Node) -> int:
-    """The bytes of a node's operands and results."""
-    return sum(type_.nbytes for type_ in (*node.types, *(x.type for x in node.inputs)))
+    """The bytes of a node's operands and results. A gather reads no more than it writes."""
+    most = node.type.nbytes if kind_of(node) is Kind.INDEX_MAP else math.inf
+    read = sum(min(x.type.nbytes, most) for x in node.inputs)
+    return int(read) + sum(type_.nbytes for type_ in node.types)
 
 
 def filled(count: int, tile: int) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_kiln.errors import InputError
 from mlx_kiln.ir.table import op, temporaries
@@ -18,7 +19,7 @@ def checked_index(indices: mx.array, *, size: int, user: str) -> mx.array:
     """Count negative indices from the end, and refuse any outside. MLX checks no bounds itself."""
     indices = indices.astype(mx.int64)
     if indices.size:
-        for extreme in (int(indices.min()), int(indices.max())):
+        for extreme in np.array(mx.stack([indices.min(), indices.max()])):  # one wait for both
             if not -size <= extreme < size:
                 raise InputError(
                     f"node {user!r}: index {extreme} is out of range for a size of {size}"

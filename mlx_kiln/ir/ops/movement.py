@@ -314,6 +314,11 @@ def _take_part(node: Node, rows: Rows) -> Part | None:
     return Part(part.reads, seams=seams, is_copy=True)
 
 
-@op("take", _take_type, Kind.INDEX_MAP, part=_take_part, side_operands=True, scratch=temporaries(1))
+def _take_scratch(node: Node) -> int:
+    """MLX reads the table where it lies, whatever its strides."""
+    return max(node.type.nbytes, node.inputs[1].type.nbytes)
+
+
+@op("take", _take_type, Kind.INDEX_MAP, part=_take_part, side_operands=True, scratch=_take_scratch)
 def take(x: mx.array, indices: mx.array, *, axis: int) -> mx.array:
     return mx.take(x, indices, axis)

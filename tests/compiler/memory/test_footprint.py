@@ -42,6 +42,10 @@ def recur(net, x):
     return net.emit("recur", *operands, cell="lstm", activations=("Tanh",) * 3, **plain)
 
 
+def look_up(net, x):
+    return net.emit("take", x, net.constant(np.array([3, 1, 3]), DType.i32), axis=1)
+
+
 PADS = {"low": (0, 2, 2, 0), "high": (0, 2, 2, 0), "fill": 0.0}
 STOCK_OPS = {
     "conv": conv(16, 3, 3, 32, **SAME),
@@ -69,6 +73,8 @@ STOCK_OPS = {
     "overlap_add": lambda net, x: net.emit("overlap_add", net.reshape(x, (2, 960, 64)), hop=24),
     "fft": lambda net, x: net.emit("fft", net.reshape(x, (240, 256, 2)), inverse=True),
     "recur": recur,
+    "take": look_up,
+    "strided take": lambda net, x: look_up(net, transposed(net, x)),
     "argsort": unary("argsort", axis=1, descending=True),
     "strided reshape": lambda net, x: net.reshape(net.emit("neg", transposed(net, x)), (x.size,)),
 }
@@ -81,6 +87,14 @@ def test_a_stock_op_stays_under_its_prediction(name, dtype):
     y = STOCK_OPS[name](net, net.input(*SHAPE)[0])
     model = kiln.compile(net.graph(y), kernels="stock")
     assert measured(model, net.arrays)[1] <= model.plan().peak_bytes
+
+
+def test_a_lookup_is_charged_for_the_rows_that_it_reads_and_not_for_its_table():
+    net = Network()
+    table, _ = net.input(*SHAPE)
+    plan = kiln.compile(net.graph(look_up(net, table)), "metal", kernels="stock").plan()
+    assert plan.peak_bytes < 1.5 * table.type.nbytes
+    assert sum(step.bytes_moved for step in plan.steps) < 0.5 * table.type.nbytes
 
 
 VIEWS = [
