@@ -127,8 +127,7 @@ def adapted(graph: Graph, adapters: Collection[Adapter]) -> Graph:
         x: path for path, own in _branching_layers(graph).items() for x in own if path in changes
     }
     for node, path in branches.items():
-        for factors, _ in changes[path]:
-            _check_branch(path, factors, node)
+        _check_fit(path, changes[path], _weight_shape(graph, node))
 
     def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
         layer = total = replace(node, inputs=operands)
@@ -158,11 +157,15 @@ def _layout(
         order = (1, 0)
     elif any(reader.op.startswith("mlx.") for reader in readers):
         order = (0, *range(2, rank), 1)
-    shape = [stored.shape[order.index(axis)] for axis in range(rank)]
+    _check_fit(path, changes, [stored.shape[order.index(axis)] for axis in range(rank)])
+    return order
+
+
+def _check_fit(path: str, changes: Sequence[_Change], shape: Sequence[int]) -> None:
+    """`shape` is in PyTorch's layout. A pointwise convolution and a linear layer are alike."""
     for factors, _ in changes:
         if [n for n in factors.shape if n > 1] != [n for n in shape if n > 1]:
             raise _misfit(path, factors, shape)
-    return order
 
 
 def _merged(name: str, order: Shape, changes: tuple[_Change, ...], weight: Constant) -> Constant:
@@ -222,16 +225,17 @@ def _is_tied(graph: Graph, weight: Node) -> bool:
     return is_named and len(set(map(first_call, modules(weight)))) > 1
 
 
-def _check_branch(path: str, factors: Factors, layer: Node) -> None:
+def _weight_shape(graph: Graph, layer: Node) -> Shape:
+    """Of a layer that takes a branch, in PyTorch's layout."""
     if layer.op == "mlx.QuantizedMatmul":
         _, bits, _, is_by_outputs = layer.attrs["arguments"]
         *rows, words = layer.inputs[1].shape
-        shape = (*rows, words * WORD_BITS // bits)[:: 1 if is_by_outputs else -1]
-    elif layer.op in _PACKED_PRODUCTS:
-        shape = (layer.attrs["N"], layer.attrs["K"])
-    else:
-        shape = (_packed_weight(layer) or _beneath_views(layer.inputs[1]).constant).type.shape
-    check_shape(path, factors, shape)
+        return (*rows, words * WORD_BITS // bits)[:: 1 if is_by_outputs else -1]
+    if layer.op in _PACKED_PRODUCTS:
+        return layer.attrs["N"], layer.attrs["K"]
+    weight = _beneath_views(layer.inputs[1])
+    shape = (_packed_weight(layer) or weight.constant).type.shape
+    return shape[::-1] if any(readings_by_inputs(graph, weight)) else shape
 
 
 def _with_branch(total: Node, layer: Node, change: _Change, name: str) -> Node:

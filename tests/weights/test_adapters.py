@@ -130,6 +130,8 @@ def test_on_packed_onnx_weights(form):
     (plain,) = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, {"x": x.numpy()})
     model = kiln.compile(proto)
     before = model(x)
+    with pytest.raises(kiln.InputError, match=r"\[64, 48\], and '0' has \[48, 64\]"):
+        model.apply_lora(adapter({"0": (64, 48)})[0])
     model.apply_lora(tensors, 0.5)
     assert_close(model(x) - before, 0.5 * x.numpy() @ changes["0"].T, 1e-4)
     assert_close(before, plain, 1e-2)  # onnxruntime may round the activations to 8 bits
