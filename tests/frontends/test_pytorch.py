@@ -6,6 +6,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import mlx.core as mx
 import numpy as np
 import pytest
 import torch
@@ -187,6 +188,19 @@ MISEXPORTED = {
 def test_ops_whose_meaning_the_exporter_would_change(function, others):
     module, x = Applying(function), torch.linspace(-2, 2, 24).reshape(1, 2, 3, 4)
     assert_close(kiln.compile(module)(x, *others), module(x, *others), 1e-5)
+
+
+def test_no_gradient_passes_a_detach_even_after_saving(tmp_path):
+    def straight_through(module, x):
+        return x * (x + (x.round() - x).detach()) + module.total.detach() * x.long().detach()
+
+    module, x = Applying(straight_through), torch.linspace(-2, 2, 6, requires_grad=True)
+    module(x).sum().backward()
+    model, values = kiln.compile(module), mx.array(x.detach().numpy())
+    assert_close(model(values), module(x).detach(), 1e-6)
+    model.save(tmp_path / "model.kiln")
+    for each in (model, kiln.compile(tmp_path / "model.kiln")):
+        assert_close(mx.grad(lambda x, each=each: each(x).sum())(values), x.grad, 1e-6)
 
 
 def test_an_average_pools_divisor_is_refused_and_not_dropped():

@@ -16,6 +16,7 @@ from mlx_kiln.ir.notes import Notes
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
 """A list of the paths of the modules around a node, from the outermost, and then its own name."""
+_ORIGIN = "pkg.torch.onnx.fx_node"
 _REWRITES = "pkg.onnxscript.rewriter.rule_name"
 
 
@@ -35,6 +36,10 @@ def notes_of(graph: GraphProto) -> Notes:
 
 def module_path(node: NodeProto) -> str:
     return str(["", "", *re.findall(r"'([^']*)'", _property(node, _SCOPES))][-2])
+
+
+def is_detach(node: NodeProto) -> bool:
+    return re.search(r"target=torch\.ops\.aten\.detach_?\.", _property(node, _ORIGIN)) is not None
 
 
 def _has_a_folded_norm(node: NodeProto) -> bool:

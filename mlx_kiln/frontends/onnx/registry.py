@@ -34,6 +34,8 @@ Results = Node | Sequence[Node]
 Function = TypeVar("Function", bound=Callable[..., Results])
 
 MICROSOFT = "com.microsoft"
+OWN_DOMAIN = "kiln"
+"""For what a PyTorch module does and ONNX cannot say."""
 NOTED = ("opset", "outputs", "captures")
 
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
+import onnx
 import torch
 from torch.fx import GraphModule, Node
 
 from mlx_kiln.errors import UnsupportedError
+from mlx_kiln.frontends.onnx.notes import is_detach
+from mlx_kiln.frontends.onnx.registry import OWN_DOMAIN
 
 aten = torch.ops.aten
 
@@ -22,6 +25,16 @@ def correct(program: torch.export.ExportedProgram) -> None:
                 with module.graph.inserting_before(node):
                     respell(node)
         module.recompile()
+
+
+def restore_detaches(graph: onnx.GraphProto, weights: Container[str]) -> None:
+    """In place. The exporter writes `Identity`, through which a gradient would pass."""
+    varying = {value.name for value in graph.input if value.name not in weights}
+    for node in graph.node:
+        if varying.intersection(node.input):
+            varying.update(node.output)
+            if node.op_type == "Identity" and is_detach(node):
+                node.domain, node.op_type = OWN_DOMAIN, "Detach"
 
 
 def _argument(node: Node, name: str) -> Any:

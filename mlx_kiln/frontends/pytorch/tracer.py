@@ -20,7 +20,7 @@ import torch
 from mlx_kiln.errors import UnsupportedError
 from mlx_kiln.frontends.onnx.importer import import_model
 from mlx_kiln.frontends.onnx.notes import module_path
-from mlx_kiln.frontends.pytorch.corrections import correct
+from mlx_kiln.frontends.pytorch.corrections import correct, restore_detaches
 from mlx_kiln.frontends.tracing.calls import Call, Trace
 from mlx_kiln.frontends.tracing.forms import Form
 from mlx_kiln.frontends.tracing.tracer import Check, Tracer
@@ -166,6 +166,7 @@ class TorchTracer(Tracer):
             del graph.initializers[own_name]
         proto = program.model_proto
         _name_by_module(proto.graph.node)
+        restore_detaches(proto.graph, weights)
         imported = import_model(proto, None, weights)
         inputs = map(input_node, types, types.values())
         named = imported.mapped(lambda node, new: replace(node, inputs=new), inputs)

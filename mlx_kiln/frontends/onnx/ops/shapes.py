@@ -22,7 +22,7 @@ from mlx_kiln.frontends.onnx.ops.common import (
     take,
     where,
 )
-from mlx_kiln.frontends.onnx.registry import Floats, Ints, converter
+from mlx_kiln.frontends.onnx.registry import OWN_DOMAIN, Floats, Ints, converter
 from mlx_kiln.ir import Array, Builder, Constant, DType, Node
 from mlx_kiln.ir.dialect import check_table
 from mlx_kiln.ir.graph import constant_node
@@ -90,6 +90,11 @@ def _diagonals(b: Builder, x: Node) -> Node:
 @converter("Identity", "OptionalGetElement")
 def identity(b: Builder, x: Node) -> Node:
     return x
+
+
+@converter("Detach", domain=OWN_DOMAIN)
+def detach(b: Builder, x: Node) -> Node:
+    return b.emit("stop_gradient", x) if x.dtype.is_float else x
 
 
 @converter("OptionalHasElement")
