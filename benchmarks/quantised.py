@@ -1,7 +1,7 @@
 """A 4-bit transformer from ONNX, against the same one in `mlx.nn` after `nn.quantize`, under
 `mx.compile`. It fails if values differ, and prints the ratio of times beside its target.
 
-    python -m benchmarks.quantised [--quick]
+    python -m benchmarks.quantised [--precision P] [--quick]
 """
 
 import argparse
@@ -142,11 +142,14 @@ def is_right(size, dtype, repeats):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a size that suits a CPU")
-    quick = parser.parse_args().quick
+    parser.add_argument("--precision", choices=LEAST_PSNR, help="default: each")
+    options = parser.parse_args()
+    size, repeats = (QUICK, 1) if options.quick else (FULL, 12)
+    chosen = [options.precision] if options.precision else list(LEAST_PSNR)
     print(measure.describe_machine())
     if mx.default_device() == mx.cpu:
         print("Kernels run on the simulator here, so the times say nothing of a GPU.")
-    results = [is_right(QUICK if quick else FULL, x, 1 if quick else 12) for x in LEAST_PSNR]
+    results = [is_right(size, precision, repeats) for precision in chosen]
     sys.exit(0 if all(results) else "the values differ")
 
 
