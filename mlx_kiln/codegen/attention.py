@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from mlx_kiln.codegen.attention_masks import plus_half_mask, with_tamed_mask
 from mlx_kiln.codegen.conv.implicit_gemm import ImplicitGemm
 from mlx_kiln.codegen.conv.tiles import suits_tensor_cores
 from mlx_kiln.codegen.norm.kernels import NormKernels
@@ -15,7 +16,7 @@ from mlx_kiln.codegen.work import Unit, Work, traffic
 from mlx_kiln.ir import Builder, DType, Graph, Node, Settings
 from mlx_kiln.ir.dialect import inline
 from mlx_kiln.ir.graph import input_node
-from mlx_kiln.ir.ops.attention import SWAP_HEADS_AND_TOKENS, swamping, tamed_floor
+from mlx_kiln.ir.ops.attention import SWAP_HEADS_AND_TOKENS
 from mlx_kiln.ir.table import multiplies
 from mlx_kiln.ir.types import ceil_div
 
@@ -101,26 +102,8 @@ class FusedAttention(_Attention):
         out = out if streams else super().prepare(build, out, settings)
         if out.op == "attention" and len(out.inputs) > 3:
             with build.standing_for(node.sources):
-                out = _with_tamed_mask(build, out)
+                out = with_tamed_mask(build, out)
         return out if out.type == node.type else build.slice(out, 3, 0, node.shape[3])
-
-
-def _with_tamed_mask(build: Builder, node: Node) -> Node:
-    """What the op's meaning does around MLX's kernel, as nodes that fuse and that layers share."""
-    (q, k, v, mask), scores = node.inputs, node.attrs["scores"]
-    top = build.emit("reduce", mask, how="max", axes=(3,)) if mask.shape[3] > 1 else mask
-    dead = build.emit("equal", top, build.scalar(-math.inf, top))
-    swamped = build.emit("less", top, build.scalar(swamping(mask.dtype.mlx), top))
-    shifted = build.emit("where", dead, build.scalar(0, mask), build.emit("sub", mask, top))
-    floor = build.constant(tamed_floor(scores.mlx), scores)
-    tamed = build.emit("maximum", build.cast(shifted, scores), floor)
-
-    def replacing(rows: Node, value: float, x: Node) -> Node:
-        by_token = build.transpose(rows, SWAP_HEADS_AND_TOKENS)
-        return build.emit("where", by_token, build.scalar(value, x), x)
-
-    out = build.rebuild(node, (replacing(swamped, 0, q), k, v, tamed), masked_rows="none")
-    return replacing(dead, math.nan if node.attrs["masked_rows"] == "nan" else 0, out)
 
 
 @variant
@@ -274,18 +257,9 @@ def _softmax_body(node: Node, operands: tuple[Node, ...], settings: Settings) ->
     scores = inputs[0]
     for mask in inputs[1:]:
         if mask.dtype.is_half and not settings.is_exact:
-            scores = _with_half_mask(build, build.cast(scores, DType.f32), mask)
+            scores = plus_half_mask(build, build.cast(scores, DType.f32), mask)
             continue
         # Narrowed to half, a mask's lowest float32 would become infinite, and its row NaN.
         common = scores.dtype if mask.dtype is scores.dtype else DType.f32
         scores = build.emit("add", build.cast(scores, common), build.cast(mask, common))
     return Graph(inputs, (build.cast(build.emit("softmax", scores), node.dtype),))
-
-
-def _with_half_mask(build: Builder, scores: Node, mask: Node) -> Node:
-    """A kernel adds in float32, where a low entry would not swamp a score as it does in half."""
-    wide, floor = build.cast(mask, DType.f32), swamping(mask.dtype.mlx)
-    is_low = build.emit("less", wide, build.scalar(floor, wide))
-    is_small = build.emit("less", build.emit("abs", scores), build.scalar(-floor, wide))
-    is_swamped = build.emit("and", is_low, is_small)
-    return build.emit("where", is_swamped, wide, build.emit("add", scores, wide))

@@ -72,8 +72,10 @@ def batches(
 
 def _is_unfusable(node: Node) -> bool:
     """`mx.compile` would fuse any other op, which takes seconds and changes its rounding."""
-    if node.op == "attention":  # with no mask and no cast, it is one call among views
-        return len(node.inputs) == 3 and node.dtype.is_half and node.attrs["scores"] is node.dtype
+    if node.op == "attention":  # with no cast and no mask to tame, it is one call among views
+        is_tame = len(node.inputs) == 3 or node.attrs["masked_rows"] == "none"
+        dtypes = {node.attrs["scores"], *(x.dtype for x in node.inputs)}
+        return is_tame and node.dtype.is_half and dtypes == {node.dtype}
     return node.op in _UNFUSABLE or is_view(node)
 
 

@@ -89,10 +89,12 @@ def test_products_are_replayed_in_a_batch_that_also_has_such_an_op(called):
     assert called.count("tanh") == LAYERS // 2 > called.count("matmul")
 
 
-@pytest.mark.parametrize(("masked", "calls"), [(False, 0), (True, 2)])
-def test_attention_is_replayed_unless_it_has_a_mask(called, masked, calls):
+@pytest.mark.parametrize(
+    ("masked", "variant", "calls"), [(False, "stock", 0), (True, "stock", 2), (True, "fused", 0)]
+)
+def test_attention_is_replayed_unless_it_tames_its_own_mask(called, masked, variant, calls):
     g = Sketch(DType.f16)
-    (y, expected), (mask, mask64) = g.input(1, 40, 2, 64), g.input(1, 1, 40, 40)
+    (y, expected), (mask, mask64) = g.input(1, 40, 2, 64), g.weight(1, 1, 40, 40)
     for _ in range(2):
         y = g.emit("attention", y, y, y, *[mask][:masked], scale=0.1, **HALF_SCORES)
         scores = 0.1 * np.einsum("bqhd,bkhd->bhqk", expected, expected) + masked * mask64
@@ -100,6 +102,7 @@ def test_attention_is_replayed_unless_it_has_a_mask(called, masked, calls):
         expected = np.einsum("bhqk,bkhd->bqhd", weights, expected)
     thresholds = {"memory.window_bytes": support.EVERYTHING}
     model = kiln.compile(g.graph(y), kernels="stock", thresholds=thresholds)
+    model._options.settings.winners["attention"] = variant
     model(**g.arrays)
     called.clear()
     assert_close(model(**g.arrays), expected, 1e-2)
