@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from mlx_kiln.ir import DType, Fusions, Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.graph import ancestors, beneath_reshapes
-from mlx_kiln.ir.ops.movement import copies_behind, needs_tiled_copy
+from mlx_kiln.ir.ops.movement import copies_behind, needs_tiled_copy, only_splits
 from mlx_kiln.ir.settings import KERNEL_TYPES, MAX_BUFFERS
 from mlx_kiln.ir.table import multiplies
 from mlx_kiln.passes.matching.rewriter import Declined
@@ -72,6 +72,9 @@ class Grouping:
             self._float_chains_into(node)
         if node.op == "interleave" and self._can_scatter(node.inputs[0]):
             self._join(node, [self.cluster_of[node.inputs[0]]])
+        elif self._is_shared_shuffle(node):
+            self._seal_reads(node.inputs)
+            self._join(node, [])
         elif (size := self._floating_size(node)) <= _MAX_FLOATING:
             self.floating[node] = size
         elif refusal := self._without_kernel(node) or self._too_large(node, []):
@@ -108,6 +111,14 @@ class Grouping:
     def _can_scatter(self, phases: Node) -> bool:
         scatters = phases in self.cluster_of and Fusions.SCATTER in self._fuses(phases)
         return scatters and self._graph.use_count(phases) == 1
+
+    def _is_shared_shuffle(self, node: Node) -> bool:
+        """Whether it is better stored once than gathered, an element at a time, by each reader."""
+        if node.op != "reshape" or len(self._graph.users[node]) < 2 or only_splits(node):
+            return False
+        (moved,) = node.inputs
+        moves_last = moved.op == "transpose" and moved.attrs["perm"][-1] != moved.rank - 1
+        return moves_last and moved in self.floating and not self._too_large(node, [])
 
     def _fuses(self, node: Node | None) -> Fusions:
         """An elementwise op, and a cluster without an anchor, take in anything."""

@@ -13,6 +13,10 @@ from mlx_kiln.ir.ops.movement import copies_behind, inverse, permuted, regroupin
 from mlx_kiln.ir.table import infer_types
 from mlx_kiln.passes.matching.patterns import ANY, Op, Value
 from mlx_kiln.passes.matching.rewriter import Context, Rewriter, rewriting, rule
+from mlx_kiln.passes.normalising.channel_shuffles import (
+    read_channels_as_stored,
+    shuffle_channels_last,
+)
 from mlx_kiln.passes.normalising.idle_taps import drop_taps_on_padding, merge_taps_on_one_frame
 from mlx_kiln.passes.normalising.pixel_shuffles import (
     reorder_channels_in_weights,
@@ -161,6 +165,7 @@ _sink = rewriting(
     sink_below_lookup,
     sink_below_reshape,
     shuffle_as_interleave,
+    shuffle_channels_last,
 )
 _settle = rewriting(
     *TIDYING,
@@ -172,6 +177,7 @@ _settle = rewriting(
     merge_taps_on_one_frame,
     drop_casts_around_norm,
     reorder_channels_in_weights,
+    read_channels_as_stored,
 )
 
 
