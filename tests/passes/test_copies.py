@@ -73,6 +73,15 @@ def test_a_roll_and_a_partition_into_windows_are_one_pass():
     assert (step.kind, step.launches) == ("generated", 1)
 
 
+def test_a_picture_is_narrowed_and_made_channels_last_in_one_pass():
+    g = Sketch()
+    (x, x64), (w, w64) = g.input(1, 3, 300, 300), g.weight(8, 3, 3, 3)
+    y = g.conv(g.channels_last(x), w, strides=(8, 8))
+    (result,), (first, *_) = g.run(y, kernels="auto", precision="mixed")
+    assert_close(result, support.conv(np.moveaxis(x64, 1, 3), w64, strides=(8, 8)), 2e-3)
+    assert (first.kind, first.ops) == ("generated", ("transpose", "cast"))
+
+
 def test_a_norm_between_casts_stays_in_half():
     g = Sketch(DType.f16)
     (x, x64), (gain, gain64) = g.input(5, 24, deviation=3000), g.weight(24)

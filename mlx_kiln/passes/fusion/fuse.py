@@ -91,6 +91,11 @@ class _Fuser:
         floats = all(x in self._grouping.floating for x in (node, moved))
         return floats and is_in_order and not only_splits(node)
 
+    def _relays(self, result: Node, covered: list[Node]) -> bool:
+        """Whether MLX would leave it in its operand's order, for the next step to copy."""
+        is_read = result.size >= _LARGE and bool(self._graph.users[result])
+        return is_read and any(node.op == "transpose" for node in covered)
+
     def _reads(self, node: Node) -> list[Node]:
         gathers = Fusions.GATHER in self._grouping.fuses.get(node, Fusions.GATHER)
         return self._grouping.reads(node.inputs) if gathers else list(node.inputs)
@@ -102,7 +107,7 @@ class _Fuser:
         covered = list(ancestors(outputs, set(operands)))
         work = [node for node in covered if node.inputs and not is_view(node)]
         is_one_stock_kernel = len(work) == 1 and _suits_stock(work[0])
-        is_one_stock_kernel &= not is_view(outputs[0])
+        is_one_stock_kernel &= not (is_view(outputs[0]) or self._relays(outputs[0], covered))
         if self._context.settings.kernels == "auto" and is_one_stock_kernel and not cluster.anchor:
             self._keep(outputs[0])
             return
