@@ -11,9 +11,8 @@ from dataclasses import replace
 
 from mlx_kiln.codegen.emit.snippet import Snippet
 from mlx_kiln.codegen.emit.writer import THREADS, KernelWriter
-from mlx_kiln.codegen.program import Lowered
 from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Variant, variant
-from mlx_kiln.codegen.work import Unit, Work, filled, traffic
+from mlx_kiln.codegen.work import Unit, Work, filled
 from mlx_kiln.ir import Builder, Fusions, Node, Settings
 from mlx_kiln.ir.graph import ancestors, input_node
 from mlx_kiln.ir.ops.attention import swamping
@@ -103,10 +102,6 @@ class WindowAttention(Variant):
             epilogue=epilogue.code,
         )
         return step.results(held)
-
-    def work(self, step: Lowered, settings: Settings) -> list[Work]:
-        copies = (Work(traffic(call)) for call in step.calls if call.op == "transpose")
-        return [*super().work(step, settings), *copies]
 
 
 def _mask_of(writer: KernelWriter, mask: Node) -> Snippet:

@@ -106,7 +106,7 @@ def work_of_step(step: Lowered, settings: Settings) -> list[Work]:
 
 
 def copies_in(step: Lowered, views: Container[Node]) -> list[Work]:
-    """Its reshapes of strided operands, which are not among the `views` that move no data."""
+    """Its reshapes and transposes that MLX copies for, and so are not among the `views`."""
     return [Work(traffic(call)) for call in step.calls if is_view(call) and call not in views]
 
 

@@ -55,11 +55,8 @@ def test_a_pixel_shuffle_is_gathered_by_the_next_convolution(split, perm, is_sha
     h64 = support.silu(support.conv(x64, first64, **SAME) + bias64)
     moved64 = np.moveaxis(h64, 3, 1).reshape(2, *split, 5, 7).transpose(perm).reshape(2, 4, 10, 21)
     assert_close(result, support.conv(np.moveaxis(moved64, 1, 3), second64, **SAME), 1e-5)
-    assert [step.op for step in steps] == ["conv", "conv"]
-    moves = [
-        x for x in kiln.compile(g.graph(y, *[h] * is_shared)).plan().steps if x.op == "transpose"
-    ]
-    assert len(moves) == (is_shared and split[0] == 4)  # the channels are wanted in both orders
+    copies = is_shared and split[0] == 4  # the channels are wanted in both orders
+    assert [step.op for step in steps] == ["conv", *["transpose"] * copies, "conv"]
 
 
 def test_a_roll_and_a_partition_into_windows_are_one_pass():
@@ -80,6 +77,20 @@ def test_a_picture_is_narrowed_and_made_channels_last_in_one_pass():
     (result,), (first, *_) = g.run(y, kernels="auto", precision="mixed")
     assert_close(result, support.conv(np.moveaxis(x64, 1, 3), w64, strides=(8, 8)), 2e-3)
     assert (first.kind, first.ops) == ("generated", ("transpose", "cast"))
+
+
+@pytest.mark.parametrize(("reader", "copies"), [("conv", 1), ("matmul", 0)])
+def test_a_plan_counts_the_copy_of_a_transposed_operand(reader, copies):
+    g = Sketch()
+    x = g.channels_last(g.input(1, 16, 20, 20)[0])
+    y = (
+        g.conv(x, g.weight(8, 3, 3, 16)[0])
+        if reader == "conv"
+        else g.emit("matmul", x, g.weight(16, 8)[0])
+    )
+    moved, _ = kiln.compile(g.graph(y)).plan().steps
+    assert (moved.op, moved.launches) == ("transpose", copies)
+    assert moved.bytes_moved == 2 * copies * x.type.nbytes
 
 
 def test_a_norm_between_casts_stays_in_half():

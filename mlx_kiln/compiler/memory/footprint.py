@@ -25,6 +25,8 @@ from mlx_kiln.runtime.batches import Checkpoint, Waits
 _WINDOWS_IN_SPARE_MEMORY = 3
 _SLACKS_IN_A_WINDOW = 4
 """With less slack than this share, the work between two waits would be too short to hide one."""
+_READING_IN_ORDER = ("launch", "conv")
+"""MLX copies a transposed operand of these."""
 _Value = TypeVar("_Value")
 
 
@@ -70,6 +72,8 @@ class Lifetimes:
         calls = program.calls
         for node in calls:
             self._place(node)
+        in_order = (x for node in calls if node.op in _READING_IN_ORDER for x in node.inputs)
+        self.views -= {x for x in in_order if x.op == "transpose"}
         self.kept = {self.owner(node) for node in program.outputs}
         weights = program.weights
         self.weight_bytes = sum(weight.type.nbytes for weight in weights)
