@@ -80,19 +80,19 @@ def _possible_rows(mask: Node) -> _Rows:
             sizes, infinities = zip(*parts, strict=True)
             size = sum(sizes) if node.op == "add" else max(sizes)
             with np.errstate(over="ignore"):
-                overflows = np.isinf(np.array(size).astype(node.dtype.numpy))
-            known[node] = _Entries(size, any(infinities) or bool(overflows))
+                rounded = float(np.array(size).astype(node.dtype.numpy))
+            # A kernel may round here, or only at the end of its chain.
+            known[node] = _Entries(max(size, rounded), any(infinities) or math.isinf(rounded))
         elif node.is_constant:
             known[node] = ask(_entries_of, node.constant)
         else:
             return _Rows(dead=True, swamped=True)
     size, may_be_infinite = known[mask]
-    # Twice the size leaves room for any rounding on the way.
-    return _Rows(may_be_infinite, 2 * size > -swamping(mask.dtype.mlx))
+    return _Rows(may_be_infinite, size > -swamping(mask.dtype.mlx))
 
 
 def _sources(node: Node) -> tuple[Node, ...]:
-    """The floats that the node moves, chooses among or adds. None, if it does anything else."""
+    """The floats that the node moves, chooses among or adds. Any other op has none."""
     operands = node.inputs[1:] if node.op == "where" else node.inputs
     is_plain = node.op in (*_MOVING, "where", "add") and all(x.dtype.is_float for x in operands)
     return operands if is_plain else ()

@@ -59,6 +59,11 @@ class TestPasses:
         mask, mask64 = g.cast(chosen(g, -1e6)[0], DType.f16), np.where(LEFT_PADDED, 0, -np.inf)
         assert passes_around_attention(g, mask, mask64) == 2
 
+    def test_so_may_a_cast_that_rounds_up(self):
+        g = Sketch(DType.f16)
+        mask = g.cast(g.cast(chosen(g, -65504, DType.f16)[0], DType.bf16), DType.f16)
+        assert passes_around_attention(g, mask, np.where(LEFT_PADDED, 0, -np.inf)) == 2
+
     def test_nothing_is_known_of_an_input(self):
         g, added = Sketch(), np.where(LEFT_PADDED, 0, LOWEST).astype(np.float32)
         added[0, 0, 0] = -np.inf
