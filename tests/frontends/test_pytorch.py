@@ -203,6 +203,48 @@ def test_no_gradient_passes_a_detach_even_after_saving(tmp_path):
         assert_close(mx.grad(lambda x, each=each: each(x).sum())(values), x.grad, 1e-6)
 
 
+def detaching_in_place(module, x):
+    y = x * 2
+    y.detach_()
+    return y * x
+
+
+def writing_through_a_detach(module, x):
+    y = x * 2
+    y.detach()[1:].add_(1)
+    return y * x
+
+
+def writing_to_a_detached_result(module, x):
+    return (x * 2).detach().add_(1) * x
+
+
+def detaching_in_a_branch(module, x):
+    return torch.cond(x.sum() > 0, lambda x: x * x.detach(), lambda x: x * 2, (x,))
+
+
+def detaching_a_branch(module, x):
+    return x * torch.cond(module.total.sum() > 0, lambda x: x * 2, lambda x: x * 3, (x,)).detach()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        detaching_in_place,
+        writing_through_a_detach,
+        writing_to_a_detached_result,
+        detaching_in_a_branch,
+        detaching_a_branch,
+    ],
+)
+def test_other_spellings_of_detach(function):
+    module, x = Applying(function), torch.linspace(1, 2, 6, requires_grad=True)
+    module(x).sum().backward()
+    model, values = kiln.compile(module), mx.array(x.detach().numpy())
+    assert_close(model(values), module(x).detach(), 1e-6)
+    assert_close(mx.grad(lambda x: model(x).sum())(values), x.grad, 1e-6)
+
+
 def test_an_average_pools_divisor_is_refused_and_not_dropped():
     with pytest.raises(kiln.UnsupportedError, match="divisor_override"):
         kiln.compile(nn.AvgPool2d(2, divisor_override=1))(torch.ones(1, 1, 2, 2))

@@ -39,7 +39,7 @@ def check_size(model: ModelProto) -> None:
         check_nesting(depth)
         return sum(
             max(in_function((node.domain, node.op_type, node.overload), depth), 1)
-            + sum(count(graph.node, depth + 1) for graph in _subgraphs(node))
+            + sum(count(graph.node, depth + 1) for graph in subgraphs(node))
             for node in nodes
         )
 
@@ -47,7 +47,7 @@ def check_size(model: ModelProto) -> None:
         raise ModelError(f"the model has over {MAX_NODES:,} nodes")
 
 
-def _subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     return (item.g for item in node.attribute if item.type == AttributeProto.GRAPH)
 
 
@@ -59,7 +59,7 @@ def weight_names(graph: GraphProto) -> Iterator[str]:
 def captures_of(node: NodeProto) -> list[str]:
     """The values that a node's subgraphs read from the graphs around them."""
     free: dict[str, None] = {}
-    for graph in _subgraphs(node):
+    for graph in subgraphs(node):
         own = {*weight_names(graph), *(value.name for value in graph.input)}
         own.update(value for inner in graph.node for value in inner.output)
         reads = [value for inner in graph.node for value in reads_of(inner)]

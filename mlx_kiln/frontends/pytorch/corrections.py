@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import onnx
@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from mlx_kiln.errors import UnsupportedError
 from mlx_kiln.frontends.onnx.notes import is_detach
 from mlx_kiln.frontends.onnx.registry import OWN_DOMAIN
+from mlx_kiln.frontends.onnx.structure import reads_of, subgraphs
 
 aten = torch.ops.aten
 
@@ -29,10 +30,15 @@ def correct(program: torch.export.ExportedProgram) -> None:
 
 def restore_detaches(graph: onnx.GraphProto, weights: Container[str]) -> None:
     """In place. The exporter writes `Identity`, through which a gradient would pass."""
-    varying = {value.name for value in graph.input if value.name not in weights}
+    _restore_detaches(graph, {value.name for value in graph.input if value.name not in weights})
+
+
+def _restore_detaches(graph: onnx.GraphProto, varying: set[str]) -> None:
     for node in graph.node:
-        if varying.intersection(node.input):
+        if varying.intersection(reads_of(node)):
             varying.update(node.output)
+            for body in subgraphs(node):
+                _restore_detaches(body, varying | {value.name for value in body.input})
             if node.op_type == "Identity" and is_detach(node):
                 node.domain, node.op_type = OWN_DOMAIN, "Detach"
 
@@ -73,6 +79,25 @@ def _attention(node: Node) -> None:
     _become(node, aten.masked_fill.Scalar, node.graph.node_copy(node), is_dead, 0)
 
 
+def _detach_in_place(node: Node) -> None:
+    """It would be dropped."""
+    _become(node, aten.detach.default, node.args[0])
+
+
+def _detach(node: Node) -> None:
+    """After a write through it, its operand's readers would read it, and lose their gradient."""
+    (operand,) = node.all_input_nodes
+    if any(reader > write for write in _writes_through(node) for reader in operand.users):
+        _become(node, aten.alias.default, operand)
+
+
+def _writes_through(node: Node) -> Iterator[Node]:
+    for user in node.users:
+        schema = getattr(user.target, "_schema", None)
+        if schema and user.args[:1] == (node,) and (alias := schema.arguments[0].alias_info):
+            yield from [user] if alias.is_write else _writes_through(user)
+
+
 def _average_pool(node: Node) -> None:
     if _argument(node, "divisor_override") is not None:
         raise UnsupportedError("its exporter drops an average pool's divisor_override")
@@ -83,6 +108,8 @@ _RESPELLINGS: dict[Any, Callable[[Node], None]] = {
     aten.squeeze.dims: _squeeze,
     aten.log_sigmoid.default: _log_sigmoid,
     aten.scaled_dot_product_attention.default: _attention,
+    aten.detach.default: _detach,
+    aten.detach_.default: _detach_in_place,
     aten.avg_pool2d.default: _average_pool,
     aten.avg_pool3d.default: _average_pool,
 }
