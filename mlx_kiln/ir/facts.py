@@ -46,8 +46,9 @@ def note_read(constant: Constant) -> None:
 
 def ask(question: Callable[..., _Answer], *arguments: Hashable) -> _Answer:
     """The answer of a pure function, some of whose arguments are constants."""
-    with recording(None):
-        answer = question(*arguments)
-    if facts := _current.get():
-        facts.answers[question, arguments] = answer
+    answers = (_current.get() or Facts()).answers
+    if (question, arguments) not in answers:  # layers that share a mask all ask about it
+        with recording(None):
+            answers[question, arguments] = question(*arguments)
+    answer: _Answer = answers[question, arguments]
     return answer
