@@ -159,8 +159,8 @@ def test_channels_moved_by_negative_axes_stay_last():
         nn.LayerNorm(6),
     )
     steps = checked_steps(module, torch.randn(2, 6, 7, 9), kernels="generated")
-    _input_copy, *rest = (step.op for step in steps if step.launches)
-    assert rest == ["conv", "layer_norm", "conv"]
+    launched = [step.op for step in steps if step.launches]
+    assert launched == ["transpose", "conv", "layer_norm", "conv"]  # the input is channels-first
 
 
 def standardised(x, axes):
