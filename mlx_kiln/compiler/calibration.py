@@ -13,6 +13,7 @@ from mlx_kiln.ir import DType, Graph, Kind, Node, Settings, kind_of, traits
 from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.interpret import evaluate
 from mlx_kiln.ir.ops.elementwise import widened
+from mlx_kiln.ir.table import is_local
 from mlx_kiln.passes.normalising.precision import half_type
 from mlx_kiln.passes.normalising.wide_values import ADJUSTABLE, wide_values
 from mlx_kiln.passes.pipeline import NORMALISING, run_passes
@@ -108,9 +109,8 @@ class _Trial:
         def passed_on(x: Node) -> list[Node]:
             if x is node:
                 return list(x.inputs)
-            is_local = kind_of(x) in (Kind.ELEMENTWISE, Kind.INDEX_MAP)
             least = self._sizes.get(x, 0) / _MARGIN
-            return [y for y in x.inputs if is_local and self._sizes.get(y, -1) >= least]
+            return [y for y in x.inputs if is_local(x) and self._sizes.get(y, -1) >= least]
 
         return (x for x in ancestors([node], operands_of=passed_on) if x in self._sizes)
 

@@ -135,6 +135,11 @@ def kind_of(node: Node) -> Kind | None:
     return OPS[node.op].kind if node.op in OPS else None
 
 
+def is_local(node: Node) -> bool:
+    """Whether each result comes from one element of each operand."""
+    return kind_of(node) in (Kind.ELEMENTWISE, Kind.INDEX_MAP)
+
+
 def is_view(node: Node) -> bool:
     return traits(node).view
 

@@ -19,7 +19,7 @@ from mlx_kiln.ir import Kind, Node, Settings, kind_of, traits
 from mlx_kiln.ir.graph import last_uses
 from mlx_kiln.ir.ops.movement import only_splits
 from mlx_kiln.ir.substitution import Substitution
-from mlx_kiln.ir.table import is_view
+from mlx_kiln.ir.table import is_local, is_view
 from mlx_kiln.runtime.batches import Checkpoint, Waits
 
 _WINDOWS_IN_SPARE_MEMORY = 3
@@ -116,7 +116,7 @@ class Lifetimes:
             for index, type_ in enumerate(node.types):
                 self.sizes[node, index] = self._allocation(type_.nbytes)
             copies = [x.type.nbytes for x in node.inputs if x in self._strided]
-            takes_strides = kind_of(node) in (Kind.ELEMENTWISE, Kind.INDEX_MAP)
+            takes_strides = is_local(node)
             own = sum(work.scratch_bytes for work in work_of(node, self._settings))
             self.scratch[node] = sum(
                 map(self._allocation, [own, *([] if takes_strides else copies)])

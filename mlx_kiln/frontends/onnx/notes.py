@@ -39,7 +39,7 @@ def module_path(node: NodeProto) -> str:
 
 
 def is_detach(node: NodeProto) -> bool:
-    return re.search(r"target=torch\.ops\.aten\.detach\.", _property(node, _ORIGIN)) is not None
+    return "target=torch.ops.aten.detach." in _property(node, _ORIGIN)
 
 
 def _has_a_folded_norm(node: NodeProto) -> bool:

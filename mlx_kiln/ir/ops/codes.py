@@ -13,7 +13,7 @@ import numpy as np
 
 from mlx_kiln.ir.graph import Node, ancestors
 from mlx_kiln.ir.ops.packed import REAL_TYPES, WORD_BITS
-from mlx_kiln.ir.table import Kind, kind_of, op, temporaries, traits
+from mlx_kiln.ir.table import is_local, op, temporaries, traits
 from mlx_kiln.ir.types import DType, Shape, TensorType, ceil_div, require, to_numpy
 
 Bits = Literal[2, 4, 8]
@@ -33,7 +33,7 @@ def block_counts(shape: Shape, blocks: Shape) -> Shape:
 def is_packed_weight(node: Node) -> bool:
     """Whether a value is made from constants alone, and is none itself so that they stay packed."""
     first = node
-    while kind_of(first) in (Kind.INDEX_MAP, Kind.ELEMENTWISE):
+    while is_local(first):
         first = first.inputs[0]
     return traits(first).expands and all(x.inputs or x.is_constant for x in ancestors([node]))
 

@@ -59,10 +59,13 @@ def copies_behind(node: Node) -> list[str]:
     return [x.op for x in maps if not is_view(x)]
 
 
+def moves_last_axis(node: Node) -> bool:
+    return node.op == "transpose" and node.attrs["perm"][-1] != node.rank - 1
+
+
 def needs_tiled_copy(node: Node) -> bool:
     """Whether it is a transpose that only MLX does quickly. A picture's few planes are none."""
-    moves_last = node.op == "transpose" and node.attrs["perm"][-1] != node.rank - 1
-    return moves_last and node.shape[-1] > _FEW_PLANES
+    return moves_last_axis(node) and node.shape[-1] > _FEW_PLANES
 
 
 def fill_of(node: Node) -> float:

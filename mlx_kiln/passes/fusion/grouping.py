@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 
 from mlx_kiln.ir import DType, Fusions, Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.graph import ancestors, beneath_reshapes
-from mlx_kiln.ir.ops.movement import copies_behind, needs_tiled_copy, only_splits
+from mlx_kiln.ir.ops.movement import copies_behind, moves_last_axis, needs_tiled_copy, only_splits
 from mlx_kiln.ir.settings import KERNEL_TYPES, MAX_BUFFERS
-from mlx_kiln.ir.table import multiplies
+from mlx_kiln.ir.table import is_local, multiplies
 from mlx_kiln.passes.matching.rewriter import Declined
 
 _MAX_MEMBERS = 48
@@ -117,8 +117,7 @@ class Grouping:
         if node.op != "reshape" or len(self._graph.users[node]) < 2 or only_splits(node):
             return False
         (moved,) = node.inputs
-        moves_last = moved.op == "transpose" and moved.attrs["perm"][-1] != moved.rank - 1
-        return moves_last and moved in self.floating and not self._too_large(node, [])
+        return moves_last_axis(moved) and moved in self.floating and not self._too_large(node, [])
 
     def _fuses(self, node: Node | None) -> Fusions:
         """An elementwise op, and a cluster without an anchor, take in anything."""
@@ -140,7 +139,7 @@ class Grouping:
             return Fusions.GATHER in self.fuses[user] if is_anchor else not _not_generated(user)
 
         is_inner = node not in self._graph.outputs
-        floats = kind_of(node) in (Kind.INDEX_MAP, Kind.ELEMENTWISE) and (
+        floats = is_local(node) and (
             kind_of(node) is Kind.INDEX_MAP
             or (_widens(node) and is_inner and all(map(is_in_kernel, self._graph.users[node])))
             or self._lies_between_split_and_join(node)

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlx_kiln.ir import Array, Builder, Constant, DType, Graph, Kind, Node, kind_of
+from mlx_kiln.ir import Array, Builder, Constant, DType, Graph, Node
+from mlx_kiln.ir.table import is_local
 
 _LONGEST_PROLOGUE = 16
 
@@ -20,8 +21,7 @@ def norm_prologues(graph: Graph) -> dict[Node, list[Node]]:
         chain = [norm]
         ends: list[Node] = []
         for user in _followers(graph, chain):
-            is_local = kind_of(user) in (Kind.ELEMENTWISE, Kind.INDEX_MAP)
-            (chain if is_local and len(chain) < _LONGEST_PROLOGUE else ends).append(user)
+            (chain if is_local(user) and len(chain) < _LONGEST_PROLOGUE else ends).append(user)
         if [end.op for end in ends] == ["conv"] and not {*chain} & {*graph.outputs}:
             found.setdefault(ends[0], []).extend(chain)
     return found

@@ -6,15 +6,11 @@ from mlx_kiln.ir import Constant, Graph, Kind, Node, kind_of
 from mlx_kiln.ir.facts import ask
 from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.ops.elementwise import is_square
-from mlx_kiln.ir.table import is_view
+from mlx_kiln.ir.table import is_local, is_view
 
 SUMS = ("reduce", "cumulative")
 _PRODUCTS = ("conv", "matmul")
 _MAY_BE_MEANS = ("pool", *_PRODUCTS)
-
-
-def is_local(node: Node) -> bool:
-    return kind_of(node) in (Kind.ELEMENTWISE, Kind.INDEX_MAP)
 
 
 def variables(node: Node) -> set[Node]:

@@ -10,8 +10,8 @@ import ml_dtypes
 from mlx_kiln.ir import Constant, DType, Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.facts import ask
 from mlx_kiln.ir.ops.movement import fill_of
-from mlx_kiln.ir.table import multiplies
-from mlx_kiln.passes.normalising.statistics import SUMS, is_local, parts_of_statistics, variables
+from mlx_kiln.ir.table import is_local, multiplies
+from mlx_kiln.passes.normalising.statistics import SUMS, parts_of_statistics, variables
 
 ADJUSTABLE = (DType.f32, DType.f16, DType.bf16)
 AUTHORS_CAST = "the model casts it to float32"
