@@ -1,16 +1,19 @@
-"""Attention over small windows with small heads, which would leave a matrix tile mostly padding.
+"""Attention over small windows, with heads too small for a matrix tile or too large for MLX's.
 
 A thread keeps a query and its result in registers, and the keys and values are staged once for all.
+A large head is spread over a team of threads.
 The mask is read where it lies, so a bias and a shift mask are never broadcast or added beforehand.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from mlx_kiln.codegen.emit.snippet import Snippet
 from mlx_kiln.codegen.emit.writer import THREADS, KernelWriter
+from mlx_kiln.codegen.repeated_masks import without_repeats
 from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Variant, variant
 from mlx_kiln.codegen.work import Unit, Work, filled
 from mlx_kiln.ir import Builder, Fusions, Node, Settings
@@ -27,11 +30,17 @@ _EXAMPLE = """graph(%qkv : FLOAT[4,49,6,16], %bias : FLOAT[1,2,49,49], %shift : 
   %y = attention(%q, %k, %v, %mask) {scale=0.25, scores=FLOAT, masked_rows="zero"}
   return %y as "y"
 }"""
+_LARGE_HEADS = """graph(%q : FLOAT[2,19,2,160], %k : FLOAT[2,21,2,160], %v : FLOAT[2,21,2,160]) {
+  %y = attention(%q, %k, %v) {scale=0.08, scores=FLOAT, masked_rows="nan"}
+  return %y as "y"
+}"""
 _REGISTERS = 64
 """For a thread's queries and results."""
 _LEAST_QUERIES = 16
 _CHUNK, _RUN = 32, 4
 """The keys that are staged at once, and those that share an update of the softmax."""
+_STAGED_FLOATS = 6144
+_TEAM = 8
 _SCORE_INSTRUCTIONS, _MASK_INSTRUCTIONS = 8, 4
 
 
@@ -40,29 +49,37 @@ class WindowAttention(Variant):
     name, ops = "windows", ("attention",)
     summary = "each thread attends for its own query, and reads the mask where it lies"
     fuses = Fusions.GATHER | Fusions.GATHERED_PROLOGUE | Fusions.EPILOGUE
-    examples = (Example("attention over small windows", _EXAMPLE),)
+    examples = (
+        Example("attention over small windows", _EXAMPLE),
+        Example("attention over small windows, with large heads", _LARGE_HEADS),
+    )
 
     def declines(self, node: Node, settings: Settings) -> str | None:
-        if node.inputs[0].shape[3] + node.shape[3] > _REGISTERS or node.shape[1] < _LEAST_QUERIES:
-            return (
-                f"it takes heads of up to {_REGISTERS // 2}, and {_LEAST_QUERIES} queries or more"
-            )
+        if not _team(node, settings):
+            return f"it takes heads of up to {_REGISTERS // 2}, or large ones with few keys"
+        if node.shape[1] < _LEAST_QUERIES:
+            return f"it takes {_LEAST_QUERIES} queries or more"
         if settings.is_exact:
             return "the bit-exact mode keeps MLX's order of sums"
         return super().declines(node, settings)
 
     def bounds(self, node: Node, settings: Settings) -> list[Bound]:
-        return [Bound(node.inputs[1].shape[1], "keys", "<=", "attention.window_keys")]
+        return [_few_keys(node)]
+
+    def prepare(self, build: Builder, node: Node, settings: Settings) -> Node:
+        return replace(node, inputs=(*node.inputs[:3], *map(without_repeats, node.inputs[3:])))
 
     def lower(self, step: BoundStep) -> Sequence[Node]:
         step = _with_queries_last(step)
         node, writer = step.anchor, KernelWriter(step)
         q, k, v, *masks = node.inputs
         (windows, queries, heads, width), depth = node.shape, q.shape[3]
-        lanes = writer.lanes((q, k, v, node, *step.body.outputs))
-        own = 2 if 2 * (depth + width) <= _REGISTERS and queries > 64 else 1
-        blocks = ceil_div(queries, own * THREADS)
-        threads = 32 * ceil_div(queries, own * blocks * 32)
+        team = _team(node, step.settings) or 1
+        lanes = writer.lanes((q, k, v, node, *step.body.outputs), math.gcd(depth, width) // team)
+        floats = (depth + width) // team
+        own = 2 if 2 * floats <= _REGISTERS and queries > 64 else 1
+        blocks = ceil_div(queries * team, own * THREADS)
+        threads = 32 * ceil_div(queries * team, own * blocks * 32)
 
         def reading(x: Node, *coords: str) -> Snippet:
             work = writer.expressions()
@@ -75,9 +92,9 @@ class WindowAttention(Variant):
             epilogue.store(output, at)
         # For each score: its products, its share of the loads and of the update, and the softmax.
         terms = sum(x in writer.stored for x in ancestors(masks))
-        spent = (depth + width) * (1 + 0.25 / own) + width / _RUN
+        spent = floats * (1 + 0.25 / own) + width / team / _RUN + 2 * math.log2(team)
         spent += _SCORE_INSTRUCTIONS + _MASK_INSTRUCTIONS * terms
-        share = (depth + width) / spent * filled(queries, own * threads) * filled(k.shape[1], _RUN)
+        share = floats / spent * filled(queries * team, own * threads) * filled(k.shape[1], _RUN)
         held = writer.launch(
             "window_attention",
             windows * heads * blocks,
@@ -86,10 +103,12 @@ class WindowAttention(Variant):
             threads=threads,
             arithmetic=Work(0, multiplies(node), Unit.HALO_TILE, utilisation=share),
             own=own,
+            team=team,
+            teams=threads // team,
             depth=depth,
             width=width,
             lanes=lanes,
-            chunk=_CHUNK,
+            chunk=min(_CHUNK, _STAGED_FLOATS // (depth + width) // _RUN * _RUN),
             run=_RUN,
             scale=node.attrs["scale"],
             zeroes_dead_rows=masks and node.attrs["masked_rows"] == "zero",
@@ -108,6 +127,20 @@ def _mask_of(writer: KernelWriter, mask: Node) -> Snippet:
     work = writer.expressions()
     work.define("x", mask, work.code.at_coords(mask.shape, ("window", "head", "query", "key"), 1))
     return work.code
+
+
+def _few_keys(node: Node) -> Bound:
+    return Bound(node.inputs[1].shape[1], "keys", "<=", "attention.window_keys")
+
+
+def _team(node: Node, settings: Settings) -> int | None:
+    """The threads that share a query. Heads of middling size are left to MLX's matrix tile."""
+    heads = (node.inputs[0].shape[3], node.shape[3])
+    if sum(heads) <= _REGISTERS:
+        return 1
+    fits = sum(heads) <= _TEAM * _REGISTERS and not math.gcd(*heads) % _TEAM
+    is_large = max(heads) > max(settings.machine.attention_heads)
+    return _TEAM if fits and is_large and _few_keys(node).holds(settings) else None
 
 
 def _with_queries_last(step: BoundStep) -> BoundStep:

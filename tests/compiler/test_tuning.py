@@ -67,7 +67,7 @@ def test_mlxs_attention_competes_where_its_scores_have_room(
 ):
     monkeypatch.setattr(tuning, "race", lambda *runs: [3, 2, 1][: len(runs)])
     g = Sketch()
-    operands, values = zip(*(g.input(1, 16, 1, 160) for _ in "qkv"), strict=True)
+    operands, values = zip(*(g.input(1, 16, 1, 320) for _ in "qkv"), strict=True)
     y = g.emit("attention", *operands, scale=0.1, scores=g.dtype, masked_rows="nan")
     (result,), steps = g.run(y, kernels="auto", tune=True, **options)
     assert_close(result, reference(*values, 0, 0.1), 1e-5)

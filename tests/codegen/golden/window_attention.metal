@@ -11,22 +11,23 @@
   const int job = int(threadgroup_position_in_grid.x);
   const int head = job / blocks % heads, window = job / blocks / heads;
   const int key_head = head / sharers;
-  const int first_query = job % blocks * 64 + worker;
-
+  // The threads of a team share a query, and take its vectors in turn.
+  const int first_query = job % blocks * 64 + worker / 1;
+  const int first_column = worker % 1 * 8;
   // Queries past the end repeat the last one, and are not stored.
   float q[1][16], sums[1][16], top[1], total[1];
   bool is_alive[1];
   KILN_EACH(i, 1) {
     const int query = metal::min(first_query + i * 64, queries - 1);
     KILN_EACH(part, 2) {
-      const int column = part * 8;
+      const int column = first_column + part * 8;
       const kiln_index i4 = kiln_index(window);
       const kiln_index i5 = i4 * size0 + query;
       const int i7 = 0 + head;
       const kiln_index i8 = i5 * size1 + i7;
       float v9[8]; kiln_fetch_packed(v9, in0 + (i8 * 16 + column));
       float x[8]; KILN_EACH(e, 8) x[e] = v9[e];
-      KILN_EACH(e, 8) q[i][column + e] = x[e] * 0.25f;
+      KILN_EACH(e, 8) q[i][part * 8 + e] = x[e] * 0.25f;
     }
     KILN_EACH(c, 16) sums[i][c] = 0.0f;
     // A finite start, so that a run of -INFINITY adds nothing instead of making a NaN.
@@ -68,7 +69,7 @@
       float scores[1][4];
       KILN_EACH(i, 1) KILN_EACH(j, 4) scores[i][j] = 0.0f;
       KILN_EACH(j, 4) KILN_EACH(c, 16) {
-        const float shared_key = staged_keys[(first + j) * 16 + c];
+        const float shared_key = staged_keys[(first + j) * 16 + first_column + c / 8 * 8 + c % 8];
         KILN_EACH(i, 1) scores[i][j] += q[i][c] * shared_key;
       }
       KILN_EACH(i, 1) {
@@ -102,7 +103,7 @@
         }
       }
       KILN_EACH(j, 4) KILN_EACH(c, 16) {
-        const float shared_value = staged_values[(first + j) * 16 + c];
+        const float shared_value = staged_values[(first + j) * 16 + first_column + c / 8 * 8 + c % 8];
         KILN_EACH(i, 1) sums[i][c] += scores[i][j] * shared_value;
       }
     }
@@ -113,8 +114,8 @@
     const int query = first_query + i * 64;
     const float factor = metal::precise::divide(1.0f, total[i]);
     KILN_EACH(part, 2) {
-      const int column = part * 8;
-      float y[8]; KILN_EACH(e, 8) y[e] = !is_alive[i] ? 0.0f : sums[i][column + e] * factor;
+      const int column = first_column + part * 8;
+      float y[8]; KILN_EACH(e, 8) y[e] = !is_alive[i] ? 0.0f : sums[i][part * 8 + e] * factor;
       const kiln_index i0 = kiln_index(window);
       const kiln_index i1 = i0 * size0 + query;
       const kiln_index i2 = i1 * size2 + head;
