@@ -9,6 +9,8 @@ from dataclasses import replace
 from mlx_kiln.codegen.attention_masks import plus_half_mask, with_tamed_mask
 from mlx_kiln.codegen.conv.implicit_gemm import ImplicitGemm
 from mlx_kiln.codegen.conv.tiles import suits_tensor_cores
+from mlx_kiln.codegen.emit.index_maps import lane_limit
+from mlx_kiln.codegen.emit.writer import starts_buffer
 from mlx_kiln.codegen.norm.kernels import NormKernels
 from mlx_kiln.codegen.program import Lowered
 from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Stock, Variant, variant
@@ -26,6 +28,8 @@ _FEW_QUERIES = 8
 """Up to here MLX takes another kernel. Its back ends agree only on what it does for one query."""
 _ONE_QUERY_HEADS, _MOST_SHARERS = (64, 96, 128), 32
 """That kernel's head sizes, and the most heads that may share their keys."""
+_LANES = 8
+"""cuDNN reads halves in vectors of this many, and MLX copies an operand that is not so aligned."""
 _CUDNN_SCORE_PRODUCTS = 130
 """The softmax of one score, in products, as fitted to cuDNN's times for heads of 40 to 72."""
 _STOCK_CHUNKS = 4
@@ -66,6 +70,31 @@ def _streams(node: Node, settings: Settings) -> bool:
     has_shape = q.shape[1] == 1 and q.shape[2] <= _MOST_SHARERS * k.shape[2]
     has_head = _kernel_head(node, settings) in _ONE_QUERY_HEADS
     return has_shape and has_head and (target == "metal" or (target == "cuda" and not masks))
+
+
+def _has_kernel_head(call: Node, settings: Settings) -> bool:
+    return _kernel_head(call, settings) == call.inputs[0].shape[3] == call.shape[3]
+
+
+def _is_one_launch(call: Node, settings: Settings) -> bool:
+    is_uncast = call.attrs["scores"] is call.dtype
+    return is_uncast and _has_kernel_head(call, settings) and _streams(call, settings)
+
+
+def attends_in_place(call: Node, settings: Settings) -> bool:
+    """Whether MLX copies none of the queries, keys and values, and leaves its result in order."""
+    if call.op != "attention" or call.shape[1] <= _FEW_QUERIES:
+        return False
+    is_tame = len(call.inputs) == 3 or call.attrs["masked_rows"] == "none"
+    return is_tame and _is_one_launch(call, settings) and all(map(_has_whole_rows, call.inputs[:3]))
+
+
+def _has_whole_rows(x: Node) -> bool:
+    """Whether it is a buffer or a part of one, in aligned vectors, with its axes in order."""
+    base = x
+    while base.op in ("reshape", "slice"):
+        base = base.inputs[0]
+    return starts_buffer(base) and base.op != "transpose" and not lane_limit(x, {base}) % _LANES
 
 
 class _Attention(Stock):
@@ -155,7 +184,8 @@ class StockAttention(_Attention):
 
     def call_work(self, call: Node, settings: Settings) -> list[Work]:
         wide, masks = call.attrs["scores"], call.inputs[3:]
-        copies = sum(x.size * wide.itemsize for x in (call, *call.inputs[:3]))
+        copied = () if attends_in_place(call, settings) else (call, *call.inputs[:3])
+        copies = sum(x.size * wide.itemsize for x in copied)
         copies += sum(4 * mask.type.wide_bytes for mask in masks)
         products = Work(traffic(call), multiplies(call), Unit.STOCK_MATMUL, wide)
         untamed = masks if call.attrs["masked_rows"] != "none" else ()
@@ -166,8 +196,7 @@ class StockAttention(_Attention):
         if settings.machine.name == "cuda":
             each = call.inputs[0].shape[3] + call.shape[3]
             products = replace(products, utilisation=each / (each + _CUDNN_SCORE_PRODUCTS))
-        has_kernel = _kernel_head(call, settings) == call.inputs[0].shape[3] == call.shape[3]
-        if has_kernel and wide is call.dtype and _streams(call, settings):
+        if _is_one_launch(call, settings):
             return [
                 replace(
                     products, scratch_bytes=copies + settings.threshold("memory.workspace_bytes")
@@ -176,7 +205,8 @@ class StockAttention(_Attention):
             ]
         scores = _score_bytes(call)
         products = replace(products, scratch_bytes=2 * (copies + scores))
-        if has_kernel and settings.machine.name == "host":  # which chooses as Metal does
+        # `host` chooses as Metal does.
+        if _has_kernel_head(call, settings) and settings.machine.name == "host":
             return [products, *masking]
         products = replace(products, bytes_moved=traffic(call) + 2 * scores, launches=2)
         softmax = Work(2 * scores * (1 + len(masks)), launches=2 + len(masks))

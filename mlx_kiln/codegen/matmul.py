@@ -22,8 +22,9 @@ class StockMatmul(Stock):
         if not call.dtype.is_float:  # the meaning stores every product
             scratch = (call.inputs[0].shape[-1] + 2) * call.size * DType.i64.itemsize
             return [Work(2 * scratch, multiplies(call), launches=3, scratch_bytes=scratch)]
-        x, has_bias = call.inputs[0], len(call.inputs) > 2
-        scratch = settings.threshold("memory.workspace_bytes") + has_bias * call.type.nbytes
+        x = call.inputs[0]
+        stores_sums = len(call.inputs) > 2 and settings.machine.name != "cuda"  # before the bias
+        scratch = settings.threshold("memory.workspace_bytes") + stores_sums * call.type.nbytes
         moved = traffic(call)
         if x.op == "stack_rows":  # whose rows share memory, and which only a CPU copies
             moved -= x.type.nbytes - x.inputs[0].type.nbytes

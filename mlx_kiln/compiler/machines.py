@@ -28,6 +28,7 @@ _SHARED = {
     "attention.window_keys": Threshold(512, "modelled: longer ones fill a matrix tile"),
     "conv.few_rows": Threshold(64, "modelled: no more than the rows of one tile"),
     "conv.resident_bytes": Threshold(10 * MiB, "modelled: above it, 1% of the time saves most"),
+    "conv.cheap_scratch_bytes": Threshold(256 * MiB, "chosen: about what waiting adds to a peak"),
     "conv.direct_channels": Threshold(8, "modelled: fewer leave MLX's tiles mostly padding"),
     "index.narrow_elements": Threshold(2**31 - 2**16, "exact: int32, less a threadgroup's reach"),
     "group_norm.vector_positions": Threshold(4096, "modelled: fewer would leave threads idle"),
@@ -57,6 +58,7 @@ _METAL = {
     "conv.winograd_positions": Threshold(WINOGRAD_POSITIONS, "exact: MLX's routing"),
     "memory.window_bytes": Threshold(256 * MiB, "modelled: a wait costs under 1% of such a run"),
     "memory.slack_bytes": Threshold(256 * MiB, "modelled: one window"),
+    "memory.window_percent": Threshold(25, "modelled: less work would not hide a wait"),
     "memory.slack_percent": Threshold(0, "modelled: a window's work hides the wait before it"),
     "launch.flops": Threshold(10**12, "modelled: half a second on a base M1"),
 }
@@ -83,6 +85,7 @@ THRESHOLDS = {
         "memory.slack_bytes": Threshold(
             224 * MiB, "measured: 5% of the time, for a quarter of the peak"
         ),
+        "memory.window_percent": Threshold(30, "modelled: 0.3 ms of work, while MLX frees"),
         "memory.slack_percent": Threshold(25, "measured: with less, a transformer is 8% slower"),
         "memory.workspace_bytes": Threshold(4 * MiB, "modelled: above what cuDNN and cuBLAS took"),
     },

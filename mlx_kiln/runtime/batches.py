@@ -13,7 +13,7 @@ import mlx.core as mx
 from mlx_kiln.ir import Node
 from mlx_kiln.ir.table import is_view
 
-_FIRST_BATCH, _LARGEST_BATCH = 2, 16
+_FIRST_BATCH, _LARGEST_BATCH = 2, 32
 """In values. The device starts early, and the cost of submitting is then shared by more."""
 _UNFUSABLE = ("launch", "conv", "matmul", "quantised_matmul", "concat")
 

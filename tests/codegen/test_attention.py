@@ -62,6 +62,9 @@ def test_mixed_precision_scores_may_exceed_half(head):
         (97, 35, 16, 16, DType.bf16, "zero"),
         (17, 70, 6, 10, DType.f32, "zero"),
         (530, 5, 5, 3, DType.f32, "nan"),
+        (37, 45, 160, 160, DType.f16, "zero"),
+        (16, 21, 256, 256, DType.bf16, "nan"),
+        (70, 9, 136, 64, DType.f32, "zero"),
     ],
 )
 def test_small_windows(queries, keys, depth, width, dtype, masked_rows):
@@ -72,7 +75,7 @@ def test_small_windows(queries, keys, depth, width, dtype, masked_rows):
     added[1, 0, 3] = added[1, 0, :, :4] = -np.inf
     (v, v64), (mask, mask64) = g.given(values), g.given(added)
     y = g.emit("attention", q, k, v, mask, scale=0.3, scores=dtype, masked_rows=masked_rows)
-    (result,), (step,) = g.run(y)
+    (result,), (step,) = g.run(y, prefer={"attention": "windows"} if depth > 32 else {})
     expected = reference(q64, k64, v64, mask64, 0.3)
     expected[1, 3] = 0 if masked_rows == "zero" else np.nan
     assert_close(result, expected, ROUNDING[dtype])
@@ -98,6 +101,34 @@ def test_a_bias_and_a_shift_mask_are_read_where_they_lie(untried):
     assert_close(result, expected, ROUNDING[DType.f16])
     assert (step.variant, list(untried.values())) == ("windows", [b""])
     assert step.launches == 2  # the shift mask is an input, so it is transposed at each call
+
+
+@pytest.mark.parametrize(("kinds", "is_shared"), [(3, True), (80, False)])
+def test_windows_with_equal_masks_share_one(untried, kinds, is_shared):
+    g = Sketch()
+    x, x64 = g.input(128, 96, 1, 4)
+    order = g.random.permutation(128) % kinds
+    masks = np.where(g.draw((kinds, 1, 96, 96)) > 0.5, -100.0, 0.0)[order]
+    bias, bias64 = g.weight(1, 1, 96, 96)
+    mask = g.emit("add", g.emit("broadcast", bias, shape=masks.shape), g.constant(masks, g.dtype))
+    y = g.emit("attention", x, x, x, mask, scale=0.5, scores=g.dtype, masked_rows="nan")
+    model = kiln.compile(g.graph(y))
+    assert_close(model(**g.arrays), reference(x64, x64, x64, bias64 + masks, 0.5), 1e-5)
+    assert (model.plan().weight_bytes < masks.size) == is_shared
+    assert list(untried.values()) == [b""]
+
+
+@pytest.mark.parametrize("target", ["metal", "cuda"])
+@pytest.mark.parametrize(("first", "is_copied"), [(0, False), (4, True)])
+def test_parts_of_one_product_are_charged_for_copies_only_if_misaligned(target, first, is_copied):
+    g = Sketch(DType.f16)
+    qkv = g.emit("matmul", g.input(2, 1024, 8)[0], g.input(8, first + 3 * 512)[0])
+    parts = (g.reshape(g.slice(qkv, 2, first + 512 * i, 512), (2, 1024, 8, 64)) for i in range(3))
+    y = g.emit("attention", *parts, scale=0.1, scores=DType.f16, masked_rows="nan")
+    graph = g.graph(g.reshape(y, (2, 1024, 512)))
+    plan = kiln.compile(graph, target, thresholds={"memory.workspace_bytes": 0}).plan()
+    assert (plan.peak_bytes > 1.1 * (qkv.type.nbytes + y.type.nbytes)) == is_copied
+    assert sum(step.launches for step in plan.steps) == 2 + is_copied
 
 
 def test_small_windows_have_a_gradient():

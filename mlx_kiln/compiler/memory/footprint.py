@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+from mlx_kiln.codegen.attention import attends_in_place
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
 from mlx_kiln.codegen.program import Buffer, Lowered, Program, buffer_of
 from mlx_kiln.codegen.variant import work_of
@@ -22,9 +23,7 @@ from mlx_kiln.ir.substitution import Substitution
 from mlx_kiln.ir.table import is_local, is_view
 from mlx_kiln.runtime.batches import Checkpoint, Waits
 
-_WINDOWS_IN_SPARE_MEMORY = 3
-_SLACKS_IN_A_WINDOW = 4
-"""With less slack than this share, the work between two waits would be too short to hide one."""
+_WINDOWS_IN_SPARE_MEMORY, _WINDOWS_IN_TIGHT_MEMORY = 3, 4
 _READING_IN_ORDER = ("launch", "conv")
 """MLX copies a transposed operand of these."""
 _Value = TypeVar("_Value")
@@ -116,7 +115,7 @@ class Lifetimes:
             for index, type_ in enumerate(node.types):
                 self.sizes[node, index] = self._allocation(type_.nbytes)
             copies = [x.type.nbytes for x in node.inputs if x in self._strided]
-            takes_strides = is_local(node)
+            takes_strides = is_local(node) or attends_in_place(node, self._settings)
             own = sum(work.scratch_bytes for work in work_of(node, self._settings))
             self.scratch[node] = sum(
                 map(self._allocation, [own, *([] if takes_strides else copies)])
@@ -135,32 +134,46 @@ class Lifetimes:
             case "slice":
                 leading = math.prod(node.shape[: node.attrs["axis"]])
                 return inherits or not leading == node.attrs["step"] == 1
+            case "attention":
+                return not attends_in_place(node, self._settings)
         keeps_order = inherits and kind_of(node) is Kind.ELEMENTWISE  # as MLX does
         return keeps_order or traits(node).strided
 
 
-def _paced_peak(program: Program, settings: Settings, fixed_bytes: int) -> float:
-    """The lowest peak, and the slack that it is allowed for dead buffers."""
-    least = footprint(program, settings, 0).peak_bytes
-    if (live := least - fixed_bytes) <= settings.threshold("memory.unpaced_bytes"):
-        return math.inf
-    slack = max(
-        live // 2,
-        least * settings.threshold("memory.slack_percent") // 100,
-        settings.threshold("memory.window_bytes") // _SLACKS_IN_A_WINDOW,
-    )
-    return least + min(slack, settings.threshold("memory.slack_bytes"))
+class _Allowance(NamedTuple):
+    """What a run may allocate at once."""
+
+    ceiling: float
+    windows: int
+    """That share the spare memory under it. With none, memory ends no window."""
+
+
+def _allowance(program: Program, lives: Lifetimes, settings: Settings, limit: float) -> _Allowance:
+    """The lowest peak once the weights are loaded, and some slack for dead buffers."""
+    if not limit:
+        return _Allowance(0, _WINDOWS_IN_SPARE_MEMORY)
+    threshold = settings.threshold
+    least = max(footprint(program, settings, 0).during.values(), default=0)
+    live, most = least - lives.fixed_bytes, threshold("memory.slack_bytes")
+    hiding_a_wait = threshold("memory.window_bytes") * threshold("memory.window_percent") // 100
+    tight = min(most, hiding_a_wait)
+    slack = min(most, max(tight, live // 2, least * threshold("memory.slack_percent") // 100))
+    ceiling = limit if live <= threshold("memory.unpaced_bytes") else min(limit, least + slack)
+    if lives.fixed_bytes + sum((*lives.sizes.values(), *lives.scratch.values())) <= ceiling:
+        return _Allowance(ceiling, 0)
+    is_tight = ceiling <= least + tight
+    return _Allowance(ceiling, _WINDOWS_IN_TIGHT_MEMORY if is_tight else _WINDOWS_IN_SPARE_MEMORY)
 
 
 def footprint(program: Program, settings: Settings, limit: float = math.inf) -> Footprint:
     """A program's memory, waiting as far as `limit` needs. A limit of 0 gives the lowest peak.
 
-    With no limit too, it waits to keep under `_paced_peak`.
+    With no limit too, it waits to keep within its `_allowance`.
     """
     lives = Lifetimes(program, settings)
     calls = program.calls
     dying = last_uses([(*lives.made_by(x), *lives.read_by(x)) for x in calls], lives.kept)
-    ceiling = limit and min(limit, _paced_peak(program, settings, lives.fixed_bytes))
+    ceiling, windows = _allowance(program, lives, settings, limit)
     window_bytes = settings.threshold("memory.window_bytes")
     expansions = window_ends(program, lives.scratch)
     during: dict[Node, int] = {}
@@ -172,7 +185,7 @@ def footprint(program: Program, settings: Settings, limit: float = math.inf) -> 
             lives.sizes[buffer] for buffer in lives.made_by(node)
         )
         spare = ceiling - live - allocated
-        is_full = window >= window_bytes or _WINDOWS_IN_SPARE_MEMORY * dead >= spare
+        is_full = window >= window_bytes or windows * dead >= spare
         is_full |= node in expansions
         if last and node in lives.scratch and (is_full or dead + dead_before > spare):
             drains = dead > spare or not window_bytes or expansions.get(node, False)
@@ -182,6 +195,10 @@ def footprint(program: Program, settings: Settings, limit: float = math.inf) -> 
         freed = lives.scratch.get(node, 0) + sum(lives.sizes[buffer] for buffer in ending)
         live, window, dead = live + allocated - freed, window + allocated, dead + freed
         last = node if node in lives.scratch else last
+    if ends and windows == _WINDOWS_IN_TIGHT_MEMORY:
+        # With so little slack, all is used: what two windows leave lets a third start early.
+        unused = max(0, int(ceiling) - max(during.values(), default=0))
+        during = {node: size + unused for node, size in during.items()}
     own_peak = max(during.values(), default=0) - lives.fixed_bytes
     next_windows = [*(size for _, _, size in ends), window][1:]
     checkpoints = {

@@ -156,6 +156,21 @@ def test_the_prediction_covers_repacking_the_weights():
     assert model.plan().weight_bytes * 2 < measured(model, net.arrays)[1] <= model.plan().peak_bytes
 
 
+def test_costly_loading_gives_a_run_no_more_room():
+    def running_peak(rows):
+        net = Network()
+        table = net.emit("sub", net.weight(rows, 1)[0], net.weight(1, 512)[0])
+        x = net.emit("add", net.input(512, 512)[0], net.emit("reduce", table, how="max", axes=(0,)))
+        for _ in range(24):
+            x = net.emit("cumulative", x, how="sum", axis=1, exclusive=False, reverse=False)
+        model = kiln.compile(net.graph(x), "metal", thresholds={"memory.slack_bytes": 2**22})
+        plan = model.plan()
+        return max(step.memory_bytes for step in plan.steps), plan.peak_bytes
+
+    (running, _), (after_costly_loading, loading) = running_peak(8), running_peak(8192)
+    assert after_costly_loading == running < loading
+
+
 def chain(length):
     """Each step reads its operand twice, so MLX cannot write over it."""
     net = Network()
@@ -174,6 +189,14 @@ def test_windows_shrink_to_meet_a_limit_without_splitting(tensors):
     assert len(limited.plan().steps) == len(free.plan().steps)
     assert measured(limited, arrays)[1] <= limited.plan().peak_bytes <= tensors * size
     assert free.plan().peak_bytes > 20 * size
+
+
+def test_a_run_that_fits_its_slack_whole_never_waits():
+    graph, _, size = chain(12)
+    for slack, waits in ((26, False), (12, True)):
+        thresholds = {"memory.window_bytes": 200 * size, "memory.slack_bytes": slack * size}
+        (stage,), _ = kiln.compile(graph, kernels="stock", thresholds=thresholds)._planned({})
+        assert bool(stage.memory.waits.checkpoints) == waits
 
 
 @pytest.mark.parametrize("tensors", [4.5, 5.5, 9])
