@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
 from mlx_kiln.codegen.lower import lower
 from mlx_kiln.codegen.norm.variants import group_size
 from mlx_kiln.codegen.program import Program
-from mlx_kiln.codegen.variant import Variant, variant_of, variants_for
+from mlx_kiln.codegen.variant import Bound, Variant, variant_of, variants_for
 from mlx_kiln.compiler.contests import BEFORE_FUSION, Contest, contests, fusions_of, signature
 from mlx_kiln.compiler.cost import modelled_seconds, work_of_step
 from mlx_kiln.compiler.excerpts import excerpt
@@ -22,6 +23,7 @@ from mlx_kiln.passes.matching.rewriter import Context
 from mlx_kiln.passes.pipeline import Pass, run_passes
 
 TIMED = "timed as the fastest on this device"
+_COSTLY_SCRATCH_MARGIN = 1.5
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,30 @@ def estimate(contest: Contest, variant: Variant) -> Estimate:
     return found
 
 
+def _costly_scratch(contest: Contest, variant: Variant) -> Bound | None:
+    """The size of a convolution's scratch, if that would set the model's peak."""
+    settings, scratch = contest.settings, estimate(contest, variant).scratch_bytes
+    if variant.scratch_limit:
+        scratch = min(scratch, settings.threshold(variant.scratch_limit))
+    bound = Bound(scratch, "bytes of scratch", ">", "conv.cheap_scratch_bytes")
+    return bound if contest.node.op == "conv" and bound.holds(settings) else None
+
+
+def _handicapped(contest: Contest, variant: Variant) -> float:
+    margin = _COSTLY_SCRATCH_MARGIN if _costly_scratch(contest, variant) else variant.margin
+    return margin * estimate(contest, variant).seconds
+
+
+def _comparisons(contest: Contest, best: Variant, rivals: list[Variant]) -> Iterator[str]:
+    """With the runner-up, and with any faster rival that lost for its scratch."""
+    seconds = max(estimate(contest, best).seconds, 1e-9)
+    gains = {each: estimate(contest, each).seconds / seconds for each in rivals}
+    yield f"modelled at {gains[rivals[0]]:.2f}x the speed of {rivals[0].name}"
+    for each, gain in gains.items():
+        if gain < 1 and (costly := _costly_scratch(contest, each)):
+            yield f"not {each.name}: {costly.describe(contest.settings)}"
+
+
 def choose(contest: Contest) -> tuple[Variant, str]:
     """The variant for a node, and why.
 
@@ -80,13 +106,10 @@ def choose(contest: Contest) -> tuple[Variant, str]:
     overridden = settings.machine.overridden
     picked = [x for x in within if any(b.decisive and b.threshold in overridden for b in bounds[x])]
     best, *rivals = picked or within or able
-    notes = []
+    notes: list[str] = []
     if rivals:
-        best, second, *_ = sorted(
-            [best, *rivals], key=lambda each: each.margin * estimate(contest, each).seconds
-        )
-        gain = estimate(contest, second).seconds / max(estimate(contest, best).seconds, 1e-9)
-        notes.append(f"modelled at {gain:.2f}x the speed of {second.name}")
+        best, *rivals = sorted([best, *rivals], key=partial(_handicapped, contest))
+        notes += _comparisons(contest, best, rivals)
     cited = [b for each in able for b in bounds[each] if b.holds(settings) == (each is best)]
     sizes = dict.fromkeys(bound.describe(settings) for bound in cited)
     if settings.kernels != "auto":

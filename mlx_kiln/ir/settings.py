@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from mlx_kiln.ir.types import DType
@@ -56,6 +56,11 @@ class Machine:
     """Whether kernels can use NVIDIA Hopper's tensor cores."""
     attention_heads: tuple[int, ...]
     """The head sizes for which MLX has a one-launch attention kernel."""
+
+    def adapted(self, name: str, value: int) -> Machine:
+        """With a threshold that suits one model, unless the user has set it."""
+        changes = {} if name in self.overridden else {name: value}
+        return replace(self, thresholds={**self.thresholds, **changes})
 
 
 @dataclass(frozen=True)

@@ -60,10 +60,21 @@ def variants(g, y, target):
 @pytest.mark.parametrize("target", ["metal", pytest.param("cuda", marks=on_hopper)])
 def test_long_sums_and_chains_that_a_norm_takes_stay_with_mlx(target):
     assert variants(*mlp((8192,), 128, 512)[:2], target) == ["implicit_gemm"]
-    assert variants(*mlp((2048,), 2048, 512)[:2], target) == ["stock", "fused"]
-    g, y, _ = mlp((8192,), 128, 512)
+    assert variants(*mlp((8192,), 4608, 1152)[:2], target) == ["stock", "fused"]
+    g, y, _ = mlp((2**17,), 128, 512)
     normal = g.emit("rms_norm", y, g.weight(512)[0], eps=1e-5)
     assert variants(g, normal, target) == ["stock", "fused"]
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("target", "rows", "variant"),
+    [("cuda", 256, "implicit_gemm"), ("cuda", 16384, "stock"), ("metal", 256, "stock")],
+)
+def test_a_bare_product_is_generated_only_where_the_host_would_hold_it_up(target, rows, variant):
+    g = Sketch(DType.f16)
+    y = g.emit("matmul", g.input(2, rows, 1280)[0], g.weight(1280, 1280)[0])
+    assert variants(g, y, target) == [variant]
 
 
 @pytest.mark.parametrize(("dtype", "stride"), [(DType.f16, 1), (DType.f32, 2)], ids=str)

@@ -4,7 +4,8 @@ import pytest
 
 import mlx_kiln as kiln
 from mlx_kiln.compiler.machines import machine
-from mlx_kiln.ir import DType
+from mlx_kiln.ir import DType, Graph, TensorType
+from mlx_kiln.ir.graph import input_node
 from tests.support import EVERYTHING, SAME, Sketch
 
 pytestmark = pytest.mark.skipif(not machine("cuda", {}).hopper, reason="this GPU has no tile")
@@ -25,9 +26,9 @@ def planned(side, channels, dtype=DType.f16, first_channel=0):
     [
         ({"side": 256, "channels": 32}, "implicit_gemm", "conv.generated_depth"),
         ({"side": 64, "channels": 256}, "implicit_gemm", "conv.generated_flops"),
-        ({"side": 256, "channels": 256}, "stock", "conv.generated_flops"),
+        ({"side": 512, "channels": 256}, "stock", "conv.generated_flops"),
         ({"side": 4, "channels": 2048}, "implicit_gemm", "the speed of"),
-        ({"side": 8, "channels": 256, "first_channel": 3}, "stock", "the speed of implicit_gemm"),
+        ({"side": 256, "channels": 256, "first_channel": 3}, "stock", "the speed of implicit_gemm"),
         ({"side": 8, "channels": 256, "dtype": DType.f32}, "stock", "modelled at"),
     ],
     ids=["shallow", "small", "large", "few long sums", "unaligned", "float32"],
@@ -36,3 +37,22 @@ def test_cudnn_gets_the_layers_that_it_is_faster_for(layer, variant, because):
     step = planned(**layer)
     assert step.variant == variant
     assert because in step.reason
+
+
+@pytest.mark.parametrize(
+    ("widest", "thresholds", "variant"),
+    [
+        (8, {}, "implicit_gemm"),
+        (1024, {}, "fused_winograd"),
+        (8, {"conv.cheap_scratch_bytes": EVERYTHING}, "fused_winograd"),
+    ],
+    ids=["it would set the peak", "a larger tensor does", "the user allows it"],
+)
+def test_a_small_gain_is_not_worth_much_scratch(widest, thresholds, variant):
+    g = Sketch(DType.f16)
+    x = input_node("x", TensorType(g.dtype, (1, 320, 320, 384)))
+    y = g.conv(x, g.weight(384, 3, 3, 384)[0], **SAME)
+    graph = Graph((x,), (g.conv(y, g.weight(widest, 1, 1, 384)[0]),), ("y",))
+    step = kiln.compile(graph, "cuda", thresholds=thresholds).plan().steps[0]
+    assert step.variant == variant
+    assert ("conv.cheap_scratch_bytes" in step.reason) == (variant != "fused_winograd")

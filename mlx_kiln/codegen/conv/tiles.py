@@ -17,6 +17,8 @@ from mlx_kiln.ir.ops.movement import fill_of
 
 _HOPPER_LANES = 8
 _HOPPER_ALIGNMENT = 1024
+_STAGES_ALONE = 6
+"""With a core to itself, a threadgroup has only its own loads to hide the memory's latency."""
 _SPLIT_DEPTH, _LEAST_DEPTH = 3072, 512
 """Products a result from which a split saves more than a launch, and the fewest in a share."""
 
@@ -128,7 +130,7 @@ def _hopper_tile(conv: Node, settings: Settings) -> Tile:
     rows, columns, depth = hopper.SIDE, hopper.columns_for(conv, settings), hopper.DEPTH
     is_alone = not hopper.has_any_rows(conv) and hopper.waves(conv, settings, columns) <= 1
     # Three stages leave room on a core for two threadgroups, or for three narrow ones.
-    stages = 4 if is_alone or columns > hopper.SHARING_COLUMNS else 3
+    stages = 4 if columns > hopper.SHARING_COLUMNS else _STAGES_ALONE if is_alone else 3
     sizes = (rows, columns, depth, 2 * rows, columns + 8, stages * (rows + columns) * depth // 2)
     return Tile(
         "hopper", Unit.HOPPER_TILE, *sizes, _HOPPER_LANES, stages, ("hopper.h",), True, True

@@ -17,11 +17,10 @@ def sparing(graph: Graph, settings: Settings) -> Settings:
     """Settings under which no product expands, for speed alone, over a quarter of the weights."""
     name, machine = "packed.expanded_bytes", settings.machine
     products = {x.inputs[1]: x for x in graph.nodes if x.op == "quantised_matmul"}.values()
-    if not products or name in machine.overridden:
+    if not products:
         return settings
     room = 2 * sum(weight_size(x) * x.dtype.itemsize for x in products) // _SHARE
-    thresholds = {**machine.thresholds, name: min(room, machine.thresholds[name])}
-    return replace(settings, machine=replace(machine, thresholds=thresholds))
+    return replace(settings, machine=machine.adapted(name, min(room, machine.thresholds[name])))
 
 
 def window_ends(program: Program, scratch: Mapping[Node, int]) -> dict[Node, bool]:

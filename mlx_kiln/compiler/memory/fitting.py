@@ -22,6 +22,9 @@ from mlx_kiln.passes.pipeline import PassRecord, run_passes
 from mlx_kiln.passes.splitting.distribute import Distributor
 from mlx_kiln.passes.splitting.split import Splitter
 
+_TENSORS_ALIVE = 3
+"""A layer's operand, its result and a shortcut."""
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -67,7 +70,7 @@ def program_of(graph: Graph, outputs: int, settings: Settings) -> Program:
 
 def fitted(graph: Graph, settings: Settings, options: Options) -> Candidate:
     """The first candidate that fits. Without a limit from the user, the leanest will do."""
-    settings = sparing(graph, settings)
+    settings = _with_cheap_scratch(graph, sparing(graph, settings))
     best = _Search(graph, settings, options).quickest()
     for leaner in _leaner(settings):
         if best.least_bytes > options.limit_bytes:
@@ -79,6 +82,14 @@ def fitted(graph: Graph, settings: Settings, options: Options) -> Candidate:
             f"that works is {best.least_bytes} bytes ({math.ceil(best.least_bytes / 2**20)}MiB)"
         )
     return best
+
+
+def _with_cheap_scratch(graph: Graph, settings: Settings) -> Settings:
+    """Beside large tensors, more scratch goes unnoticed. Strips would hide how large they are."""
+    name, machine = "conv.cheap_scratch_bytes", settings.machine
+    largest = max((node.type.nbytes for node in graph.nodes if node.op == "conv"), default=0)
+    room = max(machine.thresholds[name], _TENSORS_ALIVE * largest)
+    return replace(settings, machine=machine.adapted(name, room))
 
 
 def _leaner(settings: Settings) -> Iterator[Settings]:
