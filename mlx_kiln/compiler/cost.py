@@ -31,18 +31,11 @@ class Chip:
 
     def seconds(self, works: Iterable[Work]) -> float:
         """The host queues a step's launches while the device runs them: the slower one counts."""
-        return max(self._on_device_and_host(works))
-
-    def is_bound_by_host(self, works: Iterable[Work]) -> bool:
-        device, host = self._on_device_and_host(works)
-        return host > device
-
-    def _on_device_and_host(self, works: Iterable[Work]) -> tuple[float, float]:
         device = host = 0.0
         for work in works:
             device += work.launches * self.launch_seconds + self._working_seconds(work)
             host += work.launches * self.host_seconds.get(work.unit, 0)
-        return device, host
+        return max(device, host)
 
     def _working_seconds(self, work: Work) -> float:
         rate = self.teraflops[work.unit][not work.dtype.is_half] * 1e12 * work.utilisation
@@ -82,7 +75,7 @@ def _hopper(gigabytes: float) -> Chip:
         Unit.STOCK_MATMUL: (660.0, 46.0),
         Unit.STOCK_CONV: (720.0, 34.0),
     }
-    host = dict.fromkeys(Unit, 12e-6) | {Unit.STOCK_MATMUL: 40e-6, Unit.STOCK_CONV: 160e-6}
+    host = dict.fromkeys(Unit, 12e-6) | {Unit.STOCK_MATMUL: 20e-6, Unit.STOCK_CONV: 45e-6}
     return Chip(rates, gigabytes, 0.8 * gigabytes, 19e12, 6e-6, host)
 
 

@@ -24,6 +24,8 @@ from mlx_kiln.ir.table import is_local, is_view
 from mlx_kiln.runtime.batches import Checkpoint, Waits
 
 _WINDOWS_IN_SPARE_MEMORY, _WINDOWS_IN_TIGHT_MEMORY = 3, 4
+_SLACKS_IN_A_WINDOW = 4
+"""With less slack than this share, the work between two waits would be too short to hide one."""
 _READING_IN_ORDER = ("launch", "conv")
 """MLX copies a transposed operand of these."""
 _Value = TypeVar("_Value")
@@ -127,6 +129,8 @@ class Lifetimes:
         return node.op == "result" or is_view(node)
 
     def _is_strided(self, node: Node) -> bool:
+        if node.op == "transpose" and node.rank == 2 and node.inputs[0].is_constant:
+            return False  # only a product is given one, and reads it as it lies
         inherits = any(x in self._strided and x.size >= node.size for x in node.inputs)
         match node.op:
             case "reshape":
@@ -145,7 +149,9 @@ class _Allowance(NamedTuple):
 
     ceiling: float
     windows: int
-    """That share the spare memory under it. With none, memory ends no window."""
+    """How many windows share the room for dead buffers; 0 if there is room for them all."""
+    is_tight: bool = False
+    """Whether that room is so small that the run needs all of it to keep the device busy."""
 
 
 def _allowance(program: Program, lives: Lifetimes, settings: Settings, limit: float) -> _Allowance:
@@ -155,14 +161,17 @@ def _allowance(program: Program, lives: Lifetimes, settings: Settings, limit: fl
     threshold = settings.threshold
     least = max(footprint(program, settings, 0).during.values(), default=0)
     live, most = least - lives.fixed_bytes, threshold("memory.slack_bytes")
-    hiding_a_wait = threshold("memory.window_bytes") * threshold("memory.window_percent") // 100
-    tight = min(most, hiding_a_wait)
-    slack = min(most, max(tight, live // 2, least * threshold("memory.slack_percent") // 100))
+    window = threshold("memory.window_bytes")
+    tight = min(most, window * threshold("memory.window_percent") // 100)
+    tight *= 3 * live >= 2 * tight  # smaller tensors come and go in finer steps
+    shares = (window // _SLACKS_IN_A_WINDOW, least * threshold("memory.slack_percent") // 100)
+    slack = min(most, max(tight, live // 2, *shares))
     ceiling = limit if live <= threshold("memory.unpaced_bytes") else min(limit, least + slack)
     if lives.fixed_bytes + sum((*lives.sizes.values(), *lives.scratch.values())) <= ceiling:
         return _Allowance(ceiling, 0)
-    is_tight = ceiling <= least + tight
-    return _Allowance(ceiling, _WINDOWS_IN_TIGHT_MEMORY if is_tight else _WINDOWS_IN_SPARE_MEMORY)
+    if ceiling <= least + tight:
+        return _Allowance(ceiling, _WINDOWS_IN_TIGHT_MEMORY, is_tight=True)
+    return _Allowance(ceiling, _WINDOWS_IN_SPARE_MEMORY)
 
 
 def footprint(program: Program, settings: Settings, limit: float = math.inf) -> Footprint:
@@ -173,7 +182,7 @@ def footprint(program: Program, settings: Settings, limit: float = math.inf) -> 
     lives = Lifetimes(program, settings)
     calls = program.calls
     dying = last_uses([(*lives.made_by(x), *lives.read_by(x)) for x in calls], lives.kept)
-    ceiling, windows = _allowance(program, lives, settings, limit)
+    ceiling, windows, is_tight = _allowance(program, lives, settings, limit)
     window_bytes = settings.threshold("memory.window_bytes")
     expansions = window_ends(program, lives.scratch)
     during: dict[Node, int] = {}
@@ -195,8 +204,7 @@ def footprint(program: Program, settings: Settings, limit: float = math.inf) -> 
         freed = lives.scratch.get(node, 0) + sum(lives.sizes[buffer] for buffer in ending)
         live, window, dead = live + allocated - freed, window + allocated, dead + freed
         last = node if node in lives.scratch else last
-    if ends and windows == _WINDOWS_IN_TIGHT_MEMORY:
-        # With so little slack, all is used: what two windows leave lets a third start early.
+    if ends and is_tight:  # the next window may then start before the last but one is freed
         unused = max(0, int(ceiling) - max(during.values(), default=0))
         during = {node: size + unused for node, size in during.items()}
     own_peak = max(during.values(), default=0) - lives.fixed_bytes
