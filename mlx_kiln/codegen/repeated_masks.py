@@ -10,9 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlx_kiln.ir import Builder, Constant, Node, TensorType
+from mlx_kiln.ir import Builder, Constant, DType, Node
 from mlx_kiln.ir.facts import ask
-from mlx_kiln.ir.graph import ancestors, constant_node
+from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.table import is_local
 
 _LARGE = 2**20
@@ -32,20 +32,19 @@ def without_repeats(mask: Node) -> Node:
 
 def _as_lookup(term: Node) -> Node | None:
     is_large = term.dtype.is_float and term.rank > 2 and term.size >= _LARGE
-    if not (is_large and (found := ask(_distinct_matrices, term.constant))):
+    if not (is_large and (kinds := ask(_kinds_of_matrix, term.constant))):
         return None
-    matrices, table = map(constant_node, found)
-    taken = TensorType(term.dtype, (table.size, *term.shape[-2:]))
-    # A builder would fold it again.
-    return Builder().reshape(Node("take", (matrices, table), {"axis": 0}, (taken,)), term.shape)
+    build, (_, firsts) = Builder(), np.unique(kinds, return_index=True)
+    matrices = build.reshape(term, (len(kinds), *term.shape[-2:]))
+    distinct = build.emit("take", matrices, build.constant(firsts, DType.i32), axis=0)
+    # The builder would fold this one too.
+    lookup = Node("take", (distinct, build.constant(kinds, DType.i32)), {"axis": 0}, matrices.types)
+    return build.reshape(lookup, term.shape)
 
 
-def _distinct_matrices(term: Constant) -> tuple[Constant, Constant] | None:
-    """Those matrices, and which of them stands at each place."""
-    matrices = term.numpy().reshape(-1, *term.type.shape[-2:])
+def _kinds_of_matrix(term: Constant) -> tuple[int, ...] | None:
+    """A number for each matrix, which equal ones share. None if over half are distinct."""
     numbers: dict[bytes, int] = {}
-    table = np.array([numbers.setdefault(x.tobytes(), len(numbers)) for x in matrices], np.int32)
-    if 2 * len(numbers) > len(table):
-        return None
-    _, firsts = np.unique(table, return_index=True)
-    return Constant.of(matrices[firsts]), Constant.of(table)
+    matrices = term.numpy().reshape(-1, *term.type.shape[-2:])
+    kinds = tuple(numbers.setdefault(x.tobytes(), len(numbers)) for x in matrices)
+    return kinds if 2 * len(numbers) <= len(kinds) else None

@@ -40,14 +40,16 @@ _LEAST_QUERIES = 16
 _CHUNK, _RUN = 32, 4
 """The keys that are staged at once, and those that share an update of the softmax."""
 _STAGED_FLOATS = 6144
+"""24 KiB, of the 32 that a threadgroup has on Metal."""
 _TEAM = 8
+"""The threads that share a query whose head is too large for one."""
 _SCORE_INSTRUCTIONS, _MASK_INSTRUCTIONS = 8, 4
 
 
 @variant
 class WindowAttention(Variant):
     name, ops = "windows", ("attention",)
-    summary = "each thread attends for its own query, and reads the mask where it lies"
+    summary = "queries stay in registers, and the mask is read where it lies"
     fuses = Fusions.GATHER | Fusions.GATHERED_PROLOGUE | Fusions.EPILOGUE
     examples = (
         Example("attention over small windows", _EXAMPLE),
@@ -55,8 +57,11 @@ class WindowAttention(Variant):
     )
 
     def declines(self, node: Node, settings: Settings) -> str | None:
-        if not _team(node, settings):
-            return f"it takes heads of up to {_REGISTERS // 2}, or large ones with few keys"
+        if _team(node) > 1 and not _suits_a_team(node, settings):
+            return (
+                f"it takes heads of up to {_REGISTERS // 2}, and with few keys multiples of "
+                f"{_TEAM} up to {_TEAM * _REGISTERS // 2} that are too large for MLX's kernel"
+            )
         if node.shape[1] < _LEAST_QUERIES:
             return f"it takes {_LEAST_QUERIES} queries or more"
         if settings.is_exact:
@@ -74,7 +79,7 @@ class WindowAttention(Variant):
         node, writer = step.anchor, KernelWriter(step)
         q, k, v, *masks = node.inputs
         (windows, queries, heads, width), depth = node.shape, q.shape[3]
-        team = _team(node, step.settings) or 1
+        team = _team(node)
         lanes = writer.lanes((q, k, v, node, *step.body.outputs), math.gcd(depth, width) // team)
         floats = (depth + width) // team
         own = 2 if 2 * floats <= _REGISTERS and queries > 64 else 1
@@ -133,14 +138,16 @@ def _few_keys(node: Node) -> Bound:
     return Bound(node.inputs[1].shape[1], "keys", "<=", "attention.window_keys")
 
 
-def _team(node: Node, settings: Settings) -> int | None:
-    """The threads that share a query. Heads of middling size are left to MLX's matrix tile."""
+def _team(node: Node) -> int:
+    return 1 if node.inputs[0].shape[3] + node.shape[3] <= _REGISTERS else _TEAM
+
+
+def _suits_a_team(node: Node, settings: Settings) -> bool:
+    """Heads of middling size, and long runs of keys, are better on MLX's matrix tiles."""
     heads = (node.inputs[0].shape[3], node.shape[3])
-    if sum(heads) <= _REGISTERS:
-        return 1
     fits = sum(heads) <= _TEAM * _REGISTERS and not math.gcd(*heads) % _TEAM
     is_large = max(heads) > max(settings.machine.attention_heads)
-    return _TEAM if fits and is_large and _few_keys(node).holds(settings) else None
+    return fits and is_large and _few_keys(node).holds(settings)
 
 
 def _with_queries_last(step: BoundStep) -> BoundStep:

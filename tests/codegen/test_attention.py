@@ -4,6 +4,7 @@ import pytest
 
 import mlx_kiln as kiln
 from mlx_kiln.ir import DType
+from tests.runtime.networks import measured
 from tests.support import EVERYTHING, ROUNDING, Sketch, assert_close, gradient_of_squares
 
 
@@ -116,6 +117,17 @@ def test_windows_with_equal_masks_share_one(untried, kinds, is_shared):
     assert_close(model(**g.arrays), reference(x64, x64, x64, bias64 + masks, 0.5), 1e-5)
     assert (model.plan().weight_bytes < masks.size) == is_shared
     assert list(untried.values()) == [b""]
+
+
+def test_the_peak_covers_making_a_mask_that_is_then_shared():
+    g = Sketch()
+    x, _ = g.input(128, 96, 1, 4)
+    regions = g.constant(g.random.integers(3, size=(2, 1, 1, 96))[np.arange(128) % 2], g.dtype)
+    mask = g.emit("neg", g.emit("abs", g.emit("sub", regions, g.move_axis(regions, 3, 2))))
+    y = g.emit("attention", x, x, x, mask, scale=0.5, scores=g.dtype, masked_rows="nan")
+    model = kiln.compile(g.graph(y))
+    assert measured(model, g.arrays)[1] <= model.plan().peak_bytes
+    assert model.plan().weight_bytes < mask.size
 
 
 @pytest.mark.parametrize("target", ["metal", "cuda"])
