@@ -57,9 +57,9 @@ class _Linear(Variant):
     def lower(self, step: BoundStep) -> Sequence[Node]:
         build, product = Builder(), step.anchor
         stored = build.transpose(step.stored[product.inputs[1]], (1, 0))
-        if product.rank > 2:  # no sparse tensor, so its tile may suit its number of rows
-            stored = build.reshape(stored, (stored.shape[0], 1, 1, stored.shape[1]))
-        swapped = input_node("swapped", stored.type)
+        # As images of one position, its tile may suit its rows: see `hopper.has_any_rows`.
+        (outputs, inputs), window = stored.shape, (1, 1) if product.rank > 2 else ()
+        swapped = input_node("swapped", TensorType(stored.dtype, (outputs, *window, inputs)))
 
         def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
             if node is not product:

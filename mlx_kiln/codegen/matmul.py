@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
-from mlx_kiln.codegen.variant import Stock, variant
+from mlx_kiln.codegen.conv.tiles import suits_tensor_cores
+from mlx_kiln.codegen.variant import BoundStep, Stock, variant
 from mlx_kiln.codegen.work import Unit, Work, filled, traffic
-from mlx_kiln.ir import DType, Node, Settings
+from mlx_kiln.ir import Builder, DType, Node, Settings
 from mlx_kiln.ir.table import multiplies
 
 _TILE, _TILE_DEPTH = 32, 16
@@ -14,9 +17,24 @@ _CUBLAS_BYTES, _UNALIGNED_SHARE = 16, 0.1
 """Rows that are no multiple of this get cuBLAS's older kernels, measured at about this share."""
 
 
+def is_hopper_linear(product: Node, settings: Settings) -> bool:
+    """Whether it is a linear layer that our tensor-core tile could run too."""
+    weight = product.inputs[1]
+    return weight.is_constant and weight.rank == 2 and suits_tensor_cores(product, settings)
+
+
 @variant
 class StockMatmul(Stock):
     ops = ("matmul",)
+
+    def lower(self, step: BoundStep) -> Sequence[Node]:
+        if not is_hopper_linear(step.node, step.settings):
+            return super().lower(step)
+        # A view of the weight as the tile stores it, so that plans which choose apart share it.
+        x, weight, *bias = step.node.inputs
+        stored = Builder().transpose(weight, (1, 0))
+        view = Node("transpose", (stored,), {"perm": (1, 0)}, weight.types)
+        return [replace(step.node, inputs=(x, view, *bias))]
 
     def call_work(self, call: Node, settings: Settings) -> list[Work]:
         if not call.dtype.is_float:  # the meaning stores every product

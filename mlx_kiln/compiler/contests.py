@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from functools import cached_property, reduce
 from operator import or_
 
-from mlx_kiln.codegen.conv.tiles import suits_tensor_cores
-from mlx_kiln.codegen.variant import Variant, variant_of, variants_for, work_of
-from mlx_kiln.compiler.cost import CHIPS
+from mlx_kiln.codegen.matmul import is_hopper_linear
+from mlx_kiln.codegen.variant import Variant, variant_of, variants_for
 from mlx_kiln.ir import Fusions, Graph, Kind, Node, Settings, kind_of
 from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.ops.fusion import anchor_of, op_of
@@ -191,13 +190,6 @@ class _LooseChains:
         return list(ancestors(cluster.members, {node}, within))
 
 
-def _is_held_up_by_host(product: Node, settings: Settings) -> bool:
-    """Whether queueing MLX's product takes longer than running it, and a tile could run it too."""
-    is_linear = product.inputs[1].is_constant and suits_tensor_cores(product, settings)
-    chip = CHIPS[settings.machine.chip]
-    return is_linear and chip.is_bound_by_host(work_of(product, settings))
-
-
 def contests(graph: Graph, settings: Settings, *ops: str) -> Iterator[Contest]:
     """For each node of these ops. With none named, for each step that is chosen after fusion."""
     norms, loose = norm_prologues(graph) if "conv" in ops else {}, _LooseChains(graph, settings)
@@ -206,8 +198,10 @@ def contests(graph: Graph, settings: Settings, *ops: str) -> Iterator[Contest]:
         if not ops and op not in BEFORE_FUSION and len(variants_for(op)) > 1:
             yield Contest(graph, node, settings)
         elif op == "matmul" and op in ops:
-            # A generated kernel can save a pass, or on CUDA some of the host's time.
-            if (epilogue := loose.after(node)) or _is_held_up_by_host(node, settings):
+            # A kernel can save a pass, or on Hopper the host's time. A list of rows may be a
+            # sparse tensor, for which a new number of rows must need no new kernel.
+            is_dense = node.rank > 2
+            if (epilogue := loose.after(node)) or (is_dense and is_hopper_linear(node, settings)):
                 yield Contest(graph, node, settings, epilogue=epilogue)
         elif op in ops:
             yield Contest(graph, node, settings, norms.get(node) or loose.before(node))

@@ -75,7 +75,7 @@ def _hopper(gigabytes: float) -> Chip:
         Unit.STOCK_MATMUL: (660.0, 46.0),
         Unit.STOCK_CONV: (720.0, 34.0),
     }
-    host = dict.fromkeys(Unit, 12e-6) | {Unit.STOCK_MATMUL: 20e-6, Unit.STOCK_CONV: 45e-6}
+    host = dict.fromkeys(Unit, 12e-6) | {Unit.STOCK_MATMUL: 40e-6, Unit.STOCK_CONV: 160e-6}
     return Chip(rates, gigabytes, 0.8 * gigabytes, 19e12, 6e-6, host)
 
 

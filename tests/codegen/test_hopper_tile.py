@@ -72,3 +72,13 @@ def test_the_variants_own_examples():
     verdicts = {case[1].name: examine(*case, "cuda") for case in examples() if uses_the_tile(case)}
     assert len(verdicts) >= 4
     assert {name: text for name, (is_right, text) in verdicts.items() if not is_right} == {}
+
+
+@pytest.mark.parametrize("variant", ["implicit_gemm", "stock"])
+@pytest.mark.parametrize(("depth", "outputs"), [(72, 40), (3080, 24), (8, 1)])
+def test_the_tile_and_mlx_read_one_layout_of_a_linear_weight(depth, outputs, variant):
+    g = Sketch(DType.f16)
+    (x, x64), (w, w64) = g.input(2, 67, depth), g.weight(depth, outputs, deviation=depth**-0.5)
+    (result,), steps = g.run(g.emit("matmul", x, w), kernels="auto", prefer={"matmul": variant})
+    assert_close(result, x64 @ w64, 4 * ROUNDING[g.dtype])
+    assert [step.variant for step in steps] == [variant]

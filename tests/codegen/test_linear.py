@@ -77,6 +77,18 @@ def test_a_bare_product_is_generated_only_where_the_host_would_hold_it_up(target
     assert variants(g, y, target) == [variant]
 
 
+@pytest.mark.parametrize(
+    ("target", "rows"),
+    [("metal", (200,)), *(pytest.param("cuda", x, marks=on_hopper) for x in ((200,), (2, 2**17)))],
+)
+def test_products_that_share_a_weight_store_it_once(target, rows):
+    g = Sketch(DType.f16)
+    w, _ = g.weight(128, 256)
+    short, other = (g.emit("matmul", g.input(*x, 128)[0], w) for x in ((2, 100), rows))
+    graph = g.graph(g.emit("gelu", short), g.emit("gelu", other) if other.rank == 2 else other)
+    assert kiln.compile(graph, target).plan().weight_bytes == w.type.nbytes
+
+
 @pytest.mark.parametrize(("dtype", "stride"), [(DType.f16, 1), (DType.f32, 2)], ids=str)
 def test_a_one_tap_convolution_takes_a_prologue_on_a_concat(dtype, stride):
     g = Sketch(dtype)
