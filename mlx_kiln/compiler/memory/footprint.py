@@ -148,30 +148,33 @@ class _Allowance(NamedTuple):
     """What a run may allocate at once."""
 
     ceiling: float
-    windows: int
+    windows: int = _WINDOWS_IN_SPARE_MEMORY
     """How many windows share the room for dead buffers; 0 if there is room for them all."""
-    is_tight: bool = False
-    """Whether that room is so small that the run needs all of it to keep the device busy."""
+    is_used_up: bool = False
+    """Whether the run takes all of it, and not only what two windows need."""
 
 
 def _allowance(program: Program, lives: Lifetimes, settings: Settings, limit: float) -> _Allowance:
     """The lowest peak once the weights are loaded, and some slack for dead buffers."""
     if not limit:
-        return _Allowance(0, _WINDOWS_IN_SPARE_MEMORY)
+        return _Allowance(0)
     threshold = settings.threshold
     least = max(footprint(program, settings, 0).during.values(), default=0)
-    live, most = least - lives.fixed_bytes, threshold("memory.slack_bytes")
-    window = threshold("memory.window_bytes")
-    tight = min(most, window * threshold("memory.window_percent") // 100)
-    tight *= 3 * live >= 2 * tight  # smaller tensors come and go in finer steps
-    shares = (window // _SLACKS_IN_A_WINDOW, least * threshold("memory.slack_percent") // 100)
-    slack = min(most, max(tight, live // 2, *shares))
-    ceiling = limit if live <= threshold("memory.unpaced_bytes") else min(limit, least + slack)
+    live, window = least - lives.fixed_bytes, threshold("memory.window_bytes")
+    # These two shares are given for speed, where short steps would not hide a wait.
+    of_peak = least * threshold("memory.slack_percent") // 100
+    of_window = window * threshold("memory.window_percent") // 100
+    of_window *= 3 * live >= 2 * of_window  # smaller tensors come and go in finer steps
+    usual = max(live // 2, window // _SLACKS_IN_A_WINDOW)
+    slack = min(max(usual, of_peak, of_window), threshold("memory.slack_bytes"))
+    paced = math.inf if live <= threshold("memory.unpaced_bytes") else least + slack
+    ceiling = min(limit, paced)
     if lives.fixed_bytes + sum((*lives.sizes.values(), *lives.scratch.values())) <= ceiling:
-        return _Allowance(ceiling, 0)
-    if ceiling <= least + tight:
-        return _Allowance(ceiling, _WINDOWS_IN_TIGHT_MEMORY, is_tight=True)
-    return _Allowance(ceiling, _WINDOWS_IN_SPARE_MEMORY)
+        return _Allowance(ceiling, windows=0)
+    if limit <= paced or usual >= max(of_peak, of_window):
+        return _Allowance(ceiling)
+    windows = _WINDOWS_IN_TIGHT_MEMORY if of_window > of_peak else _WINDOWS_IN_SPARE_MEMORY
+    return _Allowance(ceiling, windows, is_used_up=True)
 
 
 def footprint(program: Program, settings: Settings, limit: float = math.inf) -> Footprint:
@@ -182,7 +185,7 @@ def footprint(program: Program, settings: Settings, limit: float = math.inf) -> 
     lives = Lifetimes(program, settings)
     calls = program.calls
     dying = last_uses([(*lives.made_by(x), *lives.read_by(x)) for x in calls], lives.kept)
-    ceiling, windows, is_tight = _allowance(program, lives, settings, limit)
+    ceiling, windows, is_used_up = _allowance(program, lives, settings, limit)
     window_bytes = settings.threshold("memory.window_bytes")
     expansions = window_ends(program, lives.scratch)
     during: dict[Node, int] = {}
@@ -204,7 +207,7 @@ def footprint(program: Program, settings: Settings, limit: float = math.inf) -> 
         freed = lives.scratch.get(node, 0) + sum(lives.sizes[buffer] for buffer in ending)
         live, window, dead = live + allocated - freed, window + allocated, dead + freed
         last = node if node in lives.scratch else last
-    if ends and is_tight:  # the next window may then start before the last but one is freed
+    if ends and is_used_up:  # the next window may then start before the last but one is freed
         unused = max(0, int(ceiling) - max(during.values(), default=0))
         during = {node: size + unused for node, size in during.items()}
     own_peak = max(during.values(), default=0) - lives.fixed_bytes

@@ -50,7 +50,8 @@ def _overlap_part(node: Node, rows: Rows) -> Part:
 def _overlap_scratch(node: Node) -> int:
     batch, blocks, hop = node.shape
     layers = blocks - node.inputs[0].shape[1] + 1
-    return 4 * TensorType(node.dtype, (batch, layers, blocks + 1, hop)).wide_bytes
+    staggered = TensorType(node.dtype, (batch, layers, blocks + 1, hop))
+    return 4 * staggered.wide_bytes + node.type.wide_bytes
 
 
 @op("overlap_add", _overlap_type, part=_overlap_part, costly=True, scratch=_overlap_scratch)

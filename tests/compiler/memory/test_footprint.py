@@ -199,6 +199,18 @@ def test_a_run_that_fits_its_slack_whole_never_waits():
         assert bool(stage.memory.waits.checkpoints) == waits
 
 
+@pytest.mark.parametrize(
+    "share", [{"memory.slack_percent": 150}, {"memory.window_percent": 50}], ids=str
+)
+def test_slack_that_is_given_for_speed_is_all_used_and_never_passed(share):
+    graph, arrays, size = chain(12)
+    thresholds = {"memory.slack_bytes": 4 * size, "memory.window_bytes": 8 * size}
+    thresholds |= {"memory.slack_percent": 0, "memory.window_percent": 0}
+    least = kiln.compile(graph, kernels="stock", thresholds={"memory.window_bytes": 0}).plan()
+    model = kiln.compile(graph, kernels="stock", thresholds=thresholds | share)
+    assert measured(model, arrays)[1] <= model.plan().peak_bytes == least.peak_bytes + 4 * size
+
+
 @pytest.mark.parametrize("tensors", [4.5, 5.5, 9])
 def test_a_limit_holds_from_call_to_call_when_mlx_frees_late(monkeypatch, tensors):
     """A busy machine can starve the thread on which MLX frees. Here only a full wait runs it."""
