@@ -18,7 +18,7 @@ from mlx_kiln.codegen.work import Unit, Work, traffic
 from mlx_kiln.ir import Builder, DType, Graph, Node, Settings
 from mlx_kiln.ir.dialect import inline
 from mlx_kiln.ir.graph import input_node
-from mlx_kiln.ir.ops.attention import SWAP_HEADS_AND_TOKENS
+from mlx_kiln.ir.ops.attention import SWAP_HEADS_AND_TOKENS, has_untamed_mask
 from mlx_kiln.ir.table import multiplies
 from mlx_kiln.ir.types import ceil_div
 
@@ -83,10 +83,9 @@ def _is_one_launch(call: Node, settings: Settings) -> bool:
 
 def attends_in_place(call: Node, settings: Settings) -> bool:
     """Whether MLX copies none of the queries, keys and values, and leaves its result in order."""
-    if call.op != "attention" or call.shape[1] <= _FEW_QUERIES:
+    if call.op != "attention" or call.shape[1] <= _FEW_QUERIES or has_untamed_mask(call):
         return False
-    is_tame = len(call.inputs) == 3 or call.attrs["masked_rows"] == "none"
-    return is_tame and _is_one_launch(call, settings) and all(map(_has_whole_rows, call.inputs[:3]))
+    return _is_one_launch(call, settings) and all(map(_has_whole_rows, call.inputs[:3]))
 
 
 def _has_whole_rows(x: Node) -> bool:
@@ -188,7 +187,7 @@ class StockAttention(_Attention):
         copies = sum(x.size * wide.itemsize for x in copied)
         copies += sum(4 * mask.type.wide_bytes for mask in masks)
         products = Work(traffic(call), multiplies(call), Unit.STOCK_MATMUL, wide)
-        untamed = masks if call.attrs["masked_rows"] != "none" else ()
+        untamed = masks if has_untamed_mask(call) else ()
         masking = [Work(9 * x.type.nbytes + 4 * call.type.nbytes, launches=9) for x in untamed]
         if masks and settings.machine.name == "cuda":
             tiles = math.prod(call.shape[::2]) * ceil_div(call.shape[1], _CUDNN_QUERIES)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_kiln.ir import Node
+from mlx_kiln.ir.ops.attention import has_untamed_mask
 from mlx_kiln.ir.table import is_view
 
 _FIRST_BATCH, _LARGEST_BATCH = 2, 32
@@ -73,9 +74,8 @@ def batches(
 def _is_unfusable(node: Node) -> bool:
     """`mx.compile` would fuse any other op, which takes seconds and changes its rounding."""
     if node.op == "attention":  # with no cast and no mask to tame, it is one call among views
-        is_tame = len(node.inputs) == 3 or node.attrs["masked_rows"] == "none"
         dtypes = {node.attrs["scores"], *(x.dtype for x in node.inputs)}
-        return is_tame and node.dtype.is_half and dtypes == {node.dtype}
+        return node.dtype.is_half and dtypes == {node.dtype} and not has_untamed_mask(node)
     return node.op in _UNFUSABLE or is_view(node)
 
 

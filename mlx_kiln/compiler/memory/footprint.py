@@ -164,7 +164,8 @@ def _allowance(program: Program, lives: Lifetimes, settings: Settings, limit: fl
     # These two shares are given for speed, where short steps would not hide a wait.
     of_peak = least * threshold("memory.slack_percent") // 100
     of_window = window * threshold("memory.window_percent") // 100
-    of_window *= 3 * live >= 2 * of_window  # smaller tensors come and go in finer steps
+    if 3 * live < 2 * of_window:  # such small tensors come and go in finer steps
+        of_window = 0
     usual = max(live // 2, window // _SLACKS_IN_A_WINDOW)
     slack = min(max(usual, of_peak, of_window), threshold("memory.slack_bytes"))
     paced = math.inf if live <= threshold("memory.unpaced_bytes") else least + slack

@@ -25,6 +25,11 @@ def tamed_floor(dtype: mx.Dtype) -> float:
     return mx.finfo(dtype).min / 2
 
 
+def has_untamed_mask(node: Node) -> bool:
+    """Whether the op's meaning has work to do around MLX's kernel, for rows that may be hidden."""
+    return len(node.inputs) > 3 and node.attrs["masked_rows"] != "none"
+
+
 def _attention_type(
     q: TensorType,
     k: TensorType,
