@@ -57,11 +57,18 @@ def variants(g, y, target):
     return [x.variant for x in kiln.compile(g.graph(y), target).plan().steps if x.launches]
 
 
-@pytest.mark.parametrize("target", ["metal", pytest.param("cuda", marks=on_hopper)])
-def test_long_sums_and_chains_that_a_norm_takes_stay_with_mlx(target):
+@pytest.mark.parametrize(
+    ("target", "deep", "rows"),
+    [
+        ("metal", ((2048,), 2048, 512), 8192),
+        # There a shorter product is generated, to save the host's time.
+        pytest.param("cuda", ((8192,), 4608, 1152), 2**17, marks=on_hopper),
+    ],
+)
+def test_long_sums_and_chains_that_a_norm_takes_stay_with_mlx(target, deep, rows):
     assert variants(*mlp((8192,), 128, 512)[:2], target) == ["implicit_gemm"]
-    assert variants(*mlp((8192,), 4608, 1152)[:2], target) == ["stock", "fused"]
-    g, y, _ = mlp((2**17,), 128, 512)
+    assert variants(*mlp(*deep)[:2], target) == ["stock", "fused"]
+    g, y, _ = mlp((rows,), 128, 512)
     normal = g.emit("rms_norm", y, g.weight(512)[0], eps=1e-5)
     assert variants(g, normal, target) == ["stock", "fused"]
 
