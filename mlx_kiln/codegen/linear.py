@@ -18,6 +18,14 @@ _EXAMPLE = """graph(%x : FLOAT[3,ROWS,40], %w : FLOAT[40,72], %bias : FLOAT[72])
   %y = gelu(%biased)
   return %y as "y"
 }"""
+_GATED = """graph(%x : FLOAT[3,45,40], %w : FLOAT[40,80], %bias : FLOAT[80]) {
+  %sums = matmul(%x, %w, %bias)
+  %value = slice(%sums) {axis=2, start=0, count=40, step=1}
+  %gate = slice(%sums) {axis=2, start=40, count=40, step=1}
+  %open = gelu(%gate)
+  %y = mul(%value, %open)
+  return %y as "y"
+}"""
 
 
 def _as_convolution(build: Builder, x: Node, weight: Node) -> Node:
@@ -73,8 +81,12 @@ class _Linear(Variant):
 @variant
 class TiledLinear(_Linear):
     kernel = ImplicitGemm()
+    fuses = _Linear.fuses | Fusions.GATE
     name, summary = kernel.name, "a matrix tile that applies the epilogue"
-    examples = (Example("linear layer, with its epilogue", _EXAMPLE.replace("ROWS", "45")),)
+    examples = (
+        Example("linear layer, with its epilogue", _EXAMPLE.replace("ROWS", "45")),
+        Example("linear layer, with a gate", _GATED),
+    )
 
     def bounds(self, node: Node, settings: Settings) -> list[Bound]:
         """The cost model weighs it against cuBLAS, unless the user has set a depth."""

@@ -187,11 +187,12 @@ def _moments_giver(step: Node, kind: Fusions) -> Node | None:
     source = anchor_source(step)
     if source is None or source.op != "fusion":
         return None
-    conv, shape = anchor_of(source), anchor_of(step).inputs[0].shape
+    conv, x = anchor_of(source), anchor_of(step).inputs[0]
     if kind not in variant_of(source).fusions(conv):
         return None
-    result = next((x for x in source.attrs["body"].users[conv] if x.op == "interleave"), conv)
-    return source if (result.shape[0], result.shape[-1]) == (shape[0], shape[-1]) else None
+    result = next((y for y in source.attrs["body"].users[conv] if y.op == "interleave"), conv)
+    is_alike = (result.shape[0], result.size, result.shape[-1]) == (x.shape[0], x.size, x.shape[-1])
+    return source if is_alike else None
 
 
 CHOOSING: dict[str, Pass] = {

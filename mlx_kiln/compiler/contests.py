@@ -18,6 +18,7 @@ from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.ops.fusion import anchor_of, op_of
 from mlx_kiln.ir.ops.movement import copies_behind, needs_tiled_copy
 from mlx_kiln.ir.table import is_view
+from mlx_kiln.passes.fusion.gates import gate_after
 from mlx_kiln.passes.fusion.grouping import Grouping
 from mlx_kiln.passes.fusion.open_norms import norm_prologues
 
@@ -84,7 +85,7 @@ class Contest:
     prologue: Sequence[Node] = ()
     """The norm or the chain that it alone reads, and that would else be a pass of its own."""
     epilogue: Sequence[Node] = ()
-    """For a linear layer, such a chain after it."""
+    """A gate after it, or for a linear layer any such chain."""
 
     @cached_property
     def refusals(self) -> dict[Variant, str | None]:
@@ -111,7 +112,7 @@ class Contest:
             return [*nodes, *(x for x in self.graph.users[self.node] if x.op == "reshape")][
                 : len(nodes) + 1
             ]
-        if self.node.op == "matmul":
+        if self.node.op == "matmul" or self.epilogue:
             return list(dict.fromkeys((*nodes, *self.epilogue)))
         while nodes[-1].op not in ("group_norm", "moments"):
             followers = [
@@ -145,6 +146,10 @@ class Contest:
 
 def _is_gathered(x: Node) -> bool:
     return kind_of(x) is Kind.INDEX_MAP and not needs_tiled_copy(x)
+
+
+def _gate_ops(graph: Graph, layer: Node) -> list[Node]:
+    return [node for part in gate_after(graph, layer) or () for node in part]
 
 
 class _LooseChains:
@@ -201,7 +206,9 @@ def contests(graph: Graph, settings: Settings, *ops: str) -> Iterator[Contest]:
             # A kernel can save a pass, or on Hopper the host's time. A list of rows may be a
             # sparse tensor, for which a new number of rows must need no new kernel.
             is_dense = node.rank > 2
-            if (epilogue := loose.after(node)) or (is_dense and is_hopper_linear(node, settings)):
+            epilogue = _gate_ops(graph, node) or loose.after(node)
+            if epilogue or (is_dense and is_hopper_linear(node, settings)):
                 yield Contest(graph, node, settings, epilogue=epilogue)
         elif op in ops:
-            yield Contest(graph, node, settings, norms.get(node) or loose.before(node))
+            prologue = norms.get(node) or loose.before(node)
+            yield Contest(graph, node, settings, prologue, _gate_ops(graph, node))

@@ -36,6 +36,8 @@ class Fusions(enum.Flag):
     """Apply elementwise ops to its result."""
     SCATTER = enum.auto()
     """Write a convolution's phases straight into the woven image."""
+    GATE = enum.auto()
+    """Apply elementwise ops to the two halves of its channels together."""
     MOMENTS = enum.auto()
     """Gather the partial moments of its result, for the norm that follows."""
     SUMS = enum.auto()

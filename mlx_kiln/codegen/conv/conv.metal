@@ -4,6 +4,8 @@
 %% set down = threads // across
 %% set own_rows = tile.rows // down
 %% set own_columns = (tile.columns + down - 1) // down
+{# Under a gate, the tile has `width` columns of each half, and `outputs` is those of one half. #}
+%% set width, is_gated = cover.across * cover.lanes, sum_names | length > 1
 %% macro is_live(product)
 {{ "true" if splits * own_depth == depth and depth % tile.depth == 0 else "%s < %d" % (product, depth) -}}
 %% endmacro
@@ -42,8 +44,9 @@ KILN_EACH(i, {{ own_columns }}) {
   %% if tile.columns % down
   if (stage_row + i * {{ down }} >= {{ tile.columns }}) break;
   %% endif
-  %% set o = "first_column + stage_row + i * %d" % down
-  const int o = {{ "metal::min(%s, %d)" % (o, outputs - 1) if outputs % tile.columns else o }};
+  %% set place = "stage_row + i * %d" % down
+  %% set o = "first_column + " ~ ("(%s) %% %d" % (place, width) if is_gated else place)
+  const int o = {{ "metal::min(%s, %d)" % (o, outputs - 1) if outputs % width else o }}{{ " + (%s) / %d * %d" % (place, width, outputs) if is_gated }};
   {{ caller(weights, "%d + stage_row + i * %d" % (tile.rows, down)) | trim }}
 }
 k += {{ tile.depth }};
@@ -74,7 +77,9 @@ const bool has_column = column < {{ outputs }}{{ " && thread_row < %d" % cover.d
 _Pragma("clang loop unroll_count(4)")
 for (int r = thread_row; r < (has_column ? block_rows : 0); r += {{ cover.down }}) {
   const kiln_index row = kiln_index(image) * rows + first_row + r;
-  float y[{{ cover.lanes }}]; KILN_EACH(e, {{ cover.lanes }}) y[e] = tile[r * {{ tile.stride }} + worker % {{ cover.across }} * {{ cover.lanes }} + e];
+  %% for name in sum_names
+  float {{ name }}[{{ cover.lanes }}]; KILN_EACH(e, {{ cover.lanes }}) {{ name }}[e] = tile[r * {{ tile.stride }} + {{ "%d + " % width if loop.index0 }}worker % {{ cover.across }} * {{ cover.lanes }} + e];
+  %% endfor
   {{ epilogue }}
   %% if unit
   {{ reductions.observe(cover, unit) | trim }}

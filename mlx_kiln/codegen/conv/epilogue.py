@@ -11,12 +11,24 @@ from mlx_kiln.codegen.emit.writer import KernelWriter
 from mlx_kiln.codegen.norm.kernels import Coverage, partials_type
 from mlx_kiln.codegen.variant import PARTIALS, BoundStep
 from mlx_kiln.ir import Node
+from mlx_kiln.ir.graph import ancestors
 
 
 def woven_result(step: BoundStep) -> Node:
     """The image into which the kernel writes the convolution's phases; if none, the convolution."""
     conv = step.anchor
     return next((user for user in step.body.users[conv] if user.op == "interleave"), conv)
+
+
+def halves_of(step: BoundStep) -> list[Node]:
+    """The halves of its channels that a gate combines, in order; none without a gate."""
+    after = ancestors([step.anchor], operands_of=step.body.users.__getitem__)
+    return sorted((x for x in after if x.op == "slice"), key=lambda half: half.attrs["start"])
+
+
+def sums_of(step: BoundStep) -> dict[str, int]:
+    """The arrays of sums that the epilogue is given, and how far past `column` each lies."""
+    return {"y": 0, "z": step.anchor.shape[-1] // 2} if halves_of(step) else {"y": 0}
 
 
 def finishing(
@@ -32,7 +44,7 @@ def finishing(
     partials = unit and partials_type(images, channels // unit, blocks * outputs // channels)
     return {
         "cover": cover,
-        "outputs": outputs,
+        "outputs": outputs // len(sums_of(step)),
         "channels": channels,
         "epilogue": epilogue,
         "unit": unit,
@@ -44,6 +56,8 @@ def epilogue_of(
     writer: KernelWriter, step: BoundStep, lanes: int, coords: Sequence[str]
 ) -> Snippet:
     """Stores the results. For moments, it leaves the first of them in `x`."""
+    if halves := halves_of(step):
+        return _gated(writer, step, halves, lanes)
     conv, result = step.anchor, woven_result(step)
     work = writer.expressions({result: "y"})
     if coords:
@@ -56,6 +70,19 @@ def epilogue_of(
         work.store(output, at)
     if step.moments:
         work.define("x", step.body.outputs[0], at)
+    return work.code
+
+
+def _gated(writer: KernelWriter, step: BoundStep, halves: Sequence[Node], lanes: int) -> Snippet:
+    names = {half: f"half{index}" for index, half in enumerate(halves)}
+    work = writer.expressions(names)
+    for half, sums in zip(halves, sums_of(step), strict=True):
+        own = writer.expressions({step.anchor: sums})
+        own.define(names[half], half, own.code.at_row(half.shape, "row", "column", lanes))
+        work.code.line(str(own.code))
+    at = work.code.at_row(halves[0].shape, "row", "column", lanes)
+    for output in step.body.outputs:
+        work.store(output, at)
     return work.code
 
 

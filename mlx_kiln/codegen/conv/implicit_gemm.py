@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from mlx_kiln.codegen.conv.epilogue import epilogue_of, finishing, woven_result
+from mlx_kiln.codegen.conv.epilogue import epilogue_of, finishing, sums_of, woven_result
 from mlx_kiln.codegen.conv.few_rows import is_small_layer, row_count
 from mlx_kiln.codegen.conv.phases import BY_PHASES, by_phases, has_phases
 from mlx_kiln.codegen.conv.staging import staged_weights, staged_windows
@@ -62,7 +62,7 @@ _BLOCK_GAIN = 1.15
 @variant
 class ImplicitGemm(Variant):
     name, ops, summary = "implicit_gemm", ("conv",), "a matrix tile that gathers its windows"
-    fuses = Fusions.GATHER | Fusions.EPILOGUE | Fusions.SCATTER | Fusions.MOMENTS
+    fuses = Fusions.GATHER | Fusions.EPILOGUE | Fusions.SCATTER | Fusions.GATE | Fusions.MOMENTS
     examples = (
         Example("convolution, with gather, epilogue and moments", _EXAMPLE, TWO_PASSES),
         Example("convolution, of three channels and with a prologue", _STAGED),
@@ -144,8 +144,10 @@ class _Kernel:
         images = conv.shape[0] if step.moments else 1  # a tile's moments belong to one image
         rows = conv.size // outputs // images
         blocks, tiles = ceil_div(rows, tile.rows), ceil_div(outputs, tile.columns)
-        lanes = writer.lanes(self._results)
-        cover = Coverage(lanes, tile.columns // lanes, tile.threads // (tile.columns // lanes))
+        sums = ("y",) if splits > 1 else tuple(sums_of(step))
+        width = tile.columns // len(sums)  # under a gate, a tile has these columns of each half
+        lanes = writer.lanes(self._results, width)
+        cover = Coverage(lanes, width // lanes, tile.threads // (width // lanes))
         if splits == 1:
             finish = finishing(writer, step, cover, blocks)
         else:
@@ -170,6 +172,7 @@ class _Kernel:
             depth=self._depth,
             own_depth=own_depth,
             splits=splits,
+            sum_names=sums,
             origin=window_origin(writer, conv, tile.lanes),
             gather=staged_windows(conv, tile, writer),
             weights=staged_weights(self._weight, tile, writer),
@@ -179,16 +182,18 @@ class _Kernel:
     def _merged(self, partials: Node) -> Held:
         sums = input_node("sums", partials.type)
         writer = KernelWriter(self._step, {sums: partials})
-        lanes, read = writer.lanes(self._results), writer.expressions()
-        read.define(
-            "x", sums, read.code.at_coords(sums.shape, ("split", "int(row)", "column"), lanes)
-        )
+        lanes, reads = writer.lanes(self._results), {}
+        for name, start in sums_of(self._step).items():
+            read, column = writer.expressions(), f"{start} + column" if start else "column"
+            at = read.code.at_coords(sums.shape, ("split", "int(row)", column), lanes)
+            read.define("x", sums, at)
+            reads[name] = read.code
         return writer.launch_each(
             "merge_splits",
-            self._conv.size // lanes,
+            self._conv.size // lanes // len(reads),
             {"splits": sums.shape[0]},
-            columns=sums.shape[-1] // lanes,
+            columns=sums.shape[-1] // lanes // len(reads),
             lanes=lanes,
-            read=read.code,
+            reads=reads,
             epilogue=epilogue_of(writer, self._step, lanes, ()),
         )

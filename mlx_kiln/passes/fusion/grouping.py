@@ -1,8 +1,9 @@
 """Decides which nodes share a step, and says why two neighbours do not.
 
-A *cluster* is elementwise ops over one number of elements, around at most one anchor. Index maps
-and widening casts join no cluster: they *float*, and each kernel that reads one does it itself. So
-do a chain that only a gathered prologue reads, and one addition to a vector that is then broadcast.
+A *cluster* is elementwise ops over one number of elements, around at most one anchor. Past a gate,
+that number is halved. Index maps and widening casts join no cluster: they *float*, and each kernel
+that reads one does it itself. So do a chain that only a gathered prologue reads, and one addition
+to a vector that is then broadcast.
 
 Clusters grow in one walk. A cluster is *sealed* when something outside first reads it, and it runs
 at that point. Until then nothing depends on it, so it can take in any operand without a cycle.
@@ -18,6 +19,7 @@ from mlx_kiln.ir.graph import ancestors, beneath_reshapes
 from mlx_kiln.ir.ops.movement import copies_behind, moves_last_axis, needs_tiled_copy, only_splits
 from mlx_kiln.ir.settings import KERNEL_TYPES, MAX_BUFFERS
 from mlx_kiln.ir.table import is_local, multiplies
+from mlx_kiln.passes.fusion.gates import Gate, gate_after
 from mlx_kiln.passes.matching.rewriter import Declined
 
 _MAX_MEMBERS = 48
@@ -50,8 +52,14 @@ class Grouping:
         self.schedule: list[Node | Cluster] = []
         self.refusals: dict[tuple[Node, Node], Declined] = {}
         """By a value and the node that reads it, why they are not in one step."""
+        self._gates: dict[Node, tuple[Node, Gate]] = {}
+        """By each half, with the layer before it."""
+        for layer in (x for x, fusions in self.fuses.items() if Fusions.GATE in fusions):
+            if gate := gate_after(graph, layer):
+                self._gates |= dict.fromkeys(gate.halves, (layer, gate))
         for node in _deepest_first(graph):
-            self._place(node)
+            if node not in self.cluster_of:
+                self._place(node)
         self._seal_reads(graph.outputs)
 
     def reads(self, operands: tuple[Node, ...], chain: Container[Node] = ()) -> list[Node]:
@@ -72,6 +80,10 @@ class Grouping:
             self._float_chains_into(node)
         if node.op == "interleave" and self._can_scatter(node.inputs[0]):
             self._join(node, [self.cluster_of[node.inputs[0]]])
+        elif node in self._gates and self._can_gate(*self._gates[node]):
+            layer, gate = self._gates[node]
+            for half in gate.halves:
+                self._join(half, [self.cluster_of[layer]])
         elif self._is_shared_shuffle(node):
             self._seal_reads(node.inputs)
             self._join(node, [])
@@ -111,6 +123,14 @@ class Grouping:
     def _can_scatter(self, phases: Node) -> bool:
         scatters = phases in self.cluster_of and Fusions.SCATTER in self._fuses(phases)
         return scatters and self._graph.use_count(phases) == 1
+
+    def _can_gate(self, layer: Node, gate: Gate) -> bool:
+        """Whether the layer's step has all that comes before the cut, and nothing else to store."""
+        if not (cluster := self.cluster_of.get(layer)) or cluster.sealed:
+            return False
+        is_whole = {*cluster.members} == {layer, *gate.before} - self.floating.keys()
+        has_room = not self._too_large(gate.halves[0], [Cluster(gate.halves[1:]), cluster])
+        return is_whole and has_room and not any(x in self.floating for x in gate.halves)
 
     def _is_shared_shuffle(self, node: Node) -> bool:
         """Whether it is better stored once than gathered, an element at a time, by each reader."""
