@@ -27,6 +27,10 @@ def add_group_norm(g, x, x64, groups):
         ((1, 2100, 2), 1, DType.f32),
         ((2, 3, 259), 7, DType.f32),
         ((5, 16), 2, DType.f16),
+        ((2, 1100, 16), 16, DType.f16),
+        ((3, 9, 15, 12), 6, DType.f32),
+        ((2, 3, 7, 24), 6, DType.bf16),
+        ((2, 301, 6), 6, DType.f16),
     ],
     ids=str,
 )
@@ -59,11 +63,12 @@ def test_mean_far_above_the_deviation(thresholds, variant, launches):
 
 
 @VARIANTS
-def test_a_nan_spoils_its_own_group_only(thresholds, variant, launches):
+@pytest.mark.parametrize("groups", [4, 32])
+def test_a_nan_spoils_its_own_group_only(groups, thresholds, variant, launches):
     g = Sketch()
     x = g.draw((1, 9, 9, 32))
     x[0, 4, 4, 9] = np.nan
-    y, expected = add_group_norm(g, *g.given(x), 4)
+    y, expected = add_group_norm(g, *g.given(x), groups)
     (y,), _ = g.run(y, thresholds=thresholds)
     assert_close(y, expected, 1e-5)
 

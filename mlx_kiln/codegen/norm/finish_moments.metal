@@ -4,7 +4,7 @@ const kiln_index segment = kiln_index(threadgroup_position_in_grid.x);
 
 float statistic[3];
 kiln_clear(statistic);
-_Pragma("clang loop unroll_count(4)")
+_Pragma("clang loop unroll_count(8)")
 for (int part = worker; part < count; part += {{ threads }}) {
   float other[3];
   KILN_EACH(f, 3) other[f] = {{ partials }}[(segment * count + part) * 3 + f];

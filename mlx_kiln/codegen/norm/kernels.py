@@ -16,6 +16,8 @@ from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.types import ceil_div
 
 _VECTORS_A_THREAD = 4
+_LOADS_IN_FLIGHT, _FLOATS_IN_FLIGHT = 8, 32
+"""A few teams in long loops have nothing else to hide the memory's latency."""
 _MAX_STEPS = 64
 """Rows that one thread folds into its running mean. More would let rounding errors add up."""
 
@@ -65,10 +67,13 @@ class NormKernels:
 
     def one_kernel(self) -> Held:
         writer = self._writer()
-        lanes = writer.lanes((self._x, *self._body.outputs), self._width)
-        vectors = self._rows * self._width // lanes
+        lanes = writer.lanes((self._x, *self._body.outputs))
+        units = 1 if lanes % self._width else lanes // self._width
+        width, groups = self._width * units, self._groups // units
+        lanes = math.gcd(lanes, width)
+        vectors = self._rows * width // lanes
         team = min(THREADS, 1 << (ceil_div(vectors, _VECTORS_A_THREAD) - 1).bit_length())
-        segments, own = self._images * self._groups, ceil_div(vectors, team)
+        segments, own = self._images * groups, ceil_div(vectors, team)
         # A group's size is an argument of the launch, and so cannot size an array.
         keeps = "groups" not in self._norm.attrs and own <= _VECTORS_A_THREAD
         return writer.launch(
@@ -78,9 +83,11 @@ class NormKernels:
             headers=("softmax.h" if self._norm.op == "softmax" else "moments.h",),
             op=self._norm.op,
             eps=self._eps,
-            groups=self._groups,
-            width=self._width,
+            groups=groups,
+            width=width,
+            units=units,
             lanes=lanes,
+            in_flight=min(_LOADS_IN_FLIGHT, _FLOATS_IN_FLIGHT // lanes),
             team=team,
             kept=keeps and own,
             prologue=self._read(writer, lanes, self._early),

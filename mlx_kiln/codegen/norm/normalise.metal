@@ -1,11 +1,14 @@
 %% import "reductions.metal" as reductions
 {# A team of threads takes one segment: `rows` rows of `width` channels. #}
+{# Where groups are narrower than a vector, a segment is as many `units` as fill one. #}
 {# If a thread has few vectors, it keeps them in registers, and does not read them again. #}
+%% set unit = lanes // units
 %% macro each_vector()
 %% if kept
 KILN_EACH(own, {{ kept }}) if (worker % {{ team }} + own * {{ team }} < vectors) {
   const int item = worker % {{ team }} + own * {{ team }};
 %% else
+_Pragma("clang loop unroll_count({{ in_flight }})")
 for (kiln_index item = worker % {{ team }}; item < vectors; item += {{ team }}) {
 %% endif
   const kiln_index row = image * rows + item / {{ width // lanes }};
@@ -19,8 +22,13 @@ const kiln_index image = segment / {{ groups }};
 const int first_column = int(segment % {{ groups }}) * {{ width }};
 const kiln_index vectors = image < images ? kiln_index(rows) * {{ width // lanes }} : 0;
 
+%% if units > 1
+float statistic[{{ units }}][KILN_FIELDS];
+KILN_EACH(u, {{ units }}) kiln_clear(statistic[u]);
+%% else
 float statistic[KILN_FIELDS];
 kiln_clear(statistic);
+%% endif
 %% if kept
 float kept[{{ kept }}][{{ lanes }}];
 %% endif
@@ -29,10 +37,18 @@ float kept[{{ kept }}][{{ lanes }}];
 %% if kept
 KILN_EACH(e, {{ lanes }}) kept[own][e] = x[e];
 %% endif
+%% if units > 1
+KILN_EACH(u, {{ units }}) kiln_observe<{{ unit }}>(statistic[u], x, u * {{ unit }});
+%% else
 kiln_observe<{{ lanes }}>(statistic, x, 0);
+%% endif
 %% endcall
-{{ reductions.merge_team(team, threads) }}
-%% if op == "softmax"
+{{ reductions.merge_team(team, threads, units) }}
+%% if units > 1
+float factors[{{ units }}];
+KILN_EACH(u, {{ units }}) factors[u] = metal::precise::rsqrt(kiln_variance(statistic[u]) + {{ eps | literal }});
+%% set normal = "(x[e] - statistic[e / %d][1]) * factors[e / %d] * gain[e] + shift[e]" % (unit, unit)
+%% elif op == "softmax"
 const float factor = metal::precise::divide(1.0f, statistic[1]);
 %% set normal = "metal::fast::exp(x[e] - statistic[0]) * factor"
 %% elif op == "rms_norm"

@@ -1,25 +1,28 @@
-%% macro merge_lanes(count)
-for (int reach = 1; reach < {{ count }}; reach *= 2) {
+%% macro merge_lanes(count, each, own)
+for (int reach = 1; reach < {{ count }}; reach *= 2) {{ each }}{
   float other[KILN_FIELDS];
-  KILN_EACH(f, KILN_FIELDS) other[f] = metal::simd_shuffle_xor(statistic[f], ushort(reach));
-  kiln_merge(statistic, other);
+  KILN_EACH(f, KILN_FIELDS) other[f] = metal::simd_shuffle_xor({{ own }}[f], ushort(reach));
+  kiln_merge({{ own }}, other);
 }
 %% endmacro
 
 {# Leaves every thread of each run of `team` threads with the merge of the run's `statistic`s. #}
-%% macro merge_team(team, threads)
+{# With several `units`, that is an array of them, and each is merged apart from the others. #}
+%% macro merge_team(team, threads, units=1)
+%% set each, own = ("KILN_EACH(u, %d) " % units, "statistic[u]") if units > 1 else ("", "statistic")
+%% set start = "u * %d * KILN_FIELDS + " % (threads // 32) if units > 1 else ""
 %% if team > 1
-{{ merge_lanes([team, 32] | min) | trim }}
+{{ merge_lanes([team, 32] | min, each, own) | trim }}
 %% endif
 %% if team > 32
-threadgroup float by_simdgroup[{{ threads // 32 }} * KILN_FIELDS];
+threadgroup float by_simdgroup[{{ units * threads // 32 }} * KILN_FIELDS];
 if (worker % 32 == 0) {
-  KILN_EACH(f, KILN_FIELDS) by_simdgroup[worker / 32 * KILN_FIELDS + f] = statistic[f];
+  {{ each }}KILN_EACH(f, KILN_FIELDS) by_simdgroup[{{ start }}worker / 32 * KILN_FIELDS + f] = {{ own }}[f];
 }
 threadgroup_barrier(mem_flags::mem_threadgroup);
 const int own_part = worker / {{ team }} * {{ team // 32 }} + worker % {{ team // 32 }};
-KILN_EACH(f, KILN_FIELDS) statistic[f] = by_simdgroup[own_part * KILN_FIELDS + f];
-{{ merge_lanes(team // 32) | trim }}
+{{ each }}KILN_EACH(f, KILN_FIELDS) {{ own }}[f] = by_simdgroup[{{ start }}own_part * KILN_FIELDS + f];
+{{ merge_lanes(team // 32, each, own) | trim }}
 %% endif
 %% endmacro
 

@@ -5,7 +5,7 @@
 
   float statistic[3];
   kiln_clear(statistic);
-  _Pragma("clang loop unroll_count(4)")
+  _Pragma("clang loop unroll_count(8)")
   for (int part = worker; part < count; part += 256) {
     float other[3];
     KILN_EACH(f, 3) other[f] = in0[(segment * count + part) * 3 + f];

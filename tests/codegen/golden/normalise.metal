@@ -9,6 +9,7 @@
 
   float statistic[KILN_FIELDS];
   kiln_clear(statistic);
+  _Pragma("clang loop unroll_count(8)")
   for (kiln_index item = worker % 256; item < vectors; item += 256) {
     const kiln_index row = image * rows + item / 3;
     const int column = first_column + int(item % 3) * 1;
@@ -35,6 +36,7 @@
   }
 
   const float factor = metal::precise::rsqrt(kiln_variance(statistic) + 1e-05f);
+  _Pragma("clang loop unroll_count(8)")
   for (kiln_index item = worker % 256; item < vectors; item += 256) {
     const kiln_index row = image * rows + item / 3;
     const int column = first_column + int(item % 3) * 1;
