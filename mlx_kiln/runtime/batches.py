@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -60,15 +59,18 @@ class Batch(NamedTuple):
 
 
 def batches(
-    instructions: Mapping[Node, Instruction], checkpoints: Mapping[Node, Checkpoint], replay: bool
+    instructions: Mapping[Node, Instruction],
+    weights: Mapping[int, mx.array],
+    checkpoints: Mapping[Node, Checkpoint],
+    replay: bool,
 ) -> Iterator[Batch]:
     """With `replay`, MLX records a batch's first call, and repeats it with no Python between."""
     for nodes in _cut(list(instructions), checkpoints):
         parts: list[Instruction] = []
         for is_replayed, run in groupby(nodes, lambda node: replay and _is_unfusable(node)):
             own = [instructions[node] for node in run]
-            parts += [_replayed(_joined(own))] if is_replayed and len(own) > 1 else own
-        yield Batch(_joined(parts), checkpoints.get(nodes[-1]))
+            parts += [_replayed(_joined(own, weights))] if is_replayed and len(own) > 1 else own
+        yield Batch(_joined(parts, weights), checkpoints.get(nodes[-1]))
 
 
 def _is_unfusable(node: Node) -> bool:
@@ -92,19 +94,19 @@ def _cut(work: Sequence[Node], checkpoints: Container[Node]) -> Iterator[Sequenc
             start, values, limit = end, 0, min(2 * limit, _LARGEST_BATCH)
 
 
-def _joined(parts: Sequence[Instruction]) -> Instruction:
+def _joined(parts: Sequence[Instruction], weights: Mapping[int, mx.array]) -> Instruction:
+    """It holds the weights that it reads, since a replay spends time on each argument."""
     made = [slot for part in parts for slot in part.results]
     dying = {slot for part in parts for slot in part.last_reads}
-    operands = tuple({slot for part in parts for slot in part.operands}.difference(made))
+    read = {slot for part in parts for slot in part.operands}.difference(made)
+    held = {slot: weights[slot] for slot in read if slot in weights}
+    operands = tuple(read.difference(held))
     results = tuple(slot for slot in made if slot not in dying)
-    last_reads = tuple(dying.intersection(operands))
-    return Instruction(partial(_in_turn, parts, operands, results), operands, results, last_reads)
 
+    def in_turn(*arrays: mx.array) -> list[mx.array]:
+        values = held | dict(zip(operands, arrays, strict=True))
+        for part in parts:
+            part.apply(values)
+        return [values[slot] for slot in results]
 
-def _in_turn(
-    parts: Sequence[Instruction], operands: Sequence[int], results: Sequence[int], *arrays: mx.array
-) -> list[mx.array]:
-    values = dict(zip(operands, arrays, strict=True))
-    for part in parts:
-        part.apply(values)
-    return [values[slot] for slot in results]
+    return Instruction(in_turn, operands, results, tuple(dying.intersection(operands)))

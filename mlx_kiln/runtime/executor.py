@@ -73,7 +73,7 @@ class Executor:
                 function = partial(function, group=group)
             instructions[node] = Instruction(function, operands, results, tuple(dead))
         self._batches = list(
-            batches(instructions, self._waits.checkpoints, targets.replays(target))
+            batches(instructions, self._weights, self._waits.checkpoints, targets.replays(target))
         )
 
     def __call__(self, inputs: Sequence[mx.array], submitting: bool = True) -> list[mx.array]:
