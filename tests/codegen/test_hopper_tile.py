@@ -65,6 +65,25 @@ def test_tiles_of_any_width_with_moments(channels, outputs, columns):
     assert_close(result, expected, 2 * ROUNDING[g.dtype])
 
 
+@pytest.mark.parametrize(
+    ("shape", "window", "attrs"),
+    [
+        ((2, 21, 23, 3), (7, 7), {"strides": (2, 2), "low": (3, 3), "high": (3, 3)}),
+        ((1, 44, 42, 3), (3, 3), {"strides": (2, 2), "low": (0, 0), "high": (1, 1)}),
+        ((1, 5, 6, 11, 1), (3, 3, 3), {"low": (1, 1, 1), "high": (1, 1, 1)}),
+        ((2, 1203, 1), (10,), {"strides": (5,)}),
+    ],
+    ids=str,
+)
+def test_stems_by_blocks(shape, window, attrs):
+    g = Sketch(DType.f16)
+    (x, x64), (w, w64) = g.input(*shape), g.weight(24, *window, shape[-1], deviation=0.1)
+    options = {"prefer": ON_THE_TILE, "thresholds": {"conv.wave_results": 0}}
+    (result,), (step,) = g.run(g.conv(x, w, **attrs), **options)
+    assert_close(result, support.conv(x64, w64, **attrs), ROUNDING[g.dtype])
+    assert "by blocks" in step.reason
+
+
 def test_the_variants_own_examples():
     def uses_the_tile(case):
         return any(launch.shared_bytes for launch in compile_example(*case, "cuda")[1].launches)

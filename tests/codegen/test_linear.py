@@ -149,7 +149,7 @@ def test_a_few_tiles_share_their_long_sums(dtype, channels, upsamples):
 @pytest.mark.parametrize("shape", [(2, 23, 8), (1, 7, 9, 8), (1, 3, 5, 7, 8)], ids=str)
 def test_a_narrow_layer_by_blocks(monkeypatch, shape):
     """They are chosen for Hopper's tile alone, but are the same kernel on any."""
-    monkeypatch.setattr(implicit_gemm, "suits_tensor_cores", lambda *_: True)
+    monkeypatch.setattr(implicit_gemm, "takes_hopper", lambda *_: True)
     g, rank = Sketch(), len(shape) - 2
     (x, x64), (w, w64), (affine, affine64) = (
         g.input(*shape),
@@ -170,7 +170,7 @@ def test_a_narrow_layer_by_blocks(monkeypatch, shape):
 @on_hopper
 @pytest.mark.parametrize(
     ("inputs", "outputs", "stride", "by_blocks"),
-    [(96, 32, 1, True), (64, 64, 1, False), (3, 32, 2, False)],
+    [(96, 32, 1, True), (64, 64, 1, False), (3, 32, 2, False), (3, 32, 1, True)],
 )
 def test_narrow_layers_and_stems_run_on_tensor_cores(inputs, outputs, stride, by_blocks):
     g = Sketch(DType.f16)

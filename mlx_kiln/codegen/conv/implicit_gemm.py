@@ -9,9 +9,10 @@ from mlx_kiln.codegen.conv.few_rows import is_small_layer, row_count
 from mlx_kiln.codegen.conv.phases import BY_PHASES, by_phases, has_phases
 from mlx_kiln.codegen.conv.staging import staged_weights, staged_windows
 from mlx_kiln.codegen.conv.tiles import (
+    least_staging,
     most_splits,
     staging_instructions,
-    suits_tensor_cores,
+    takes_hopper,
     tile_for,
     utilisation,
 )
@@ -94,7 +95,7 @@ class ImplicitGemm(Variant):
         if few.holds(settings) and x.shape[-1] >= _WIDE_INPUT and is_dense(node) and overlaps:
             blocks = by_phases(build, node, block=(2,) * (node.rank - 2))
             return blocks.woven(build, f"by blocks, as {few.describe(settings)}")
-        if suits_tensor_cores(node, settings) and is_dense(node) and overlaps:
+        if takes_hopper(node, settings) and overlaps and max(node.attrs["dilations"]) == 1:
             return _widened(build, node, settings)
         return node
 
@@ -106,7 +107,7 @@ def _widened(build: Builder, conv: Node, settings: Settings) -> Node:
     """By blocks, if the loads that a wider tile saves are worth its products with zero."""
 
     def time(conv: Node) -> float:
-        return multiplies(conv) / utilisation(conv, settings)
+        return multiplies(conv) / utilisation(conv, settings, least_staging(conv))
 
     fitting = (
         x for x in _BLOCKS if len(x) <= conv.rank - 2 and math.prod(x) * conv.shape[-1] <= 128

@@ -57,7 +57,7 @@ class Tile:
 
 
 def tile_for(conv: Node, settings: Settings) -> Tile:
-    return _hopper_tile(conv, settings) if _takes_hopper(conv, settings) else _simdgroup_tile(conv)
+    return _hopper_tile(conv, settings) if takes_hopper(conv, settings) else _simdgroup_tile(conv)
 
 
 def utilisation(conv: Node, settings: Settings, staging: float = 0, splits: int = 1) -> float:
@@ -65,7 +65,7 @@ def utilisation(conv: Node, settings: Settings, staging: float = 0, splits: int 
 
     `staging` is the instructions for each element of the operand, beyond those of a plain copy.
     """
-    if _takes_hopper(conv, settings):
+    if takes_hopper(conv, settings):
         return hopper.utilisation(conv, settings, staging, splits)
     return simdgroup_utilisation(conv, staging) * min(1, splits * occupancy(conv, settings))
 
@@ -95,8 +95,17 @@ def staging_instructions(x: Node, tile: Tile, writer: KernelWriter) -> float:
     if is_copied(x, tile, writer):
         return 0
     prologue = sum(kind_of(node) is Kind.ELEMENTWISE for node in ancestors([x], writer.stored))
-    lanes = math.gcd(tile.lanes, lane_limit(x, writer.stored))
-    return 2 * prologue + tile.can_copy * (2 + 16 / lanes)
+    return 2 * prologue + tile.can_copy * _through_registers(lane_limit(x, writer.stored))
+
+
+def least_staging(conv: Node) -> float:
+    """Those of Hopper's tile for a stored operand, which it copies if the channels allow."""
+    channels = conv.inputs[0].shape[-1]
+    return _through_registers(channels) if channels % _HOPPER_LANES else 0
+
+
+def _through_registers(neighbours: int) -> float:
+    return 2 + 16 / math.gcd(_HOPPER_LANES, neighbours)
 
 
 def suits_tensor_cores(conv: Node, settings: Settings) -> bool:
@@ -121,7 +130,7 @@ def _simdgroup_tile(conv: Node) -> Tile:
     )
 
 
-def _takes_hopper(conv: Node, settings: Settings) -> bool:
+def takes_hopper(conv: Node, settings: Settings) -> bool:
     x, weight = conv.inputs
     return settings.machine.hopper and x.dtype.is_half and x.dtype is weight.dtype
 
