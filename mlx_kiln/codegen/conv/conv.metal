@@ -71,7 +71,7 @@ int k = stage_lane{{ " + image * %d" % own_depth if splits > 1 }};
 threadgroup_barrier(mem_flags::mem_threadgroup);
 
 %% if unit
-{{ reductions.start_moments(cover, unit) }}
+{{ reductions.start_run(cover, unit) }}
 %% endif
 const bool has_column = column < {{ outputs }}{{ " && thread_row < %d" % cover.down if threads % cover.across }};
 _Pragma("clang loop unroll_count(4)")
@@ -82,10 +82,12 @@ for (int r = thread_row; r < (has_column ? block_rows : 0); r += {{ cover.down }
   %% endfor
   {{ epilogue }}
   %% if unit
-  {{ reductions.observe(cover, unit) | trim }}
+  {{ reductions.extend_run(cover, unit) | trim }}
   %% endif
 }
 %% if unit
+{{ reductions.start_moments(cover, unit) | trim }}
+{{ reductions.end_run(cover, unit) | trim }}
 threadgroup_barrier(mem_flags::mem_threadgroup);
 {{ reductions.store_moments(partials, cover, unit, threads, "tile", "has_column", outputs, channels) | trim }}
 %% endif

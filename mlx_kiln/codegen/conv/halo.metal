@@ -58,7 +58,7 @@ threadgroup_barrier(mem_flags::mem_threadgroup);
 
 const bool active = column < {{ outputs }} && thread_row < {{ cover.down }};
 %% if unit
-{{ reductions.start_moments(cover, unit) }}
+{{ reductions.start_run(cover, unit) }}
 %% endif
 for (int pixel = thread_row; pixel < (active ? {{ tile_height * tile_width }} : 0); pixel += {{ cover.down }}) {
   const int at_y = top + pixel / {{ tile_width }}, at_x = left + pixel % {{ tile_width }};
@@ -70,10 +70,12 @@ for (int pixel = thread_row; pixel < (active ? {{ tile_height * tile_width }} : 
   }
   {{ epilogue }}
   %% if unit
-  {{ reductions.observe(cover, unit) | trim }}
+  {{ reductions.extend_run(cover, unit) | trim }}
   %% endif
 }
 %% if unit
+{{ reductions.start_moments(cover, unit) | trim }}
+{{ reductions.end_run(cover, unit) | trim }}
 threadgroup_barrier(mem_flags::mem_threadgroup);
 {{ reductions.store_moments(partials, cover, unit, threads, "tile", "active", outputs, channels) | trim }}
 %% endif

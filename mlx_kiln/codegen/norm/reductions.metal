@@ -36,6 +36,21 @@ KILN_EACH(u, {{ cover.lanes // unit }}) kiln_clear(moments[u]);
 KILN_EACH(u, {{ cover.lanes // unit }}) kiln_observe<{{ unit }}>(moments[u], x, u * {{ unit }});
 %% endmacro
 
+{# A short run of rows costs less as sums around its first, which lies near enough to its mean. #}
+%% macro start_run(cover, unit)
+float count = 0.0f, around[{{ cover.lanes // unit }}][3];
+KILN_EACH(u, {{ cover.lanes // unit }}) kiln_clear(around[u]);
+%% endmacro
+
+%% macro extend_run(cover, unit)
+KILN_EACH(u, {{ cover.lanes // unit }}) kiln_add_around<{{ unit }}>(around[u], x, u * {{ unit }}, count == 0.0f);
+count += {{ unit }}.0f;
+%% endmacro
+
+%% macro end_run(cover, unit)
+KILN_EACH(u, {{ cover.lanes // unit }}) kiln_merge_around(moments[u], around[u], count);
+%% endmacro
+
 {# Merges down each column of threads, into the threads whose `thread_row` is 0. #}
 %% macro merge_columns(cover, unit, threads, scratch, name="moments", fields=3)
 %% set units = cover.lanes // unit

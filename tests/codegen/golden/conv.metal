@@ -80,8 +80,8 @@
   KILN_EACH(m, 4) KILN_EACH(n, 4) metal::simdgroup_store(sums[m][n], tile + (part_row + 8 * m) * 68 + part_column + 8 * n, 68);
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
-  float moments[1][3];
-  KILN_EACH(u, 1) kiln_clear(moments[u]);
+  float count = 0.0f, around[1][3];
+  KILN_EACH(u, 1) kiln_clear(around[u]);
 
   const bool has_column = column < 72;
   _Pragma("clang loop unroll_count(4)")
@@ -92,8 +92,12 @@
     float v7[8]; KILN_EACH(e, 8) v7[e] = float(float16_t(y[e] + v6[e]));
     kiln_put(out0 + (row * 72 + column), v7);
     float x[8]; KILN_EACH(e, 8) x[e] = v7[e];
-    KILN_EACH(u, 1) kiln_observe<8>(moments[u], x, u * 8);
+    KILN_EACH(u, 1) kiln_add_around<8>(around[u], x, u * 8, count == 0.0f);
+    count += 8.0f;
   }
+  float moments[1][3];
+  KILN_EACH(u, 1) kiln_clear(moments[u]);
+  KILN_EACH(u, 1) kiln_merge_around(moments[u], around[u], count);
   threadgroup_barrier(mem_flags::mem_threadgroup);
   for (int left = 16; left > 1; left = (left + 1) / 2) {
     const int kept = (left + 1) / 2;

@@ -89,8 +89,8 @@
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
   const bool active = column < 12 && thread_row < 42;
-  float moments[1][3];
-  KILN_EACH(u, 1) kiln_clear(moments[u]);
+  float count = 0.0f, around[1][3];
+  KILN_EACH(u, 1) kiln_clear(around[u]);
 
   for (int pixel = thread_row; pixel < (active ? 128 : 0); pixel += 42) {
     const int at_y = top + pixel / 16, at_x = left + pixel % 16;
@@ -107,8 +107,12 @@
     float v20[4]; KILN_EACH(e, 4) v20[e] = float(float16_t(y[e]));
     kiln_put(out0 + (i19 * 12 + column), v20);
     float x[4]; KILN_EACH(e, 4) x[e] = v20[e];
-    KILN_EACH(u, 1) kiln_observe<4>(moments[u], x, u * 4);
+    KILN_EACH(u, 1) kiln_add_around<4>(around[u], x, u * 4, count == 0.0f);
+    count += 4.0f;
   }
+  float moments[1][3];
+  KILN_EACH(u, 1) kiln_clear(moments[u]);
+  KILN_EACH(u, 1) kiln_merge_around(moments[u], around[u], count);
   threadgroup_barrier(mem_flags::mem_threadgroup);
   for (int left = 42; left > 1; left = (left + 1) / 2) {
     const int kept = (left + 1) / 2;

@@ -53,9 +53,8 @@
       kiln_from_points<4>(line);
       KILN_EACH(k, 6) tile[k][run][e] = line[k];
     }
-    // Sums around the tile's first value, which lies near enough to its mean.
-    float count = 0.0f, sums[1][3];
-    KILN_EACH(u, 1) kiln_clear(sums[u]);
+    float count = 0.0f, around[1][3];
+    KILN_EACH(u, 1) kiln_clear(around[u]);
     // A whole tile has no branch between its loads.
     if (top + 4 <= results_y && left + 4 <= results_x) {
       KILN_EACH(i, 4) KILN_EACH(j, 4) {
@@ -68,7 +67,7 @@
         float v4[2]; KILN_EACH(e, 2) v4[e] = float(float16_t(y[e] + v3[e]));
         kiln_put(out0 + (i2 * 24 + column), v4);
         float x[2]; KILN_EACH(e, 2) x[e] = v4[e];
-        KILN_EACH(u, 1) kiln_add_around<2>(sums[u], x, u * 2, count == 0.0f);
+        KILN_EACH(u, 1) kiln_add_around<2>(around[u], x, u * 2, count == 0.0f);
         count += 2.0f;
       }
     } else {
@@ -83,11 +82,11 @@
         float v4[2]; KILN_EACH(e, 2) v4[e] = float(float16_t(y[e] + v3[e]));
         kiln_put(out0 + (i2 * 24 + column), v4);
         float x[2]; KILN_EACH(e, 2) x[e] = v4[e];
-        KILN_EACH(u, 1) kiln_add_around<2>(sums[u], x, u * 2, count == 0.0f);
+        KILN_EACH(u, 1) kiln_add_around<2>(around[u], x, u * 2, count == 0.0f);
         count += 2.0f;
       }
     }
-    KILN_EACH(u, 1) kiln_merge_around(moments[u], sums[u], count);
+    KILN_EACH(u, 1) kiln_merge_around(moments[u], around[u], count);
   }
   threadgroup float scratch[768];
   for (int left = 21; left > 1; left = (left + 1) / 2) {

@@ -43,9 +43,7 @@ for (int r = thread_row; r < block_pieces; r += {{ cover.down }}) {
   %% endif
 
   %% if unit
-  // Sums around the tile's first value, which lies near enough to its mean.
-  float count = 0.0f, sums[{{ lanes // unit }}][3];
-  KILN_EACH(u, {{ lanes // unit }}) kiln_clear(sums[u]);
+  {{ reductions.start_run(cover, unit) | trim }}
   %% endif
   %% macro finish(guarded)
   KILN_EACH(i, {{ height.tile }}) KILN_EACH(j, {{ width.tile }}) {
@@ -56,8 +54,7 @@ for (int r = thread_row; r < block_pieces; r += {{ cover.down }}) {
     float y[{{ lanes }}]; KILN_EACH(e, {{ lanes }}) y[e] = tile[i][j][e]{{ " * grow[e]" if scales }};
     {{ epilogue }}
     %% if unit
-    KILN_EACH(u, {{ lanes // unit }}) kiln_add_around<{{ unit }}>(sums[u], x, u * {{ unit }}, count == 0.0f);
-    count += {{ unit }}.0f;
+    {{ reductions.extend_run(cover, unit) | trim }}
     %% endif
   }
   %% endmacro
@@ -68,7 +65,7 @@ for (int r = thread_row; r < block_pieces; r += {{ cover.down }}) {
     {{ finish(true) | trim }}
   }
   %% if unit
-  KILN_EACH(u, {{ lanes // unit }}) kiln_merge_around(moments[u], sums[u], count);
+  {{ reductions.end_run(cover, unit) | trim }}
   %% endif
 }
 %% if unit
