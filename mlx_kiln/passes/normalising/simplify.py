@@ -6,13 +6,14 @@ import math
 
 import numpy as np
 
-from mlx_kiln.ir import Constant, DType, Kind, Node
+from mlx_kiln.ir import Constant, Kind, Node
 from mlx_kiln.ir.facts import ask
 from mlx_kiln.ir.ops.elementwise import broadcast_shape
 from mlx_kiln.ir.ops.movement import permuted, regroupings
 from mlx_kiln.ir.table import ops_that
 from mlx_kiln.passes.matching.patterns import Op, Scalar, Value
 from mlx_kiln.passes.matching.rewriter import Rewriter, rewriting, rule
+from mlx_kiln.passes.normalising.flags import FLAGS
 from mlx_kiln.passes.normalising.framing import gather_as_frames, scatter_as_overlap_add
 from mlx_kiln.passes.normalising.index_grids import INDEX_GRIDS
 
@@ -107,14 +108,6 @@ def merge_casts(build: Rewriter, node: Node, inner: Node, x: Node) -> Node | Non
     return build.cast(x, node.dtype) if widens else None
 
 
-@rule(Op("reduce", Op("cast", X, name="cast")))
-def reduce_before_counting(build: Rewriter, node: Node, cast: Node, x: Node) -> Node | None:
-    """`any` and `all` are exported as the extreme of a copy in 64-bit integers."""
-    if x.dtype is not DType.bool or node.dtype.is_float or node.attrs["how"] not in ("max", "min"):
-        return None
-    return build.rebuild(cast, [build.rebuild(node, [x])])
-
-
 @rule(Op("concat"))
 def drop_empty_parts(build: Rewriter, node: Node) -> Node | None:
     parts = [part for part in node.inputs if part.size]
@@ -158,6 +151,7 @@ TIDYING = (
 
 SIMPLIFYING = (
     *TIDYING,
+    *FLAGS,
     broadcast_implicitly,
     drop_adding_zero,
     drop_factor_of_one,
@@ -165,7 +159,6 @@ SIMPLIFYING = (
     drop_settled_choice,
     gather_as_frames,
     multiply_out_power,
-    reduce_before_counting,
     repeat_as_upsample,
     scatter_as_overlap_add,
 )
