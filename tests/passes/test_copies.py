@@ -139,3 +139,20 @@ def test_merging_heads_is_no_pixel_shuffle(is_shuffle):
     (result,), steps = g.run(g.emit("abs", y))
     assert_close(result, abs(x64).reshape(2, 3, 5, 4).swapaxes(1, 2).reshape(2, 5, 12), 0)
     assert any("interleave" in step.ops for step in steps) == is_shuffle
+
+
+@pytest.mark.parametrize("count", [20, 22, 32, 49])
+def test_a_dense_block_of_many_layers_leaves_no_concat_to_mlx(count):
+    g = Sketch()
+    parts, parts64 = zip(*(g.input(1, 3, 5, 4) for _ in range(count + 1)), strict=True)
+    outputs, expected = [], []
+    for n in (count, count + 1):
+        (scale, scale64), (shift, shift64) = g.weight(4 * n), g.weight(4 * n)
+        x = g.emit("add", g.emit("mul", g.emit("concat", *parts[:n], axis=3), scale), shift)
+        w, w64 = g.weight(8, 1, 1, 4 * n)
+        outputs.append(g.conv(g.emit("abs", x), w))
+        expected.append(support.conv(abs(np.concatenate(parts64[:n], 3) * scale64 + shift64), w64))
+    results, steps = g.run(*outputs, kernels=support.KERNELS)
+    for result, wanted in zip(results, expected, strict=True):
+        assert_close(result, wanted, 1e-5)
+    assert [step.kind for step in steps] == ["generated"] * (2 + (count + 1) // 16)

@@ -19,6 +19,8 @@ from mlx_kiln.ir.types import Shape, TensorType, ceil_div, require, with_size
 
 _MOST_SEAMS = 4
 _FEW_PLANES = 3
+RUN_OF_PARTS = 16
+"""The parts of a concat that are stored together, where it has too many for one kernel."""
 
 
 def permuted(values: Shape, perm: Iterable[int]) -> Shape:
@@ -40,6 +42,12 @@ def regroupings(before: Shape, after: Shape) -> Iterator[tuple[list[int], list[i
             else:
                 result.append(new.pop(0))
         yield source, result
+
+
+def is_long_concat(node: Node) -> bool:
+    """Whether it joins the channels of so many parts that MLX's launch for each would tell."""
+    is_long = node.op == "concat" and len(node.inputs) >= RUN_OF_PARTS
+    return is_long and node.attrs["axis"] == node.rank - 1
 
 
 def only_splits(reshape: Node) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from mlx_kiln.ir import Fusions, Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.graph import ancestors, beneath_reshapes, input_node, result_node, sources_of
 from mlx_kiln.ir.ops.fusion import op_of
-from mlx_kiln.ir.ops.movement import copies_behind, only_splits
+from mlx_kiln.ir.ops.movement import copies_behind, is_long_concat, only_splits
 from mlx_kiln.ir.table import is_view
 from mlx_kiln.passes.fusion.grouping import Cluster, Grouping
 from mlx_kiln.passes.matching.rewriter import Context
@@ -46,6 +46,8 @@ def _near_misses(graph: Graph, grouping: Grouping) -> Iterator[tuple[str, tuple[
 
 def _suits_stock(node: Node) -> bool:
     """Whether MLX has one quick kernel for it. For a broadcast, it divides at each element."""
+    if is_long_concat(node):
+        return False
     is_plain = all(x.size in (1, node.size) for x in node.inputs) or kind_of(node) is Kind.INDEX_MAP
     return not traits(node).scratch(node) and (is_plain or node.size < _LARGE)
 

@@ -16,7 +16,13 @@ from dataclasses import dataclass, field
 
 from mlx_kiln.ir import DType, Fusions, Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.graph import ancestors, beneath_reshapes
-from mlx_kiln.ir.ops.movement import copies_behind, moves_last_axis, needs_tiled_copy, only_splits
+from mlx_kiln.ir.ops.movement import (
+    copies_behind,
+    is_long_concat,
+    moves_last_axis,
+    needs_tiled_copy,
+    only_splits,
+)
 from mlx_kiln.ir.settings import KERNEL_TYPES, MAX_BUFFERS
 from mlx_kiln.ir.table import is_local, multiplies
 from mlx_kiln.passes.fusion.gates import Gate, gate_after
@@ -84,7 +90,7 @@ class Grouping:
             layer, gate = self._gates[node]
             for half in gate.halves:
                 self._join(half, [self.cluster_of[layer]])
-        elif self._is_shared_shuffle(node):
+        elif self._is_shared_shuffle(node) or self._is_run_of_parts(node):
             self._seal_reads(node.inputs)
             self._join(node, [])
         elif (size := self._floating_size(node)) <= _MAX_FLOATING:
@@ -138,6 +144,11 @@ class Grouping:
             return False
         (moved,) = node.inputs
         return moves_last_axis(moved) and moved in self.floating and not self._too_large(node, [])
+
+    def _is_run_of_parts(self, node: Node) -> bool:
+        """Whether it is stored so that a longer concat takes one buffer for all its parts."""
+        is_run = is_long_concat(node) and any(x.op == "concat" for x in self._graph.users[node])
+        return is_run and not (_not_generated(node) or self._too_large(node, []))
 
     def _fuses(self, node: Node | None) -> Fusions:
         """An elementwise op, and a cluster without an anchor, take in anything."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from mlx_kiln.ir import Builder, DType, Graph, Node, Shape
-from mlx_kiln.ir.ops.movement import copies_behind, inverse, permuted, regroupings
+from mlx_kiln.ir.ops.movement import RUN_OF_PARTS, copies_behind, inverse, permuted, regroupings
 from mlx_kiln.ir.table import infer_types
 from mlx_kiln.passes.matching.patterns import ANY, Op, Value
 from mlx_kiln.passes.matching.rewriter import Context, Rewriter, rewriting, rule
@@ -27,6 +27,8 @@ from mlx_kiln.passes.normalising.upsamples import SINKING_UPSAMPLES
 
 X = Value("x")
 _TRANSPOSED = Op("transpose", X, name="transpose")
+_MOST_PARTS = 20
+"""With a batch norm's scale and shift, and a weight, as many as a convolution's kernel takes."""
 _BY_AXIS = ("low", "high", "factors", "shape")
 
 
@@ -158,6 +160,17 @@ def drop_casts_around_norm(build: Rewriter, node: Node, norm: Node) -> Node | No
     return build.emit(norm.op, wide.inputs[0], *affine, **norm.attrs)
 
 
+@rule(Op("concat"))
+def join_in_runs(build: Rewriter, node: Node) -> Node | None:
+    """A kernel has too few buffers for more parts. A dense block's layers share their runs."""
+    parts, axis = node.inputs, node.attrs["axis"]
+    if len(parts) <= _MOST_PARTS or axis != node.rank - 1 or not node.dtype.is_float:
+        return None
+    whole = len(parts) - len(parts) % RUN_OF_PARTS
+    runs = (parts[start : start + RUN_OF_PARTS] for start in range(0, whole, RUN_OF_PARTS))
+    return build.rebuild(node, [*(build.rebuild(node, run) for run in runs), *parts[whole:]])
+
+
 _sink = rewriting(
     *TIDYING,
     sink_below_combination,
@@ -178,6 +191,7 @@ _settle = rewriting(
     drop_casts_around_norm,
     reorder_channels_in_weights,
     read_channels_as_stored,
+    join_in_runs,
 )
 
 
