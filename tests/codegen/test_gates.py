@@ -1,24 +1,15 @@
 """Gated layers, whose two halves of channels are combined in the layer's own kernel."""
 
-import mlx.core as mx
 import numpy as np
 import pytest
 import torch
 
 import mlx_kiln as kiln
 from mlx_kiln.ir import DType
-from tests import simulated_cuda, support
+from tests import support
 from tests.support import ROUNDING, SAME, Sketch, assert_close
 
 ON_THE_TILE = {"conv": "implicit_gemm", "matmul": "implicit_gemm"}
-
-
-@pytest.fixture(params=["own tile", "Hopper's tile"])
-def any_tile(request, monkeypatch):
-    if request.param == "Hopper's tile":
-        if mx.is_available(mx.gpu):
-            pytest.skip("it stands in for a GPU")
-        simulated_cuda.install(monkeypatch)
 
 
 def halves(g, x, x64):

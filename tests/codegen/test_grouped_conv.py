@@ -6,6 +6,7 @@ from mlx_kiln.ir import DType
 from tests import support
 from tests.support import ROUNDING, Sketch, assert_close
 
+ON_THE_TILE = {"conv": "implicit_gemm"}
 SAME_3D = {"low": (1, 1, 1), "high": (1, 1, 1)}
 
 
@@ -27,7 +28,7 @@ def test_random_geometry(seed):
     attrs = {"strides": some(1, 3), "dilations": some(1, 3), "low": some(0, 3), "high": some(0, 3)}
     x, x64 = g.input(2, *some(5, 9), groups * inputs)
     w, w64 = g.weight(groups * outputs, *some(1, 4), inputs)
-    (y,), (step,) = g.run(g.conv(x, w, groups=groups, **attrs))
+    (y,), (step,) = g.run(g.conv(x, w, groups=groups, **attrs), prefer={"conv": "direct"})
     assert_close(y, grouped(x64, w64, groups, **attrs), ROUNDING[g.dtype])
     assert (step.variant, step.launches) == ("direct", 1)
 
@@ -98,9 +99,14 @@ def test_a_depthwise_layer_slides_along_lines(sizes, window, strides, channels, 
 
 @pytest.mark.parametrize(
     ("target", "width", "variant"),
-    [("metal", 24, "direct"), ("metal", 32, "stock"), ("cuda", 24, "stock")],
+    [
+        ("metal", 20, "direct"),
+        ("metal", 24, "implicit_gemm"),
+        ("metal", 32, "stock"),
+        ("cuda", 20, "stock"),
+    ],
 )
-def test_groups_whose_windows_mlx_would_store_are_summed_directly(target, width, variant):
+def test_groups_whose_windows_mlx_would_store_are_generated(target, width, variant):
     g = Sketch(DType.f16)
     x, w = g.input(8, 56, 56, 3 * width)[0], g.weight(3 * width, 3, 3, width)[0]
     (step,) = kiln.compile(g.graph(g.conv(x, w, groups=3, **support.SAME)), target).plan().steps
@@ -110,5 +116,46 @@ def test_groups_whose_windows_mlx_would_store_are_summed_directly(target, width,
 def test_wide_groups():
     g = Sketch(DType.f16)
     (x, x64), (w, w64) = g.input(3, 5, 7, 48), g.weight(48, 3, 3, 24)
-    (y,), _ = g.run(g.conv(x, w, groups=2, **support.SAME))
+    (y,), _ = g.run(g.conv(x, w, groups=2, **support.SAME), prefer={"conv": "direct"})
     assert_close(y, grouped(x64, w64, 2, **support.SAME), ROUNDING[DType.f16])
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize(
+    ("sizes", "window", "groups", "inputs", "outputs", "attrs", "dtype"),
+    [
+        ((9, 8), (3, 3), 4, 8, 8, support.SAME, DType.f16),
+        ((9, 8), (3, 3), 3, 24, 24, {"strides": (2, 1), "dilations": (1, 2)}, DType.bf16),
+        ((70,), (5,), 2, 16, 48, {"low": (2,), "high": (1,)}, DType.f16),
+        ((5, 7), (1, 1), 3, 40, 40, {}, DType.f32),
+        ((3, 4, 5), (3, 3, 3), 2, 8, 192, SAME_3D, DType.f16),
+        ((3, 5), (3, 3), 2, 352, 16, support.SAME, DType.f16),
+    ],
+    ids=str,
+)
+def test_groups_on_the_matrix_tile(any_tile, sizes, window, groups, inputs, outputs, attrs, dtype):
+    g = Sketch(dtype)
+    values = g.draw((2, *sizes, groups * inputs))
+    values.flat[inputs] = np.nan  # which must stay in the second group
+    (x, x64), (bias, bias64) = g.given(values), g.weight(groups * outputs)
+    w, w64 = g.weight(groups * outputs, *window, inputs, deviation=0.2)
+    y = g.emit("abs", g.emit("add", g.conv(x, w, groups=groups, **attrs), bias))
+    (y,), (step,) = g.run(y, prefer=ON_THE_TILE, thresholds={"conv.wave_results": 2**20})
+    assert_close(y, abs(grouped(x64, w64, groups, **attrs) + bias64), ROUNDING[dtype])
+    assert step.variant == "implicit_gemm"
+
+
+def test_groups_on_the_tile_gather_an_upsampled_concat_and_their_moments(any_tile):
+    g = Sketch(DType.f16)
+    parts, parts64 = zip(*(g.input(2, 3, 4, n) for n in (8, 24)), strict=True)
+    x = g.emit("upsample", g.emit("concat", *parts, axis=3), factors=(1, 2, 2, 1))
+    expected = np.concatenate(parts64, 3).repeat(2, 1).repeat(2, 2)
+    for _ in range(2):
+        w, w64 = g.weight(32, 3, 3, 16, deviation=0.1)
+        x = g.conv(x, w, groups=2, **support.SAME)
+        expected = grouped(expected, w64, 2, **support.SAME)
+    affine, affine64 = g.weight(32)
+    y = g.emit("group_norm", x, affine, affine, groups=8, eps=1e-5)
+    (y,), steps = g.run(y, prefer=ON_THE_TILE, thresholds=support.TWO_PASS)
+    assert_close(y, support.group_norm(expected, affine64, affine64, 8, 1e-5), 3e-3)
+    assert steps[-1].variant == "given_moments"

@@ -11,7 +11,7 @@
 %% endmacro
 {# The channel and the taps of one of a window's products. #}
 %% macro locate(product)
-const int c = int(uint({{ product }}) % {{ in_channels }}u);
+const int c = int(uint({{ product }}) % {{ in_channels }}u){{ " + first_column / %d * %d" % (group_outputs, in_channels) if group_outputs }};
 %% for taps in window
 const int tap{{ loop.index0 }} = int(uint({{ product }}) / {{ tap_products[loop.index0] }}u % {{ taps }}u);
 %% endfor

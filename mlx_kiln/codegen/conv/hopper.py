@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 
+from mlx_kiln.codegen.conv.windows import GROUP_MULTIPLE, has_whole_groups, widest_in_a_group
 from mlx_kiln.ir import Node, Settings
 from mlx_kiln.ir.types import ceil_div
 
@@ -26,6 +27,8 @@ _STAGING_INSTRUCTION = 25
 
 def columns_for(conv: Node, settings: Settings) -> int:
     """The width whose tiles are finished soonest. It need not be a power of two."""
+    if has_whole_groups(conv):
+        return widest_in_a_group(conv, range(GROUP_MULTIPLE, SHARING_COLUMNS + 1, GROUP_MULTIPLE))
     outputs = conv.shape[-1]
     if outputs <= _COLUMN_MULTIPLE // 2:
         return _COLUMN_MULTIPLE // 2

@@ -16,7 +16,13 @@ from mlx_kiln.codegen.conv.tiles import (
     tile_for,
     utilisation,
 )
-from mlx_kiln.codegen.conv.windows import is_dense, is_one_tap, window_origin
+from mlx_kiln.codegen.conv.windows import (
+    GROUP_MULTIPLE,
+    has_whole_groups,
+    is_dense,
+    is_one_tap,
+    window_origin,
+)
 from mlx_kiln.codegen.emit.writer import KernelWriter
 from mlx_kiln.codegen.norm.kernels import Coverage
 from mlx_kiln.codegen.norm.variants import TWO_PASSES
@@ -51,6 +57,12 @@ _DEEP = """graph(%x : FLOAT[1,3,5,352], %w : FLOAT[24,3,3,352]) {
   %y = abs(%sums)
   return %y as "y"
 }"""
+_GROUPED = """graph(%x : FLOAT[2,9,7,48], %w : FLOAT[72,3,3,16]) {
+  %sums = conv(%x, %w)
+    {strides=[1, 1], dilations=[1, 1], low=[1, 1], high=[1, 1], groups=3, dtype=FLOAT}
+  %y = abs(%sums)
+  return %y as "y"
+}"""
 _WIDE_INPUT = 32
 _PROLOGUE_OUTPUTS = 512
 """A prologue is computed for each tile of outputs. With more, a pass of its own costs less."""
@@ -68,15 +80,19 @@ class ImplicitGemm(Variant):
         Example("convolution, with gather, epilogue and moments", _EXAMPLE, TWO_PASSES),
         Example("convolution, of three channels and with a prologue", _STAGED),
         Example("convolution, with its sums split", _DEEP, {"conv.wave_results": 2**20}),
+        Example("convolution, with a group on each tile", _GROUPED),
     )
 
     def fusions(self, node: Node) -> Fusions:
+        if node.attrs["groups"] > 1:  # a gate's halves would read different channels
+            return self.fuses & ~Fusions.GATE
         reads_once = is_one_tap(node) and node.shape[-1] <= _PROLOGUE_OUTPUTS
         return self.fuses | Fusions.GATHERED_PROLOGUE if reads_once else self.fuses
 
     def declines(self, node: Node, settings: Settings) -> str | None:
-        is_grouped = node.attrs["groups"] > 1
-        return "it takes no grouped convolution" if is_grouped else super().declines(node, settings)
+        if node.attrs["groups"] > 1 and not has_whole_groups(node):
+            return f"it takes groups whose inputs and outputs are multiples of {GROUP_MULTIPLE}"
+        return super().declines(node, settings)
 
     def bounds(self, node: Node, settings: Settings) -> list[Bound]:
         return [row_count(node, ">")] if is_small_layer(node) else []
@@ -95,7 +111,8 @@ class ImplicitGemm(Variant):
         if few.holds(settings) and x.shape[-1] >= _WIDE_INPUT and is_dense(node) and overlaps:
             blocks = by_phases(build, node, block=(2,) * (node.rank - 2))
             return blocks.woven(build, f"by blocks, as {few.describe(settings)}")
-        if takes_hopper(node, settings) and overlaps and max(node.attrs["dilations"]) == 1:
+        is_plain = {*node.attrs["dilations"], node.attrs["groups"]} == {1}
+        if takes_hopper(node, settings) and overlaps and is_plain:
             return _widened(build, node, settings)
         return node
 
@@ -169,7 +186,8 @@ class _Kernel:
             dtype=self._x.dtype,
             window=self._weight.shape[1:-1],
             tap_products=[math.prod(self._weight.shape[a:]) for a in range(2, conv.rank)],
-            in_channels=self._x.shape[-1],
+            in_channels=self._weight.shape[-1],
+            group_outputs=conv.attrs["groups"] > 1 and outputs // conv.attrs["groups"],
             depth=self._depth,
             own_depth=own_depth,
             splits=splits,

@@ -101,7 +101,8 @@ def _product(conv: Node, settings: Settings, scratch: int = 0) -> Work:
     if conv.inputs[1].shape[-1] == 1 < conv.attrs["groups"]:  # depthwise, with no matrix tile
         return Work(traffic(conv), multiplies(conv), scratch_bytes=scratch)
     is_cuda = settings.machine.name == "cuda"
-    share = _cudnn_share(conv, settings) if is_cuda else simdgroup_utilisation(conv)
+    outputs = conv.shape[-1] // conv.attrs["groups"]
+    share = _cudnn_share(conv, settings) if is_cuda else simdgroup_utilisation(outputs)
     return Work(
         traffic(conv), multiplies(conv), Unit.STOCK_CONV, conv.dtype, share, scratch_bytes=scratch
     )

@@ -31,7 +31,7 @@ def staged_windows(conv: Node, tile: Tile, writer: KernelWriter) -> Staged:
     """Row `i` of the first operand."""
     x = conv.inputs[0]
     lanes, load = _reading(x, tile, writer)
-    if load is not into_registers or not is_one_tap(conv):
+    if load is not into_registers or not is_one_tap(conv) or conv.attrs["groups"] > 1:
         return _staged(window_gather(writer, conv, lanes, load, "live"), x, tile, writer)
     # With no branch around a prologue, the loads of all rows can be in flight together.
     work = writer.expressions()

@@ -7,6 +7,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from mlx_kiln.codegen.conv import hopper
+from mlx_kiln.codegen.conv.windows import has_whole_groups, widest_in_a_group
 from mlx_kiln.codegen.emit.index_maps import INDEX_MAPS, lane_limit
 from mlx_kiln.codegen.emit.writer import KernelWriter
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
@@ -15,6 +16,8 @@ from mlx_kiln.ir import Kind, Node, Settings, kind_of
 from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.ops.movement import fill_of
 
+_SIMDGROUP_COLUMNS = (8, 16, 24, 32, 48, 64)
+"""Above 32, two simdgroups stand side by side."""
 _HOPPER_LANES = 8
 _HOPPER_ALIGNMENT = 1024
 _STAGES_ALONE = 6
@@ -67,12 +70,12 @@ def utilisation(conv: Node, settings: Settings, staging: float = 0, splits: int 
     """
     if takes_hopper(conv, settings):
         return hopper.utilisation(conv, settings, staging, splits)
-    return simdgroup_utilisation(conv, staging) * min(1, splits * occupancy(conv, settings))
+    outputs = _simdgroup_columns(conv) if has_whole_groups(conv) else conv.shape[-1]
+    return simdgroup_utilisation(outputs, staging) * min(1, splits * occupancy(conv, settings))
 
 
-def simdgroup_utilisation(conv: Node, staging: float = 0) -> float:
-    """On our tile or on MLX's. With few output channels, some of it is padding."""
-    outputs = conv.shape[-1] // conv.attrs["groups"]
+def simdgroup_utilisation(outputs: int, staging: float = 0) -> float:
+    """On our tile or on MLX's. With few outputs to a group, some of it is padding."""
     columns = max(32, power_of_two_columns(outputs, 64))
     return filled(outputs, 32) * columns / (columns + staging)
 
@@ -122,8 +125,14 @@ def power_of_two_columns(outputs: int, widest: int) -> int:
     return min(widest, max(8, 1 << (outputs - 1).bit_length()))
 
 
+def _simdgroup_columns(conv: Node) -> int:
+    if has_whole_groups(conv):
+        return widest_in_a_group(conv, _SIMDGROUP_COLUMNS)
+    return power_of_two_columns(conv.shape[-1], max(_SIMDGROUP_COLUMNS))
+
+
 def _simdgroup_tile(conv: Node) -> Tile:
-    rows, columns, depth = 64, power_of_two_columns(conv.shape[-1], 64), 32
+    rows, columns, depth = 64, _simdgroup_columns(conv), 32
     staging = (rows + columns) * (depth + 4)
     return Tile(
         "simdgroup", Unit.SIMDGROUP_TILE, rows, columns, depth, 128, columns + 4, staging, 4

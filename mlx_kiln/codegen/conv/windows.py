@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -12,6 +13,9 @@ from mlx_kiln.ir import Node
 
 Loader = Callable[[Expressions, Node, Position], None]
 """Writes the load of an operand at a position."""
+
+GROUP_MULTIPLE = 8
+"""The narrowest tile, and the most channels that one stages at once."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,17 @@ def coords_of(x: Node, stem: str, channel: str = "column") -> list[str]:
 def is_dense(conv: Node) -> bool:
     """Whether it has no stride, no dilation and one group."""
     return {*conv.attrs["strides"], *conv.attrs["dilations"], conv.attrs["groups"]} == {1}
+
+
+def has_whole_groups(conv: Node) -> bool:
+    """Whether it has several groups, and each can have matrix tiles to itself."""
+    groups, (outputs, *_, inputs) = conv.attrs["groups"], conv.inputs[1].shape
+    return bool(groups > 1 and outputs and not math.gcd(outputs // groups, inputs) % GROUP_MULTIPLE)
+
+
+def widest_in_a_group(conv: Node, widths: Iterable[int]) -> int:
+    """Of these widths of tile, the greatest that never lies across two groups."""
+    return max(width for width in widths if not conv.shape[-1] // conv.attrs["groups"] % width)
 
 
 def is_one_tap(conv: Node) -> bool:
