@@ -30,4 +30,4 @@ def test_guards_make_no_copy_in_64_bits(tmp_path, dtype, dynamo):
         for result, expected in zip(model(x.numpy()), Guards()(x), strict=True):
             np.testing.assert_array_equal(np.array(result), expected.numpy())
     results = [text for step in model.plan().steps for text in step.results]
-    assert [text for text in results if text.endswith("64[5,8]")] == []
+    assert [text for text in results if "64[" in text] == []

@@ -46,4 +46,14 @@ def any_without_counting(
     return build.reshape(build.rebuild(count, [x], how="max"), node.shape)
 
 
-FLAGS = (find_infinities_before_widening, reduce_before_counting, any_without_counting)
+@rule(Op("cast", Either(_CAST, Op("reshape", _CAST))))
+def drop_round_trip_of_flags(build: Rewriter, node: Node, cast: Node, x: Node) -> Node | None:
+    return build.reshape(x, node.shape) if node.dtype is x.dtype is DType.bool else None
+
+
+FLAGS = (
+    find_infinities_before_widening,
+    reduce_before_counting,
+    any_without_counting,
+    drop_round_trip_of_flags,
+)
