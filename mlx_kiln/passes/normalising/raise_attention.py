@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
-from mlx_kiln.ir import Builder, Constant, DType, Node, Shape
+from mlx_kiln.ir import Builder, Constant, DType, Node, Settings, Shape
 from mlx_kiln.ir.facts import ask
 from mlx_kiln.ir.graph import beneath_reshapes
 from mlx_kiln.ir.ops.attention import SWAP_HEADS_AND_TOKENS
@@ -176,6 +177,18 @@ def _hiding_keys(
     return build.emit("where", build.cast(count, DType.bool), build.scalar(math.nan, out), out)
 
 
+def _warn_of_promotion(half: DType, settings: Settings) -> None:
+    """The older exporter makes a boolean mask float32, and promotes all that depends on it."""
+    if settings.precision == "source" and not settings.is_exact:
+        name = "float16" if half is DType.f16 else "bfloat16"
+        warnings.warn(
+            f"this {name} model turns to float32 at an attention's mask, as PyTorch's older "
+            f'exporter writes it. That is slow: pass precision="{name}", or export it with '
+            "dynamo=True.",
+            stacklevel=2,
+        )
+
+
 def _attended(
     build: Rewriter, node: Node, weights: Node, v: Node, softmax: Node, guard: Node | None = None
 ) -> Node | Declined | None:
@@ -195,6 +208,8 @@ def _attended(
         return Declined("a mask's fill is not sure to lie far below the other scores")
     if any(x.dtype is DType.f64 or not x.size for x in (v, *product.inputs, *path)):
         return Declined("it is empty, or in float64")
+    if guard and product.dtype.is_half and node.dtype is DType.f32:
+        _warn_of_promotion(product.dtype, build.settings)
     build.absorb(product, *path, softmax, weights)
     (q, q_scale), (k, k_scale) = (_unscaled(build, x) for x in product.inputs)
     unmerged = beneath_reshapes(q)
