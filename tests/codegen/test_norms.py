@@ -144,3 +144,34 @@ def test_large_groups_of_one_channel_take_two_passes(target):
 
     assert (variant(32, 32), variant(8, 32), variant(8, 1)) == ("two_pass", "fused", "fused")
     assert variant(32, 32, thresholds={"group_norm.fused_elements": 32**3}) == "fused"
+
+
+def gathered_vector(g, how, size):
+    if how == "concat":
+        (a, a64), (b, b64) = g.input(3), g.input(size - 3)
+        return g.emit("concat", a, b, axis=0), np.concatenate([a64, b64])
+    whole, whole64 = g.input(2 * size)
+    start, step = (size, -1) if how == "reversed" else (1, 2)
+    return g.slice(whole, 0, start, size, step), whole64[start::step][:size]
+
+
+@pytest.mark.parametrize("how", ["concat", "reversed", "strided"])
+@pytest.mark.parametrize(
+    ("groups", "options"),
+    [
+        (8, {"thresholds": FUSED}),
+        (1, {"thresholds": FUSED}),
+        (2, {"thresholds": TWO_PASS}),
+        (2, {"numerics": "torch-arm64", "thresholds": {"group_norm.vector_positions": 0}}),
+    ],
+    ids=["narrow", "wide", "two passes", "bit-exact"],
+)
+def test_an_affine_that_is_gathered_from_inputs(how, groups, options):
+    g = Sketch(DType.f16)
+    (x, x64), (scale, scale64) = g.input(2, 16, 8), gathered_vector(g, how, 8)
+    shift, shift64 = gathered_vector(g, how, 8)
+    by_groups = g.emit("group_norm", x, scale, shift, groups=groups, eps=1e-5)
+    results, _ = g.run(by_groups, g.emit("layer_norm", x, scale, shift, eps=1e-5), **options)
+    assert_close(results[0], support.group_norm(x64, scale64, shift64, groups, 1e-5), 2e-3)
+    by_rows = support.group_norm(x64.reshape(32, 8), scale64, shift64, 1, 1e-5)
+    assert_close(results[1], by_rows.reshape(x.shape), 2e-3)

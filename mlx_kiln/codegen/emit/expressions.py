@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mlx_kiln.codegen.emit.exact_silu import silu_table
-from mlx_kiln.codegen.emit.index_maps import INDEX_MAPS, Source
+from mlx_kiln.codegen.emit.index_maps import INDEX_MAPS, Source, lane_limit
 from mlx_kiln.codegen.emit.snippet import Position, Snippet
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
 from mlx_kiln.ir import DType, Kind, Node, kind_of, traits
@@ -64,10 +64,10 @@ class Expressions:
 
     def define(self, name: str, node: Node, at: Position) -> None:
         """Declare the array `name`, and fill it with a node's value."""
-        self._array(name, at.lanes, self.value(node, self.code.reshaped(at, node.shape)))
+        self._array(name, at.lanes, self.value(node, self._in_shape_of(node, at)))
 
     def store(self, node: Node, at: Position) -> None:
-        at = self.code.reshaped(at, node.shape)
+        at = self._in_shape_of(node, at)
         lane, buffer = self.value(node, at), self._writer.output_of(node)
         if _is_vector(node, at) and lane.endswith("[e]"):
             self.code.line(f"kiln_put({buffer} + ({at.offset}), {lane.removesuffix('[e]')});")
@@ -94,6 +94,11 @@ class Expressions:
                 self.point(source.operand, source.at)
 
         self._branch(INDEX_MAPS[node.op](self, node, at), follow)
+
+    def _in_shape_of(self, node: Node, at: Position) -> Position:
+        is_whole = not lane_limit(node, self._writer.stored) % at.lanes
+        assert is_whole, f"{at.lanes} lanes of {node} are not neighbours in all that it reads"
+        return self.code.reshaped(at, node.shape)
 
     def _compute(self, node: Node, at: Position) -> str:
         if node.scalar is not None:

@@ -125,7 +125,7 @@ class ExactNormKernels:
 
     def _apply(self, statistics: Node, vectorised: bool) -> Held:
         writer, x = self._writer(), self._norm.inputs[0]
-        lanes = writer.lanes((x, *self._body.outputs)) if vectorised else 1
+        lanes = writer.lanes((*self._norm.inputs, *self._body.outputs)) if vectorised else 1
         rows = _VECTOR_ROWS if vectorised else 1
         affine, operand = affine_of(writer, self._norm, lanes), writer.expressions()
         operand.define("x", x, operand.code.at_row(x.shape, "row", "column", lanes))

@@ -67,9 +67,9 @@ class NormKernels:
 
     def one_kernel(self) -> Held:
         writer = self._writer()
-        lanes = writer.lanes((self._x, *self._body.outputs))
-        units = 1 if lanes % self._width else lanes // self._width
-        width, groups = self._width * units, self._groups // units
+        lanes = writer.lanes((*self._norm.inputs, *self._body.outputs))
+        bundle = 1 if lanes % self._width else lanes // self._width
+        width, groups = self._width * bundle, self._groups // bundle
         lanes = math.gcd(lanes, width)
         vectors = self._rows * width // lanes
         team = min(THREADS, 1 << (ceil_div(vectors, _VECTORS_A_THREAD) - 1).bit_length())
@@ -85,7 +85,7 @@ class NormKernels:
             eps=self._eps,
             groups=groups,
             width=width,
-            units=units,
+            bundle=bundle,
             lanes=lanes,
             in_flight=min(_LOADS_IN_FLIGHT, _FLOATS_IN_FLIGHT // lanes),
             team=team,
@@ -154,7 +154,7 @@ class NormKernels:
 
     def _apply(self, statistics: Node) -> Held:
         writer = self._writer()
-        cover, tiles = self._cover(writer.lanes((self._x, *self._late)))
+        cover, tiles = self._cover(writer.lanes((*self._norm.inputs, *self._late)))
         steps = min(_MAX_STEPS, max(1, self._settings.threshold("group_norm.apply_steps")))
         blocks = ceil_div(self._rows, steps * cover.down)
         return writer.launch(

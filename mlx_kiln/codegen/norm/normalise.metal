@@ -1,8 +1,8 @@
 %% import "reductions.metal" as reductions
 {# A team of threads takes one segment: `rows` rows of `width` channels. #}
-{# Where groups are narrower than a vector, a segment is as many `units` as fill one. #}
+{# Where groups are narrower than a vector, a segment is a `bundle` of as many as fill one. #}
 {# If a thread has few vectors, it keeps them in registers, and does not read them again. #}
-%% set unit = lanes // units
+%% set unit = lanes // bundle
 %% macro each_vector()
 %% if kept
 KILN_EACH(own, {{ kept }}) if (worker % {{ team }} + own * {{ team }} < vectors) {
@@ -22,9 +22,9 @@ const kiln_index image = segment / {{ groups }};
 const int first_column = int(segment % {{ groups }}) * {{ width }};
 const kiln_index vectors = image < images ? kiln_index(rows) * {{ width // lanes }} : 0;
 
-%% if units > 1
-float statistic[{{ units }}][KILN_FIELDS];
-KILN_EACH(u, {{ units }}) kiln_clear(statistic[u]);
+%% if bundle > 1
+float statistic[{{ bundle }}][KILN_FIELDS];
+KILN_EACH(u, {{ bundle }}) kiln_clear(statistic[u]);
 %% else
 float statistic[KILN_FIELDS];
 kiln_clear(statistic);
@@ -37,16 +37,16 @@ float kept[{{ kept }}][{{ lanes }}];
 %% if kept
 KILN_EACH(e, {{ lanes }}) kept[own][e] = x[e];
 %% endif
-%% if units > 1
-KILN_EACH(u, {{ units }}) kiln_observe<{{ unit }}>(statistic[u], x, u * {{ unit }});
+%% if bundle > 1
+KILN_EACH(u, {{ bundle }}) kiln_observe<{{ unit }}>(statistic[u], x, u * {{ unit }});
 %% else
 kiln_observe<{{ lanes }}>(statistic, x, 0);
 %% endif
 %% endcall
-{{ reductions.merge_team(team, threads, units) }}
-%% if units > 1
-float factors[{{ units }}];
-KILN_EACH(u, {{ units }}) factors[u] = metal::precise::rsqrt(kiln_variance(statistic[u]) + {{ eps | literal }});
+{{ reductions.merge_team(team, threads, bundle) }}
+%% if bundle > 1
+float factors[{{ bundle }}];
+KILN_EACH(u, {{ bundle }}) factors[u] = metal::precise::rsqrt(kiln_variance(statistic[u]) + {{ eps | literal }});
 %% set normal = "(x[e] - statistic[e / %d][1]) * factors[e / %d] * gain[e] + shift[e]" % (unit, unit)
 %% elif op == "softmax"
 const float factor = metal::precise::divide(1.0f, statistic[1]);

@@ -7,15 +7,15 @@ for (int reach = 1; reach < {{ count }}; reach *= 2) {{ each }}{
 %% endmacro
 
 {# Leaves every thread of each run of `team` threads with the merge of the run's `statistic`s. #}
-{# With several `units`, that is an array of them, and each is merged apart from the others. #}
-%% macro merge_team(team, threads, units=1)
-%% set each, own = ("KILN_EACH(u, %d) " % units, "statistic[u]") if units > 1 else ("", "statistic")
-%% set start = "u * %d * KILN_FIELDS + " % (threads // 32) if units > 1 else ""
+{# With a `bundle` above 1, that is an array of them, and each is merged apart from the others. #}
+%% macro merge_team(team, threads, bundle=1)
+%% set each, own = ("KILN_EACH(u, %d) " % bundle, "statistic[u]") if bundle > 1 else ("", "statistic")
+%% set start = "u * %d * KILN_FIELDS + " % (threads // 32) if bundle > 1 else ""
 %% if team > 1
 {{ merge_lanes([team, 32] | min, each, own) | trim }}
 %% endif
 %% if team > 32
-threadgroup float by_simdgroup[{{ units * threads // 32 }} * KILN_FIELDS];
+threadgroup float by_simdgroup[{{ bundle * threads // 32 }} * KILN_FIELDS];
 if (worker % 32 == 0) {
   {{ each }}KILN_EACH(f, KILN_FIELDS) by_simdgroup[{{ start }}worker / 32 * KILN_FIELDS + f] = {{ own }}[f];
 }
