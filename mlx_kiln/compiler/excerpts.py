@@ -78,5 +78,8 @@ def _noise(seed: int, type_: TensorType, deviation: float) -> mx.array:
     strides = [min(math.prod(shape[i + 1 :]), _ROW_STEP + 2 * i) for i in range(len(shape))]
     length = 1 + sum(max(0, n - 1) * stride for n, stride in zip(shape, strides, strict=True))
     values = np.random.RandomState(seed).normal(0, deviation, length).astype(type_.dtype.numpy)
+    # MLX's reductions overrun rows that overlap, unless they have gaps. Halves are widened first.
+    if length < type_.size and not type_.dtype.is_half:
+        values, strides = values.repeat(2), [2 * stride for stride in strides]
     with mx.stream(mx.cpu):  # which alone has float64
         return mx.as_strided(to_mlx(values), shape, strides)

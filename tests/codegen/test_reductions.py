@@ -184,3 +184,13 @@ def test_an_epilogue_stores_a_value_that_does_not_depend_on_the_totals(rows):
     assert_close(results[0], x64.max(1, keepdims=True) + abs(other64), 1e-6)
     assert_close(results[1], abs(other64), 0)
     assert step.variant == "columns"
+
+
+@pytest.mark.parametrize(("shape", "axes"), [((2, 3, 5, 64), (1,)), ((2, 5, 7, 136), (1, 2))])
+@pytest.mark.parametrize("dtype", [DType.f32, DType.f16], ids=str)
+def test_the_first_use_check_sums_its_own_noise_rightly(untried, shape, axes, dtype):
+    g = Sketch(dtype)
+    x, x64 = g.input(*shape)
+    (y,), (step,) = g.run(g.emit("reduce", x, axes=axes, how="sum"))
+    assert_close(y, x64.sum(axes, keepdims=True), ROUNDING[dtype])
+    assert (step.variant, list(untried.values())) == ("columns", [b""])
