@@ -51,7 +51,7 @@ class StockMatmul(Stock):
         row_bytes = math.gcd(call.shape[-1], x.shape[-1]) * call.dtype.itemsize
         if settings.machine.name == "cuda" and call.dtype.is_half and row_bytes % _CUBLAS_BYTES:
             share *= _UNALIGNED_SHARE
-        # For batch axes that cannot be merged, a launch first writes cuBLAS's table of addresses.
+        # Only cuBLAS is given several ways, and a launch first writes its table of addresses.
         launches = 2 if x.op == "stack_rows" and x.attrs["ways"] > 1 else 1
         work = Work(moved, multiplies(call), Unit.STOCK_MATMUL, call.dtype, share)
         return [replace(work, launches=launches, scratch_bytes=scratch)]

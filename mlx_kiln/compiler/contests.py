@@ -211,4 +211,5 @@ def contests(graph: Graph, settings: Settings, *ops: str) -> Iterator[Contest]:
                 yield Contest(graph, node, settings, epilogue=epilogue)
         elif op in ops:
             prologue = norms.get(node) or loose.before(node)
-            yield Contest(graph, node, settings, prologue, _gate_ops(graph, node))
+            gate = _gate_ops(graph, node) if op == "conv" else []
+            yield Contest(graph, node, settings, prologue, gate)

@@ -52,15 +52,14 @@ class Executor:
         values += [(node, i) for node in nodes for i in range(len(node.types))]
         slots = {value: index for index, value in enumerate(values)}
         with targets.running_on(target):
-            weights = _loaded(program)
-        self._weights = {
-            slots[x, 0]: weights[x.constant]
-            for x in nodes
-            if x.is_constant and x.constant in weights
+            loaded = _loaded(program)
+        weights = {
+            slots[x, 0]: loaded[x.constant] for x in nodes if x.is_constant and x.constant in loaded
         }
         self._has_stock_work = any(node.op != "launch" for node in work)
         self._is_lazy = target != "host" or not launches  # the simulator runs a launch at once
         self._outputs = [slots[buffer_of(output)] for output in program.outputs]
+        self._output_weights = {slot: weights[slot] for slot in self._outputs if slot in weights}
         self._are_weights = [_lies_in_a_weight(output) for output in program.outputs]
 
         reads = [tuple(slots[buffer_of(x)] for x in node.inputs) for node in work]
@@ -73,7 +72,7 @@ class Executor:
                 function = partial(function, group=group)
             instructions[node] = Instruction(function, operands, results, tuple(dead))
         self._batches = list(
-            batches(instructions, self._weights, self._waits.checkpoints, targets.replays(target))
+            batches(instructions, weights, self._waits.checkpoints, targets.replays(target))
         )
 
     def __call__(self, inputs: Sequence[mx.array], submitting: bool = True) -> list[mx.array]:
@@ -81,7 +80,7 @@ class Executor:
 
         Without `submitting`, kernels stay as lazy as MLX's own ops.
         """
-        values = dict(enumerate(inputs)) | self._weights
+        values = dict(enumerate(inputs)) | self._output_weights
         with targets.running_on(self._target):
             if self._waits.at_start:
                 self._clearance.wait()

@@ -37,6 +37,7 @@ def finishing(
     """The context for a template's epilogue, and for moments from `blocks` threadgroups an image.
 
     The epilogue is a loop's body, given the sums in `y`, at `coords` or else at `row` and `column`.
+    Under a gate, `z` has those of the second half.
     """
     (images, *_, outputs), channels = step.anchor.shape, woven_result(step).shape[-1]
     epilogue = epilogue_of(writer, step, cover.lanes, coords)

@@ -45,7 +45,7 @@ def regroupings(before: Shape, after: Shape) -> Iterator[tuple[list[int], list[i
 
 
 def is_long_concat(node: Node) -> bool:
-    """Whether it joins the channels of so many parts that MLX's launch for each would tell."""
+    """Whether it joins the channels of many parts. MLX would launch a copy for each."""
     is_long = node.op == "concat" and len(node.inputs) >= RUN_OF_PARTS
     return is_long and node.attrs["axis"] == node.rank - 1
 

@@ -28,7 +28,7 @@ from mlx_kiln.passes.normalising.upsamples import SINKING_UPSAMPLES
 X = Value("x")
 _TRANSPOSED = Op("transpose", X, name="transpose")
 _MOST_PARTS = 20
-"""With a batch norm's scale and shift, and a weight, as many as a convolution's kernel takes."""
+"""What a convolution's kernel has buffers for, besides its weight and a batch norm's two."""
 _BY_AXIS = ("low", "high", "factors", "shape")
 
 
