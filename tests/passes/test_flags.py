@@ -17,8 +17,10 @@ class Guards(torch.nn.Module):
         return x.clamp(-limit, limit), x.nan_to_num(3, 4, 5), finite.all(1), finite.any(0, True)
 
 
-@pytest.mark.parametrize("dynamo", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+# PyTorch 2.11 cannot export these guards in half with dynamo=True.
+@pytest.mark.parametrize(
+    ("dtype", "dynamo"), [(torch.float16, False), (torch.float32, False), (torch.float32, True)]
+)
 def test_guards_make_no_copy_in_64_bits(tmp_path, dtype, dynamo):
     torch.manual_seed(0)
     clean, path = 2 * torch.randn(5, 8).to(dtype), str(tmp_path / "guards.onnx")
