@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
+from mlx_kiln.codegen.conv.epilogue import woven_result
 from mlx_kiln.codegen.lower import lower
 from mlx_kiln.codegen.norm.variants import group_size
 from mlx_kiln.codegen.program import Program
-from mlx_kiln.codegen.variant import Bound, Variant, variant_of, variants_for
+from mlx_kiln.codegen.variant import Bound, BoundStep, Variant, variant_of, variants_for
 from mlx_kiln.compiler.contests import BEFORE_FUSION, Contest, contests, fusions_of, signature
 from mlx_kiln.compiler.cost import modelled_seconds, work_of_step
 from mlx_kiln.compiler.excerpts import excerpt
@@ -170,7 +171,7 @@ def _select_variants(graph: Graph, context: Context) -> Graph:
             x for x in variants_for(op_of(step)).values() if x.name_alone == variant_of(step).name
         ]
         wanted = given[0].wants(step) if given and step.op == "fusion" else None
-        if step.choice and wanted and (source := _moments_giver(step, wanted[0])):
+        if step.choice and wanted and (source := _moments_giver(step, wanted[0], context.settings)):
             moments[source] = math.gcd(moments.get(source, 0), wanted[1])
             choices[step] = Choice(given[0].name, f"{step.choice.reason}; {given[0].summary}")
             context.fired.update({given[0].name: 1, step.choice.variant: -1})
@@ -182,15 +183,14 @@ def _select_variants(graph: Graph, context: Context) -> Graph:
     return graph.mapped(rebuild) if choices else graph
 
 
-def _moments_giver(step: Node, kind: Fusions) -> Node | None:
+def _moments_giver(step: Node, kind: Fusions, settings: Settings) -> Node | None:
     """The step that stores the anchor's operand image for image, if it can gather that kind."""
     source = anchor_source(step)
     if source is None or source.op != "fusion":
         return None
-    conv, x = anchor_of(source), anchor_of(step).inputs[0]
-    if kind not in variant_of(source).fusions(conv):
+    if kind not in variant_of(source).fusions(anchor_of(source)):
         return None
-    result = next((y for y in source.attrs["body"].users[conv] if y.op == "interleave"), conv)
+    result, x = woven_result(BoundStep(source, settings)), anchor_of(step).inputs[0]
     is_alike = (result.shape[0], result.size, result.shape[-1]) == (x.shape[0], x.size, x.shape[-1])
     return source if is_alike else None
 
