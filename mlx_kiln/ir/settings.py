@@ -17,6 +17,9 @@ Numerics = Literal["fast", "torch-x86_64", "torch-arm64"]
 MAX_BUFFERS = 31
 """Metal's limit on the inputs and outputs of one kernel."""
 
+MAX_OPERAND_READS = 23
+"""Distinct values behind one operand of a kernel, each of which takes a buffer."""
+
 KERNEL_TYPES = (DType.f32, DType.f16, DType.bf16, DType.bool)
 """The element types that generated arithmetic takes."""
 

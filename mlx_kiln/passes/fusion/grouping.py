@@ -23,7 +23,7 @@ from mlx_kiln.ir.ops.movement import (
     needs_tiled_copy,
     only_splits,
 )
-from mlx_kiln.ir.settings import KERNEL_TYPES, MAX_BUFFERS
+from mlx_kiln.ir.settings import KERNEL_TYPES, MAX_BUFFERS, MAX_OPERAND_READS
 from mlx_kiln.ir.table import is_local, multiplies
 from mlx_kiln.passes.fusion.gates import Gate, gate_after
 from mlx_kiln.passes.matching.rewriter import Declined
@@ -31,8 +31,6 @@ from mlx_kiln.passes.matching.rewriter import Declined
 _MAX_MEMBERS = 48
 _MAX_FLOATING = 40
 """Index maps and loads behind one operand. It bounds the text of a kernel."""
-_MAX_FLOATING_READS = 23
-"""Distinct values behind one operand, each of which takes a buffer."""
 _ROTARY_OPS = ("neg", "add", "sub", "mul")
 _SPARE_BUFFERS = 3
 """For the sizes, and for moments coming in and going out."""
@@ -124,7 +122,7 @@ class Grouping:
 
         readers = (anchor, *ancestors(chain, operands_of=floating_users))
         behind = (self.reads(reader.inputs, chain) for reader in readers)
-        return all(sum(x.scalar is None for x in each) <= _MAX_FLOATING_READS for each in behind)
+        return all(sum(x.scalar is None for x in each) <= MAX_OPERAND_READS for each in behind)
 
     def _can_scatter(self, phases: Node) -> bool:
         scatters = phases in self.cluster_of and Fusions.SCATTER in self._fuses(phases)
@@ -176,7 +174,7 @@ class Grouping:
             or self._lies_between_split_and_join(node)
             or self._offsets_a_broadcast_vector(node)
         )
-        if not floats or _not_generated(node) or len(self.reads(node.inputs)) > _MAX_FLOATING_READS:
+        if not floats or _not_generated(node) or len(self.reads(node.inputs)) > MAX_OPERAND_READS:
             return _MAX_FLOATING + 1
         return 1 + sum(self.floating.get(x, 1) for x in node.inputs)
 

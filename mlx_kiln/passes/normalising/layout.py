@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from mlx_kiln.ir import Builder, DType, Graph, Node, Shape
 from mlx_kiln.ir.ops.movement import RUN_OF_PARTS, copies_behind, inverse, permuted, regroupings
+from mlx_kiln.ir.settings import MAX_OPERAND_READS
 from mlx_kiln.ir.table import infer_types
 from mlx_kiln.passes.matching.patterns import ANY, Op, Value
 from mlx_kiln.passes.matching.rewriter import Context, Rewriter, rewriting, rule
@@ -27,7 +28,7 @@ from mlx_kiln.passes.normalising.upsamples import SINKING_UPSAMPLES
 
 X = Value("x")
 _TRANSPOSED = Op("transpose", X, name="transpose")
-_MOST_PARTS = 20
+_MOST_PARTS = MAX_OPERAND_READS - 3
 """What a convolution's kernel has buffers for, besides its weight and a batch norm's two."""
 _BY_AXIS = ("low", "high", "factors", "shape")
 
