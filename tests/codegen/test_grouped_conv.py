@@ -4,9 +4,9 @@ import pytest
 import mlx_kiln as kiln
 from mlx_kiln.ir import DType
 from tests import support
+from tests.codegen.test_conv import ON_THE_TILE
 from tests.support import ROUNDING, Sketch, assert_close
 
-ON_THE_TILE = {"conv": "implicit_gemm"}
 SAME_3D = {"low": (1, 1, 1), "high": (1, 1, 1)}
 
 
