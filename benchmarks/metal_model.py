@@ -20,7 +20,7 @@ import mlx_kiln as kiln
 from benchmarks import zoo_models
 from benchmarks.measure import TORCH_DEVICE, gib, print_table
 from benchmarks.workloads import WORKLOADS
-from mlx_kiln.codegen.conv import routes
+from mlx_kiln.codegen.kernels.conv import routes
 from mlx_kiln.codegen.variant import work_of
 from mlx_kiln.codegen.work import Work, traffic
 from mlx_kiln.compiler.cost import CHIPS, copies_in

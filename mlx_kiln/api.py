@@ -16,13 +16,13 @@ from mlx_kiln.files import user_path
 from mlx_kiln.frontends.sources import Source, read_source, tracer_for
 from mlx_kiln.frontends.tracing.calls import Parameters
 from mlx_kiln.ir import Graph
-from mlx_kiln.ir.settings import Kernels, Numerics, Precision
 from mlx_kiln.model.base import Model
 from mlx_kiln.model.imported import ImportedModel
 from mlx_kiln.model.live import LiveModel
 from mlx_kiln.model.module import LiveModule
 from mlx_kiln.model.saved import SavedModel
 from mlx_kiln.model.setup import Progress, Setup
+from mlx_kiln.settings import Kernels, Numerics, Precision
 
 __all__ = ["Model", "compile", "load"]
 

@@ -13,9 +13,10 @@ from mlx_kiln.compiler.autodiff.resampler import Resampler
 from mlx_kiln.compiler.options import Options
 from mlx_kiln.errors import InputError
 from mlx_kiln.frontends.interpolate import Interpolation, Mode
-from mlx_kiln.ir import DType, Settings, TensorType
+from mlx_kiln.ir import DType, TensorType
 from mlx_kiln.ir.types import TypeMismatchError
 from mlx_kiln.runtime.inputs import as_array
+from mlx_kiln.settings import Settings
 
 _CACHED_RESIZES = 64
 _FLOATS = {

@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from mlx_kiln.codegen.program import Lowered, Program
 from mlx_kiln.codegen.variant import BoundStep, variant_of
-from mlx_kiln.ir import Graph, Node, Settings
+from mlx_kiln.ir import Graph, Node
 from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.ops.fusion import anchor_source
+from mlx_kiln.settings import Settings
 
 
 def lower(graph: Graph, settings: Settings) -> Program:

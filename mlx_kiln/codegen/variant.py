@@ -12,12 +12,12 @@ from typing import Literal, TypeVar
 
 from mlx_kiln.codegen.program import Lowered
 from mlx_kiln.codegen.work import Unit, Work, traffic
-from mlx_kiln.ir import Builder, DType, Fusions, Graph, Node, Settings, traits
+from mlx_kiln.ir import Builder, DType, Graph, Node, traits
 from mlx_kiln.ir.dialect import inline
 from mlx_kiln.ir.graph import input_node, result_node
 from mlx_kiln.ir.ops.fusion import anchor_of, op_of
-from mlx_kiln.ir.settings import KERNEL_TYPES, Numerics
 from mlx_kiln.ir.table import is_view, multiplies
+from mlx_kiln.settings import KERNEL_TYPES, Fusions, Numerics, Settings
 
 PARTIALS = "partials"
 """The key of the output that holds the moments, or else the sums, of each block of rows."""

@@ -9,7 +9,7 @@ import ml_dtypes
 import mlx.core as mx
 
 from mlx_kiln.compiler.checks.reference import reference_function
-from mlx_kiln.ir import DType, Graph, Kind, Node, Settings, kind_of, traits
+from mlx_kiln.ir import DType, Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.interpret import evaluate
 from mlx_kiln.ir.ops.elementwise import widened
@@ -19,6 +19,7 @@ from mlx_kiln.passes.normalising.wide_values import ADJUSTABLE, wide_values
 from mlx_kiln.passes.pipeline import NORMALISING, run_passes
 from mlx_kiln.passes.specialise import Stage
 from mlx_kiln.runtime import targets
+from mlx_kiln.settings import Settings
 
 _MARGIN = 2
 """Other inputs will make somewhat larger values than the samples."""

@@ -7,21 +7,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from mlx_kiln.codegen.conv.epilogue import woven_result
+from mlx_kiln.codegen.kernels.conv.epilogue import woven_result
+from mlx_kiln.codegen.kernels.norm.variants import group_size
 from mlx_kiln.codegen.lower import lower
-from mlx_kiln.codegen.norm.variants import group_size
 from mlx_kiln.codegen.program import Program
 from mlx_kiln.codegen.variant import Bound, BoundStep, Variant, variant_of, variants_for
 from mlx_kiln.compiler.contests import BEFORE_FUSION, Contest, contests, fusions_of, signature
 from mlx_kiln.compiler.cost import modelled_seconds, work_of_step
 from mlx_kiln.compiler.excerpts import excerpt
 from mlx_kiln.compiler.memory.footprint import Lifetimes, scratch_bytes
-from mlx_kiln.ir import Builder, Choice, Fusions, Graph, Node, Settings
+from mlx_kiln.ir import Builder, Choice, Graph, Node
 from mlx_kiln.ir.ops.fusion import anchor_of, anchor_source, op_of
 from mlx_kiln.passes.fusion.fuse import fuse
 from mlx_kiln.passes.fusion.open_norms import norm_prologues, with_open_norms
 from mlx_kiln.passes.matching.rewriter import Context
 from mlx_kiln.passes.pipeline import Pass, run_passes
+from mlx_kiln.settings import Fusions, Settings
 
 TIMED = "timed as the fastest on this device"
 _COSTLY_SCRATCH_MARGIN = 1.5

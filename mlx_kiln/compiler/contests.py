@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from functools import cached_property, reduce
 from operator import or_
 
-from mlx_kiln.codegen.matmul import is_hopper_linear
+from mlx_kiln.codegen.kernels.linear.stock import is_hopper_linear
 from mlx_kiln.codegen.variant import Variant, variant_of, variants_for
-from mlx_kiln.ir import Fusions, Graph, Kind, Node, Settings, kind_of
+from mlx_kiln.ir import Graph, Kind, Node, kind_of
 from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.ops.fusion import anchor_of, op_of
 from mlx_kiln.ir.ops.movement import copies_behind, needs_tiled_copy
@@ -21,6 +21,7 @@ from mlx_kiln.ir.table import is_view
 from mlx_kiln.passes.fusion.gates import gate_after
 from mlx_kiln.passes.fusion.grouping import Grouping
 from mlx_kiln.passes.fusion.open_norms import norm_prologues
+from mlx_kiln.settings import Fusions, Settings
 
 BEFORE_FUSION = ("conv", "matmul", "attention")
 """The ops whose variants change the graph around them, and so are chosen before it is fused."""

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from mlx_kiln.codegen.program import Lowered
 from mlx_kiln.codegen.variant import variant_of
 from mlx_kiln.codegen.work import Unit, Work, traffic
-from mlx_kiln.ir import Node, Settings
+from mlx_kiln.ir import Node
 from mlx_kiln.ir.table import is_view
+from mlx_kiln.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import mlx.core as mx
 
 from mlx_kiln.compiler.cost import chip_named
 from mlx_kiln.errors import InputError
-from mlx_kiln.ir import Machine
 from mlx_kiln.ir.ops.conv import WINOGRAD_CHANNELS, WINOGRAD_POSITIONS
 from mlx_kiln.runtime.targets import available
+from mlx_kiln.settings import Machine
 
 MiB = 2**20
 UNLIMITED = 2**62

@@ -14,10 +14,9 @@ import mlx.core as mx
 from mlx_kiln.compiler.choice import CHOOSING
 from mlx_kiln.compiler.machines import machine
 from mlx_kiln.errors import InputError
-from mlx_kiln.ir import Settings
-from mlx_kiln.ir.settings import Kernels, Numerics, Precision
 from mlx_kiln.passes.pipeline import NORMALISING
 from mlx_kiln.runtime import targets
+from mlx_kiln.settings import Kernels, Numerics, Precision, Settings
 
 Target = Literal["auto", "metal", "cuda", "host"]
 

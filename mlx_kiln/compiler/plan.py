@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from mlx_kiln.codegen.program import Lowered, Program
 from mlx_kiln.compiler.cost import CHIPS, copies_in, work_of_step
 from mlx_kiln.compiler.memory.footprint import Footprint
-from mlx_kiln.ir import DType, Node, Settings
+from mlx_kiln.ir import DType, Node
 from mlx_kiln.ir.ops.fusion import inner_nodes, op_of
-from mlx_kiln.ir.settings import cited_in
+from mlx_kiln.settings import Settings, cited_in
 
 
 @dataclass(frozen=True)

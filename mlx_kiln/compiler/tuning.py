@@ -14,13 +14,14 @@ from mlx_kiln.codegen.variant import Variant, variant_of
 from mlx_kiln.compiler.choice import CHOOSING, choose, estimate, trial
 from mlx_kiln.compiler.contests import BEFORE_FUSION, Contest, contests, signature
 from mlx_kiln.compiler.excerpts import seeded_inputs
-from mlx_kiln.ir import Graph, Settings
+from mlx_kiln.ir import Graph
 from mlx_kiln.ir.ops.fusion import op_of
 from mlx_kiln.passes.pipeline import run_passes
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.cache import cached
 from mlx_kiln.runtime.executor import Executor
 from mlx_kiln.runtime.stepping import race
+from mlx_kiln.settings import Settings
 
 _SAVED_NAMES = {"products": ("whole", "chunked"), "stock": ("winograd", "stock")}
 """The variants that a name stood for before names were saved with their op, as "conv.stock"."""

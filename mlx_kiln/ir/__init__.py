@@ -4,7 +4,6 @@ from mlx_kiln.ir import ops
 from mlx_kiln.ir.builder import Builder
 from mlx_kiln.ir.constant import Constant
 from mlx_kiln.ir.graph import Choice, Graph, Node
-from mlx_kiln.ir.settings import Fusions, Machine, Settings
 from mlx_kiln.ir.table import OPS, Kind, kind_of, traits
 from mlx_kiln.ir.types import Array, DType, Shape, TensorType
 
@@ -15,12 +14,9 @@ __all__ = [
     "Choice",
     "Constant",
     "DType",
-    "Fusions",
     "Graph",
     "Kind",
-    "Machine",
     "Node",
-    "Settings",
     "Shape",
     "TensorType",
     "kind_of",

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
-from mlx_kiln.ir import Graph, Settings
+from mlx_kiln.ir import Graph
 from mlx_kiln.ir.bulk import building_in_bulk
 from mlx_kiln.passes.matching.rewriter import Context
 from mlx_kiln.passes.normalising.fold_affine import fold_affine
@@ -20,6 +20,7 @@ from mlx_kiln.passes.normalising.raise_attention import raise_attention
 from mlx_kiln.passes.normalising.raise_norms import raise_norms
 from mlx_kiln.passes.normalising.simplify import simplify
 from mlx_kiln.passes.normalising.torch_ops import raise_torch_ops
+from mlx_kiln.settings import Settings
 
 Pass = Callable[[Graph, Context], Graph]
 

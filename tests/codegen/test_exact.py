@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import mlx_kiln as kiln
-from mlx_kiln.codegen.exact.norm import ExactNormKernels
+from mlx_kiln.codegen.kernels.exact.norm import ExactNormKernels
 from mlx_kiln.compiler.checks.examples import examples
 from mlx_kiln.compiler.excerpts import seeded_inputs
 from mlx_kiln.ir import DType

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mlx_kiln as kiln
-from mlx_kiln.codegen.conv import implicit_gemm
+from mlx_kiln.codegen.kernels.conv import implicit_gemm
 from mlx_kiln.compiler.machines import machine
 from mlx_kiln.ir import DType
 from tests import support

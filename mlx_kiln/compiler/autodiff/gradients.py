@@ -15,11 +15,12 @@ import mlx.core as mx
 from mlx_kiln.compiler.autodiff.resampler import BackwardObserver, Resampler
 from mlx_kiln.compiler.autodiff.singular_points import like_pytorch
 from mlx_kiln.errors import UnsupportedError
-from mlx_kiln.ir import Graph, Node, Settings
+from mlx_kiln.ir import Graph, Node
 from mlx_kiln.ir.interpret import evaluate, stock_function
 from mlx_kiln.ir.taps import taps_of
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.executor import dispatch
+from mlx_kiln.settings import Settings
 
 
 class Gradient:

@@ -13,12 +13,13 @@ from mlx_kiln.compiler.autodiff.transforms import differentiable
 from mlx_kiln.compiler.checks import first_use
 from mlx_kiln.compiler.choice import CHOOSING
 from mlx_kiln.errors import UnsupportedError
-from mlx_kiln.ir import Builder, Graph, Settings, TensorType
+from mlx_kiln.ir import Builder, Graph, TensorType
 from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.taps import Taps, resampled
 from mlx_kiln.ir.types import TypeMismatchError
 from mlx_kiln.passes.pipeline import run_passes
 from mlx_kiln.runtime.executor import Executor, Function
+from mlx_kiln.settings import Settings
 
 BackwardObserver = Callable[[Graph, Program], None]
 

@@ -13,12 +13,12 @@ from mlx_kiln.compiler.choice import CHOOSING
 from mlx_kiln.compiler.excerpts import seeded_inputs
 from mlx_kiln.compiler.machines import machine
 from mlx_kiln.errors import KernelError
-from mlx_kiln.ir import DType, Graph, Settings
+from mlx_kiln.ir import DType, Graph
 from mlx_kiln.ir.parser import parse_graph
-from mlx_kiln.ir.settings import Kernels
 from mlx_kiln.ir.types import to_numpy
 from mlx_kiln.passes.pipeline import run_passes
 from mlx_kiln.runtime.executor import Executor
+from mlx_kiln.settings import Kernels, Settings
 
 
 def examples() -> list[tuple[Variant, Example, DType]]:

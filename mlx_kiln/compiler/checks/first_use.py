@@ -18,10 +18,11 @@ from mlx_kiln.compiler.checks.miniature import miniatures
 from mlx_kiln.compiler.checks.reference import deviation, tolerance
 from mlx_kiln.compiler.excerpts import excerpt, seeded_inputs
 from mlx_kiln.errors import FallbackWarning, KernelError, UnsupportedError
-from mlx_kiln.ir import Choice, Constant, Graph, Node, Settings
+from mlx_kiln.ir import Choice, Constant, Graph, Node
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.cache import cached
 from mlx_kiln.runtime.executor import Executor
+from mlx_kiln.settings import Settings
 
 UNTRIED_TARGETS = {"metal"}
 _MARGIN = 4

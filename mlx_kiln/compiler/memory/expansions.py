@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from mlx_kiln.codegen.program import Lowered, Program
-from mlx_kiln.ir import Graph, Node, Settings
+from mlx_kiln.ir import Graph, Node
 from mlx_kiln.ir.ops.packed import weight_size
+from mlx_kiln.settings import Settings
 
 _SHARE = 8
 """One part in this many of a model's packed weights may be expanded between two waits."""

@@ -17,10 +17,11 @@ from mlx_kiln.compiler.memory.ladder import Ladder, Rung
 from mlx_kiln.compiler.memory.schedule import scheduled
 from mlx_kiln.compiler.options import Options
 from mlx_kiln.errors import InputError
-from mlx_kiln.ir import Graph, Settings
+from mlx_kiln.ir import Graph
 from mlx_kiln.passes.pipeline import PassRecord, run_passes
 from mlx_kiln.passes.splitting.distribute import Distributor
 from mlx_kiln.passes.splitting.split import Splitter
+from mlx_kiln.settings import Settings
 
 _TENSORS_ALIVE = 3
 """A layer's operand, its result and a shortcut."""

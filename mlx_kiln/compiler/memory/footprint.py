@@ -11,17 +11,18 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
-from mlx_kiln.codegen.attention import attends_in_place
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
+from mlx_kiln.codegen.kernels.attention.products import attends_in_place
 from mlx_kiln.codegen.program import Buffer, Lowered, Program, buffer_of
 from mlx_kiln.codegen.variant import work_of
 from mlx_kiln.compiler.memory.expansions import window_ends
-from mlx_kiln.ir import Kind, Node, Settings, kind_of, traits
+from mlx_kiln.ir import Kind, Node, kind_of, traits
 from mlx_kiln.ir.graph import last_uses
 from mlx_kiln.ir.ops.movement import only_splits
 from mlx_kiln.ir.substitution import Substitution
 from mlx_kiln.ir.table import is_local, is_view
 from mlx_kiln.runtime.batches import Checkpoint, Waits
+from mlx_kiln.settings import Settings
 
 _WINDOWS_IN_SPARE_MEMORY, _WINDOWS_IN_TIGHT_MEMORY = 3, 4
 _SLACKS_IN_A_WINDOW = 4

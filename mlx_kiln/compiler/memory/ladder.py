@@ -16,10 +16,11 @@ from typing import NamedTuple
 from mlx_kiln.codegen.variant import work_of
 from mlx_kiln.compiler.choice import Estimate, choose, estimate
 from mlx_kiln.compiler.contests import BEFORE_FUSION, contests, refusals
-from mlx_kiln.ir import OPS, Graph, Kind, Node, Settings, kind_of, traits
+from mlx_kiln.ir import OPS, Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.rows import all_rows
 from mlx_kiln.ir.table import is_view, multiplies
 from mlx_kiln.passes.splitting.sweeps import Sweep, Sweeps, divided
+from mlx_kiln.settings import Settings
 
 _MAX_STRIPS = 64
 _DOUBLINGS = _MAX_STRIPS.bit_length()

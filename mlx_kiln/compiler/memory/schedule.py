@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from mlx_kiln.codegen.program import Lowered, Program
 from mlx_kiln.compiler.memory.footprint import footprint
-from mlx_kiln.ir import Node, Settings
+from mlx_kiln.ir import Node
 from mlx_kiln.ir.graph import ancestors
+from mlx_kiln.settings import Settings
 
 
 def scheduled(program: Program, settings: Settings) -> Program:

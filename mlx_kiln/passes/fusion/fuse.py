@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from mlx_kiln.ir import Fusions, Graph, Kind, Node, kind_of, traits
+from mlx_kiln.ir import Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.graph import ancestors, beneath_reshapes, input_node, result_node, sources_of
 from mlx_kiln.ir.ops.fusion import op_of
 from mlx_kiln.ir.ops.movement import copies_behind, is_long_concat, only_splits
 from mlx_kiln.ir.table import is_view
 from mlx_kiln.passes.fusion.grouping import Cluster, Grouping
 from mlx_kiln.passes.matching.rewriter import Context
+from mlx_kiln.settings import Fusions
 
 _LARGE = 2**18
 """Elements from which a quicker pass is worth compiling a kernel for."""

@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 
-from mlx_kiln.ir import DType, Fusions, Graph, Kind, Node, kind_of, traits
+from mlx_kiln.ir import DType, Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.graph import ancestors, beneath_reshapes
 from mlx_kiln.ir.ops.movement import (
     copies_behind,
@@ -23,10 +23,10 @@ from mlx_kiln.ir.ops.movement import (
     needs_tiled_copy,
     only_splits,
 )
-from mlx_kiln.ir.settings import KERNEL_TYPES, MAX_BUFFERS, MAX_OPERAND_READS
 from mlx_kiln.ir.table import is_local, multiplies
 from mlx_kiln.passes.fusion.gates import Gate, gate_after
 from mlx_kiln.passes.matching.rewriter import Declined
+from mlx_kiln.settings import KERNEL_TYPES, MAX_BUFFERS, MAX_OPERAND_READS, Fusions
 
 _MAX_MEMBERS = 48
 _MAX_FLOATING = 40

@@ -6,9 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from mlx_kiln.ir import Builder, Graph, Node, Settings
+from mlx_kiln.ir import Builder, Graph, Node
 from mlx_kiln.ir.graph import ancestors, sources_of
 from mlx_kiln.passes.matching.patterns import Op
+from mlx_kiln.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from mlx_kiln.ir import Constant, DType, Graph, Kind, Node, Settings, kind_of
+from mlx_kiln.ir import Constant, DType, Graph, Kind, Node, kind_of
 from mlx_kiln.ir.facts import ask
 from mlx_kiln.ir.table import ops_that
 from mlx_kiln.passes.matching.patterns import ANY, Op, Value
 from mlx_kiln.passes.matching.rewriter import Context, Declined, Rewriter, rewriting, rule
 from mlx_kiln.passes.normalising.simplify import TIDYING
+from mlx_kiln.settings import Settings
 
 X, VECTOR = Value("x"), Op("constant", name="vector")
 _MILD = 64

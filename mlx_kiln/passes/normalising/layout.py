@@ -10,7 +10,6 @@ from dataclasses import replace
 
 from mlx_kiln.ir import Builder, DType, Graph, Node, Shape
 from mlx_kiln.ir.ops.movement import RUN_OF_PARTS, copies_behind, inverse, permuted, regroupings
-from mlx_kiln.ir.settings import MAX_OPERAND_READS
 from mlx_kiln.ir.table import infer_types
 from mlx_kiln.passes.matching.patterns import ANY, Op, Value
 from mlx_kiln.passes.matching.rewriter import Context, Rewriter, rewriting, rule
@@ -25,6 +24,7 @@ from mlx_kiln.passes.normalising.pixel_shuffles import (
 )
 from mlx_kiln.passes.normalising.simplify import ELEMENTWISE, TIDYING
 from mlx_kiln.passes.normalising.upsamples import SINKING_UPSAMPLES
+from mlx_kiln.settings import MAX_OPERAND_READS
 
 X = Value("x")
 _TRANSPOSED = Op("transpose", X, name="transpose")

@@ -11,12 +11,12 @@ from collections.abc import Callable, Container
 
 from mlx_kiln.ir import Builder, DType, Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.ops.movement import copies_behind, fill_of
-from mlx_kiln.ir.settings import Precision
 from mlx_kiln.passes.matching.patterns import Op, Value
 from mlx_kiln.passes.matching.rewriter import Context, Rewriter, rewriting, rule
 from mlx_kiln.passes.normalising.merge_products import is_linear_layer
 from mlx_kiln.passes.normalising.simplify import TIDYING
 from mlx_kiln.passes.normalising.wide_values import ADJUSTABLE, wide_values
+from mlx_kiln.settings import Precision
 
 
 class _Retyper(Builder):

@@ -10,13 +10,14 @@ from functools import partial
 
 import numpy as np
 
-from mlx_kiln.ir import Builder, Constant, DType, Node, Settings, Shape
+from mlx_kiln.ir import Builder, Constant, DType, Node, Shape
 from mlx_kiln.ir.facts import ask
 from mlx_kiln.ir.graph import beneath_reshapes
 from mlx_kiln.ir.ops.attention import SWAP_HEADS_AND_TOKENS
 from mlx_kiln.passes.matching.patterns import Either, Op, Scalar, Value, maybe_cast
 from mlx_kiln.passes.matching.rewriter import Declined, Rewriter, rewriting, rule
 from mlx_kiln.passes.normalising.simplify import TIDYING, uniform_value
+from mlx_kiln.settings import Settings
 
 _SOFTMAX = Op("softmax", name="softmax")
 _GUARDED = Op("where", Op("is_nan", _SOFTMAX), Scalar(0), _SOFTMAX, name="guard")

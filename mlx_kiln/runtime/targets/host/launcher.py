@@ -13,11 +13,11 @@ import numpy as np
 
 from mlx_kiln.codegen.kernel import SIZES, Launch
 from mlx_kiln.errors import KernelError
-from mlx_kiln.ir.settings import MAX_BUFFERS
 from mlx_kiln.ir.tracing import reading_values
 from mlx_kiln.runtime.targets.host.binary import MAX_THREADS, Binary, Bytes, Memory
 from mlx_kiln.runtime.targets.host.source import complete_source
 from mlx_kiln.runtime.targets.metal import Launcher, sizes_buffer
+from mlx_kiln.settings import MAX_BUFFERS
 
 MAX_GRID = 2**31 - 1
 

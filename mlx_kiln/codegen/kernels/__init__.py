@@ -1,0 +1,1 @@
+"""The kernel families, a folder each: variants, and their Metal templates."""

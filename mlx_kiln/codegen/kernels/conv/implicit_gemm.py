@@ -1,0 +1,219 @@
+"""The implicit-GEMM convolution, for any number of spatial axes."""
+
+from __future__ import annotations
+
+import math
+
+from mlx_kiln.codegen.emit.writer import KernelWriter
+from mlx_kiln.codegen.kernels.conv.epilogue import epilogue_of, finishing, sums_of, woven_result
+from mlx_kiln.codegen.kernels.conv.few_rows import is_small_layer, row_count
+from mlx_kiln.codegen.kernels.conv.phases import BY_PHASES, by_phases, has_phases
+from mlx_kiln.codegen.kernels.conv.staging import staged_weights, staged_windows
+from mlx_kiln.codegen.kernels.conv.tiles import (
+    least_staging,
+    most_splits,
+    staging_instructions,
+    takes_hopper,
+    tile_for,
+    utilisation,
+)
+from mlx_kiln.codegen.kernels.conv.windows import (
+    GROUP_MULTIPLE,
+    has_whole_groups,
+    is_dense,
+    is_one_tap,
+    window_origin,
+)
+from mlx_kiln.codegen.kernels.norm.kernels import Coverage
+from mlx_kiln.codegen.kernels.norm.variants import TWO_PASSES
+from mlx_kiln.codegen.kernels.reduce.columns import partial_totals
+from mlx_kiln.codegen.variant import PARTIALS, Bound, BoundStep, Example, Held, Variant, variant
+from mlx_kiln.codegen.work import Work
+from mlx_kiln.ir import Builder, Node
+from mlx_kiln.ir.graph import input_node
+from mlx_kiln.ir.table import multiplies
+from mlx_kiln.ir.types import ceil_div
+from mlx_kiln.settings import Fusions, Settings
+
+_EXAMPLE = """graph(%x : FLOAT[2,9,7,24], %w : FLOAT[72,3,3,24], %bias : FLOAT[72]) {
+  %large = upsample(%x) {factors=[1, 2, 1, 1]}
+  %sums = conv(%large, %w)
+    {strides=[1, 1], dilations=[1, 1], low=[1, 1], high=[1, 1], groups=1, dtype=FLOAT}
+  %biased = add(%sums, %bias)
+  %y = group_norm(%biased, %bias, %bias) {groups=9, eps=1e-05}
+  return %y as "y", %biased as "biased"
+}"""
+_STAGED = """graph(%x : FLOAT[2,11,9,3], %w : FLOAT[24,3,3,3], %wide : FLOAT[2,5,7,72],
+    %gate : FLOAT[2,1,1,72], %project : FLOAT[10,1,1,72]) {
+  %stem = conv(%x, %w)
+    {strides=[2, 2], dilations=[1, 1], low=[1, 1], high=[1, 1], groups=1, dtype=FLOAT}
+  %gated = mul(%wide, %gate)
+  %y = conv(%gated, %project)
+    {strides=[1, 1], dilations=[1, 1], low=[0, 0], high=[0, 0], groups=1, dtype=FLOAT}
+  return %stem as "stem", %y as "y"
+}"""
+_DEEP = """graph(%x : FLOAT[1,3,5,352], %w : FLOAT[24,3,3,352]) {
+  %sums = conv(%x, %w)
+    {strides=[1, 1], dilations=[1, 1], low=[1, 1], high=[1, 1], groups=1, dtype=FLOAT}
+  %y = abs(%sums)
+  return %y as "y"
+}"""
+_GROUPED = """graph(%x : FLOAT[2,9,7,48], %w : FLOAT[72,3,3,16]) {
+  %sums = conv(%x, %w)
+    {strides=[1, 1], dilations=[1, 1], low=[1, 1], high=[1, 1], groups=3, dtype=FLOAT}
+  %y = abs(%sums)
+  return %y as "y"
+}"""
+_WIDE_INPUT = 32
+_PROLOGUE_OUTPUTS = 512
+"""A prologue is computed for each tile of outputs. With more, a pass of its own costs less."""
+_BLOCKS = ((2,), (4,), (2, 2), (2, 4))
+"""Outputs along the last axes that may share a window."""
+_BLOCK_GAIN = 1.15
+"""A smaller one is within the cost model's error."""
+
+
+@variant
+class ImplicitGemm(Variant):
+    name, ops, summary = "implicit_gemm", ("conv",), "a matrix tile that gathers its windows"
+    fuses = Fusions.GATHER | Fusions.EPILOGUE | Fusions.SCATTER | Fusions.GATE | Fusions.MOMENTS
+    examples = (
+        Example("convolution, with gather, epilogue and moments", _EXAMPLE, TWO_PASSES),
+        Example("convolution, of three channels and with a prologue", _STAGED),
+        Example("convolution, with its sums split", _DEEP, {"conv.wave_results": 2**20}),
+        Example("convolution, with a group on each tile", _GROUPED),
+    )
+
+    def fusions(self, node: Node) -> Fusions:
+        if node.attrs["groups"] > 1:  # a gate's halves would read different channels
+            return self.fuses & ~Fusions.GATE
+        reads_once = is_one_tap(node) and node.shape[-1] <= _PROLOGUE_OUTPUTS
+        return self.fuses | Fusions.GATHERED_PROLOGUE if reads_once else self.fuses
+
+    def declines(self, node: Node, settings: Settings) -> str | None:
+        if node.attrs["groups"] > 1 and not has_whole_groups(node):
+            return f"it takes groups whose inputs and outputs are multiples of {GROUP_MULTIPLE}"
+        return super().declines(node, settings)
+
+    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
+        return [row_count(node, ">")] if is_small_layer(node) else []
+
+    def prepare(self, build: Builder, node: Node, settings: Settings) -> Node:
+        x, weight = node.inputs
+        if settings.is_exact or not weight.is_constant:
+            return node
+        if has_phases(node):
+            phases = by_phases(build, node)
+            saves = multiplies(phases.conv) < multiplies(node)
+            return phases.woven(build, BY_PHASES) if saves else node
+        # With few output channels the gather is the whole cost, and a block's windows overlap.
+        few = Bound(node.shape[-1], "output channels", "<=", "conv.few_outputs")
+        overlaps = max(weight.shape[1:-1], default=1) > 1
+        if few.holds(settings) and x.shape[-1] >= _WIDE_INPUT and is_dense(node) and overlaps:
+            blocks = by_phases(build, node, block=(2,) * (node.rank - 2))
+            return blocks.woven(build, f"by blocks, as {few.describe(settings)}")
+        is_plain = {*node.attrs["dilations"], node.attrs["groups"]} == {1}
+        if takes_hopper(node, settings) and overlaps and is_plain:
+            return _widened(build, node, settings)
+        return node
+
+    def lower(self, step: BoundStep) -> list[Node]:
+        return step.results(_Kernel(step).lower())
+
+
+def _widened(build: Builder, conv: Node, settings: Settings) -> Node:
+    """By blocks, if the loads that a wider tile saves are worth its products with zero."""
+
+    def time(conv: Node) -> float:
+        return multiplies(conv) / utilisation(conv, settings, least_staging(conv))
+
+    fitting = (
+        x for x in _BLOCKS if len(x) <= conv.rank - 2 and math.prod(x) * conv.shape[-1] <= 128
+    )
+    best = min(
+        (by_phases(build, conv, block=x) for x in fitting), key=lambda x: time(x.conv), default=None
+    )
+    if best is None or _BLOCK_GAIN * time(best.conv) > time(conv):
+        return conv
+    return best.woven(build, "by blocks, which fill a wider tile")
+
+
+class _Kernel:
+    """A row of the product is an output position, and a column an output channel."""
+
+    def __init__(self, step: BoundStep) -> None:
+        self._step, self._conv = step, step.anchor
+        self._x, self._weight = self._conv.inputs
+        self._depth = self._weight.size // self._conv.shape[-1]
+        self._tile = tile_for(self._conv, step.settings)
+        self._results = (woven_result(step), *step.body.outputs)
+
+    def lower(self) -> Held:
+        steps = ceil_div(self._depth, self._tile.depth)
+        splits = 1 if self._step.moments else most_splits(self._conv, self._step.settings)
+        own_steps = ceil_div(steps, splits)
+        if own_steps == steps:
+            return self._product(self._depth)
+        return self._merged(self._product(own_steps * self._tile.depth)[PARTIALS])
+
+    def _product(self, own_depth: int) -> Held:
+        """A threadgroup sums `own_depth` products. If that is not all, it stores its bare sums."""
+        step, conv, tile, writer = self._step, self._conv, self._tile, KernelWriter(self._step)
+        splits, outputs = ceil_div(self._depth, own_depth), conv.shape[-1]
+        images = conv.shape[0] if step.moments else 1  # a tile's moments belong to one image
+        rows = conv.size // outputs // images
+        blocks, tiles = ceil_div(rows, tile.rows), ceil_div(outputs, tile.columns)
+        sums = ("y",) if splits > 1 else tuple(sums_of(step))
+        width = tile.columns // len(sums)  # under a gate, a tile has these columns of each half
+        lanes = writer.lanes(self._results, width)
+        cover = Coverage(lanes, width // lanes, tile.threads // (width // lanes))
+        if splits == 1:
+            finish = finishing(writer, step, cover, blocks)
+        else:
+            store = partial_totals(writer, (splits, rows, outputs), lanes)
+            finish = {"cover": cover, "outputs": outputs, "epilogue": store, "unit": 0}
+        staging = staging_instructions(self._x, tile, writer)
+        share = utilisation(conv, step.settings, staging, splits)
+        return writer.launch(
+            "conv",
+            splits * images * blocks * tiles,
+            {"rows": rows, "blocks": blocks},
+            threads=tile.threads,
+            headers=("moments.h",) * bool(step.moments) + tile.headers,
+            shared_bytes=tile.shared_bytes,
+            arithmetic=Work(0, multiplies(conv), tile.unit, self._x.dtype, share),
+            tile=tile,
+            tiles=tiles,
+            dtype=self._x.dtype,
+            window=self._weight.shape[1:-1],
+            tap_products=[math.prod(self._weight.shape[a:]) for a in range(2, conv.rank)],
+            in_channels=self._weight.shape[-1],
+            group_outputs=conv.attrs["groups"] > 1 and outputs // conv.attrs["groups"],
+            depth=self._depth,
+            own_depth=own_depth,
+            splits=splits,
+            sum_names=sums,
+            origin=window_origin(writer, conv, tile.lanes),
+            gather=staged_windows(conv, tile, writer),
+            weights=staged_weights(self._weight, tile, writer),
+            **finish,
+        )
+
+    def _merged(self, partials: Node) -> Held:
+        sums = input_node("sums", partials.type)
+        writer = KernelWriter(self._step, {sums: partials})
+        lanes, reads = writer.lanes(self._results), {}
+        for name, start in sums_of(self._step).items():
+            read, column = writer.expressions(), f"{start} + column" if start else "column"
+            at = read.code.at_coords(sums.shape, ("split", "int(row)", column), lanes)
+            read.define("x", sums, at)
+            reads[name] = read.code
+        return writer.launch_each(
+            "merge_splits",
+            self._conv.size // lanes // len(reads),
+            {"splits": sums.shape[0]},
+            columns=sums.shape[-1] // lanes // len(reads),
+            lanes=lanes,
+            reads=reads,
+            epilogue=epilogue_of(writer, self._step, lanes, ()),
+        )

@@ -1,0 +1,1 @@
+"""Elementwise ops and index maps with no anchor."""

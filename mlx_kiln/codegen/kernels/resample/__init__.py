@@ -1,0 +1,1 @@
+"""Resizing by tables of taps."""

@@ -1,0 +1,1 @@
+"""Recurrences, with all their time steps in one launch."""

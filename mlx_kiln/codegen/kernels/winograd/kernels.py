@@ -1,0 +1,190 @@
+"""The variant, and its launches: the input transform, the product and the output transform."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from mlx_kiln.codegen.emit.expressions import instructions
+from mlx_kiln.codegen.emit.writer import THREADS, KernelWriter
+from mlx_kiln.codegen.kernel import MIN_ELEMENTS
+from mlx_kiln.codegen.kernels.conv.epilogue import finishing, woven_result
+from mlx_kiln.codegen.kernels.conv.phases import BY_PHASES, by_phases, has_phases
+from mlx_kiln.codegen.kernels.conv.windows import axis_sizes, coords_of, is_dense
+from mlx_kiln.codegen.kernels.norm.kernels import Coverage
+from mlx_kiln.codegen.kernels.norm.variants import TWO_PASSES
+from mlx_kiln.codegen.kernels.winograd import ranges
+from mlx_kiln.codegen.kernels.winograd.tiling import POINTS, tiled_axes
+from mlx_kiln.codegen.kernels.winograd.weights import weights_at_points
+from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Held, Variant, variant
+from mlx_kiln.codegen.work import Work
+from mlx_kiln.ir import Builder, DType, Node, TensorType
+from mlx_kiln.ir.table import LEAVES
+from mlx_kiln.ir.types import ceil_div
+from mlx_kiln.settings import Fusions, Settings
+
+_BLOCK = """graph(%x : FLOAT[2,9,11,24], %w : FLOAT[24,3,3,24], %affine : FLOAT[24]) {
+  %normal = group_norm(%x, %affine, %affine) {groups=3, eps=1e-05}
+  %gated = silu(%normal)
+  %sums = conv(%gated, %w)
+    {strides=[1, 1], dilations=[1, 1], low=[1, 1], high=[1, 1], groups=1, dtype=FLOAT}
+  %residual = add(%sums, %x)
+  %y = group_norm(%residual, %affine, %affine) {groups=3, eps=1e-05}
+  return %y as "y"
+}"""
+_VOLUME = """graph(%x : FLOAT[2,5,6,7,16], %w : FLOAT[10,3,2,3,16]) {
+  %y = conv(%x, %w) {strides=[1, 1, 1], dilations=[1, 1, 1],
+    low=[2, 1, 1], high=[0, 1, 1], groups=1, dtype=FLOAT}
+  return %y as "y"
+}"""
+_LANES = 2
+"""Channels to a thread. Four spill Apple's registers, and are slower on an H200 too."""
+_ACROSS = 32
+"""Threads that share a tile in the output transform. Fewer make fewer partial moments."""
+_MOST_STEPS = 4
+"""Tiles to a thread."""
+_POINT_INSTRUCTIONS = 6
+
+
+@variant
+class FusedWinograd(Variant):
+    name, ops = "fused_winograd", ("conv",)
+    summary = "Winograd's transforms, generated, around MLX's matrix product"
+    fuses = (
+        Fusions.GATHER
+        | Fusions.GATHERED_PROLOGUE
+        | Fusions.EPILOGUE
+        | Fusions.SCATTER
+        | Fusions.MOMENTS
+    )
+    margin = 1.05
+    scratch_limit = "conv.band_bytes"
+    examples = (
+        Example("Winograd, between two norms", _BLOCK, TWO_PASSES),
+        Example("Winograd, in 3-D and from plain weights", _VOLUME, {"conv.resident_bytes": 0}),
+    )
+
+    def declines(self, node: Node, settings: Settings) -> str | None:
+        conv = by_phases(Builder(), node).conv if has_phases(node) else node
+        if not is_dense(conv):
+            return "it takes no stride, dilation or groups"
+        if not 1 < max(axis.taps for axis in tiled_axes(conv)[1:]) < POINTS:
+            return f"it takes windows of 2 to {POINTS - 1} taps a side"
+        if node.inputs[1].op not in LEAVES:
+            return "it cannot transform weights that are computed"
+        if settings.is_exact:
+            return "the bit-exact mode allows no other algorithm"
+        return super().declines(node, settings)
+
+    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
+        """The thresholds' defaults are where MLX's Winograd starts, and so do not bind this one."""
+        x, weight = node.inputs
+        channels = x.shape[-1] * tiled_axes(node)[0].taps + weight.shape[0]
+        both = (
+            Bound(channels, "channels", ">=", "conv.winograd_channels"),
+            Bound(x.size // x.shape[-1], "positions", ">=", "conv.winograd_positions"),
+        )
+        return [bound for bound in both if bound.threshold in settings.machine.overridden]
+
+    def prepare(self, build: Builder, node: Node, settings: Settings) -> Node:
+        return by_phases(build, node).woven(build, BY_PHASES) if has_phases(node) else node
+
+    def lower(self, step: BoundStep) -> list[Node]:
+        return step.results(_Launches(step).lower())
+
+
+class _Launches:
+    """The points are [point, row, channel], and the products [point, way, row / ways, output].
+
+    A row is one plane of one tile, in the order image, tile row, tile column, plane. So a volume's
+    depth taps are neighbouring rows, and the last `taps - 1` planes of each tile give no result.
+    """
+
+    def __init__(self, step: BoundStep) -> None:
+        self._step, self._conv = step, step.anchor
+        self._x, self._weight = self._conv.inputs
+        self._axes = depth, height, width = tiled_axes(self._conv)
+        self._tiles, self._planes = height.tiles * width.tiles, depth.results + depth.taps - 1
+        # cuBLAS takes no rows that overlap, so there each way has every `taps`-th row.
+        self._ways = depth.taps if step.settings.machine.name == "cuda" else 1
+        rows = self._x.shape[0] * self._tiles * self._planes
+        self._rows = ceil_div(rows, self._ways) * self._ways
+        self._is_half = self._x.dtype.is_half and self._weight.dtype.is_half
+        self._peaks: Node | None = None
+        if self._is_half:
+            self._peaks = ranges.known_peaks(self._x) or ranges.measured_peaks(step, self._x)
+
+    def lower(self) -> Held:
+        build = Builder()
+        weights, scales = weights_at_points(self._step, DType.f16 if self._is_half else DType.f32)
+        points = self._input_transform(weights.dtype)
+        stacked = build.emit("stack_rows", points, window=self._axes[0].taps, ways=self._ways)
+        return self._output_transform(build.emit("matmul", stacked, weights), scales)
+
+    def _shared(self, writer: KernelWriter) -> tuple[dict[str, int], dict[str, Any]]:
+        """The size arguments and the context that both transforms have."""
+        _, height, width = self._axes
+        sizes = axis_sizes(self._axes) | {"tiles_down": height.tiles, "tiles_across": width.tiles}
+        sizes |= {"planes": self._planes} if self._conv.rank == 5 else {}
+        peaks = self._peaks and writer.input(self._peaks)
+        is_volume = self._conv.rank == 5
+        return sizes, {"height": height, "width": width, "is_volume": is_volume, "peaks": peaks}
+
+    def _steps(self, items: int) -> int:
+        """As many tiles to a thread as leave enough threadgroups to fill the device."""
+        enough = THREADS * self._step.settings.threshold("group_norm.blocks") // 4
+        return min(_MOST_STEPS, max(1, items // max(1, enough)))
+
+    def _input_transform(self, dtype: DType) -> Node:
+        x, writer, (depth, height, width) = self._x, KernelWriter(self._step), self._axes
+        lanes, work = writer.lanes((x,), _LANES), writer.expressions()
+        work.define("x", x, work.code.at_coords(x.shape, coords_of(x, "inner"), lanes))
+        sizes, context = self._shared(writer)
+        shape = (height.points * width.points, self._rows + depth.taps - 1, x.shape[-1])
+        steps = self._steps(shape[1] * shape[2] // lanes)
+        tile_rows, walks = (
+            ceil_div(shape[1], self._planes * width.tiles),
+            ceil_div(width.tiles, steps),
+        )
+        sizes |= {"rows": shape[1], "images": x.shape[0], "steps": steps, "walks_across": walks}
+        read = math.prod(shape) * (1 - (steps - 1) / steps * (width.taps - 1) / POINTS)
+        return writer.launch_each(
+            "winograd_input",
+            tile_rows * walks * self._planes * shape[2] // lanes,
+            sizes,
+            headers=("winograd.h",),
+            arithmetic=Work(0, instructions=read * (instructions(x) + _POINT_INSTRUCTIONS)),
+            channels=x.shape[-1],
+            lanes=lanes,
+            dtype=dtype,
+            headroom=self._is_half and ranges.HEADROOM,
+            gather=work.code,
+            points=writer.output("points", TensorType(dtype, shape)),
+            **context,
+        )["points"]
+
+    def _output_transform(self, products: Node, scales: Node | None) -> Held:
+        step, conv, writer = self._step, self._conv, KernelWriter(self._step)
+        result, images, outputs = woven_result(step), conv.shape[0], conv.shape[-1]
+        lanes = writer.lanes((result, *step.body.outputs), _LANES)
+        column_tiles = ceil_div(outputs // lanes, _ACROSS)
+        across = ceil_div(outputs // lanes, column_tiles)
+        cover = Coverage(lanes, across, THREADS // across)
+        pieces = self._tiles * self._axes[0].results
+        steps = self._steps(images * pieces * outputs // lanes) if step.moments else 1
+        blocks = ceil_div(pieces, steps * cover.down)
+        finish = finishing(writer, step, cover, blocks, coords_of(conv, "at"))
+        sizes, context = self._shared(writer)
+        return writer.launch(
+            "winograd_output",
+            images * blocks * column_tiles,
+            {**sizes, "rows": self._rows, "pieces": pieces, "blocks": blocks, "steps": steps},
+            headers=("winograd.h", *["moments.h"] * bool(step.moments)),
+            column_tiles=column_tiles,
+            ways=self._ways,
+            products=writer.input(products),
+            is_vector=lanes > 1 and products.size >= MIN_ELEMENTS,
+            scales=scales and writer.input(scales),
+            **finish,
+            **context,
+        )

@@ -1,0 +1,69 @@
+"""A convolution's weights at Winograd's points."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+import numpy as np
+
+from mlx_kiln.codegen.emit.writer import KernelWriter
+from mlx_kiln.codegen.kernels.winograd.ranges import HEADROOM, WEIGHT_SUM
+from mlx_kiln.codegen.kernels.winograd.tiling import FINITE_POINTS, POINTS, TiledAxis, tiled_axes
+from mlx_kiln.codegen.variant import BoundStep
+from mlx_kiln.ir import Array, Builder, DType, Node, TensorType
+
+
+def weights_at_points(step: BoundStep, dtype: DType) -> tuple[Node, Node | None]:
+    """As [point, 1, depth tap and input channel, output channel].
+
+    They are four times the size, so a large layer's are not kept, but made by a launch.
+    In float16 they are scaled, and come with what undoes that and the input's scale.
+    """
+    build, weight = Builder(), step.stored[step.anchor.inputs[1]]
+    depth, *planar = tiled_axes(step.anchor)
+    shares = reduce(np.kron, map(_shares, planar))
+    (points, taps), outputs, channels = shares.shape, weight.shape[0], weight.shape[-1]
+    split = build.reshape(weight, (outputs, depth.taps, taps, channels))
+    by_tap = build.reshape(build.transpose(split, (2, 1, 3, 0)), (taps, weight.size // taps))
+    flat = build.emit("matmul", build.constant(shares, DType.f32), build.cast(by_tap, DType.f32))
+    weights = build.reshape(flat, (points, 1, depth.taps * channels, outputs))
+    divisors = _divisors(build, weights) if dtype.is_half else None
+    type_ = TensorType(dtype, weights.shape)
+    if type_.nbytes > step.settings.threshold("conv.resident_bytes"):
+        weights = _made_each_time(step, by_tap, shares, divisors, type_)
+    elif divisors:
+        weights = build.cast(build.emit("div", weights, divisors), dtype)
+    return weights, divisors and build.emit("div", divisors, build.scalar(HEADROOM, divisors))
+
+
+def _shares(axis: TiledAxis) -> Array:
+    """[point, tap]. It takes every scale, which leaves the kernels' transforms fewer multiplies."""
+    if axis.taps == 1:
+        return np.ones((1, 1))
+    gaps = FINITE_POINTS[:, None] - FINITE_POINTS + np.eye(POINTS - 1)
+    finite = np.vander(FINITE_POINTS, axis.taps, increasing=True) / gaps.prod(1, keepdims=True)
+    return np.vstack([finite, np.eye(axis.taps)[-1]])
+
+
+def _divisors(build: Builder, weights: Node) -> Node:
+    sums = build.emit("reduce", build.emit("abs", weights), how="sum", axes=(2,))
+    largest = build.emit("reduce", sums, how="max", axes=(0,))
+    largest = build.emit("maximum", largest, build.scalar(1e-30, largest))
+    return build.emit("div", largest, build.scalar(WEIGHT_SUM, largest))
+
+
+def _made_each_time(
+    step: BoundStep, by_tap: Node, shares: Array, divisors: Node | None, type_: TensorType
+) -> Node:
+    writer = KernelWriter(step)
+    return writer.launch_each(
+        "winograd_weights",
+        by_tap.shape[1],
+        {"count": by_tap.shape[1]},
+        shares=shares.tolist(),
+        outputs=type_.shape[-1],
+        dtype=type_.dtype,
+        by_tap=writer.input(by_tap),
+        divisors=divisors and writer.input(divisors),
+        points=writer.output("points", type_),
+    )["points"]
