@@ -36,7 +36,7 @@ def tracing_costs(traced, arrays):
     def call():
         return traced._call(traced._by_name(arrays, {}))
 
-    first = seconds(lambda: traced._tracer.trace(call(), None))
+    first = seconds(lambda: traced._runner._tracer.trace(call(), None))
     traced.plan(*arrays)
     warm = min(timeit.repeat(lambda: traced._planned_for(call()), number=50, repeat=20)) / 50
     return f"{first:.2f}", f"{1000 * warm:.3f}"

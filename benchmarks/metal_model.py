@@ -60,8 +60,8 @@ def layer(side, channels):
 
 def compiled_for(chip, graph, **options):
     model = kiln.compile(graph, "metal", "float16", **options)
-    settings = model._options.settings
-    vars(model._options)["settings"] = replace(
+    settings = model._runner.setup.options.settings
+    vars(model._runner.setup.options)["settings"] = replace(
         settings, machine=replace(settings.machine, chip=chip)
     )
     return model
@@ -86,7 +86,7 @@ def compiled_chains(program):
 
 
 def stock_ms(chip, graph, shapes):
-    (stage,), _ = compiled_for(chip, graph, **AS_WRITTEN)._planned(shapes)
+    (stage,), _ = compiled_for(chip, graph, **AS_WRITTEN)._runner.planned(shapes)
     program, settings = stage.program, stage.settings
 
     def works(call):

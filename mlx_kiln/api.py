@@ -17,10 +17,10 @@ from mlx_kiln.frontends.sources import Source, read_source, tracer_for
 from mlx_kiln.frontends.tracing.calls import Parameters
 from mlx_kiln.ir import Graph
 from mlx_kiln.model.base import Model
-from mlx_kiln.model.imported import ImportedModel
-from mlx_kiln.model.live import LiveModel
+from mlx_kiln.model.imported import ImportedRunner
+from mlx_kiln.model.live import LiveModel, LiveRunner
 from mlx_kiln.model.module import LiveModule
-from mlx_kiln.model.saved import SavedModel
+from mlx_kiln.model.saved import SavedRunner
 from mlx_kiln.model.setup import Progress, Setup
 from mlx_kiln.settings import Kernels, Numerics, Precision
 
@@ -73,26 +73,28 @@ def compile(
     if progress is not None and not callable(progress):
         raise InputError(f"progress is a function of two numbers; not {progress!r}")
     folder, fixed = None if dump_dir is None else user_path(dump_dir), _names(static) or ()
-    earlier = source if isinstance(source, LiveModel) else None
+    earlier = source._runner if isinstance(source, LiveModel) else None
     if tracer := earlier._tracer if earlier else tracer_for(source):
         kind = LiveModule if isinstance(tracer.original, tracer.module) else LiveModel
         parameters = Parameters.of(tracer.function, fixed)
-        adapters = earlier._adapters if earlier else {}
-        return kind(tracer, parameters, Setup(Options(**given), {}, folder, progress), adapters)
+        adapters = earlier.adapters if earlier else {}
+        return kind(
+            LiveRunner(tracer, parameters, Setup(Options(**given), {}, folder, progress), adapters)
+        )
     if fixed:
         raise InputError("static is for a module or a function, and a file's inputs are all arrays")
     saved = read_source(source)
     setup = Setup(
         Options(**from_saved(saved.options) | given), dict(saved.tuning), folder, progress
     )
-    model: Model = (
-        ImportedModel(saved.model, setup, {})
+    runner = (
+        ImportedRunner(saved.model, setup, {})
         if isinstance(saved.model, Graph)
-        else SavedModel(saved.model, setup, {})
+        else SavedRunner(saved.model, setup, {})
     )
-    if folder and model._is_static:
-        model.plan()
-    return model
+    if folder and runner.is_static:
+        runner.planned({})
+    return Model(runner)
 
 
 def _names(given: Any) -> tuple[Any, ...] | None:

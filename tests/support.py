@@ -66,7 +66,7 @@ class Sketch(Builder):
     def run(self, *outputs, kernels="generated", prefer=None, **options):
         """The outputs in float64, and the steps that do work. `prefer` names a variant by op."""
         model = kiln.compile(self.graph(*outputs), kernels=kernels, **options)
-        model._options.settings.winners.update(prefer or {})
+        model._runner.setup.options.settings.winners.update(prefer or {})
         results = [as_float64(array) for array in model.run(self.arrays).values()]
         return results, [step for step in model.plan().steps if step.launches]
 

@@ -8,7 +8,7 @@ from typing import Any
 from mlx_kiln.cli.arrays import InputFiles, gather_inputs
 from mlx_kiln.cli.media.conversion import Converter
 from mlx_kiln.cli.media.options import MediaOptions, with_media_options
-from mlx_kiln.cli.models import compiled_model
+from mlx_kiln.cli.models import compiled_file
 from mlx_kiln.cli.options import (
     AS_STOCK,
     ModelPath,
@@ -38,13 +38,14 @@ def bench(
 ) -> None:
     """Time a model against stock MLX ops, whole and step by step."""
     require_folder_of(page)
-    model = compiled_model(path, **options)
-    history = model._keep_history()
-    converter = Converter(media, model._types, model._output_names)
-    given = gather_inputs(files, parse_shapes(shapes, model._types), model._types, converter)
-    inputs = dict(zip(model._types, as_arrays(given, model._types), strict=True))
+    runner = compiled_file(path, **options)
+    types = runner.input_types()
+    history = runner.setup.keep_history()
+    converter = Converter(media, types, runner.output_names)
+    given = gather_inputs(files, parse_shapes(shapes, types), types, converter)
+    inputs = dict(zip(types, as_arrays(given, types), strict=True))
     rows, stages, timings, number = [], [], {}, 0
-    for _, compiled, arrays in model._stages(inputs):
+    for _, compiled, arrays in runner.stages(inputs):
         stages.append(compiled)
         for done in step_through(compiled.program, compiled.settings.machine.name, arrays):
             step, number = describe(done.step, compiled.memory, compiled.settings), number + 1
@@ -54,14 +55,14 @@ def bench(
                 rates = (f"{amount / ours / 1e9:.0f}" for amount in (step.flops, step.bytes_moved))
                 names = [str(number), label(step.ops), step.results[-1], step.variant]
                 rows.append([*names, *_comparison(timings[done.step]), *rates])
-    stock_model = compiled_model(path, **options | AS_STOCK)
-    whole = Timing(*race(partial(model.run, inputs), partial(stock_model.run, inputs)))
+    stock_runner = compiled_file(path, **options | AS_STOCK)
+    whole = Timing(*race(partial(runner.run, inputs), partial(stock_runner.run, inputs)))
     rows.append(["", "whole model", "", "", *_comparison(whole), "", ""])
     columns = ["#", "step", "result", "variant", "ms", "stock ms", "speed-up", "GFLOP/s", "GB/s"]
     print(plain_table(columns, rows))
     if page:
-        stock = Plan.of([compiled for _, compiled, _ in stock_model._stages(inputs)], ())
-        inspection = Inspection(model._bound(inputs)[0].graph, stages, history)
+        stock = Plan.of([compiled for _, compiled, _ in stock_runner.stages(inputs)], ())
+        inspection = Inspection(runner.bound(inputs)[0].graph, stages, history)
         write_page(page, path.name, inspection, timings, whole, stock)
 
 

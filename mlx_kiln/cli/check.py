@@ -8,17 +8,17 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_kiln.api import Model
 from mlx_kiln.compiler.checks.diagnosis import first_departure, first_overflow, is_finite
 from mlx_kiln.compiler.checks.reference import reference, relative_error, tolerance
+from mlx_kiln.model.runner import FileRunner
 from mlx_kiln.passes.matching.rewriter import Context, rewriting
 from mlx_kiln.passes.normalising.raise_atan2 import atan2
 from mlx_kiln.runtime import targets
 
 
-def check(model: Model, inputs: Mapping[str, Any]) -> bool:
+def check(runner: FileRunner, inputs: Mapping[str, Any]) -> bool:
     """Print each output's error. The yardstick runs on stock ops, in float32 or wider."""
-    for stage, compiled, arrays in model._stages(inputs):
+    for stage, compiled, arrays in runner.stages(inputs):
         results = compiled.run(arrays)
         # The one rule that gives other values than the nodes do, by design.
         source = rewriting(atan2)(stage.graph, Context(compiled.settings))
@@ -42,12 +42,12 @@ def check(model: Model, inputs: Mapping[str, Any]) -> bool:
 
 
 def warn_if_not_finite(
-    model: Model, inputs: Mapping[str, Any], outputs: Mapping[str, mx.array]
+    runner: FileRunner, inputs: Mapping[str, Any], outputs: Mapping[str, mx.array]
 ) -> None:
     if not (names := [repr(name) for name, array in outputs.items() if not is_finite(array)]):
         return
     # The other ranks would have to step through it too.
-    stages = () if model._options.group else model._stages(inputs)
+    stages = () if runner.setup.options.group else runner.stages(inputs)
     culprits = (first_overflow(compiled, arrays) for _, compiled, arrays in stages)
     remedy = (
         "If half precision overflowed, try --keep-float32 NAME, `kiln compile --calibrate`, "

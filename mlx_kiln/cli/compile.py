@@ -10,10 +10,11 @@ import typer
 from mlx_kiln.cli.arrays import gather_inputs
 from mlx_kiln.cli.media.conversion import Converter
 from mlx_kiln.cli.media.options import MediaOptions, with_media_options
-from mlx_kiln.cli.models import compiled_model
+from mlx_kiln.cli.models import compiled_file
 from mlx_kiln.cli.options import ModelPath, Shapes, parse_shapes, with_compile_options
 from mlx_kiln.files import user_path
 from mlx_kiln.frontends.artifact import check_destination
+from mlx_kiln.model.base import Model
 from mlx_kiln.report.plan import in_units
 
 
@@ -34,16 +35,17 @@ def compile(
 ) -> None:
     """Save a model with its options, as one file that runs on every target."""
     check_destination(destination)
-    model = compiled_model(path, **options)
+    runner = compiled_file(path, **options)
+    model, types = Model(runner), runner.input_types()
     if samples:
-        converter = Converter(media, model._types, model._output_names)
-        inputs = (gather_inputs([x], {}, model._types, converter) for x in samples)
+        converter = Converter(media, types, runner.output_names)
+        inputs = (gather_inputs([x], {}, types, converter) for x in samples)
         calibration = model.calibrate(*inputs)
         print(calibration)
         model = calibration.model
     # Planning finds what cannot be compiled now, rather than on the machine that it is shipped to.
-    if shapes or model._is_static:
-        print(model.plan(parse_shapes(shapes, model._types)).summary())
+    if shapes or runner.is_static:
+        print(model.plan(parse_shapes(shapes, types)).summary())
     else:
         print("The inputs are dynamic, so nothing was planned. --shape plans for one size.")
     model.save(destination)

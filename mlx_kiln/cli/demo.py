@@ -12,8 +12,9 @@ import typer
 from mlx_kiln.cli.arrays import gather_inputs
 from mlx_kiln.cli.check import check
 from mlx_kiln.cli.demo_model import small_decoder
-from mlx_kiln.cli.models import compiled_model
+from mlx_kiln.cli.models import compiled_file
 from mlx_kiln.cli.options import with_compile_options
+from mlx_kiln.report.plan import Plan
 
 
 @with_compile_options
@@ -23,7 +24,9 @@ def demo(options: dict[str, Any]) -> None:
         path, decoder = Path(folder, "decoder.onnx"), small_decoder()
         onnx.save(decoder, path)
         print(f"A Flux-shaped decoder with seeded weights: {len(decoder.graph.node)} ONNX nodes.\n")
-        model = compiled_model(path, **options)
-        print(model.plan(), "\n\nBuilding its kernels and running it...", flush=True)
-        if not check(model, gather_inputs(None, {}, model._types)):
+        runner = compiled_file(path, **options)
+        print(
+            Plan.of(*runner.planned({})), "\n\nBuilding its kernels and running it...", flush=True
+        )
+        if not check(runner, gather_inputs(None, {}, runner.input_types())):
             raise typer.Exit(1)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from mlx_kiln.cli.models import compiled_model
+from mlx_kiln.cli.models import compiled_file
 from mlx_kiln.cli.options import (
     AS_STOCK,
     ModelPath,
@@ -20,6 +20,7 @@ from mlx_kiln.cli.options import (
 )
 from mlx_kiln.report.inspection import Inspection
 from mlx_kiln.report.page import write_page
+from mlx_kiln.report.plan import Plan
 
 
 @with_compile_options
@@ -32,13 +33,14 @@ def inspect(
 ) -> None:
     """Show each pass, and what a model compiles to, for any target. Nothing runs."""
     require_folder_of(page)
-    model = compiled_model(path, **options)
-    history = model._keep_history()
-    given = parse_shapes(shapes, model._types)
-    require_shapes(given, model._types)
-    stages, waiting = model._planned(given)
-    inspection = Inspection(model._shaped(given)[0].graph, stages, history, waiting)
+    runner = compiled_file(path, **options)
+    types = runner.input_types()
+    history = runner.setup.keep_history()
+    given = parse_shapes(shapes, types)
+    require_shapes(given, types)
+    stages, waiting = runner.planned(given)
+    inspection = Inspection(runner.shaped(given)[0].graph, stages, history, waiting)
     if page:
-        stock = compiled_model(path, **options | AS_STOCK).plan(given)
+        stock = Plan.of(*compiled_file(path, **options | AS_STOCK).planned(given))
         write_page(page, path.name, inspection, stock=stock)
     print(json.dumps(inspection.to_dict(), indent=1) if as_json else inspection)

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from mlx_kiln import api
+from mlx_kiln.model.base import runner_of
+from mlx_kiln.model.runner import FileRunner
 
 
-def compiled_model(path: Path, weights: list[Path], loras: list[str], **options: Any) -> api.Model:
+def compiled_file(path: Path, weights: list[Path], loras: list[str], **options: Any) -> FileRunner:
     model = api.compile(path, **options)
     for file in weights:
         model.update(file)
@@ -19,7 +21,9 @@ def compiled_model(path: Path, weights: list[Path], loras: list[str], **options:
             model.apply_lora(*_with_scale(text), name=str(number))
         for warning in caught or ():
             print(f"warning: {warning.message}", file=sys.stderr)
-    return model
+    runner = runner_of(model)
+    assert isinstance(runner, FileRunner)
+    return runner
 
 
 def _with_scale(text: str) -> tuple[str, float]:

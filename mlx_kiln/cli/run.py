@@ -12,7 +12,7 @@ from mlx_kiln.cli.arrays import InputFiles, gather_inputs
 from mlx_kiln.cli.check import check, warn_if_not_finite
 from mlx_kiln.cli.media.conversion import Converter
 from mlx_kiln.cli.media.options import MediaOptions, with_media_options
-from mlx_kiln.cli.models import compiled_model
+from mlx_kiln.cli.models import compiled_file
 from mlx_kiln.cli.options import ModelPath, Shapes, parse_shapes, with_compile_options
 from mlx_kiln.cli.outputs import OutputFiles, destinations_of, write_outputs
 from mlx_kiln.cli.progress import showing_progress
@@ -42,19 +42,20 @@ def run(
     is_first = group is None or group.rank() == 0
     if not is_first:
         options["dump_dir"] = None
-    model = compiled_model(path, **options, group=group)
-    converter = Converter(media, model._types, model._output_names)
-    inputs = gather_inputs(files, parse_shapes(shapes, model._types), model._types, converter)
-    destinations = destinations_of(output_files, model._output_names, converter)
+    runner = compiled_file(path, **options, group=group)
+    types = runner.input_types()
+    converter = Converter(media, types, runner.output_names)
+    inputs = gather_inputs(files, parse_shapes(shapes, types), types, converter)
+    destinations = destinations_of(output_files, runner.output_names, converter)
     with showing_progress() if is_first else nullcontext():
-        outputs = model.run(inputs)
+        outputs = runner.run(inputs)
         mx.eval(outputs)
     if is_first:
         for name, array in outputs.items():
             print(f"{name!r}: {TensorType(DType.of(array), array.shape)}")
         write_outputs(destinations, outputs, converter)
-        warn_if_not_finite(model, inputs, outputs)
-    if checked and not check(model, inputs):
+        warn_if_not_finite(runner, inputs, outputs)
+    if checked and not check(runner, inputs):
         raise typer.Exit(1)
 
 

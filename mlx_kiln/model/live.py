@@ -13,7 +13,7 @@ import numpy as np
 
 from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.errors import FallbackWarning, InputError, ModelError, UnsupportedError
-from mlx_kiln.frontends.mlx.recording import ReadsValuesError, is_recording
+from mlx_kiln.frontends.mlx.recording import ReadsValuesError, check_not_traced, is_recording
 from mlx_kiln.frontends.mlx.tracer import KeepsStateError, TracedWeightsError
 from mlx_kiln.frontends.sources import tracer_for
 from mlx_kiln.frontends.tracing.calls import (
@@ -29,12 +29,13 @@ from mlx_kiln.frontends.tracing.tracer import Check, Tracer
 from mlx_kiln.ir import DType, TensorType
 from mlx_kiln.ir.tracing import is_from_tracing
 from mlx_kiln.ir.types import Value
-from mlx_kiln.model.base import Adapters, Model
+from mlx_kiln.model.base import Model
 from mlx_kiln.model.pickling import packed_setup, unpacked_setup
 from mlx_kiln.model.plans import Plans, Shapes
 from mlx_kiln.model.recent import Recent
+from mlx_kiln.model.runner import Adapters, Runner
 from mlx_kiln.model.setup import Setup
-from mlx_kiln.model.traced import Planned, TracedModel
+from mlx_kiln.model.traced import Planned, TracedRunner
 from mlx_kiln.runtime.inputs import as_given
 from mlx_kiln.weights.adapters import layer_paths
 from mlx_kiln.weights.values import listed
@@ -56,13 +57,31 @@ class _Entry:
         return self.planned.plans.first_stages if self.planned else []
 
 
-class LiveModel(TracedModel):
+class LiveModel(Model):
+    _runner: LiveRunner
+
+    @property
+    def original(self) -> Any:
+        """The module, method or function that was compiled."""
+        return self._runner.original
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """So that `compile` can decorate a method."""
+        is_bound = instance is not None and isinstance(self.original, FunctionType)
+        return MethodType(self, instance) if is_bound else self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuilt, (type(self), *self._runner.__reduce__())
+
+
+class LiveRunner(TracedRunner):
     def __init__(
         self, tracer: Tracer, parameters: Parameters, setup: Setup, adapters: Adapters
     ) -> None:
         super().__init__(parameters, setup, adapters)
-        self._tracer, self._keeps_floats = tracer, tracer.is_mlx
+        self._tracer, self.keeps_floats = tracer, tracer.is_mlx
         self._entries: Recent[Hashable, _Entry] = Recent(lambda entry: entry.stages)
+        self.methods: list[LiveRunner] = []
         self._warned: set[str] = set()
         self._stateful_calls, self._state_reason = 0, ""
 
@@ -71,19 +90,19 @@ class LiveModel(TracedModel):
         """The module, method or function that was compiled."""
         return self._tracer.original
 
-    def __call__(self, /, *positional: Any, **named: Any) -> Any:
-        if is_recording.get() and self._tracer.is_mlx and not self._adapters:
+    def call(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Any:
+        if is_recording.get() and self._tracer.is_mlx and not self.adapters:
             return self.original(*positional, **named)  # as part of a larger trace
-        self._check_not_traced()
-        call = self._call(given := self._by_name(positional, named))
+        check_not_traced()
+        call = self._call(given := self.by_name(positional, named))
         try:
             return self._running(call)
         except (TypeError, AttributeError) as error:
-            if not self._tracer.is_mlx or self._adapters or not self._holds_numpy(given):
+            if not self._tracer.is_mlx or self.adapters or not self._holds_numpy(given):
                 raise
             reason = UntraceableError(f"it needs a NumPy argument as such ({type(error).__name__})")
         except UntraceableError as refusal:
-            if self._adapters:
+            if self.adapters:
                 raise UnsupportedError(
                     f"the model cannot run with adapters: {refusal}"
                 ) from refusal
@@ -93,19 +112,14 @@ class LiveModel(TracedModel):
             self._warn(reason)
         return result
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        """So that `compile` can decorate a method."""
-        is_bound = instance is not None and isinstance(self.original, FunctionType)
-        return MethodType(self, instance) if is_bound else self
-
     def run(self, inputs: Mapping[str, Any]) -> dict[str, mx.array]:
         outputs: dict[str, mx.array] = {}
-        result = self(**inputs)
+        result = self.call((), inputs)
         taken_apart(result, RESULT, outputs, lambda value: isinstance(value, mx.array))
         return outputs
 
     def __reduce__(self) -> tuple[Any, ...]:
-        parts = self._tracer.pickled(), self._parameters, packed_setup(self._setup), self._adapters
+        parts = self._tracer.pickled(), self._parameters, packed_setup(self.setup), self.adapters
         return _unpickled, (type(self), *parts)
 
     def _running(self, call: Call) -> Any:
@@ -129,7 +143,7 @@ class LiveModel(TracedModel):
 
     def _planned_for(self, call: Call) -> Planned:
         key = call.key
-        with self._lock:
+        with self.lock:
             entry = self._entries.get(key)
             if not (entry and entry.is_current()):
                 entry = self._entries.put(key, self._traced_anew(call, entry))
@@ -143,7 +157,7 @@ class LiveModel(TracedModel):
         self._hold_back_if_stateful()
         try:
             trace, is_current = self._tracer.trace(call, old.trace if old else None)
-            planned = Planned.of(trace, self._setup, self._adapters, earlier)
+            planned = Planned.of(trace, self.setup, self.adapters, earlier)
             planned.plans.planned({})
         except KeepsStateError as error:
             self._stateful_calls, self._state_reason = self._stateful_calls + 1, str(error)
@@ -158,13 +172,13 @@ class LiveModel(TracedModel):
         self._stateful_calls = 0
         if old:
             self._forget_stale()
-        if self._adapters:
+        if self.adapters:
             self._check_adapted_layers(trace)
         return _Entry(call, is_current, trace, planned)
 
     def _check_adapted_layers(self, trace: Trace) -> None:
-        paths = {path for adapter in self._adapters.values() for path in adapter.layers}
-        if gone := paths - layer_paths(self._weight_types(), [trace.graph]):
+        paths = {path for adapter in self.adapters.values() for path in adapter.layers}
+        if gone := paths - layer_paths(self.weight_types(), [trace.graph]):
             message = f"an adapter no longer changes {listed(sorted(gone))}, which the module lacks"
             warnings.warn(message, stacklevel=6)
 
@@ -195,38 +209,38 @@ class LiveModel(TracedModel):
         if str(refusal) not in self._warned:
             self._warned.add(str(refusal))
             message = f"{self._name} runs on MLX as it is, and is not compiled: {refusal}"
-            warnings.warn(message, FallbackWarning, stacklevel=3)
+            warnings.warn(message, FallbackWarning, stacklevel=4)
 
     @property
     def _name(self) -> str:
         return str(getattr(self.original, "__qualname__", type(self.original).__name__))
 
-    def _description(self) -> str:
-        traced = super()._description() if self._traced() else "not traced yet"
+    def description(self) -> str:
+        traced = super().description() if self._traced() else "not traced yet"
         return f"of {self._name} {traced}"
 
     def _traced(self) -> Sequence[Planned]:
         return [entry.planned for _, entry in self._entries.items() if entry.planned]
 
-    def _saved(self) -> Traces:
+    def saved(self) -> Traces:
         calls = [entry.call for _, entry in self._entries.items()]
         for call in calls:
             self._planned_for(call)
-        return super()._saved()
+        return super().saved()
 
-    def _weight_types(self) -> dict[str, TensorType]:
+    def weight_types(self) -> dict[str, TensorType]:
         return self._tracer.weight_types()
 
-    def _bound(self, given: Mapping[str, Any]) -> tuple[Plans, Mapping[str, Any]]:
+    def bound(self, given: Mapping[str, Any]) -> tuple[Plans, Mapping[str, Any]]:
         planned = self._planned_for(call := self._call(given))
         return planned.plans, planned.inputs(call.arrays.values())
 
-    def _shaped(self, given: Mapping[str, Any]) -> tuple[Plans, Shapes]:
+    def shaped(self, given: Mapping[str, Any]) -> tuple[Plans, Shapes]:
         """What is left out is as in the last call. A shape takes its type, or the weights'."""
         last = next((entry.call for _, entry in reversed(self._entries.items())), None)
         if not (given or last) and self._parameters.positional:
             raise InputError("nothing has been traced yet: give `plan` a call's arrays or shapes")
-        before = self._by_name(*last.arguments(last.arrays.values())) if last else {}
+        before = self.by_name(*last.arguments(last.arrays.values())) if last else {}
         arguments = dict(before)
         for name, value in given.items():
             old = before.get(name)
@@ -237,24 +251,26 @@ class LiveModel(TracedModel):
         return self._planned_for(self._call(arguments)).plans, {}
 
     def _usual_type(self) -> mx.Dtype:
-        floats = (x.dtype for x in self._weight_types().values() if x.dtype.is_float)
+        floats = (x.dtype for x in self.weight_types().values() if x.dtype.is_float)
         return next(floats, DType.f32).mlx
 
-    def _assign(self, values: Mapping[str, Value]) -> None:
+    def assign(self, values: Mapping[str, Value]) -> None:
         self._tracer.assign(values)
 
-    def _adapt(self, adapters: Adapters) -> None:
+    def adapt(self, adapters: Adapters) -> None:
         entries = [
-            (key, replace(x, planned=Planned.of(x.planned.trace, self._setup, adapters, x.planned)))
+            (key, replace(x, planned=Planned.of(x.planned.trace, self.setup, adapters, x.planned)))
             for key, x in self._entries.items()
             if x.planned
         ]
         for key, entry in entries:
             self._entries.put(key, entry)
-        self._adapters = adapters
+        self.adapters = adapters
+        for method in self.methods:
+            method.adapt(adapters)
 
-    def _with(self, setup: Setup) -> Model:
-        model = type(self)(self._tracer, self._parameters, setup, self._adapters)
+    def with_setup(self, setup: Setup) -> Runner:
+        model = type(self)(self._tracer, self._parameters, setup, self.adapters)
         for key, entry in self._entries.items():
             model._entries.put(key, _Entry(entry.call, trace=entry.trace))
         return model
@@ -279,9 +295,13 @@ def _is_under_a_transform(error: BaseException) -> bool:
     return isinstance(error.__cause__, ValueError) and is_from_tracing(error.__cause__)
 
 
+def _rebuilt(kind: type[Model], make: Any, parts: Any) -> Model:
+    return kind(make(*parts))
+
+
 def _unpickled(
-    kind: type[LiveModel], source: Any, parameters: Parameters, setup: Any, adapters: Adapters
-) -> Model:
+    kind: type[LiveRunner], source: Any, parameters: Parameters, setup: Any, adapters: Adapters
+) -> Runner:
     original, values = source
     tracer = tracer_for(original)
     assert tracer is not None

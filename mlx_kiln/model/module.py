@@ -11,11 +11,8 @@ from mlx.nn.layers.base import Module
 
 from mlx_kiln.errors import InputError
 from mlx_kiln.frontends.mlx import MlxTracer
-from mlx_kiln.frontends.tracing.calls import Parameters, Traces
-from mlx_kiln.frontends.tracing.tracer import Tracer
-from mlx_kiln.model.base import Adapters
-from mlx_kiln.model.live import LiveModel
-from mlx_kiln.model.setup import Setup
+from mlx_kiln.frontends.tracing.calls import Parameters
+from mlx_kiln.model.live import LiveModel, LiveRunner
 
 
 class LiveModule(LiveModel):
@@ -24,23 +21,23 @@ class LiveModule(LiveModel):
     A module that cannot be called has its own methods compiled instead, such as `decode`.
     """
 
-    def __init__(
-        self, tracer: Tracer, parameters: Parameters, setup: Setup, adapters: Adapters
-    ) -> None:
-        super().__init__(tracer, parameters, setup, adapters)
+    def __init__(self, runner: LiveRunner) -> None:
+        super().__init__(runner)
         self._methods: dict[str, LiveModel] = {}
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """So a parent takes it for a child, and its `update` and `nn.quantize` still reach it."""
-        return type(self.original) if self._tracer.is_mlx else type(self)
+        return type(self.original) if self._runner._tracer.is_mlx else type(self)
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         if not callable(self.original):
             own = [
                 x for x in dir(type(self.original)) if isinstance(getattr(self, x, None), LiveModel)
             ]
-            raise InputError(f"{self._name} cannot be called: call one of its methods, {own}")
+            raise InputError(
+                f"{self._runner._name} cannot be called: call one of its methods, {own}"
+            )
         return super().__call__(*positional, **named)
 
     def __getattr__(self, name: str) -> Any:
@@ -51,11 +48,11 @@ class LiveModule(LiveModel):
         if callable(self.original) or not is_own_method or name.startswith("_"):
             return value
         if name not in self._methods:
-            parameters = replace(Parameters.of(value, ()), static=self._parameters.static)
-            self._methods[name] = LiveModel(
-                MlxTracer(value), parameters, self._setup, self._adapters
-            )
-            self._methods[name]._lock = self._lock  # which `update` holds
+            runner = self._runner
+            parameters = replace(Parameters.of(value, ()), static=runner._parameters.static)
+            method = LiveRunner(MlxTracer(value), parameters, runner.setup, runner.adapters)
+            runner.methods.append(method)
+            method.lock, self._methods[name] = runner.lock, LiveModel(method)
         return self._methods[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -81,13 +78,3 @@ class LiveModule(LiveModel):
 
     def __bool__(self) -> bool:
         return True
-
-    def _saved(self) -> Traces:
-        if not callable(self.original):
-            raise InputError(f"{self._name} cannot be called: save one of its methods")
-        return super()._saved()
-
-    def _adapt(self, adapters: Adapters) -> None:
-        super()._adapt(adapters)
-        for method in self._methods.values():
-            method._adapt(adapters)

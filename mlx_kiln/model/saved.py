@@ -10,26 +10,27 @@ import numpy as np
 
 from mlx_kiln.errors import InputError
 from mlx_kiln.frontends.mlx import MlxTracer
+from mlx_kiln.frontends.mlx.recording import check_not_traced
 from mlx_kiln.frontends.tracing.calls import Call, Trace, Traces
 from mlx_kiln.ir import TensorType
 from mlx_kiln.ir.types import Value
-from mlx_kiln.model.base import Adapters, Model
 from mlx_kiln.model.pickling import packed_setup, packed_source, unpacked_setup, unpacked_source
 from mlx_kiln.model.plans import Plans, Shapes
+from mlx_kiln.model.runner import Adapters, Runner
 from mlx_kiln.model.setup import Setup
-from mlx_kiln.model.traced import Planned, TracedModel
+from mlx_kiln.model.traced import Planned, TracedRunner
 from mlx_kiln.weights.names import own_weights
 from mlx_kiln.weights.values import updated
 
 
-class SavedModel(TracedModel):
+class SavedRunner(TracedRunner):
     def __init__(self, source: Traces, setup: Setup, adapters: Adapters) -> None:
         super().__init__(source.parameters, setup, adapters)
         self._all = [Planned.of(trace, setup, adapters, None) for trace in source.traces]
 
-    def __call__(self, /, *positional: Any, **named: Any) -> Any:
-        self._check_not_traced()
-        given = self._by_name(positional, named)
+    def call(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Any:
+        check_not_traced()
+        given = self.by_name(positional, named)
         for is_array in (MlxTracer.is_array, _is_array):
             call = self._parameters.call(given, is_array)
             if fitting := self._spelt_as(call):
@@ -38,13 +39,13 @@ class SavedModel(TracedModel):
         return planned.result(call.arrays[name] for name in planned.trace.input_types)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, mx.array]:
-        self._check_not_traced()
+        check_not_traced()
         planned = self._only(self._all, inputs)
         outputs = planned.outputs(inputs[name] for name in planned.trace.input_types)
         return dict(zip(planned.trace.output_names, outputs, strict=True))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (packed_source(self._source), packed_setup(self._setup), self._adapters)
+        return _unpickled, (packed_source(self._source), packed_setup(self.setup), self.adapters)
 
     @property
     def _source(self) -> Traces:
@@ -82,15 +83,15 @@ class SavedModel(TracedModel):
     def _traced(self) -> Sequence[Planned]:
         return self._all
 
-    def _weight_types(self) -> dict[str, TensorType]:
-        return {name: weight.type for name, weight in own_weights(self._sources()).items()}
+    def weight_types(self) -> dict[str, TensorType]:
+        return {name: weight.type for name, weight in own_weights(self.source_graphs()).items()}
 
-    def _bound(self, given: Mapping[str, Any]) -> tuple[Plans, Mapping[str, Any]]:
+    def bound(self, given: Mapping[str, Any]) -> tuple[Plans, Mapping[str, Any]]:
         planned = self._only(self._all, given)
         return planned.plans, planned.inputs(given[name] for name in planned.trace.input_types)
 
-    def _shaped(self, given: Mapping[str, Any]) -> tuple[Plans, Shapes]:
-        types = self._types
+    def shaped(self, given: Mapping[str, Any]) -> tuple[Plans, Shapes]:
+        types = self.input_types()
         others = {name: x for name, x in given.items() if name not in types}
         call = self._parameters.call(others, _is_array)
         spelling = call.spelling.items()
@@ -98,19 +99,19 @@ class SavedModel(TracedModel):
         shapes = {name: x for name, x in given.items() if name in types} | dict(call.arrays)
         return (self._only(fitting, shapes, whole=False) if given else self._all[-1]).plans, {}
 
-    def _assign(self, values: Mapping[str, Value]) -> None:
-        pairs = zip(self._all, updated(self._sources(), values), strict=True)
+    def assign(self, values: Mapping[str, Value]) -> None:
+        pairs = zip(self._all, updated(self.source_graphs(), values), strict=True)
         self._all = [
-            Planned.of(each.trace.with_graph(graph), self._setup, self._adapters, each)
+            Planned.of(each.trace.with_graph(graph), self.setup, self.adapters, each)
             for each, graph in pairs
         ]
 
-    def _adapt(self, adapters: Adapters) -> None:
-        self._all = [Planned.of(each.trace, self._setup, adapters, each) for each in self._all]
-        self._adapters = adapters
+    def adapt(self, adapters: Adapters) -> None:
+        self._all = [Planned.of(each.trace, self.setup, adapters, each) for each in self._all]
+        self.adapters = adapters
 
-    def _with(self, setup: Setup) -> Model:
-        return SavedModel(self._source, setup, self._adapters)
+    def with_setup(self, setup: Setup) -> Runner:
+        return SavedRunner(self._source, setup, self.adapters)
 
 
 def _is_array(value: Any) -> bool:
@@ -132,5 +133,5 @@ def _spelt(trace: Trace) -> str:
     return ", ".join((*arguments, *nested))
 
 
-def _unpickled(source: bytes, setup: tuple[Any, Any], adapters: Adapters) -> Model:
-    return SavedModel(unpacked_source(source), unpacked_setup(*setup), adapters)
+def _unpickled(source: bytes, setup: tuple[Any, Any], adapters: Adapters) -> Runner:
+    return SavedRunner(unpacked_source(source), unpacked_setup(*setup), adapters)

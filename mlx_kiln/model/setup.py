@@ -36,6 +36,12 @@ class Setup:
         if self.dump_dir:
             self.history = History()
 
+    def keep_history(self) -> History:
+        """From now on, keep each stage's passes. With a `dump_dir` they are kept from the start."""
+        if self.history is None:
+            self.history = History()
+        return self.history
+
     def compiled(self, source: Graph, wide_names: Mapping[str, str], stage: Stage) -> Compiled:
         dump_dir, context = self.dump_dir, Context(self.options.settings)
         records = [PassRecord("specialise", stage.graph, stage.seconds, context)]

@@ -15,8 +15,8 @@ from mlx_kiln.frontends.tracing.calls import Parameters, Trace, Traces, Untracea
 from mlx_kiln.frontends.tracing.forms import put_together
 from mlx_kiln.ir import Graph, TensorType
 from mlx_kiln.ir.types import DYNAMIC
-from mlx_kiln.model.base import Adapters, Model
 from mlx_kiln.model.plans import Plans
+from mlx_kiln.model.runner import Adapters, FileRunner
 from mlx_kiln.model.setup import Setup
 from mlx_kiln.weights.adapters import adapted
 
@@ -54,7 +54,7 @@ class Planned:
         return put_together(self.trace.results, iter(self.outputs(arrays)))
 
 
-class TracedModel(Model):
+class TracedRunner(FileRunner):
     def __init__(self, parameters: Parameters, setup: Setup, adapters: Adapters) -> None:
         super().__init__(setup, adapters)
         self._parameters = parameters
@@ -64,35 +64,34 @@ class TracedModel(Model):
         """With the one that was used last at the end."""
 
     @property
-    def _graph(self) -> Graph:
+    def graph(self) -> Graph:
         return self._traced()[-1].plans.graph
 
-    @property
-    def _types(self) -> Mapping[str, TensorType]:
+    def input_types(self) -> Mapping[str, TensorType]:
         return _merged([each.trace.input_types for each in self._traced()])
 
     @property
-    def _output_names(self) -> tuple[str, ...]:
+    def output_names(self) -> tuple[str, ...]:
         return self._traced()[-1].trace.output_names
 
-    def _output_types(self) -> Mapping[str, TensorType | None]:
+    def output_types(self) -> Mapping[str, TensorType | None]:
         def types(each: Planned) -> dict[str, TensorType]:
             found = each.plans.output_types()
             return {name: x for name in each.trace.output_names if (x := found[name])}
 
         return _merged(list(map(types, self._traced())))
 
-    def _by_name(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+    def by_name(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
         return self._parameters.by_name(positional, named)
 
-    def _are_names(self, given: Mapping[Any, Any]) -> bool:
+    def are_arguments(self, given: Mapping[Any, Any]) -> bool:
         first = self._parameters.name_at(0)
-        return not given or first in given or given.keys() <= self._types.keys()
+        return not given or first in given or given.keys() <= self.input_types().keys()
 
-    def _sources(self) -> list[Graph]:
+    def source_graphs(self) -> list[Graph]:
         return [each.trace.graph for each in self._traced()]
 
-    def _saved(self) -> Traces:
+    def saved(self) -> Traces:
         traces = tuple(x.trace.with_graph(x.plans.graph) for x in self._traced())
         if not traces:
             raise InputError("nothing has been traced yet: call the model, or `plan` it, first")

@@ -78,7 +78,7 @@ def test_real_timings_are_kept_by_device_and_version(remembered, capsys):
     g, y, expected = block()
     model = kiln.compile(g.graph(y), tune=True)
     assert_close(model(**g.arrays), expected, 1e-5)
-    assert len(model._tuning) == len(remembered) == 2
+    assert len(model._runner.setup.tuning) == len(remembered) == 2
     assert all("MLX 0." in key for key in remembered)
     assert "Tuning" in capsys.readouterr().err
 
@@ -107,5 +107,5 @@ def test_a_released_files_stock_winner_keeps_mlxs_winograd(remembered, saved, va
     graph = g.graph(g.conv(g.input(1, 3, 4, 4, 32)[0], g.weight(32, 3, 3, 3, 32)[0], **pads))
     timed, loaded = (kiln.compile(graph, tune=True) for _ in range(2))
     timed.plan()
-    loaded._tuning.update(dict.fromkeys(timed._tuning, saved))
+    loaded._runner.setup.tuning.update(dict.fromkeys(timed._runner.setup.tuning, saved))
     assert [step.variant for step in loaded.plan().steps] == [variant]

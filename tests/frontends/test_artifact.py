@@ -81,9 +81,12 @@ def test_the_version_1_files_are_the_originals():
 @pytest.mark.parametrize("size", [(5, 3), (2, 4)])
 def test_version_1_dense(size):
     model = kiln.compile(VERSION_1 / "dense.kiln")
-    assert (model._options.kernels, model._options.disable) == ("generated", ("patches",))
-    assert model._options.thresholds == {"group_norm.fused_elements": 100_000}
-    assert model._tuning == {"another device": "stock"}
+    assert (model._runner.setup.options.kernels, model._runner.setup.options.disable) == (
+        "generated",
+        ("patches",),
+    )
+    assert model._runner.setup.options.thresholds == {"group_norm.fused_elements": 100_000}
+    assert model._runner.setup.tuning == {"another device": "stock"}
     inputs = dense_inputs(*size)
     assert_same([to_numpy(model(**inputs))], onnxruntime_outputs(dense(), inputs))
 
@@ -219,13 +222,16 @@ def test_a_given_option_overrides_a_saved_one(tmp_path):
     options = {"precision": "mixed", "kernels": "stock", "disable": ("fuse",), "tune": True}
     options |= {"memory_limit": "1.5GiB"}
     original = kiln.compile(dense(), thresholds={"group_norm.blocks": 3}, **options)
-    original._tuning["a device"] = "stock"
+    original._runner.setup.tuning["a device"] = "stock"
     original.save(tmp_path / "a.kiln")
     loaded = kiln.compile(tmp_path / "a.kiln")
-    assert (loaded._options, loaded._tuning) == (original._options, original._tuning)
+    assert (loaded._runner.setup.options, loaded._runner.setup.tuning) == (
+        original._runner.setup.options,
+        original._runner.setup.tuning,
+    )
     defaults = {"precision": "source", "kernels": "auto", "disable": (), "tune": False}
     reset = kiln.compile(tmp_path / "a.kiln", thresholds=None, memory_limit=None, **defaults)
-    assert reset._options == kiln.compile(dense())._options
+    assert reset._runner.setup.options == kiln.compile(dense())._runner.setup.options
 
 
 def test_tuning_results_are_saved_and_used(tmp_path, monkeypatch):
@@ -245,7 +251,7 @@ def test_the_file_is_the_same_for_every_target(tmp_path, path):
     for target in ("host", "cuda", "metal"):
         kiln.compile(dense(), target=target).save(tmp_path / "other.kiln")
         assert (tmp_path / "other.kiln").read_bytes() == path.read_bytes()
-    assert kiln.compile(tmp_path / "other.kiln")._options.target == "auto"
+    assert kiln.compile(tmp_path / "other.kiln")._runner.setup.options.target == "auto"
 
 
 def test_saving_over_the_source(path):
@@ -315,7 +321,7 @@ def test_malformed_contents_are_refused(path, changes, message):
 def test_a_pass_or_threshold_that_is_gone_is_ignored(path):
     rewrite(path, options=json.dumps({"disable": ["old", "fuse"], "thresholds": {"old.size": 1}}))
     with pytest.warns(UserWarning, match="'old") as caught:
-        options = kiln.compile(path)._options
+        options = kiln.compile(path)._runner.setup.options
     assert (len(caught), options.disable, options.thresholds) == (2, ("fuse",), {})
 
 

@@ -47,7 +47,9 @@ def test_every_size_and_kind_of_call_shares_the_weights(tmp_path):
     images = [torch.randn(1, 3, 4, 4), torch.randn(2, 3, 3, 5)]
     assert_agrees(compiled, module, images[0])
     assert_agrees(compiled, module, images[1], {"shift": torch.randn(8)}, flip=True)
-    first, second = ({*each.plans.first_stages[0].program.weights} for each in compiled._traced())
+    first, second = (
+        {*each.plans.first_stages[0].program.weights} for each in compiled._runner._traced()
+    )
     assert {"body.0.weight", "head.weight"} <= {weight.name for weight in first & second}
     assert "body.0/Conv" in {name for step in compiled.plan().steps for name in step.nodes}
     compiled.save(tmp_path / "network.kiln")

@@ -29,9 +29,9 @@ def decoder(mode="nearest", channels=8, size=4, name=None):
 
 def inspected(source, shapes=None, **options):
     model = kiln.compile(source, **{"target": "metal", **options})
-    history = model._keep_history()
-    stages, waiting = model._planned(shapes or {})
-    return Inspection(model._graph, stages, history, waiting)
+    history = model._runner.setup.keep_history()
+    stages, waiting = model._runner.planned(shapes or {})
+    return Inspection(model._runner.graph, stages, history, waiting)
 
 
 def tower(blocks, size=8):

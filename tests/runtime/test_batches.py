@@ -102,7 +102,7 @@ def test_attention_is_replayed_unless_it_tames_its_own_mask(called, masked, vari
         expected = np.einsum("bhqk,bkhd->bqhd", weights, expected)
     thresholds = {"memory.window_bytes": support.EVERYTHING}
     model = kiln.compile(g.graph(y), kernels="stock", thresholds=thresholds)
-    model._options.settings.winners["attention"] = variant
+    model._runner.setup.options.settings.winners["attention"] = variant
     model(**g.arrays)
     called.clear()
     assert_close(model(**g.arrays), expected, 1e-2)

@@ -37,7 +37,7 @@ def holding(weights):
 
 def compiled(proto, precision):
     model = kiln.compile(proto, precision=precision, thresholds={"conv.winograd_channels": 0})
-    model._options.settings.winners["conv"] = "fused_winograd"
+    model._runner.setup.options.settings.winners["conv"] = "fused_winograd"
     return model
 
 
@@ -74,7 +74,7 @@ def test_after_any_update_the_result_is_that_of_a_fresh_compile(precision, round
 @pytest.mark.parametrize("precision", ["source", "float16"])
 def test_only_what_depends_on_a_weight_is_made_again(precision, monkeypatch):
     def on_device():
-        return set(model._planned({})[0][0].program.weights)
+        return set(model._runner.planned({})[0][0].program.weights)
 
     model, module = compiled(PROTO, precision), seeded(Mixed(), seed=1)
     model(X)

@@ -34,6 +34,11 @@ _LIBRARIES = tuple(
 Flat = Callable[..., list[mx.array]]
 
 
+def check_not_traced() -> None:
+    if is_recording.get():
+        raise UntraceableError("it calls another compiled model, which stays compiled")
+
+
 def frozen(array: mx.array) -> mx.array:
     """The same value, with no work done, which a later assignment to `array` leaves as it is."""
     return array.astype(array.dtype)

@@ -34,7 +34,7 @@ _UNNAMED = ("_modules", "_parameters", "_buffers")
 class Compiling:
     """A compiled model. To the model that holds it, it is its adapters and any `original`."""
 
-    _adapters: Any
+    _runner: Any
 
 
 class Place(NamedTuple):
@@ -113,8 +113,10 @@ class Watch:
     def _visit(self, value: Any, path: str, reach: int, is_state: bool) -> None:
         if isinstance(value, Compiling):
             if self._is_unread(value, "_adapters"):
-                adapters = Attribute(value, "_adapters")
-                self._snapshots.append(Snapshot(adapters, adapters, {"": value._adapters}, False))
+                adapters = Attribute(value._runner, "adapters")
+                self._snapshots.append(
+                    Snapshot(adapters, adapters, {"": value._runner.adapters}, False)
+                )
             value = getattr(value, "original", None)
         if isinstance(value, (*PLAIN, type, ModuleType)) or id(value) in self._seen:
             return

@@ -71,7 +71,7 @@ def test_a_broken_kernel_gives_way_to_stock_ops(
 
 def trials(g, y):
     model = kiln.compile(g.graph(y), target="metal", kernels="generated")
-    _, compiled, _ = next(model._stages(g.arrays))
+    _, compiled, _ = next(model._runner.stages(g.arrays))
     steps = {step.node: step for step in compiled.program.steps if step.launches}
     for node, step in steps.items():
         source = moments_source(node)

@@ -195,7 +195,9 @@ def test_a_run_that_fits_its_slack_whole_never_waits():
     graph, _, size = chain(12)
     for slack, waits in ((26, False), (12, True)):
         thresholds = {"memory.window_bytes": 200 * size, "memory.slack_bytes": slack * size}
-        (stage,), _ = kiln.compile(graph, kernels="stock", thresholds=thresholds)._planned({})
+        (stage,), _ = kiln.compile(graph, kernels="stock", thresholds=thresholds)._runner.planned(
+            {}
+        )
         assert bool(stage.memory.waits.checkpoints) == waits
 
 

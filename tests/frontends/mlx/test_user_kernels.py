@@ -34,7 +34,7 @@ def test_it_is_one_stock_step_with_the_same_launch(start, tmp_path):
     compiled = kiln.compile(lambda x: kernel(mx.exp(x) + 1, mx.array(2.0))[0] * 3 + 1)
     (step,) = (step for step in compiled.plan(x).steps if step.op == "user_kernel")
     assert (step.kind, step.nodes) == ("stock", ("CustomKernel",))
-    (node,) = (node for node in compiled._graph.nodes if "launch" in node.attrs)
+    (node,) = (node for node in compiled._runner.graph.nodes if "launch" in node.attrs)
     replay = node.attrs["launch"]
     assert (replay.source, replay.header) == (SOURCE, HEADER)
     assert dict(replay.launch)["init_value"] == start

@@ -1,0 +1,133 @@
+"""The one interface between a `Model` and the kind of source that it was compiled from."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_kiln.compiler.compiled import Compiled
+from mlx_kiln.frontends.tracing.calls import Traces
+from mlx_kiln.ir import Graph, TensorType
+from mlx_kiln.ir.types import Value
+from mlx_kiln.model.plans import Plans, Shapes
+from mlx_kiln.model.results import described
+from mlx_kiln.model.setup import Setup
+from mlx_kiln.passes.specialise import Stage
+from mlx_kiln.weights.adapters import Adapter
+
+Adapters = Mapping[str, Adapter]
+Arguments = Mapping[str, Any]
+"""A call's arguments, by their parameters' names."""
+
+
+class Runner(ABC):
+    """Runs, plans, changes and saves one source. `Model` checks the user's input, and asks this."""
+
+    keeps_floats = False
+    """Whether a weight takes the float type of an MLX array that it is updated with."""
+
+    def __init__(self, setup: Setup, adapters: Adapters) -> None:
+        self.setup, self.adapters = setup, adapters
+        self.lock = threading.RLock()
+        """Held while weights or adapters change."""
+
+    @abstractmethod
+    def call(self, positional: Sequence[Any], named: Arguments) -> Any: ...
+
+    @abstractmethod
+    def run(self, inputs: Arguments) -> dict[str, mx.array]: ...
+
+    @abstractmethod
+    def by_name(self, positional: Sequence[Any], named: Arguments) -> dict[str, Any]: ...
+
+    def are_arguments(self, given: Mapping[Any, Any]) -> bool:
+        """Whether a dict holds arguments by name, as against being the first argument."""
+        return True
+
+    @abstractmethod
+    def planned(self, given: Arguments) -> tuple[list[Compiled], tuple[str, ...]]:
+        """The stages that would run, and the nodes whose values the later ones wait for.
+
+        A shape may stand for an array.
+        """
+
+    @abstractmethod
+    def needing_float32(self, sample: Arguments) -> dict[str, str]:
+        """The nodes that fail in half precision on these arguments, each with the reason."""
+
+    @abstractmethod
+    def input_types(self) -> Mapping[str, TensorType]: ...
+
+    @abstractmethod
+    def output_types(self) -> Mapping[str, TensorType | None]: ...
+
+    @abstractmethod
+    def weight_types(self) -> dict[str, TensorType]: ...
+
+    def assignable_types(self) -> dict[str, TensorType]:
+        """The weights, and any further names by which `assign` knows them."""
+        return self.weight_types()
+
+    def source_graphs(self) -> list[Graph]:
+        """The graphs in which adapters find their layers, without the adapters."""
+        return []
+
+    @abstractmethod
+    def assign(self, values: Mapping[str, Value]) -> None:
+        """Replace weights with values that have been checked."""
+
+    @abstractmethod
+    def adapt(self, adapters: Adapters) -> None:
+        """Use these adapters from now on, or raise and change nothing."""
+
+    @abstractmethod
+    def saved(self) -> Graph | Traces:
+        """What a .kiln file holds of the source, with the weights and adapters in use."""
+
+    @abstractmethod
+    def with_setup(self, setup: Setup) -> Runner:
+        """The same source under other options."""
+
+    @property
+    def is_static(self) -> bool:
+        return all(type_.is_static for type_ in self.input_types().values())
+
+    def description(self) -> str:
+        inputs, outputs = (
+            ", ".join(map(str, described(types).values()))
+            for types in (self.input_types(), self.output_types())
+        )
+        return f"({inputs}) -> ({outputs}); {len(self.weight_types())} weights"
+
+
+class FileRunner(Runner):
+    """A runner for a file, where one graph serves a whole call. The command line uses these."""
+
+    @property
+    @abstractmethod
+    def output_names(self) -> tuple[str, ...]: ...
+
+    @abstractmethod
+    def bound(self, given: Arguments) -> tuple[Plans, Arguments]:
+        """The plans that serve these arguments, and the inputs of their graph."""
+
+    @abstractmethod
+    def shaped(self, given: Arguments) -> tuple[Plans, Shapes]:
+        """Like `bound`, where a shape may stand for an array."""
+
+    def planned(self, given: Arguments) -> tuple[list[Compiled], tuple[str, ...]]:
+        plans, shapes = self.shaped(given)
+        return plans.planned(shapes)
+
+    def needing_float32(self, sample: Arguments) -> dict[str, str]:
+        plans, inputs = self.bound(sample)
+        return plans.needing_float32(inputs)
+
+    def stages(self, given: Arguments) -> Iterator[tuple[Stage, Compiled, list[mx.array]]]:
+        """Each stage of a run, with its inputs."""
+        plans, inputs = self.bound(given)
+        return plans.stages(inputs)
