@@ -7,8 +7,8 @@ import math
 import mlx.core as mx
 import numpy as np
 
+from mlx_kiln.frontends.building.basics import concat, flip, part, stack
 from mlx_kiln.frontends.mlx.dialect import Primitive, converter
-from mlx_kiln.frontends.onnx.ops.common import concat, flip, part, stack
 from mlx_kiln.frontends.onnx.ops.conv import conv_transpose
 from mlx_kiln.ir import Builder, DType, Node, Shape
 from mlx_kiln.ir.dialect import check_table

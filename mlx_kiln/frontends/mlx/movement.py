@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from mlx_kiln.frontends.building.basics import chunks, concat, part, permute, take_each_axis
 from mlx_kiln.frontends.mlx.dialect import Primitive, converter
-from mlx_kiln.frontends.onnx.ops.common import chunks, concat, part, permute, take_each_axis
 from mlx_kiln.ir import Builder, Node, Shape
 from mlx_kiln.ir.ops.conv import window_counts
 from mlx_kiln.ir.types import require

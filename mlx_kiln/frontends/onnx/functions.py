@@ -9,8 +9,8 @@ from typing import Any
 from onnx import FunctionProto, TypeProto, defs, helper
 
 from mlx_kiln.errors import UnsupportedError
+from mlx_kiln.frontends.building.basics import widen
 from mlx_kiln.frontends.onnx.importer import import_call
-from mlx_kiln.frontends.onnx.ops.common import widen
 from mlx_kiln.frontends.onnx.registry import (
     NOTED,
     SIGNATURES,

@@ -8,14 +8,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable
 from functools import partial
-from types import (
-    CodeType,
-    FrameType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-)
+from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from mlx_kiln.frontends.tracing.forms import PLAIN

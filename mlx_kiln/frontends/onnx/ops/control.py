@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mlx_kiln.errors import UnsupportedError
-from mlx_kiln.frontends.onnx.ops.common import axis_of, concat, select, stack, unsqueeze
+from mlx_kiln.frontends.building.basics import axis_of, concat, select, stack, unsqueeze
 from mlx_kiln.frontends.onnx.registry import Ints, converter, defer, later
 from mlx_kiln.ir import Builder, DType, Graph, Node
 from mlx_kiln.ir.dialect import MAX_NODES, inline

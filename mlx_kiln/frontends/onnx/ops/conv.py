@@ -2,63 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
-import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-import numpy as np
-
-from mlx_kiln.frontends.onnx.ops.common import concat, part, take
-from mlx_kiln.frontends.onnx.ops.windows import AutoPad, Slide, kernel_of, slides, split_padding
+from mlx_kiln.frontends.building.convolutions import biased, convolve, convolve_transposed
+from mlx_kiln.frontends.onnx.ops.windows import AutoPad, kernel_of, slides, split_padding
 from mlx_kiln.frontends.onnx.registry import MICROSOFT, Ints, converter
-from mlx_kiln.ir import Array, Builder, DType, Node
-from mlx_kiln.ir.dialect import check_table
-from mlx_kiln.ir.ops.movement import phase_length
+from mlx_kiln.ir import Builder, Node
 from mlx_kiln.ir.types import require
-
-
-def convolve_by_product(
-    b: Builder, op: str, x: Node, weight: Node, path: list[Slide], groups: int
-) -> Node:
-    """A channels-last convolution as a matrix product, `op`, with the gathered windows."""
-    fits = x.shape[-1] == weight.shape[-1] * groups and weight.shape[0] % groups == 0
-    require(fits, f"cannot convolve {x.type} with {weight.type}, both channels-last")
-    outer = (x.shape[0], *(slide.count() for slide in path))
-    x = b.pad(x, (0, *(slide.low for slide in path), 0), (0, *(slide.high for slide in path), 0))
-    views = []
-    for taps in itertools.product(*(range(slide.taps) for slide in path)):
-        view = x
-        for axis, (tap, slide) in enumerate(zip(taps, path, strict=True), 1):
-            view = part(b, view, axis, tap * slide.dilation, slide.count(), slide.stride)
-        views.append(b.reshape(view, (math.prod(outer), groups, weight.shape[-1])))
-    windows = b.transpose(concat(b, views, 2), (1, 0, 2))
-    filters = b.reshape(weight, (groups, weight.shape[0] // groups, windows.shape[2]))
-    y = b.emit(op, windows, b.transpose(filters, (0, 2, 1)))
-    return b.reshape(b.transpose(y, (1, 0, 2)), (*outer, weight.shape[0]))
-
-
-def _convolve(b: Builder, x: Node, weight: Node, path: list[Slide], groups: int) -> Node:
-    require(x.dtype is weight.dtype, f"{x.type} and its weight {weight.type} differ in type")
-    if len(path) > 3 or x.dtype is DType.f64:  # MLX's convolution accumulates in float32
-        return convolve_by_product(b, "matmul", x, weight, path, groups)
-    return b.emit(
-        "conv",
-        x,
-        weight,
-        strides=tuple(slide.stride for slide in path),
-        dilations=tuple(slide.dilation for slide in path),
-        low=tuple(slide.low for slide in path),
-        high=tuple(slide.high for slide in path),
-        groups=groups,
-        dtype=x.dtype,
-    )
-
-
-def _biased(b: Builder, y: Node, bias: Node | None) -> Node:
-    if bias is None:
-        return y
-    require(bias.shape == y.shape[-1:], f"{bias.type} is no bias for {y.shape[-1]} channels")
-    return b.emit("add", y, bias)
 
 
 @converter("Conv", channels_first=True)
@@ -82,38 +32,8 @@ def conv(
         x, weight = b.channels_last(x), b.channels_last(weight)
     kernel = kernel_of(weight.shape[1:-1], kernel_shape)
     path = slides(x.shape[1:-1], kernel, strides, dilations, pads, auto_pad)
-    y = _biased(b, _convolve(b, x, weight, path, group), bias)
+    y = biased(b, convolve(b, x, weight, path, group), bias)
     return b.channels_first(y) if channels_first else y
-
-
-@dataclass(frozen=True)
-class _Phases:
-    """One axis of a transposed convolution, as a plain one for each remainder of the stride."""
-
-    taps: Array
-    """[phases, window]: the kernel's tap at each position, or one past the last for none."""
-    shifts: Ints
-    slide: Slide
-
-    @staticmethod
-    def of(slide: Slide, size: int) -> _Phases:
-        check_table(slide.stride, slide.span)
-        # Output stride*q + phase takes tap k from input q + offset.
-        offsets: list[dict[int, int]] = [{} for _ in range(slide.stride)]
-        for tap in range(slide.taps):
-            back, phase = divmod(tap * slide.dilation - slide.low, slide.stride)
-            offsets[phase][-back] = tap
-        earliest = min(min(found) for found in offsets if found)
-        firsts = [min(found, default=earliest) for found in offsets]
-        window = max(max(found) - min(found) + 1 for found in offsets if found)
-        taps = [
-            [found.get(first + step, slide.taps) for step in range(window)]
-            for found, first in zip(offsets, firsts, strict=True)
-        ]
-        low = max(-earliest, 0)
-        shifts = tuple(first + low for first in firsts)
-        high = max(phase_length(shifts, size) + window - 1 - low - slide.size, 0)
-        return _Phases(np.array(taps), shifts, Slide(slide.size, window, 1, 1, low, high))
 
 
 @converter("ConvTranspose")
@@ -136,33 +56,14 @@ def conv_transpose(
     require(fits and x.shape[1] % group == 0, f"cannot convolve {x.type} with {weight.type}")
     rank, kernel = x.rank - 2, kernel_of(weight.shape[2:], kernel_shape)
     path = slides(x.shape[2:], kernel, strides, dilations, pads, auto_pad)
-    sizes, axes = [], []
+    sizes = []
     for axis, (slide, extra) in enumerate(zip(path, output_padding or (0,) * rank, strict=True)):
         full = (slide.size - 1) * slide.stride + slide.span + extra
         size = full - slide.low - slide.high
         if output_shape or auto_pad.startswith("SAME"):
             size = output_shape[axis - rank] if output_shape else slide.size * slide.stride
-            slide = replace(slide, low=split_padding(max(full - size, 0), auto_pad)[0])
+            path[axis] = replace(slide, low=split_padding(max(full - size, 0), auto_pad)[0])
         require(size > 0, f"its padding leaves nothing of {x.type}")
         sizes.append(size)
-        axes.append(_Phases.of(slide, size))
-
-    y = _convolve(
-        b, b.channels_last(x), _phase_weight(b, weight, axes, group), [a.slide for a in axes], group
-    )
-    shifts = tuple(axis.shifts for axis in axes)
-    if shifts != ((0,),) * rank or y.shape[1:-1] != tuple(sizes):
-        y = b.interleave(y, shifts, tuple(sizes), group)
-    return b.channels_first(_biased(b, y, bias))
-
-
-def _phase_weight(b: Builder, weight: Node, axes: list[_Phases], groups: int) -> Node:
-    """From [inputs, outputs, *kernel] to [groups * phases * outputs, *window, inputs]."""
-    rank, inputs = len(axes), weight.shape[0] // groups
-    weight = b.pad(weight, (0,) * weight.rank, (0, 0, *(1,) * rank))
-    for axis in reversed(range(rank)):
-        weight = take(b, weight, axes[axis].taps, 2 + axis)
-    weight = b.reshape(weight, (groups, inputs, *weight.shape[1:]))
-    phases, window = range(3, weight.rank, 2), range(4, weight.rank, 2)
-    weight = b.transpose(weight, (0, *phases, 2, *window, 1))
-    return b.reshape(weight, (math.prod(weight.shape[: rank + 2]), *weight.shape[rank + 2 :]))
+    y = convolve_transposed(b, b.channels_last(x), weight, path, sizes, group)
+    return b.channels_first(biased(b, y, bias))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from mlx_kiln.frontends.onnx.ops.common import (
+from mlx_kiln.frontends.building.basics import (
     apply,
     axes_of,
     combine,

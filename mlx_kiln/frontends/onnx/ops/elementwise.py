@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-from mlx_kiln.frontends.onnx.ops.common import apply, clamp, combine, scaled, where, widen
+from mlx_kiln.frontends.building.basics import apply, clamp, combine, scaled, where, widen
 from mlx_kiln.frontends.onnx.registry import converter
 from mlx_kiln.ir import Builder, DType, Node
 

@@ -7,15 +7,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from mlx_kiln.frontends.onnx.ops.common import (
-    broadcast,
-    part,
-    permute,
-    reduced,
-    scaled,
-    squeeze,
-    unsqueeze,
-)
+from mlx_kiln.frontends.building.basics import broadcast, part, permute, reduced, scaled, squeeze
+from mlx_kiln.frontends.building.products import product_of
 from mlx_kiln.frontends.onnx.registry import converter
 from mlx_kiln.ir import Builder, DType, Node
 from mlx_kiln.ir.ops.elementwise import broadcast_shape
@@ -28,15 +21,6 @@ Labelled = tuple[Node, list[str]]
 @converter("MatMul")
 def matmul(b: Builder, x: Node, y: Node) -> Node:
     return product_of(b, "matmul", x, y)
-
-
-def product_of(b: Builder, op: str, x: Node, y: Node) -> Node:
-    """A matrix product in which, as in NumPy, either side may be a vector."""
-    left = unsqueeze(b, x, 0) if x.rank == 1 else x
-    right = unsqueeze(b, y, 1) if y.rank == 1 else y
-    product = b.emit(op, left, right)
-    added = [product.rank - 2] * (x.rank == 1) + [product.rank - 1] * (y.rank == 1)
-    return squeeze(b, product, added)
 
 
 @converter("Gemm")

@@ -5,16 +5,8 @@ from __future__ import annotations
 from typing import Literal
 
 from mlx_kiln.errors import UnsupportedError
-from mlx_kiln.frontends.onnx.ops import elementwise, norms
-from mlx_kiln.frontends.onnx.ops.attention import (
-    additive,
-    attend,
-    causal,
-    merge_heads,
-    split_heads,
-    swap,
-)
-from mlx_kiln.frontends.onnx.ops.common import (
+from mlx_kiln.frontends.building.attention import additive, attend, causal, swap
+from mlx_kiln.frontends.building.basics import (
     along,
     apply,
     chunks,
@@ -29,6 +21,8 @@ from mlx_kiln.frontends.onnx.ops.common import (
     stack,
     unsqueeze,
 )
+from mlx_kiln.frontends.onnx.ops import elementwise, norms
+from mlx_kiln.frontends.onnx.ops.attention import merge_heads, split_heads
 from mlx_kiln.frontends.onnx.ops.conv import conv
 from mlx_kiln.frontends.onnx.ops.indexing import gather
 from mlx_kiln.frontends.onnx.ops.linear import gemm, matmul

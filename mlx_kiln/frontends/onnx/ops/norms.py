@@ -2,33 +2,22 @@
 
 from __future__ import annotations
 
-import math
-
 from mlx_kiln.errors import UnsupportedError
-from mlx_kiln.frontends.onnx.ops.common import (
-    along,
-    apply,
-    axis_of,
-    broadcast,
-    plus,
-    reduced,
-    scaled,
-    widen,
+from mlx_kiln.frontends.building.basics import along, axis_of, scaled
+from mlx_kiln.frontends.building.norms import (
+    inverse_root,
+    moments_of,
+    norm_by_groups,
+    trailing_norm,
 )
 from mlx_kiln.frontends.onnx.registry import converter
 from mlx_kiln.ir import Builder, DType, Node
 from mlx_kiln.ir.types import require
 
 
-def _group_norm(b: Builder, x: Node, scale: Node, shift: Node, groups: int, eps: float) -> Node:
-    require(x.rank >= 2, f"{x.type} has no channels")
-    last = b.channels_last(x)
-    return b.channels_first(b.emit("group_norm", last, scale, shift, groups=groups, eps=eps))
-
-
 @converter("InstanceNormalization")
 def instance_norm(b: Builder, x: Node, scale: Node, shift: Node, *, epsilon: float = 1e-5) -> Node:
-    return _group_norm(b, x, scale, shift, scale.size, epsilon)
+    return norm_by_groups(b, x, scale, shift, scale.size, epsilon)
 
 
 @converter("GroupNormalization")
@@ -46,32 +35,7 @@ def group_norm(
     if opset < 21:  # one scale and shift a group, not a channel
         factors = (x.shape[1] // num_groups,)
         scale, shift = (b.emit("upsample", vector, factors=factors) for vector in (scale, shift))
-    return _group_norm(b, x, scale, shift, num_groups, epsilon)
-
-
-def _moments(b: Builder, x: Node, axes: list[int]) -> tuple[Node, Node]:
-    wide = widen(b, x)
-    mean = reduced(b, wide, "mean", *axes)
-    centred = b.emit("sub", wide, mean)
-    return mean, reduced(b, b.emit("mul", centred, centred), "mean", *axes)
-
-
-def inverse_root(b: Builder, variance: Node, eps: float) -> Node:
-    return apply(b, "div", 1, b.emit("sqrt", apply(b, "add", variance, eps)))
-
-
-def _trailing_norm(b: Builder, op: str, x: Node, affine: list[Node], axis: int, eps: float) -> Node:
-    """Normalise over the axes from `axis` on, which the IR's norms take as one."""
-    inner = x.shape[axis:]
-    rows = b.reshape(x, (*x.shape[:axis], math.prod(inner)))
-    if all(math.prod(vector.shape[: -len(inner)]) == 1 for vector in affine):
-        trimmed = (b.reshape(vector, vector.shape[-len(inner) :]) for vector in affine)
-        vectors = (b.reshape(broadcast(b, vector, inner), rows.shape[-1:]) for vector in trimmed)
-        return b.reshape(b.emit(op, rows, *vectors, eps=eps), x.shape)
-    neutral = (b.full(rows.shape[-1:], value, x.dtype) for value in (1, 0)[: len(affine)])
-    scale, *shift = (broadcast(b, b.cast(vector, x.dtype), x.shape) for vector in affine)
-    normal = b.reshape(b.emit(op, rows, *neutral, eps=eps), x.shape)
-    return plus(b, b.emit("mul", normal, scale), shift[0] if shift else None)
+    return norm_by_groups(b, x, scale, shift, num_groups, epsilon)
 
 
 @converter("LayerNormalization")
@@ -87,10 +51,10 @@ def layer_norm(
     outputs: int = 1,
 ) -> list[Node]:
     axis = axis_of(axis, x.rank)
-    y = _trailing_norm(b, "layer_norm", x, [scale, shift or b.scalar(0, scale)], axis, epsilon)
+    y = trailing_norm(b, "layer_norm", x, [scale, shift or b.scalar(0, scale)], axis, epsilon)
     if outputs == 1:
         return [y]
-    mean, variance = _moments(b, x, list(range(axis, x.rank)))
+    mean, variance = moments_of(b, x, list(range(axis, x.rank)))
     return [y, b.cast(mean, stash_type), b.cast(inverse_root(b, variance, epsilon), stash_type)]
 
 
@@ -104,7 +68,7 @@ def rms_norm(
     epsilon: float = 1e-5,
     stash_type: DType = DType.f32,
 ) -> Node:
-    y = _trailing_norm(b, "rms_norm", x, [scale], axis_of(axis, x.rank), epsilon)
+    y = trailing_norm(b, "rms_norm", x, [scale], axis_of(axis, x.rank), epsilon)
     return b.cast(y, scale.dtype)
 
 
@@ -129,7 +93,7 @@ def batch_norm(
     wide = DType.f64 if x.dtype is DType.f64 else DType.f32
     running, statistics = [], [b.cast(mean, wide), b.cast(variance, wide)]
     if training_mode:
-        moments = _moments(b, x, [axis for axis in range(x.rank) if axis != 1])
+        moments = moments_of(b, x, [axis for axis in range(x.rank) if axis != 1])
         measured = [b.reshape(moment, mean.shape) for moment in moments]
         for old, new in zip(statistics, measured, strict=True):
             blend = b.emit("add", scaled(b, old, momentum), scaled(b, new, 1 - momentum))

@@ -7,9 +7,10 @@ from typing import Literal
 
 import numpy as np
 
+from mlx_kiln.frontends.building.basics import apply, axis_of, part, plus, take
+from mlx_kiln.frontends.building.indexing import checked
 from mlx_kiln.frontends.nibbles import Nibbles
-from mlx_kiln.frontends.onnx.ops.common import apply, axis_of, part, plus, take
-from mlx_kiln.frontends.onnx.ops.indexing import checked, gather
+from mlx_kiln.frontends.onnx.ops.indexing import gather
 from mlx_kiln.frontends.onnx.ops.linear import matmul
 from mlx_kiln.frontends.onnx.registry import MICROSOFT, converter
 from mlx_kiln.ir import Builder, DType, Node, Shape

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
-from mlx_kiln.frontends.onnx.ops.common import axis_of, concat, plus, scaled
+from mlx_kiln.frontends.building.basics import axis_of, concat, plus, scaled
 from mlx_kiln.frontends.onnx.ops.elementwise import leaky_relu
 from mlx_kiln.frontends.onnx.ops.microsoft import attention_of_projection, embed_layer_norm
 from mlx_kiln.frontends.onnx.ops.packed import stays_packed, unpacked

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mlx_kiln.frontends.onnx.ops.common import (
+from mlx_kiln.frontends.building.basics import (
     along,
     apply,
     axis_of,
@@ -14,8 +14,8 @@ from mlx_kiln.frontends.onnx.ops.common import (
     unsqueeze,
     where,
 )
-from mlx_kiln.frontends.onnx.ops.conv import convolve_by_product
-from mlx_kiln.frontends.onnx.ops.linear import product_of
+from mlx_kiln.frontends.building.convolutions import convolve_by_product
+from mlx_kiln.frontends.building.products import product_of
 from mlx_kiln.frontends.onnx.ops.packed import blocks_along, stays_packed, unpacked
 from mlx_kiln.frontends.onnx.ops.windows import AutoPad, kernel_of, slides
 from mlx_kiln.frontends.onnx.registry import MICROSOFT, Ints, converter

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 
-from mlx_kiln.frontends.onnx.ops.common import apply, scaled, squeeze, unsqueeze, where, widen
+from mlx_kiln.frontends.building.basics import apply, scaled, squeeze, unsqueeze, where, widen
 from mlx_kiln.frontends.onnx.registry import Ints, converter
 from mlx_kiln.ir import Builder, DType, Node
 

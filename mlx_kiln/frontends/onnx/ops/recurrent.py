@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal
 
-from mlx_kiln.frontends.onnx.ops.common import (
+from mlx_kiln.frontends.building.basics import (
     apply,
     chunks,
     concat,
@@ -16,7 +16,7 @@ from mlx_kiln.frontends.onnx.ops.common import (
     select,
     stack,
 )
-from mlx_kiln.frontends.onnx.ops.indexing import checked
+from mlx_kiln.frontends.building.indexing import checked
 from mlx_kiln.frontends.onnx.registry import Floats, converter
 from mlx_kiln.ir import Builder, DType, Node, Shape
 from mlx_kiln.ir.ops.recurrence import GATES, Cell

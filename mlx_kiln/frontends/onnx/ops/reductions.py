@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-from mlx_kiln.frontends.onnx.ops.common import (
+from mlx_kiln.frontends.building.basics import (
     apply,
     axes_of,
     axis_of,
@@ -18,17 +18,19 @@ from mlx_kiln.frontends.onnx.ops.common import (
     where,
     widen,
 )
-from mlx_kiln.frontends.onnx.ops.indexing import take_along
+from mlx_kiln.frontends.building.exponentials import (
+    as_float,
+    log_softmax_along,
+    log_sum_exp,
+    softmax_along,
+)
+from mlx_kiln.frontends.building.indexing import take_along
 from mlx_kiln.frontends.onnx.registry import Ints, converter
 from mlx_kiln.ir import Builder, DType, Node
 from mlx_kiln.ir.graph import sources_of
 from mlx_kiln.ir.types import require
 
 Reducer = Callable[[Builder, Node, Ints], Node]
-
-
-def _real(b: Builder, x: Node) -> Node:
-    return widen(b, x) if x.dtype.is_float else b.cast(x, DType.f64)
 
 
 def _plain(how: str) -> Reducer:
@@ -52,23 +54,11 @@ def _sum_square(b: Builder, x: Node, axes: Ints) -> Node:
 
 
 def _l2(b: Builder, x: Node, axes: Ints) -> Node:
-    return b.emit("sqrt", _sum_square(b, _real(b, x), axes))
+    return b.emit("sqrt", _sum_square(b, as_float(b, x), axes))
 
 
 def _log_sum(b: Builder, x: Node, axes: Ints) -> Node:
-    return b.emit("log", reduced(b, _real(b, x), "sum", *axes))
-
-
-def _log_sum_exp(b: Builder, x: Node, axes: Ints) -> Node:
-    x = _real(b, x)
-    top = reduced(b, x, "max", *axes)
-    top = where(b, apply(b, "less", b.emit("abs", top), math.inf), top, 0)
-    shifted = b.emit("sub", x, top)
-    # The largest term is exactly 1. It stays out of the sum, where it would swallow small ones.
-    largest = apply(b, "equal", shifted, 0)
-    others = reduced(b, where(b, largest, 0, b.emit("exp", shifted)), "sum", *axes)
-    ties = apply(b, "sub", reduced(b, b.cast(largest, x.dtype), "sum", *axes), 1)
-    return b.emit("add", b.emit("log1p", b.emit("add", others, ties)), top)
+    return b.emit("log", reduced(b, as_float(b, x), "sum", *axes))
 
 
 @converter("Log")
@@ -76,7 +66,7 @@ def log(b: Builder, x: Node) -> Node:
     """A spelled-out log-sum-exp is computed as one, which neither overflows nor loses digits."""
     if x.op == "reduce" and x.attrs["how"] == "sum" and x.inputs[0].op == "exp":
         with b.standing_for(sources_of((x.inputs[0], x)) + b.sources):
-            return b.cast(_log_sum_exp(b, x.inputs[0].inputs[0], x.attrs["axes"]), x.dtype)
+            return b.cast(log_sum_exp(b, x.inputs[0].inputs[0], x.attrs["axes"]), x.dtype)
     return b.emit("log", x)
 
 
@@ -89,7 +79,7 @@ def log(b: Builder, x: Node) -> Node:
 @converter("ReduceL2", reducer=_l2)
 @converter("ReduceSumSquare", reducer=_sum_square)
 @converter("ReduceLogSum", reducer=_log_sum)
-@converter("ReduceLogSumExp", reducer=_log_sum_exp)
+@converter("ReduceLogSumExp", reducer=log_sum_exp)
 def reduce(
     b: Builder,
     x: Node,
@@ -150,23 +140,13 @@ def top_k(
     return [take_along(b, x, indices, axis), indices]
 
 
-def _softmax(b: Builder, x: Node, axis: int) -> Node:
-    return b.move_axis(b.emit("softmax", b.move_axis(x, axis, -1)), -1, axis)
-
-
-def _log_softmax(b: Builder, x: Node, axis: int) -> Node:
-    wide = widen(b, x)
-    shifted = b.emit("sub", wide, reduced(b, wide, "max", axis))
-    return b.cast(b.emit("sub", shifted, _log_sum_exp(b, shifted, (axis,))), x.dtype)
-
-
 def _hardmax(b: Builder, x: Node, axis: int) -> Node:
     first = b.emit("arg_reduce", x, how="max", axis=axis)
     return b.cast(b.emit("equal", first, iota(b, x.shape[axis], DType.i64, axis, x.rank)), x.dtype)
 
 
-@converter("Softmax", function=_softmax)
-@converter("LogSoftmax", function=_log_softmax)
+@converter("Softmax", function=softmax_along)
+@converter("LogSoftmax", function=log_softmax_along)
 @converter("Hardmax", function=_hardmax)
 def softmax(
     b: Builder,

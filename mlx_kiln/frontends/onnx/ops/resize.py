@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from mlx_kiln.frontends.onnx.ops.common import (
+from mlx_kiln.frontends.building.basics import (
     along,
     axes_of,
     positions,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from mlx_kiln.frontends.onnx.ops.common import (
+from mlx_kiln.frontends.building.basics import (
     apply,
     axis_of,
     chunks,
@@ -16,7 +16,7 @@ from mlx_kiln.frontends.onnx.ops.common import (
     select,
     stack,
 )
-from mlx_kiln.frontends.onnx.ops.indexing import checked, take_along
+from mlx_kiln.frontends.building.indexing import checked, take_along
 from mlx_kiln.frontends.onnx.registry import converter, defer, later
 from mlx_kiln.ir import Builder, DType, Node
 from mlx_kiln.ir.types import require

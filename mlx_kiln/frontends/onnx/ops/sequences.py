@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mlx_kiln.frontends.onnx.ops.common import axis_of, chunks, concat, select, stack
+from mlx_kiln.frontends.building.basics import axis_of, chunks, concat, select, stack
 from mlx_kiln.frontends.onnx.registry import converter, defer, later
 from mlx_kiln.ir import Array, Builder, DType, Graph, Node
 from mlx_kiln.ir.dialect import MAX_NODES, inline

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from mlx_kiln.errors import UnsupportedError
-from mlx_kiln.frontends.onnx.ops.common import axis_of, part, positions, take, unsqueeze, where
+from mlx_kiln.frontends.building.basics import axis_of, part, positions, take, unsqueeze, where
 from mlx_kiln.frontends.onnx.registry import converter
 from mlx_kiln.ir import Builder, DType, Node
 from mlx_kiln.ir.types import require

@@ -1,47 +1,14 @@
-"""The geometry of a sliding window, which convolutions and pools spell alike."""
+"""Reads the window attributes that convolutions and pools share."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Literal
 
-from mlx_kiln.frontends.onnx.ops.common import positions
+from mlx_kiln.frontends.building.windows import Slide
 from mlx_kiln.frontends.onnx.registry import Ints
-from mlx_kiln.ir import Array
-from mlx_kiln.ir.dialect import check_table
 from mlx_kiln.ir.types import ceil_div, require
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
-
-
-@dataclass(frozen=True)
-class Slide:
-    """A window's path along one axis."""
-
-    size: int
-    taps: int
-    stride: int
-    dilation: int
-    low: int
-    high: int
-
-    @property
-    def span(self) -> int:
-        return (self.taps - 1) * self.dilation + 1
-
-    def count(self, ceil_mode: bool = False) -> int:
-        room = self.size + self.low + self.high - self.span
-        if not ceil_mode:
-            return room // self.stride + 1
-        count = ceil_div(room, self.stride) + 1
-        return count - ((count - 1) * self.stride >= self.size + self.low)  # none starts in padding
-
-    def reads(self, ceil_mode: bool = False) -> Array:
-        """The position under each tap of each window, as [windows, taps]. Padding lies outside."""
-        check_table(self.count(ceil_mode), self.taps)
-        starts = positions(self.count(ceil_mode)) * self.stride - self.low
-        table: Array = starts[:, None] + positions(self.taps) * self.dilation
-        return table
 
 
 def kernel_of(taps: Ints, declared: Ints) -> Ints:
