@@ -138,7 +138,7 @@ def _applied(bare: Node, *operands: Constant) -> Constant:
     """The result of an op, given as a node without operands, on these constants."""
     lineage = Lineage(partial(_applied, bare), operands)
     if bare.op == "reshape" and (view := operands[0].reshaped(bare.shape)):
-        view.lineage = lineage if operands[0].name or operands[0].lineage else None
+        view.lineage = lineage if operands[0].name else None
         return view
     node = replace(bare, inputs=tuple(map(constant_node, operands)))
     function = stock_function(node)

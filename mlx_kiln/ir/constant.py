@@ -97,13 +97,6 @@ class Constant:
         with mx.stream(mx.cpu):
             return Constant.of(to_numpy(make()), name)
 
-    @staticmethod
-    def computed(function: Callable[..., Array], *operands: Constant) -> Constant:
-        """A NumPy function of small constants, which is computed again when they are replaced."""
-        constant = _holding(function(*(operand._values() for operand in operands)), "")
-        constant.lineage = Lineage(lambda *new: Constant.computed(function, *new), operands)
-        return constant
-
     def replaced(self, values: Array, name: str) -> Constant:
         """A weight with other values, which is stored as this one is."""
         return Constant.of(values, name)
@@ -116,7 +109,7 @@ class Constant:
         """A view of a known vector. Unlike a recipe, it can be read without a trip through MLX."""
         if self._known is None or self.type.size > VECTOR:
             return None
-        if not (self.name or self.lineage):
+        if not self.name:
             return Constant.of(self._known.reshape(shape))
         return _interned.setdefault((self, shape), _holding(self._known.reshape(shape), self.name))
 

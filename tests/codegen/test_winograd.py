@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from numpy.lib.stride_tricks import sliding_window_view
 
 import mlx_kiln as kiln
 from mlx_kiln.ir import DType
@@ -71,6 +72,94 @@ def test_the_worst_case_for_the_transform_and_the_product_stays_finite():
     np.testing.assert_allclose(result, support.conv(x64, weights), rtol=0, atol=1e-2 * largest)
 
 
+def within_tiles(x, weight):
+    """For each result of a 3-wide window, the most that the inputs of its tile could add up to."""
+    reaches = [1] * (x.ndim - 4) + [4] * min(2, x.ndim - 2)
+    padded = np.pad(np.abs(x), [(0, 0), *((n, n) for n in reaches), (0, 0)])
+    for axis, reach in enumerate(reaches, 1):
+        padded = sliding_window_view(padded, 2 * reach + 1, axis).max(-1)
+    return padded @ np.abs(weight).reshape(len(weight), -1, x.shape[-1]).sum(1).T
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype", "decades", "tolerance"),
+    [
+        ("source", DType.f32, 12, 1e-6),
+        ("bfloat16", DType.bf16, 12, 4e-3),
+        ("mixed", DType.f16, 3, 4e-3),
+        ("float16", DType.f16, 2, 4e-3),
+    ],
+)
+@pytest.mark.parametrize("sizes", [(50,), (22, 23), (9, 11, 6)], ids=str)
+@pytest.mark.parametrize("seed", range(3))
+def test_an_error_is_bounded_by_its_own_tile(precision, dtype, decades, tolerance, sizes, seed):
+    g, rank = Sketch(seed=seed), len(sizes)
+
+    def spread(*shape, share=1):
+        return 10 ** g.random.uniform(-decades * share, decades * share, shape)
+
+    channels = spread(24)
+    x = g.draw((2, *sizes, 24)) * channels * spread(2, *(1,) * rank, 1, share=0.3)
+    for image in x:
+        image[tuple(g.random.integers(sizes))][g.random.integers(24)] *= 100**decades
+    weight = g.draw((8, *(3,) * rank, 24), deviation=0.02) / channels
+    largest = 1e4 if dtype is DType.f16 else 1e30
+    x = x.clip(-largest, largest)
+    if precision == "float16":  # whose results must fit too
+        x = x.clip(-largest * channels, largest * channels)
+    x, weight = (values.astype(dtype.numpy).astype(np.float32) for values in (x, weight))
+    pads = dict.fromkeys(("low", "high"), (1,) * rank)
+    y = g.conv(g.given(x)[0], g.constant(weight, DType.f32), **pads)
+    result, _ = run(g, y, precision=precision)
+    x, weight = x.astype(float), weight.astype(float)
+    error = np.abs(result - support.conv(x, weight, **pads))
+    assert (error / within_tiles(x, weight)).max() < tolerance
+
+
+@pytest.mark.parametrize("channels", [5, 48, 600])
+@pytest.mark.parametrize("sizes", [(10, 18), (8, 5, 4)], ids=str)
+def test_an_outlier_changes_no_bit_outside_its_tiles(sizes, channels):
+    g, y, _ = layer(DType.bf16, sizes, channels=channels)
+    before, _ = run(g, y)
+    g.arrays["x0"][(0,) * (len(sizes) + 1)][-1] = 1e20
+    after, _ = run(g, y)
+    assert np.abs(after).max() > 1e17
+    assert np.array_equal(after[:, 4:], before[:, 4:])
+
+
+@pytest.mark.parametrize("kept", [2**30, 0])
+def test_channels_of_uneven_sizes_are_balanced_against_their_weights(kept):
+    g, sizes = Sketch(DType.bf16), np.geomspace(1e-9, 1e9, 32)
+    x, x64 = g.given(g.draw((1, 12, 12, 32), deviation=sizes))
+    w, w64 = g.weight(16, 3, 3, 32, deviation=1 / sizes)
+    options = {"prefer": {"conv": "fused_winograd"}, "thresholds": {"conv.resident_bytes": kept}}
+    (result,), _ = g.run(g.conv(x, w, **SAME), **options)
+    assert rms_error(result, support.conv(x64, w64, **SAME)) < RMS[DType.bf16]
+
+
+def test_a_norm_whose_variance_is_far_below_its_epsilon():
+    g = Sketch(DType.bf16)
+    (x, x64), (w, w64) = g.input(1, 16, 16, 16, deviation=1e-12), g.weight(8, 3, 3, 16)
+    gain, shift = (g.constant(np.full(16, value), DType.bf16) for value in (1, 0))
+    y = g.conv(g.emit("group_norm", x, gain, shift, groups=2, eps=1e-5), w, **SAME)
+    expected = support.conv(support.group_norm(x64, 1, 0, 2, 1e-5), w64, **SAME)
+    assert rms_error(run(g, y)[0], expected) < RMS[DType.bf16]
+
+
+@pytest.mark.parametrize("variant", ["fused_winograd", "halo", "implicit_gemm"])
+def test_moments_overflow_no_sooner_than_two_passes_would(variant):
+    g = Sketch()
+    image = g.draw((1, 12, 12, 16))
+    image[0, 0, 0, 0] = 1.5e19  # its square just fits, and it opens a thread's run of values
+    weight = np.zeros((16, 3, 3, 16))
+    weight[:, 1, 1] = np.eye(16)
+    (x, x64), ones = g.given(image), g.constant(np.ones(16), DType.f32)
+    y = g.conv(x, g.constant(weight, DType.f32), **SAME)
+    result, steps = run(g, g.emit("group_norm", y, ones, ones, groups=2, eps=1e-5), variant)
+    assert steps[-1].variant == "given_moments"
+    assert_close(result, support.group_norm(x64, 1, 1, 2, 1e-5), 1e-4)
+
+
 def test_one_image_of_a_batch_does_not_disturb_another():
     g = Sketch(DType.bf16)
     images = g.draw((3, 8, 8, 16), deviation=np.reshape([1e-12, 1e12, 1], (3, 1, 1, 1)))
@@ -94,10 +183,9 @@ def test_a_normalised_tensor_is_never_stored(variant, dtype, sizes):
     assert rms_error(result, expected) < 2 * RMS[dtype]
     assert [(x.op, x.launches) for x in steps if x.op != "conv"] == [("norm_factors", 1)] * 2
     assert all({"normalise", "silu"} <= {*x.ops} for x in steps[2::2])
-    assert not any("peaks" in name for step in steps[1:] for name in step.kernels)
 
 
-def test_one_outlier_reaches_a_norms_bound_and_stays_finite():
+def test_one_outlier_through_a_norm_stays_finite():
     net = Network(DType.f16)
     image = np.zeros((1, 64, 64, 4), np.float16)
     image[0, 9, 9, 0] = 60000
@@ -202,7 +290,7 @@ def test_wide_layers_on_metal_leave_nothing_to_mlxs_convolution(precision):
 
 
 @pytest.mark.parametrize("gain", [1e-7, 1 / 16, 1e3])
-def test_a_norms_bound_follows_its_affine(gain):
+def test_a_norms_affine_may_have_any_size(gain):
     g = Sketch(DType.bf16)
     (x, x64), (w, w64) = g.input(1, 16, 16, 16), g.weight(8, 3, 3, 16)
     affine, affine64 = g.weight(16, mean=gain, deviation=gain / 10)

@@ -83,7 +83,7 @@ def test_only_what_depends_on_a_weight_is_made_again(precision, monkeypatch):
     monkeypatch.setattr(targets, "launchers", lambda _, launches: [None for _ in launches])
     model.update({"second.weight": module.second.weight})
     assert {x.name for x in on_device() - before} == {"second.weight"}
-    module.norm.weight *= 9  # which moves the bound that Winograd scales by
+    module.second.weight[:, 0] /= 999  # which moves Winograd's balance of the channels
     model.update(module.state_dict())
     assert_close(model(X), module(X), 1e-5 if precision == "source" else 1e-2)
 

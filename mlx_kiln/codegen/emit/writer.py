@@ -56,6 +56,7 @@ class KernelWriter:
         self._body = body
         self._settings = settings
         self._inputs: dict[Node, str] = {}
+        self._seldom_read: set[Node] = set()
         self._outputs: dict[Node | str, TensorType] = {}
         self.is_exact = settings.is_exact
         self._rounds_all = self.is_exact or any(not traits(node).smooth for node in body.nodes)
@@ -87,6 +88,11 @@ class KernelWriter:
 
     def input(self, holder: Node) -> str:
         return self._inputs.setdefault(holder, f"in{len(self._inputs)}")
+
+    def seldom_read(self, holder: Node) -> str:
+        """An input that only a rare branch reads, and that so adds no traffic."""
+        self._seldom_read.add(holder)
+        return self.input(holder)
 
     def output_of(self, node: Node) -> str:
         return self.output(node, node.type)
@@ -153,7 +159,8 @@ class KernelWriter:
         launch = Launch(
             kernel, types, results, sizes, threadgroups * threads, threads, shared_bytes
         )
-        moved = sum(map(self._bytes_read, self._inputs)) + sum(x.nbytes for x in results)
+        read = self._inputs.keys() - self._seldom_read
+        moved = sum(map(self._bytes_read, read)) + sum(x.nbytes for x in results)
         work = replace(arithmetic or Work(0), bytes_moved=moved, is_stock=False)
         node = Node("launch", operands, {"launch": launch, "work": work}, results)
         return {key: result_node(node, index) for index, key in enumerate(self._outputs)}

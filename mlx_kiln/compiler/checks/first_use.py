@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
-import numpy as np
 
 from mlx_kiln._version import __version__
 from mlx_kiln.codegen.emit.writer import starts_buffer
@@ -18,7 +16,7 @@ from mlx_kiln.compiler.checks.miniature import miniatures
 from mlx_kiln.compiler.checks.reference import deviation, tolerance
 from mlx_kiln.compiler.excerpts import excerpt, seeded_inputs
 from mlx_kiln.errors import FallbackWarning, KernelError, UnsupportedError
-from mlx_kiln.ir import Choice, Constant, Graph, Node
+from mlx_kiln.ir import Choice, Graph, Node
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.cache import cached
 from mlx_kiln.runtime.executor import Executor
@@ -28,8 +26,6 @@ UNTRIED_TARGETS = {"metal"}
 _MARGIN = 4
 """Noise is a harsher input than a model's own values, and a broken kernel is not subtle."""
 _GROSS = 0.1
-_NORMALISED_NOISE = 64.0
-"""A bound on `normalise` when its factors are noise too."""
 
 
 def needs_vetting(settings: Settings) -> bool:
@@ -72,24 +68,10 @@ def trial_graph(together: list[Lowered], settings: Settings) -> Graph:
     nodes = [step.node for step in together]
     nodes[1:1] = [x for x in nodes[-1].inputs if x.op == "reshape" and x.inputs[0] is nodes[0]]
     aligned = {x: starts_buffer(holder) for x, holder in holders.items()}
-    whole = _bounded_for_noise(excerpt(nodes, nodes[-1:], aligned))
+    whole = excerpt(nodes, nodes[-1:], aligned)
     names = {*_kernel_names(together)}
     same = (x for x in miniatures(whole) if names <= {*_kernel_names(lower(x, settings).steps)})
     return next(same, whole)
-
-
-def _bounded_for_noise(graph: Graph) -> Graph:
-    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
-        attrs = dict(node.attrs)
-        if node.op == "fusion":
-            attrs["body"] = _bounded_for_noise(attrs["body"])
-        elif node.op == "normalise":
-            attrs["bound"] = Constant.of(
-                np.array(np.maximum(attrs["bound"].numpy(), _NORMALISED_NOISE))
-            )
-        return replace(node, inputs=operands, attrs=attrs)
-
-    return graph.mapped(rebuild)
 
 
 def _fault(together: list[Lowered], settings: Settings, key: str) -> str:

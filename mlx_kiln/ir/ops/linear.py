@@ -57,6 +57,18 @@ def byte_matmul(x: mx.array, y: mx.array) -> mx.array:
     return sum(parts[1:], parts[0])
 
 
+@op("channel_balance", lambda weight: TensorType(DType.f32, (weight.shape[-1], 1)))
+def channel_balance(weight: mx.array) -> mx.array:
+    """For each input channel of a layer, a factor that evens out the sizes of its weights.
+
+    It is 1 unless the channel's weights are under a sixteenth of the largest, in every output.
+    """
+    least, by_tap = 1e-30, weight.reshape(weight.shape[0], -1, weight.shape[-1])
+    sizes = mx.abs(by_tap).max(1).astype(mx.float32)
+    shares = sizes / mx.maximum(sizes.max(1, keepdims=True), least)
+    return mx.clip(16 * mx.where(mx.isnan(shares), 1, shares).max(0), least, 1)[:, None]
+
+
 def _stacked_type(x: TensorType, *, window: int, ways: int) -> TensorType:
     batch, rows, columns = x.shape
     count = rows - window + 1

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import mlx.core as mx
 
-from mlx_kiln.ir.constant import Constant
 from mlx_kiln.ir.ops.elementwise import broadcast_shape, widened
 from mlx_kiln.ir.rows import Part, aligned_rows
 from mlx_kiln.ir.table import Kind, op, temporaries
@@ -59,7 +58,7 @@ def norm_factors(x: mx.array, scale: mx.array, *, groups: int, eps: float) -> mx
     return merge_moments(moments(x, groups=groups), scale, eps=eps)
 
 
-def _normalised_type(x: TensorType, *vectors: TensorType, bound: Constant) -> TensorType:
+def _normalised_type(x: TensorType, *vectors: TensorType) -> TensorType:
     fits = broadcast_shape(x.shape, *(vector.shape for vector in vectors)) == x.shape
     require(fits and all(v.dtype is DType.f32 for v in vectors), f"these are no factors for {x}")
     return x
@@ -73,8 +72,6 @@ def _normalised_type(x: TensorType, *vectors: TensorType, bound: Constant) -> Te
     part=lambda node, rows: Part(aligned_rows(node, rows, range(4))),
     scratch=temporaries(2, widens=True),
 )
-def normalise(
-    x: mx.array, centre: mx.array, gain: mx.array, shift: mx.array, *, bound: Constant
-) -> mx.array:
-    """A norm's second pass. No result is larger than `bound`, which may be infinite."""
+def normalise(x: mx.array, centre: mx.array, gain: mx.array, shift: mx.array) -> mx.array:
+    """A norm's second pass."""
     return ((widened(x) - centre) * gain + shift).astype(x.dtype)

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Container, Iterator
 from dataclasses import replace
 
-import numpy as np
-
-from mlx_kiln.ir import Array, Builder, Constant, DType, Graph, Node
+from mlx_kiln.ir import Builder, DType, Graph, Node
 from mlx_kiln.ir.table import is_local
 
 _LONGEST_PROLOGUE = 16
@@ -43,25 +40,12 @@ def with_open_norms(graph: Graph, norms: Container[Node]) -> Graph:
         build, (x, scale, shift) = Builder(), operands
         with build.standing_for(node.sources):
             factors = build.emit("norm_factors", x, build.cast(scale, DType.f32), **node.attrs)
-            return normalised(build, x, factors, shift, result_bound(node))
+            return normalised(build, x, factors, shift)
 
     return graph.mapped(rebuild)
 
 
-def normalised(build: Builder, x: Node, factors: Node, shift: Node, bound: Constant) -> Node:
+def normalised(build: Builder, x: Node, factors: Node, shift: Node) -> Node:
     by_channel = (x.shape[0], *(1,) * (x.rank - 2), x.shape[-1])
     centre, gain = (build.reshape(build.slice(factors, 0, row, 1), by_channel) for row in (0, 1))
-    return build.emit("normalise", x, centre, gain, build.cast(shift, DType.f32), bound=bound)
-
-
-def result_bound(norm: Node) -> Constant:
-    """A number that no result exceeds: none of n values lies sqrt(n) deviations out."""
-    if not all(vector.is_constant for vector in norm.inputs[1:]):
-        return Constant.of(np.array(math.inf))
-    deviations = math.sqrt(norm.size / norm.shape[0] / norm.attrs["groups"])
-
-    def bound(*affine: Array) -> Array:
-        scale, shift = (np.abs(vector.astype(float)).max() for vector in affine)
-        return np.array(scale * deviations + shift)
-
-    return Constant.computed(bound, *(vector.constant for vector in norm.inputs[1:]))
+    return build.emit("normalise", x, centre, gain, build.cast(shift, DType.f32))

@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from mlx_kiln.ir import Builder, Constant, DType, Graph, Node
+from mlx_kiln.ir import Builder, DType, Graph, Node
 from mlx_kiln.ir.rows import Part, Rows, all_rows
-from mlx_kiln.passes.fusion.open_norms import normalised, result_bound
+from mlx_kiln.passes.fusion.open_norms import normalised
 from mlx_kiln.passes.splitting.sweeps import Sweep, Sweeps, divided
 
 
@@ -51,7 +51,7 @@ class Splitter:
         self._build = Builder()
         self._whole = {node: node for node in sweeps.graph.inputs}
         self._strips: dict[Node, list[Strip]] = {}
-        self._factors: dict[Node, tuple[Node, Constant]] = {}
+        self._factors: dict[Node, Node] = {}
         self._made: list[Node] = []
 
     def run(self) -> Graph:
@@ -143,19 +143,19 @@ class Splitter:
         return read(build, held[sweep.target], rows)
 
     def _normalised(self, build: Builder, norm: Node, operands: Sequence[Node]) -> Node:
-        factors, bound = self._factors_of(norm)
+        factors = self._factors_of(norm)
         with build.standing_for(norm.sources):
-            return normalised(build, operands[0], factors, operands[2], bound)
+            return normalised(build, operands[0], factors, operands[2])
 
-    def _factors_of(self, norm: Node) -> tuple[Node, Constant]:
-        """The factors of a norm over the whole image, and the bound on its results."""
+    def _factors_of(self, norm: Node) -> Node:
+        """The factors of a norm over the whole image."""
         if norm not in self._factors:
             with self._build.standing_for(norm.sources):
                 moments = self._moments(norm.inputs[0], norm.attrs["groups"])
                 scale = self._build.cast(self._joined(norm.inputs[1]), DType.f32)
                 merged = self._build.emit("merge_moments", moments, scale, eps=norm.attrs["eps"])
             self._made.append(merged)
-            self._factors[norm] = merged, result_bound(norm)
+            self._factors[norm] = merged
         return self._factors[norm]
 
     def _moments(self, x: Node, groups: int) -> Node:

@@ -27,9 +27,8 @@
   const bool active = column < 24 && thread_row < 21;
   const int first_piece = block * steps * 21;
   const int block_pieces = active ? metal::min(steps * 21, pieces - first_piece) : 0;
-  const float range = kiln_range(in1[image]);
-  float grow[2];
-  KILN_EACH(e, 2) grow[e] = active ? in3[column + e] * range : 0.0f;
+  float scale[2];
+  KILN_EACH(e, 2) scale[e] = active ? in1[column + e] : 0.0f;
   float moments[1][3];
   KILN_EACH(u, 1) kiln_clear(moments[u]);
 
@@ -41,8 +40,10 @@
     float tile[6][6][2];
     KILN_EACH(i, 6) KILN_EACH(j, 6) {
       const kiln_index at = (kiln_index(i * 6 + j) * rows + stored_row) * 24 + column;
-      kiln_fetch(tile[i][j], in2 + at);
+      kiln_fetch(tile[i][j], in3 + at);
     }
+    float range = in2[row];
+    float grow[2]; KILN_EACH(e, 2) grow[e] = scale[e] * range;
     KILN_EACH(run, 6) KILN_EACH(e, 2) {
       float line[6]; KILN_EACH(k, 6) line[k] = tile[run][k][e];
       kiln_from_points<4>(line);

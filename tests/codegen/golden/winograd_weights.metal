@@ -7,7 +7,9 @@
   const kiln_index item = kiln_index(job) * 256 + worker;
   float taps[6];
   KILN_EACH(t, 6) taps[t] = float(in0[t * kiln_index(count) + item]);
-  const float factor = metal::precise::divide(1.0f, in1[item % 10]);
+  const float factor = metal::precise::divide(1.0f, in2[item % 10]);
+  const float restored = metal::precise::divide(1.0f, in1[item / 10 % 16]);
+  KILN_EACH(t, 6) taps[t] *= restored;
   out0[0 * kiln_index(count) + item] = float16_t(factor * (1.0f * taps[0] + 0.0f * taps[1] + 0.0f * taps[2] + 0.0f * taps[3] + 0.0f * taps[4] + 0.0f * taps[5]));
   out0[1 * kiln_index(count) + item] = float16_t(factor * ((-0.6230769f) * taps[0] + (-0.41538462f) * taps[1] + (-0.2769231f) * taps[2] + (-0.0f) * taps[3] + (-0.0f) * taps[4] + (-0.0f) * taps[5]));
   out0[2 * kiln_index(count) + item] = float16_t(factor * ((-0.6230769f) * taps[0] + 0.41538462f * taps[1] + (-0.2769231f) * taps[2] + (-0.0f) * taps[3] + 0.0f * taps[4] + (-0.0f) * taps[5]));

@@ -10,7 +10,7 @@ inline void kiln_merge(thread float (&into)[3], const thread float (&other)[3]) 
   const float share = into[0] == 0.0f ? 1.0f : metal::fast::divide(other[0], count);
   const float gap = other[1] - into[1];
   into[1] += gap * share;
-  into[2] += other[2] + (gap * share) * (gap * into[0]);
+  into[2] += other[2] + gap * (gap * (share * into[0]));
   into[0] = count;
 }
 
@@ -25,11 +25,13 @@ inline void kiln_observe(thread float (&into)[3], const thread float (&x)[N], in
 }
 
 // A few values, more cheaply: `sums` has the first, and the sums of the gaps and squared gaps to it.
+// Those squares can add up to the count times as much as the squared deviations, so all are shrunk.
+#define KILN_SHRINK 0.03125f
 template <int COUNT, int N>
 inline void kiln_add_around(thread float (&sums)[3], const thread float (&x)[N], int first, bool is_new) {
-  sums[0] = is_new ? x[first] : sums[0];
+  sums[0] = is_new ? x[first] * KILN_SHRINK : sums[0];
   KILN_EACH(e, COUNT) {
-    const float gap = x[first + e] - sums[0];
+    const float gap = x[first + e] * KILN_SHRINK - sums[0];
     sums[1] += gap;
     sums[2] += gap * gap;
   }
@@ -37,7 +39,8 @@ inline void kiln_add_around(thread float (&sums)[3], const thread float (&x)[N],
 
 inline void kiln_merge_around(thread float (&into)[3], const thread float (&sums)[3], float count) {
   const float offset = metal::fast::divide(sums[1], metal::fmax(count, 1.0f));
-  const float seen[3] = {count, sums[0] + offset, sums[2] - offset * sums[1]};
+  const float grow = 1.0f / KILN_SHRINK;
+  const float seen[3] = {count, (sums[0] + offset) * grow, (sums[2] - offset * sums[1]) * (grow * grow)};
   kiln_merge(into, seen);
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 from mlx_kiln.codegen.emit.expressions import instructions
@@ -13,9 +14,9 @@ from mlx_kiln.codegen.kernels.conv.phases import BY_PHASES, by_phases, has_phase
 from mlx_kiln.codegen.kernels.conv.windows import axis_sizes, coords_of, is_dense
 from mlx_kiln.codegen.kernels.norm.kernels import Coverage
 from mlx_kiln.codegen.kernels.norm.variants import TWO_PASSES
-from mlx_kiln.codegen.kernels.winograd import ranges
+from mlx_kiln.codegen.kernels.winograd.ranges import HEADROOM, PLANAR, VOLUMETRIC, Ranges
 from mlx_kiln.codegen.kernels.winograd.tiling import POINTS, tiled_axes
-from mlx_kiln.codegen.kernels.winograd.weights import weights_at_points
+from mlx_kiln.codegen.kernels.winograd.weights import PointWeights, weights_at_points
 from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Held, Variant, variant
 from mlx_kiln.codegen.work import Work
 from mlx_kiln.ir import Builder, DType, Node, TensorType
@@ -32,8 +33,10 @@ _BLOCK = """graph(%x : FLOAT[2,9,11,24], %w : FLOAT[24,3,3,24], %affine : FLOAT[
   %y = group_norm(%residual, %affine, %affine) {groups=3, eps=1e-05}
   return %y as "y"
 }"""
-_VOLUME = """graph(%x : FLOAT[2,5,6,7,16], %w : FLOAT[10,3,2,3,16]) {
-  %y = conv(%x, %w) {strides=[1, 1, 1], dilations=[1, 1, 1],
+_VOLUME = """graph(%x : FLOAT[2,5,6,7,16], %w : FLOAT[10,3,2,3,16],
+    %planes : FLOAT[2,5,1,1,1]) {
+  %a = mul(%x, %planes)  %b = mul(%a, %planes)  %c = mul(%b, %planes)  %uneven = mul(%c, %planes)
+  %y = conv(%uneven, %w) {strides=[1, 1, 1], dilations=[1, 1, 1],
     low=[2, 1, 1], high=[0, 1, 1], groups=1, dtype=FLOAT}
   return %y as "y"
 }"""
@@ -44,6 +47,7 @@ _ACROSS = 32
 _MOST_STEPS = 4
 """Tiles to a thread."""
 _POINT_INSTRUCTIONS = 6
+_SIMD = 32
 
 
 @variant
@@ -93,6 +97,22 @@ class FusedWinograd(Variant):
         return step.results(_Launches(step).lower())
 
 
+@dataclass(frozen=True)
+class _Team:
+    """The threads of the input transform that share a tile's channels."""
+
+    size: int
+    count: int
+    """Teams to a threadgroup."""
+    shuffled: int
+    """Runs of this many threads always lie within one team and one simdgroup."""
+
+    @staticmethod
+    def of(vectors: int) -> _Team:
+        size = ceil_div(vectors, ceil_div(vectors, THREADS))
+        return _Team(size, THREADS // size, math.gcd(size, _SIMD))
+
+
 class _Launches:
     """The points are [point, row, channel], and the products [point, way, row / ways, output].
 
@@ -109,61 +129,69 @@ class _Launches:
         self._ways = depth.taps if step.settings.machine.name == "cuda" else 1
         rows = self._x.shape[0] * self._tiles * self._planes
         self._rows = ceil_div(rows, self._ways) * self._ways
-        self._is_half = self._x.dtype.is_half and self._weight.dtype.is_half
-        self._peaks: Node | None = None
-        if self._is_half:
-            self._peaks = ranges.known_peaks(self._x) or ranges.measured_peaks(step, self._x)
+        self._ranges: Ranges | None = None
+        if self._x.dtype.is_half and self._weight.dtype.is_half:
+            self._ranges = VOLUMETRIC if depth.taps > 1 else PLANAR
 
     def lower(self) -> Held:
         build = Builder()
-        weights, scales = weights_at_points(self._step, DType.f16 if self._is_half else DType.f32)
-        points = self._input_transform(weights.dtype)
-        stacked = build.emit("stack_rows", points, window=self._axes[0].taps, ways=self._ways)
-        return self._output_transform(build.emit("matmul", stacked, weights), scales)
+        weights = weights_at_points(self._step, DType.f16 if self._ranges else DType.f32)
+        tiles = self._input_transform(weights)
+        window = self._axes[0].taps
+        stacked = build.emit("stack_rows", tiles["points"], window=window, ways=self._ways)
+        return self._output_transform(build.emit("matmul", stacked, weights.values), tiles, weights)
 
-    def _shared(self, writer: KernelWriter) -> tuple[dict[str, int], dict[str, Any]]:
+    def _shared(self) -> tuple[dict[str, int], dict[str, Any]]:
         """The size arguments and the context that both transforms have."""
-        _, height, width = self._axes
+        depth, height, width = self._axes
         sizes = axis_sizes(self._axes) | {"tiles_down": height.tiles, "tiles_across": width.tiles}
-        sizes |= {"planes": self._planes} if self._conv.rank == 5 else {}
-        peaks = self._peaks and writer.input(self._peaks)
         is_volume = self._conv.rank == 5
-        return sizes, {"height": height, "width": width, "is_volume": is_volume, "peaks": peaks}
+        sizes |= {"planes": self._planes} if is_volume else {}
+        axes = {"depth": depth, "height": height, "width": width}
+        return sizes, {**axes, "is_volume": is_volume, "ranges": self._ranges}
+
+    def _headers(self) -> tuple[str, ...]:
+        return ("winograd.h", "ranges.h") if self._ranges else ("winograd.h",)
 
     def _steps(self, items: int) -> int:
         """As many tiles to a thread as leave enough threadgroups to fill the device."""
         enough = THREADS * self._step.settings.threshold("group_norm.blocks") // 4
         return min(_MOST_STEPS, max(1, items // max(1, enough)))
 
-    def _input_transform(self, dtype: DType) -> Node:
+    def _input_transform(self, weights: PointWeights) -> Held:
+        """The `points`, and for float16 scratch each row's range."""
         x, writer, (depth, height, width) = self._x, KernelWriter(self._step), self._axes
         lanes, work = writer.lanes((x,), _LANES), writer.expressions()
         work.define("x", x, work.code.at_coords(x.shape, coords_of(x, "inner"), lanes))
-        sizes, context = self._shared(writer)
+        sizes, context = self._shared()
         shape = (height.points * width.points, self._rows + depth.taps - 1, x.shape[-1])
-        steps = self._steps(shape[1] * shape[2] // lanes)
-        tile_rows, walks = (
-            ceil_div(shape[1], self._planes * width.tiles),
-            ceil_div(width.tiles, steps),
-        )
+        steps, team = self._steps(shape[1] * shape[2] // lanes), _Team.of(shape[2] // lanes)
+        tile_rows = ceil_div(shape[1], self._planes * width.tiles)
+        walks = ceil_div(width.tiles, steps)
         sizes |= {"rows": shape[1], "images": x.shape[0], "steps": steps, "walks_across": walks}
+        context["points"] = writer.output("points", TensorType(weights.values.dtype, shape))
+        if weights.balance:
+            context["balance"] = writer.input(weights.balance)
+            context["row_ranges"] = writer.output("ranges", TensorType(DType.f32, shape[1:2]))
         read = math.prod(shape) * (1 - (steps - 1) / steps * (width.taps - 1) / POINTS)
-        return writer.launch_each(
+        return writer.launch(
             "winograd_input",
-            tile_rows * walks * self._planes * shape[2] // lanes,
+            ceil_div(tile_rows * walks * self._planes, team.count),
             sizes,
-            headers=("winograd.h",),
+            threads=ceil_div(team.count * team.size, _SIMD) * _SIMD,
+            headers=self._headers(),
             arithmetic=Work(0, instructions=read * (instructions(x) + _POINT_INSTRUCTIONS)),
             channels=x.shape[-1],
             lanes=lanes,
-            dtype=dtype,
-            headroom=self._is_half and ranges.HEADROOM,
+            team=team,
+            most_steps=_MOST_STEPS,
+            dtype=weights.values.dtype,
+            headroom=HEADROOM,
             gather=work.code,
-            points=writer.output("points", TensorType(dtype, shape)),
             **context,
-        )["points"]
+        )
 
-    def _output_transform(self, products: Node, scales: Node | None) -> Held:
+    def _output_transform(self, products: Node, tiles: Held, weights: PointWeights) -> Held:
         step, conv, writer = self._step, self._conv, KernelWriter(self._step)
         result, images, outputs = woven_result(step), conv.shape[0], conv.shape[-1]
         lanes = writer.lanes((result, *step.body.outputs), _LANES)
@@ -174,17 +202,23 @@ class _Launches:
         steps = self._steps(images * pieces * outputs // lanes) if step.moments else 1
         blocks = ceil_div(pieces, steps * cover.down)
         finish = finishing(writer, step, cover, blocks, coords_of(conv, "at"))
-        sizes, context = self._shared(writer)
+        sizes, context = self._shared()
+        if weights.scales:
+            context["scales"] = writer.input(weights.scales)
+            context["row_ranges"] = writer.input(tiles["ranges"])
+        if self._ranges is VOLUMETRIC:
+            context["points"] = writer.seldom_read(tiles["points"])
+            context["weights"] = writer.seldom_read(weights.values)
         return writer.launch(
             "winograd_output",
             images * blocks * column_tiles,
             {**sizes, "rows": self._rows, "pieces": pieces, "blocks": blocks, "steps": steps},
-            headers=("winograd.h", *["moments.h"] * bool(step.moments)),
+            headers=(*self._headers(), *["moments.h"] * bool(step.moments)),
             column_tiles=column_tiles,
             ways=self._ways,
             products=writer.input(products),
             is_vector=lanes > 1 and products.size >= MIN_ELEMENTS,
-            scales=scales and writer.input(scales),
+            inputs=self._x.shape[-1],
             **finish,
             **context,
         )

@@ -7,11 +7,6 @@ KILN_EACH(run, {{ count }}) KILN_EACH(e, {{ lanes }}) {
 }
 %% endmacro
 
-{# The power of two that bounds this image's input: known already, or found by a launch before. #}
-%% macro range(peaks)
-const float range = kiln_range({{ peaks }}[image]);
-%% endmacro
-
 %% macro put(lanes, to, values, type)
 %% if lanes > 1
 kiln_put({{ to }}, {{ values }});

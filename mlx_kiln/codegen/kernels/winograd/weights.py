@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
@@ -13,12 +14,18 @@ from mlx_kiln.codegen.variant import BoundStep
 from mlx_kiln.ir import Array, Builder, DType, Node, TensorType
 
 
-def weights_at_points(step: BoundStep, dtype: DType) -> tuple[Node, Node | None]:
-    """As [point, 1, depth tap and input channel, output channel].
+@dataclass(frozen=True)
+class PointWeights:
+    values: Node
+    """[point, 1, depth tap and input channel, output channel]."""
+    balance: Node | None = None
+    """In float16: what each input channel's weights were divided by, and so its values need."""
+    scales: Node | None = None
+    """In float16: for each output channel, what restores a product of a tile whose range is 1."""
 
-    They are four times the size, so a large layer's are not kept, but made by a launch.
-    In float16 they are scaled, and come with what undoes that and the input's scale.
-    """
+
+def weights_at_points(step: BoundStep, dtype: DType) -> PointWeights:
+    """Transform the weights. A large layer's, at four times the size, are made at each call."""
     build, weight = Builder(), step.stored[step.anchor.inputs[1]]
     depth, *planar = tiled_axes(step.anchor)
     shares = reduce(np.kron, map(_shares, planar))
@@ -26,14 +33,22 @@ def weights_at_points(step: BoundStep, dtype: DType) -> tuple[Node, Node | None]
     split = build.reshape(weight, (outputs, depth.taps, taps, channels))
     by_tap = build.reshape(build.transpose(split, (2, 1, 3, 0)), (taps, weight.size // taps))
     flat = build.emit("matmul", build.constant(shares, DType.f32), build.cast(by_tap, DType.f32))
-    weights = build.reshape(flat, (points, 1, depth.taps * channels, outputs))
-    divisors = _divisors(build, weights) if dtype.is_half else None
-    type_ = TensorType(dtype, weights.shape)
-    if type_.nbytes > step.settings.threshold("conv.resident_bytes"):
-        weights = _made_each_time(step, by_tap, shares, divisors, type_)
-    elif divisors:
-        weights = build.cast(build.emit("div", weights, divisors), dtype)
-    return weights, divisors and build.emit("div", divisors, build.scalar(HEADROOM, divisors))
+    type_ = TensorType(dtype, (points, 1, depth.taps * channels, outputs))
+    is_kept = type_.nbytes <= step.settings.threshold("conv.resident_bytes")
+    if not dtype.is_half:
+        kept = build.reshape(flat, type_.shape)
+        return PointWeights(kept if is_kept else _made_each_time(step, by_tap, shares, type_))
+
+    balance = build.emit("channel_balance", weight)
+    by_channel = build.reshape(flat, (points * depth.taps, channels, outputs))
+    balanced = build.reshape(build.emit("div", by_channel, balance), type_.shape)
+    divisors = _divisors(build, balanced)
+    if is_kept:
+        values = build.cast(build.emit("div", balanced, divisors), dtype)
+    else:
+        values = _made_each_time(step, by_tap, shares, type_, balance, divisors)
+    scales = build.emit("div", divisors, build.scalar(HEADROOM, divisors))
+    return PointWeights(values, balance, scales)
 
 
 def _shares(axis: TiledAxis) -> Array:
@@ -53,7 +68,12 @@ def _divisors(build: Builder, weights: Node) -> Node:
 
 
 def _made_each_time(
-    step: BoundStep, by_tap: Node, shares: Array, divisors: Node | None, type_: TensorType
+    step: BoundStep,
+    by_tap: Node,
+    shares: Array,
+    type_: TensorType,
+    balance: Node | None = None,
+    divisors: Node | None = None,
 ) -> Node:
     writer = KernelWriter(step)
     return writer.launch_each(
@@ -64,6 +84,8 @@ def _made_each_time(
         outputs=type_.shape[-1],
         dtype=type_.dtype,
         by_tap=writer.input(by_tap),
+        channels=step.anchor.inputs[1].shape[-1],
+        balance=balance and writer.input(balance),
         divisors=divisors and writer.input(divisors),
         points=writer.output("points", type_),
     )["points"]

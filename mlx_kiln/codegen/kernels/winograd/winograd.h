@@ -26,8 +26,3 @@ inline void kiln_from_points(thread float (&m)[6]) {
     power_b *= KILN_B;
   }
 }
-
-// The least power of two above `peak`, kept where it and its inverse are normal numbers.
-inline float kiln_range(float peak) {
-  return as_type<float>(metal::clamp((as_type<int>(peak) >> 23) + 1, 16, 253) << 23);
-}

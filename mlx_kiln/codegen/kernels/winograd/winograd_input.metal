@@ -1,57 +1,121 @@
 %% import "transforms.metal" as transforms
-%% set shared = width.taps - 1
+%% set shared, planes = width.taps - 1, "planes" if is_volume else 1
 {# Reads the tile's columns from `first` to `stop`, and takes each to its points. #}
 %% macro read(first, stop)
+%% if ranges
+KILN_EACH(j, {{ stop - first }}) column_peaks[{{ first }} + j] = 0.0f;
+%% endif
 KILN_EACH(i, {{ height.points }}) KILN_EACH(j, {{ stop - first }}) {
   const int inner_y = metal::clamp(top + i, 0, size_y - 1);
   const int inner_x = metal::clamp(left + {{ first }} + j, 0, size_x - 1);
   const bool inside = inner_y == top + i && inner_x == left + {{ first }} + j{{ " && inner_z == depth" if is_volume }};
   {{ gather }}
-  KILN_EACH(e, {{ lanes }}) tile[i][{{ first }} + j][e] = inside ? x[e]{{ " * shrink" if headroom }} : 0.0f;
+  KILN_EACH(e, {{ lanes }}) tile[i][{{ first }} + j][e] = inside ? x[e]{{ " * factor[e]" if ranges }} : 0.0f;
+  %% if ranges
+  KILN_EACH(e, {{ lanes }}) kiln_widen(column_peaks[{{ first }} + j], tile[i][{{ first }} + j][e]);
+  %% endif
 }
 %% if height.points > 1
 {{ transforms.along("kiln_to_points", "tile[k][%d + run]" % first, stop - first, lanes) | trim }}
 %% endif
 %% endmacro
-%% include "item.metal"
-{# A walk is the `steps` tiles of one tile row that a thread takes. #}
-%% set planes = "planes" if is_volume else 1
-const int column = int(item % {{ channels // lanes }}) * {{ lanes }};
-const int plane = int(item / {{ channels // lanes }} % {{ planes }});
-const int walk = int(item / {{ channels // lanes }} / {{ planes }});
-const int tile_row = walk / walks_across, first_tile = walk % walks_across * steps;
-const int image = metal::min(tile_row / tiles_down, images - 1);
-const int top = tile_row % tiles_down * {{ height.tile }} - low_y;
-int left = first_tile * {{ width.tile }} - low_x;
-%% if is_volume
-const int depth = plane - low_z, inner_z = metal::clamp(depth, 0, size_z - 1);
-%% endif
-%% if headroom
-{{ transforms.range(peaks) | trim }}
-// The inverse of a power of two is exact, and takes no division.
-const float shrink = as_type<float>(0x7f000000 - as_type<int>(range)) * {{ headroom | literal }};
-%% endif
-
-// A thread walks along some tiles, and keeps the columns that neighbours share. Padding is read
-// from the edge and then zeroed, so that no branch keeps the loads apart.
-float tile[{{ height.points }}][{{ width.points }}][{{ lanes }}];
-%% if shared
-{{ read(0, shared) | trim }}
-%% endif
-for (int t = first_tile; t < metal::min(first_tile + steps, tiles_across); ++t, left += {{ width.tile }}) {
-  const int row = (tile_row * tiles_across + t) * {{ planes }} + plane;
-  if (row >= rows) break;
-  {{ read(shared, width.points) | trim }}
-  KILN_EACH(i, {{ height.points }}) {
-    float points[{{ width.points }}][{{ lanes }}];
-    KILN_EACH(j, {{ width.points }}) KILN_EACH(e, {{ lanes }}) points[j][e] = tile[i][j][e];
-    %% if shared
-    KILN_EACH(j, {{ shared }}) KILN_EACH(e, {{ lanes }}) tile[i][j][e] = points[{{ width.tile }} + j][e];
-    {{ transforms.along("kiln_to_points", "points[k]", 1, lanes) | trim }}
+{# The range of the walk's tile at `turn`, from the peaks that the team's threads found. #}
+%% macro find_range()
+float peak = 0.0f;
+for (int part = 0; part < {{ team.size }}; part += {{ team.shuffled }}) {
+  kiln_widen(peak, peaks[turn * {{ threads }} + worker - member + part]);
+}
+const float range = kiln_range(peak);
+%% endmacro
+{# Transforms this thread's channels of each tile of the walk. #}
+%% macro transform_tiles()
+for (int column = member * {{ lanes }}; count > 0 && column < {{ channels }}; column += {{ team.size * lanes }}) {
+  float tile[{{ height.points }}][{{ width.points }}][{{ lanes }}]{{ ", column_peaks[%d]" % width.points if ranges }};
+  for (int turn = 0; turn < count; ++turn) {
+    const int row = first_row + turn * {{ planes }};
+    const int left = (first_tile + turn) * {{ width.tile }} - low_x;
+    %% if ranges
+    float shrink = kiln_inverse(KILN_USUAL_RANGE);
+    if (is_retry) {
+      {{ find_range() | trim }}
+      shrink = kiln_inverse(range);
+    }
+    float factor[{{ lanes }}];
+    KILN_EACH(e, {{ lanes }}) factor[e] = {{ balance }}[column + e] * (shrink * {{ headroom | literal }});
     %% endif
-    KILN_EACH(j, {{ width.points }}) {
-      const kiln_index at = (kiln_index(i * {{ width.points }} + j) * rows + row) * {{ channels }} + column;
-      {{ transforms.put(lanes, points ~ " + at", "points[j]", types[dtype]) | trim }}
+    %% if shared
+    if (turn == 0{{ " || is_retry" if ranges }}) {
+      {{ read(0, shared) | trim }}
+    }
+    %% endif
+    {{ read(shared, width.points) | trim }}
+    %% if ranges
+    if (!is_retry) {
+      float peak = peaks[turn * {{ threads }} + worker];
+      KILN_EACH(j, {{ width.points }}) kiln_widen(peak, column_peaks[j] * {{ (2 ** ranges.usual / headroom) | literal }});
+      peaks[turn * {{ threads }} + worker] = peak;
+    }
+    %% if shared
+    KILN_EACH(j, {{ shared }}) column_peaks[j] = column_peaks[{{ width.tile }} + j];
+    %% endif
+    %% endif
+    KILN_EACH(i, {{ height.points }}) {
+      float points[{{ width.points }}][{{ lanes }}];
+      KILN_EACH(j, {{ width.points }}) KILN_EACH(e, {{ lanes }}) points[j][e] = tile[i][j][e];
+      %% if shared
+      KILN_EACH(j, {{ shared }}) KILN_EACH(e, {{ lanes }}) tile[i][j][e] = points[{{ width.tile }} + j][e];
+      {{ transforms.along("kiln_to_points", "points[k]", 1, lanes) | trim }}
+      %% endif
+      KILN_EACH(j, {{ width.points }}) {
+        const kiln_index at = (kiln_index(i * {{ width.points }} + j) * rows + row) * {{ channels }} + column;
+        {{ transforms.put(lanes, points ~ " + at", "points[j]", types[dtype]) | trim }}
+      }
     }
   }
 }
+%% endmacro
+// A team of threads has all the channels of a walk: up to `steps` tiles of one row, in one plane.
+// Each keeps the columns that neighbouring tiles share. Padding is read from the edge and then
+// zeroed, so that no branch keeps the loads apart.
+const int worker = int(thread_position_in_threadgroup.x), member = worker % {{ team.size }};
+const int item = int(threadgroup_position_in_grid.x) * {{ team.count }} + worker / {{ team.size }};
+const int plane = item % {{ planes }}, walk = item / {{ planes }};
+const int tile_row = walk / walks_across, first_tile = walk % walks_across * steps;
+const int image = metal::min(tile_row / tiles_down, images - 1);
+const int top = tile_row % tiles_down * {{ height.tile }} - low_y;
+%% if is_volume
+const int depth = plane - low_z, inner_z = metal::clamp(depth, 0, size_z - 1);
+%% endif
+const int first_row = (tile_row * tiles_across + first_tile) * {{ planes }} + plane;
+const int tiles_left = metal::min(tiles_across - first_tile, (rows - first_row + {{ planes }} - 1) / {{ planes }});
+const int count = worker < {{ team.count * team.size }} ? metal::min(steps, tiles_left) : 0;
+
+%% if ranges
+// A tile's range is known only once all its channels are read. So the usual one is tried, and the
+// team goes again if that was wrong. Waiting for each tile's would stall every walk.
+threadgroup float peaks[{{ most_steps * threads }}];
+KILN_EACH(turn, {{ most_steps }}) peaks[turn * {{ threads }} + worker] = 0.0f;
+_Pragma("clang loop unroll_count(1)")
+for (bool is_retry = false;; is_retry = true) {
+  {{ transform_tiles() | trim }}
+  if (is_retry) break;
+
+  KILN_EACH(turn, {{ most_steps }}) {
+    float peak = peaks[turn * {{ threads }} + worker];
+    for (int reach = 1; reach < {{ team.shuffled }}; reach *= 2) {
+      kiln_widen(peak, metal::simd_shuffle_xor(peak, ushort(reach)));
+    }
+    peaks[turn * {{ threads }} + worker] = peak;
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  bool is_usual = true;
+  for (int turn = 0; turn < count; ++turn) {
+    {{ find_range() | trim }}
+    if (member == 0) {{ row_ranges }}[first_row + turn * {{ planes }}] = peak > 0.0f ? range : 0.0f;
+    is_usual = is_usual && range == KILN_USUAL_RANGE;
+  }
+  if (is_usual) break;
+}
+%% else
+{{ transform_tiles() | trim }}
+%% endif

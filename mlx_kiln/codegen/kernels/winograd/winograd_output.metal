@@ -6,10 +6,9 @@ const int tiles = tiles_down * tiles_across;
 const bool active = column < {{ outputs }} && thread_row < {{ cover.down }};
 const int first_piece = block * steps * {{ cover.down }};
 const int block_pieces = active ? metal::min(steps * {{ cover.down }}, pieces - first_piece) : 0;
-%% if scales
-{{ transforms.range(peaks) | trim }}
-float grow[{{ lanes }}];
-KILN_EACH(e, {{ lanes }}) grow[e] = active ? {{ scales }}[column + e] * range : 0.0f;
+%% if ranges
+float scale[{{ lanes }}];
+KILN_EACH(e, {{ lanes }}) scale[e] = active ? {{ scales }}[column + e] : 0.0f;
 %% endif
 %% if unit
 {{ reductions.start_moments(cover, unit) }}
@@ -35,6 +34,35 @@ for (int r = thread_row; r < block_pieces; r += {{ cover.down }}) {
     KILN_EACH(e, {{ lanes }}) tile[i][j][e] = float({{ products }}[at + e]);
     %% endif
   }
+  %% if ranges
+  float range = {{ row_ranges }}[row];
+  %% if depth.taps > 1
+  // The product added up several planes. If their ranges differ, which is rare, it is made again.
+  // A plane of zeros has no range, and agrees with any.
+  bool agree = true;
+  KILN_EACH(tap, {{ depth.taps - 1 }}) {
+    const float next = {{ row_ranges }}[row + 1 + tap];
+    agree = agree && (next == range || next == 0.0f || range == 0.0f);
+    range = metal::fmax(range, next);
+  }
+  for (int point = 0; !agree && point < {{ height.points * width.points }}; ++point) {
+    const kiln_index first_value = (kiln_index(point) * (rows + {{ depth.taps - 1 }}) + row) * {{ inputs }};
+    const kiln_index first_weight = kiln_index(point) * {{ depth.taps * inputs * outputs }} + column;
+    float sum[{{ lanes }}]; KILN_EACH(e, {{ lanes }}) sum[e] = 0.0f;
+    _Pragma("clang loop unroll_count(2)")
+    for (int k = 0; k < {{ depth.taps * inputs }}; ++k) {
+      const float share = {{ row_ranges }}[row + k / {{ inputs }}] * kiln_inverse(range);
+      const float x = share * float({{ points }}[first_value + k]);
+      KILN_EACH(e, {{ lanes }}) sum[e] += x * float({{ weights }}[first_weight + k * {{ outputs }} + e]);
+    }
+    // An index that is not a constant would move the tile out of registers.
+    KILN_EACH(i, {{ height.points }}) KILN_EACH(j, {{ width.points }}) KILN_EACH(e, {{ lanes }}) {
+      tile[i][j][e] = point == i * {{ width.points }} + j ? sum[e] : tile[i][j][e];
+    }
+  }
+  %% endif
+  float grow[{{ lanes }}]; KILN_EACH(e, {{ lanes }}) grow[e] = scale[e] * range;
+  %% endif
   %% if width.points > 1
   {{ transforms.along("kiln_from_points<%d>" % width.tile, "tile[run][k]", height.points, lanes) | trim }}
   %% endif
@@ -51,7 +79,7 @@ for (int r = thread_row; r < block_pieces; r += {{ cover.down }}) {
     %% if guarded
     if (at_y >= results_y || at_x >= results_x) continue;
     %% endif
-    float y[{{ lanes }}]; KILN_EACH(e, {{ lanes }}) y[e] = tile[i][j][e]{{ " * grow[e]" if scales }};
+    float y[{{ lanes }}]; KILN_EACH(e, {{ lanes }}) y[e] = tile[i][j][e]{{ " * grow[e]" if ranges }};
     {{ epilogue }}
     %% if unit
     {{ reductions.extend_run(cover, unit) | trim }}
