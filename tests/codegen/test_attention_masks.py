@@ -35,21 +35,21 @@ class TestPasses:
     @pytest.mark.parametrize("fill", [-np.inf, LOWEST])
     @pytest.mark.parametrize(("visible", "passes"), [(CAUSAL, 0), (LEFT_PADDED, 1)])
     def test_a_constant_mask(self, visible, fill, passes):
-        g, mask64 = Sketch(), np.where(visible, 0, np.float64(fill))
+        g, mask64 = Sketch(DType.f16), np.where(visible, 0, np.float64(fill))
         assert passes_around_attention(g, g.constant(mask64, DType.f32), mask64) == passes
 
     @pytest.mark.parametrize(("fill", "passes"), [(-100, 0), (-np.inf, 1), (LOWEST, 1)])
     @pytest.mark.parametrize("has_bias", [False, True])
     def test_a_mask_chosen_from_constants(self, fill, has_bias, passes):
-        g = Sketch()
+        g = Sketch(DType.f16)
         mask, mask64 = chosen(g, fill)
         if has_bias:
             bias, bias64 = g.weight(1, 2, TOKENS, TOKENS)
-            mask, mask64 = g.emit("add", mask, bias), mask64 + bias64
+            mask, mask64 = g.emit("add", mask, g.cast(bias, DType.f32)), mask64 + bias64
         assert passes_around_attention(g, mask, mask64) == passes
 
     def test_two_finite_masks_may_add_up_to_infinity(self):
-        g = Sketch()
+        g = Sketch(DType.f16)
         (first, _), (second, _) = chosen(g, LOWEST), chosen(g, LOWEST)
         mask64 = np.where(LEFT_PADDED, 0, -np.inf)
         assert passes_around_attention(g, g.emit("add", first, second), mask64) == 2
@@ -64,10 +64,11 @@ class TestPasses:
         mask = g.cast(g.cast(chosen(g, -65504, DType.f16)[0], DType.bf16), DType.f16)
         assert passes_around_attention(g, mask, np.where(LEFT_PADDED, 0, -np.inf)) == 2
 
-    def test_nothing_is_known_of_an_input(self):
-        g, added = Sketch(), np.where(LEFT_PADDED, 0, LOWEST).astype(np.float32)
+    @pytest.mark.parametrize(("dtype", "passes"), [(DType.f16, 2), (DType.f32, 1)])
+    def test_nothing_is_known_of_an_input(self, dtype, passes):
+        g, added = Sketch(dtype), np.where(LEFT_PADDED, 0, LOWEST).astype(np.float32)
         added[0, 0, 0] = -np.inf
-        assert passes_around_attention(g, *g.given(added)) == 2
+        assert passes_around_attention(g, *g.given(added)) == passes
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")

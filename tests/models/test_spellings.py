@@ -87,12 +87,10 @@ ATTENTION = {
     "a fill of -1e9 beneath the scale": filled(-1e9, 0.3),
     "a fill of -inf": filled(-math.inf),
     "two swamping fills": filled_twice(-1e30),
-}
-NOT_ATTENTION = {
-    "a fill of -5": filled(-5.0),
     "a fill that is scaled back up": filled(-1e4, 1e-4),
     "two mild fills": filled_twice(-1e4),
 }
+NOT_ATTENTION = {"a fill of -5": filled(-5.0)}
 
 
 def attention_inputs():

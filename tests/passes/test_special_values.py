@@ -13,7 +13,7 @@ from mlx_kiln.passes.pipeline import NORMALISING, run_passes
 from tests.models.test_spellings import Formula, checked_steps
 from tests.passes.test_precision import exported
 from tests.passes.test_random_graphs import RandomGraph, examples
-from tests.support import as_float64, assert_close, interpreted
+from tests.support import Sketch, as_float64, assert_close, interpreted
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::UserWarning", "ignore::torch.jit.TracerWarning"
@@ -49,6 +49,55 @@ def test_a_hidden_key_has_no_effect(hidden, fill, key, head):
     q, k, v = torch.randn(3, 2, 2, 12, head)
     k[0, 1, 10] = key
     assert "attention" in [step.op for step in checked_steps(Formula(attend), q.abs(), k, v)]
+
+
+MASKS = {
+    "padding": torch.arange(20) > 14,
+    "causal": torch.ones(20, 20).triu(1) > 0,
+    "queries": torch.arange(20)[:, None] > 14,
+}
+
+
+@pytest.mark.parametrize("head", [8, 64])
+@pytest.mark.parametrize(
+    ("fill", "score"), [(-1e4, -1e4), (-1e4, -2e4), (-1e9, -1e10), (-1e30, -1e32)]
+)
+@pytest.mark.parametrize("mask", MASKS)
+def test_a_finite_fill_competes_with_scores_as_low_as_itself(mask, fill, score, head):
+    def attend(q, k, v):
+        return (q @ k.transpose(-1, -2)).masked_fill(MASKS[mask], fill).softmax(-1) @ v
+
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 1, 2, 20, head).round()
+    q[:, 0, :, 0], k[:, 0, :, 0] = 1, score
+    steps = checked_steps(Formula(attend), q, k, v, tolerance=2e-3)
+    assert "attention" in [step.op for step in steps]
+
+
+@pytest.mark.parametrize("variant", ["fused", "stock", "whole"])
+@pytest.mark.parametrize("score", [1, 1e5])
+def test_only_small_scores_are_lost_in_a_row_to_which_a_mask_is_added(score, variant):
+    g, added = Sketch(), np.full((1, 1, 12, 12), -1e9, np.float32)
+    (q, q64), (k, k64), (v, v64) = (g.input(1, 12, 1, 64, deviation=x) for x in (score, 1, 1))
+    attrs = {"scale": 0.125, "scores": g.dtype, "masked_rows": "nan"}
+    y = g.emit("attention", q, k, v, g.given(added)[0], **attrs)
+    (result,), _ = g.run(y, kernels="auto", prefer={"attention": variant})
+    scores = torch.tensor(q64[0, :, 0] @ k64[0, :, 0].T / 8).float() + torch.tensor(added[0, 0])
+    assert_close(result[0, :, 0], scores.softmax(-1).numpy() @ v64[0, :, 0], 1e-5)
+
+
+@pytest.mark.parametrize("fill", [-np.inf, -65504])
+@pytest.mark.parametrize("mask", ["padding", "causal"])
+def test_in_float16_no_score_outweighs_a_mask(mask, fill):
+    def attend(q, k, v):
+        return (q @ k.transpose(-1, -2)).masked_fill(MASKS[mask], fill).softmax(-1) @ v
+
+    torch.manual_seed(0)
+    q, k, v = torch.zeros(3, 1, 2, 20, 64).half()
+    q[..., 0], k[..., 0] = 200, torch.linspace(-300, -200, 20)
+    k[:, :, -1, 0] = 300
+    steps = checked_steps(Formula(attend), q, k, v.normal_(), tolerance=2e-3)
+    assert "attention" in [step.op for step in steps]
 
 
 SINGULAR = {

@@ -14,6 +14,8 @@ from mlx_kiln.ir.table import op
 from mlx_kiln.ir.types import DType, TensorType, require
 
 SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
+DEEPEST_ROW = -1e36
+"""A float32 mask's row is lifted only this far, so that scores are rounded as in the model."""
 
 
 def swamping(dtype: mx.Dtype) -> float:
@@ -22,7 +24,8 @@ def swamping(dtype: mx.Dtype) -> float:
 
 
 def tamed_floor(dtype: mx.Dtype) -> float:
-    return mx.finfo(dtype).min / 2
+    """The lowest entry that MLX is shown. A score could outweigh any finite one of float16's."""
+    return -math.inf if dtype == mx.float16 else mx.finfo(dtype).min / 2
 
 
 def has_untamed_mask(node: Node) -> bool:
@@ -91,7 +94,7 @@ def attention(
 
     The scores are computed in the type `scores` or wider. A query whose every key is masked by
     -inf gives what `masked_rows` says: "nan" or "zero". With "none", the mask has been tamed
-    already: each row's largest entry is 0, and none is below half the lowest float.
+    already: each row's largest entry is finite, and none is below `tamed_floor`.
     """
     dtype = q.dtype
     q, k, v = (x.astype(scores.mlx).transpose(SWAP_HEADS_AND_TOKENS) for x in (q, k, v))
@@ -102,10 +105,12 @@ def attention(
         # MLX's back ends disagree on fully masked rows, so none is shown one.
         top = mask.max(-1, keepdims=True)
         dead = top == -math.inf
-        swamped = top < swamping(mask.dtype)
-        mask = mx.maximum(mx.where(dead, 0, mask - top).astype(q.dtype), tamed_floor(q.dtype))
-        out = mx.fast.scaled_dot_product_attention(
-            mx.where(swamped, 0, q), k, v, scale=scale, mask=mask
-        )
+        shifted = mask - top
+        if mask.dtype == q.dtype == mx.float32:
+            shifted += mx.clip(top, DEEPEST_ROW, 0)
+        else:
+            q = mx.where(top < swamping(mask.dtype), 0, q)
+        mask = mx.maximum(mx.where(dead, 0, shifted).astype(q.dtype), tamed_floor(q.dtype))
+        out = mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask)
         out = mx.where(dead, math.nan if masked_rows == "nan" else 0, out)
     return out.transpose(SWAP_HEADS_AND_TOKENS).astype(dtype)

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import ml_dtypes
 import numpy as np
 
 from mlx_kiln.ir import Builder, Constant, DType, Node, Shape
@@ -24,12 +25,10 @@ _GUARDED = Op("where", Op("is_nan", _SOFTMAX), Scalar(0), _SOFTMAX, name="guard"
 _WEIGHTS = maybe_cast(Either(_GUARDED, _SOFTMAX))
 _SCALED = Op(("mul", "div"), Value("x"), Scalar(name="factor"))
 _LONGEST_PATH = 10
-_SWAMPING = -1e15
-"""Adding a score to this changes nothing, so adding it is the same as filling with it."""
-_HIDING = -1e30
-"""What is added for a fill. It outweighs any score that float32 operands make in earnest."""
+_HIDING = -1e36
+"""Adding any score to this changes nothing, so adding it is the same as filling with it."""
 _HIGHEST_FILL = -9984
-"""-1e4, as bfloat16 has it. A fill this low is taken to lie far below every unmasked score."""
+"""-1e4, as bfloat16 has it. A higher fill is not taken for a mask."""
 
 
 def _scaling(node: Node) -> tuple[Node, float] | None:
@@ -90,16 +89,18 @@ def _path_to(node: Node, depth: int = _LONGEST_PATH) -> list[Node] | None:
     return next(([*path, node] for path in paths if path), None)
 
 
-def _has_weak_fill(path: list[Node]) -> bool:
-    """Whether a scale or a second mask could bring a filled score back among the others."""
-    is_alone, scale = sum(node.op in ("add", "where") for node in path) == 1, 1.0
+def _fills_hide(path: list[Node]) -> bool:
+    """Whether each fill on the path lies below every score, whatever the operands are."""
+    scale, is_last = 1.0, True
     for node in reversed(path):
         if scaling := _scaling(node):
             scale *= scaling[1]
-        is_mild = node.op == "where" and _fill(node) > _SWAMPING
-        if is_mild and not (is_alone and _fill(node) * scale <= _HIGHEST_FILL):
-            return True
-    return False
+        if node.op == "where" and _fill(node) * scale > _HIDING:
+            is_lowest = _fill(node) == ml_dtypes.finfo(node.dtype.numpy).min
+            if not (is_lowest and is_last):
+                return False
+        is_last = is_last and node.op in ("cast", "reshape")
+    return True
 
 
 def _batch_and_heads(*scores: Node) -> Shape:
@@ -122,7 +123,8 @@ def _framed(build: Builder, x: Node, user: Node, frame: Shape) -> Node:
 
 
 def _scale_and_mask(build: Builder, path: list[Node], frame: Shape) -> tuple[float, Node]:
-    """What the path multiplies its product by, and what it then adds."""
+    """What the path multiplies its product by, and what it then adds or has in its place."""
+    highest = _HIDING if _fills_hide(path) else 0
     scale, mask = 1.0, build.constant(0, DType.f32)
     for scores, node in itertools.pairwise(path):
         if scaling := _scaling(node):
@@ -134,7 +136,7 @@ def _scale_and_mask(build: Builder, path: list[Node], frame: Shape) -> tuple[flo
                 added = build.emit("add", *(build.cast(x, DType.f32) for x in (mask, added)))
             mask = added
         elif node.op == "where":
-            fill = build.constant(min(_fill(node), _HIDING), DType.f32)
+            fill = build.constant(min(_fill(node), highest), DType.f32)
             arms = (build.cast(mask, DType.f32) if x is scores else fill for x in node.inputs[1:])
             mask = build.emit("where", _framed(build, node.inputs[0], node, frame), *arms)
     return scale, build.with_rank(mask, 4)
@@ -156,8 +158,8 @@ def _hiding_keys(
 ) -> Node:
     """Attention in which a hidden key has no effect, though adding a mask leaves a NaN a NaN.
 
-    Keys that no query sees become zero. So does one that is not finite, and then the queries that
-    see it get their NaN afterwards.
+    Keys that no query sees become zero, so their score is the fill itself. So does one that is not
+    finite, and then the queries that see it get their NaN afterwards.
     """
     q, k, v = operands
     zero = build.scalar(0, k)
@@ -176,6 +178,22 @@ def _hiding_keys(
     sees = build.emit("broadcast", sees, shape=(*sees.shape[:3], k.shape[1]))
     count = build.transpose(build.emit("matmul", sees, by_key), SWAP_HEADS_AND_TOKENS)
     return build.emit("where", build.cast(count, DType.bool), build.scalar(math.nan, out), out)
+
+
+def _with_keys_of_zeros(
+    build: Builder, attend: Callable[..., Node], visible: Node, *operands: Node
+) -> Node:
+    """Attention in which a hidden score is exactly the mask's entry, at twice the work.
+
+    Each key has a twin of zeros with the same value, and each query sees one of the two.
+    """
+    q, k, v, mask = operands
+    mask, never = build.cast(mask, DType.f32), build.constant(-math.inf, DType.f32)
+    halves = (build.emit("where", visible, *arms) for arms in ((mask, never), (never, mask)))
+    by_key = (build.emit("broadcast", x, shape=(*x.shape[:3], k.shape[1])) for x in halves)
+    twinned = build.pad(k, (0, 0, 0, 0), (0, k.shape[1], 0, 0))
+    values = build.emit("concat", v, v, axis=1)
+    return attend(q, twinned, values, build.emit("concat", *by_key, axis=3))
 
 
 def _warn_of_promotion(half: DType, settings: Settings) -> None:
@@ -205,8 +223,6 @@ def _attended(
         return Declined("the scores are also needed elsewhere")
     if weights.shape[:-2] != node.shape[:-2]:
         return Declined("one set of weights is applied to a batch of values")
-    if _has_weak_fill(path):
-        return Declined("a mask's fill is not sure to lie far below the other scores")
     if any(x.dtype is DType.f64 or not x.size for x in (v, *product.inputs, *path)):
         return Declined("it is empty, or in float64")
     if guard and product.dtype.is_half and node.dtype is DType.f32:
@@ -228,8 +244,12 @@ def _attended(
     operands = operand(q, product), operand(k, product, (0, 3, 1, 2)), operand(v, node)
     scale, mask = _scale_and_mask(build, path, frame)
     attrs = {"scores": dtype, "masked_rows": "zero" if guard else "nan"}
-    attend = partial(build.emit, "attention", scale=scale * q_scale * k_scale, **attrs)
+    attend: Callable[..., Node] = partial(
+        build.emit, "attention", scale=scale * q_scale * k_scale, **attrs
+    )
     visible = _visible(build, path, frame)
+    if visible and visible.shape[2] > 1 and not _fills_hide(path):
+        attend = partial(_with_keys_of_zeros, build, attend, visible)
     out = (
         _hiding_keys(build, attend, operands, mask, visible) if visible else attend(*operands, mask)
     )

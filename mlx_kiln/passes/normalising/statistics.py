@@ -7,8 +7,8 @@ from mlx_kiln.ir.facts import ask
 from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.ops.elementwise import is_square
 from mlx_kiln.ir.table import is_local, is_view
+from mlx_kiln.passes.normalising.token_sums import SUMS, normalises, token_sums
 
-SUMS = ("reduce", "cumulative")
 _PRODUCTS = ("conv", "matmul")
 _MAY_BE_MEANS = ("pool", *_PRODUCTS)
 
@@ -19,8 +19,8 @@ def variables(node: Node) -> set[Node]:
 
 def parts_of_statistics(graph: Graph) -> set[Node]:
     """Sums and means, the terms that they add up, and what applies them."""
-    found: set[Node] = set()
-    statistics = _covariances(graph)
+    found = token_sums(graph)
+    statistics = _covariances(graph) | {node for node in found if not normalises(node)}
     for node in graph.nodes:
         terms = _terms_added_by(node, graph)
         if _is_statistic(node, terms, statistics):

@@ -11,7 +11,8 @@ from mlx_kiln.ir import Constant, DType, Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.facts import ask
 from mlx_kiln.ir.ops.movement import fill_of
 from mlx_kiln.ir.table import is_local, multiplies
-from mlx_kiln.passes.normalising.statistics import SUMS, parts_of_statistics, variables
+from mlx_kiln.passes.normalising.statistics import parts_of_statistics, variables
+from mlx_kiln.passes.normalising.token_sums import SUMS
 
 ADJUSTABLE = (DType.f32, DType.f16, DType.bf16)
 AUTHORS_CAST = "the model casts it to float32"

@@ -15,7 +15,7 @@ import numpy as np
 from mlx_kiln.ir import Builder, Constant, DType, Node
 from mlx_kiln.ir.facts import ask
 from mlx_kiln.ir.graph import ancestors
-from mlx_kiln.ir.ops.attention import SWAP_HEADS_AND_TOKENS, swamping, tamed_floor
+from mlx_kiln.ir.ops.attention import DEEPEST_ROW, SWAP_HEADS_AND_TOKENS, swamping, tamed_floor
 
 _MOVING = ("reshape", "transpose", "broadcast", "slice", "concat", "cast")
 _MILD = 256.0
@@ -46,9 +46,14 @@ def with_tamed_mask(build: Builder, node: Node) -> Node:
         return build.emit("where", by_token, build.scalar(value, x), x)
 
     shifted = build.emit("sub", mask, top)
+    is_float32 = mask.dtype is scores is DType.f32
+    if rows.swamped and is_float32:
+        depth = build.emit("minimum", top, build.scalar(0, top))
+        depth = build.emit("maximum", depth, build.scalar(DEEPEST_ROW, top))
+        shifted = build.emit("add", shifted, depth)
     if rows.dead:
         shifted = build.emit("where", dead, build.scalar(0, mask), shifted)
-    if rows.swamped:
+    if rows.swamped and not is_float32:
         q = replacing(build.emit("less", top, build.scalar(swamping(mask.dtype.mlx), top)), 0, q)
     floor = build.constant(tamed_floor(scores.mlx), scores)
     tamed = build.emit("maximum", build.cast(shifted, scores), floor)
