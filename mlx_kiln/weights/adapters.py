@@ -35,7 +35,7 @@ from mlx_kiln.weights.names import (
     with_weights,
 )
 
-_SUFFIX = ".weight"
+SUFFIX = ".weight"
 _COMPONENT = re.compile(
     r"(lora_)?(unet|transformer|diffusion_model|model|vae|te\d?|text_encoder(_\d)?)_"
 )
@@ -54,7 +54,7 @@ class Adapter:
 
 def layer_paths(names: Iterable[str], graphs: Iterable[Graph]) -> set[str]:
     """Of the layers that have a weight of one of these names, or that take a branch in a graph."""
-    named = {name.removesuffix(_SUFFIX) for name in names if name.endswith(_SUFFIX)}
+    named = {name.removesuffix(SUFFIX) for name in names if name.endswith(SUFFIX)}
     return named.union(*map(_branching_layers, graphs))
 
 
@@ -105,14 +105,11 @@ def adapted(graph: Graph, adapters: Collection[Adapter]) -> Graph:
     """A layer that the graph does not use is passed over."""
     if not adapters:
         return graph
-    changes: dict[str, list[_Change]] = defaultdict(list)
-    for adapter in adapters:
-        for path, factors in adapter.layers.items():
-            changes[path].append((factors, adapter.scale * factors.scale))
+    changes = changes_by_layer(adapters)
     weights, branching = torch_weights(graph) | own_weights([graph]), _branching_layers(graph)
     holders, merged = dict(weight_holders(graph)), {}
-    for path in (x for x in changes if x not in branching and x + _SUFFIX in weights):
-        weight = weights[path + _SUFFIX]
+    for path in (x for x in changes if x not in branching and x + SUFFIX in weights):
+        weight = weights[path + SUFFIX]
         if weight.constant.name in graph.notes.folded:
             raise UnsupportedError(
                 f"an adapter cannot be applied to {path!r}, since the exporter folded a batch norm "
@@ -120,14 +117,14 @@ def adapted(graph: Graph, adapters: Collection[Adapter]) -> Graph:
             )
         holder, node = holders.get(weight.constant, (graph, None))
         layout = _layout(holder, node, weight, path, changes[path])
-        name = name_for(weight, path + _SUFFIX)
+        name = name_for(weight, path + SUFFIX)
         merged[weight] = _merged(name, layout, tuple(changes[path]), weight.constant)
     graph = with_weights(graph, merged)
     branches = {
         x: path for path, own in _branching_layers(graph).items() for x in own if path in changes
     }
     for node, path in branches.items():
-        _check_fit(path, changes[path], _weight_shape(graph, node))
+        check_fit(path, changes[path], _weight_shape(graph, node))
 
     def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
         layer = total = replace(node, inputs=operands)
@@ -138,11 +135,20 @@ def adapted(graph: Graph, adapters: Collection[Adapter]) -> Graph:
     return replace(graph.mapped(rebuild), notes=graph.notes) if branches else graph
 
 
-_Change = tuple[Factors, float]
+Change = tuple[Factors, float]
+"""One adapter's factors for a layer, and their whole scale."""
+
+
+def changes_by_layer(adapters: Iterable[Adapter]) -> dict[str, list[Change]]:
+    changes = defaultdict(list)
+    for adapter in adapters:
+        for path, factors in adapter.layers.items():
+            changes[path].append((factors, adapter.scale * factors.scale))
+    return dict(changes)
 
 
 def _layout(
-    graph: Graph, node: Node | None, weight: Weight, path: str, changes: Sequence[_Change]
+    graph: Graph, node: Node | None, weight: Weight, path: str, changes: Sequence[Change]
 ) -> Shape:
     """The order in which the graph stores the axes of PyTorch's weight."""
     stored, readers = weight.constant.type, graph.users[node] if node else ()
@@ -157,26 +163,30 @@ def _layout(
         order = (1, 0)
     elif any(reader.op.startswith("mlx.") for reader in readers):
         order = (0, *range(2, rank), 1)
-    _check_fit(path, changes, [stored.shape[order.index(axis)] for axis in range(rank)])
+    check_fit(path, changes, [stored.shape[order.index(axis)] for axis in range(rank)])
     return order
 
 
-def _check_fit(path: str, changes: Sequence[_Change], shape: Sequence[int]) -> None:
+def check_fit(path: str, changes: Sequence[Change], shape: Sequence[int]) -> None:
     """`shape` is in PyTorch's layout. A pointwise convolution and a linear layer are alike."""
     for factors, _ in changes:
         if [n for n in factors.shape if n > 1] != [n for n in shape if n > 1]:
             raise _misfit(path, factors, shape)
 
 
-def _merged(name: str, order: Shape, changes: tuple[_Change, ...], weight: Constant) -> Constant:
-    shape = [weight.type.shape[order.index(axis)] for axis in range(len(order))]
+def merged_into(weight: mx.array, order: Shape, changes: Iterable[Change]) -> mx.array:
+    """The changed weight. `order` is that in which it stores the axes of PyTorch's."""
+    shape = [weight.shape[order.index(axis)] for axis in range(len(order))]
+    total = weight.astype(mx.float32)
+    for factors, scale in changes:
+        product = mx.array(factors.up) @ mx.array(factors.down).flatten(1)
+        total = total + scale * product.reshape(shape).transpose(order)
+    return total.astype(weight.dtype)
 
+
+def _merged(name: str, order: Shape, changes: tuple[Change, ...], weight: Constant) -> Constant:
     def make() -> mx.array:
-        total = weight.make().astype(mx.float32)
-        for factors, scale in changes:
-            product = mx.array(factors.up) @ mx.array(factors.down).flatten(1)
-            total += scale * product.reshape(shape).transpose(order)
-        return total.astype(weight.type.dtype.mlx)
+        return merged_into(weight.make(), order, changes)
 
     lineage = Lineage(partial(_merged, name, order, changes), (weight,))
     merged = Constant.derived((name, order, changes, weight), weight.type, make, name, lineage)
@@ -188,7 +198,7 @@ def _branching_layers(graph: Graph) -> dict[str, list[Node]]:
     found = defaultdict(list)
     for node in graph.nodes:
         if weight := _packed_weight(node):
-            path, is_named, _ = weight.name.rpartition(_SUFFIX)
+            path, is_named, _ = weight.name.rpartition(SUFFIX)
             found[path if is_named else module_of(graph, node)].append(node)
         elif _is_plain_layer(node) and _is_tied(graph, _beneath_views(node.inputs[1])):
             found[module_of(graph, node)].append(node)
@@ -221,7 +231,7 @@ def _is_tied(graph: Graph, weight: Node) -> bool:
         for reader in (x for x in graph.users[node] if x.sources):
             yield from modules(reader) if reader.op in _VIEWS else [module_of(graph, reader)]
 
-    is_named = weight.is_constant and weight.constant.name.endswith(_SUFFIX)
+    is_named = weight.is_constant and weight.constant.name.endswith(SUFFIX)
     return is_named and len(set(map(first_call, modules(weight)))) > 1
 
 
@@ -238,7 +248,7 @@ def _weight_shape(graph: Graph, layer: Node) -> Shape:
     return shape[::-1] if any(readings_by_inputs(graph, weight)) else shape
 
 
-def _with_branch(total: Node, layer: Node, change: _Change, name: str) -> Node:
+def _with_branch(total: Node, layer: Node, change: Change, name: str) -> Node:
     def onnx(op: str, *operands: Node, **attrs: Any) -> Node:
         attrs = {"opset": _OPSET, "outputs": 1} | attrs
         return Node(f"onnx.{op}", operands, attrs, sources=(f"{name}/{op}",))
