@@ -13,7 +13,7 @@ from mlx_kiln.compiler.options import Options, Target
 from mlx_kiln.compiler.saved_options import from_saved
 from mlx_kiln.errors import InputError
 from mlx_kiln.files import user_path
-from mlx_kiln.frontends.sources import Source, read_source, tracer_for
+from mlx_kiln.frontends.sources import Source, is_pytorch, read_source, tracer_for
 from mlx_kiln.frontends.tracing.calls import Parameters
 from mlx_kiln.ir import Graph
 from mlx_kiln.model.base import Model
@@ -73,6 +73,10 @@ def compile(
     if progress is not None and not callable(progress):
         raise InputError(f"progress is a function of two numbers; not {progress!r}")
     folder, fixed = None if dump_dir is None else user_path(dump_dir), _names(static) or ()
+    if is_pytorch(source):
+        from mlx_kiln.model.pytorch import torch_model
+
+        return torch_model(source, fixed, Setup(Options(**given), {}, folder, progress))
     earlier = source._runner if isinstance(source, LiveModel) else None
     if tracer := earlier._tracer if earlier else tracer_for(source):
         kind = LiveModule if isinstance(tracer.original, tracer.module) else LiveModel

@@ -77,7 +77,7 @@ def test_examples_run(page, setting, monkeypatch, own_registry):
     monkeypatch.chdir(folder)
     names = given | {
         "vae": torch_vae()
-        if page == "python.md"
+        if page in ("python.md", "pytorch.md")
         else SimpleNamespace(decode=mlx.nn.Conv2d(4, 3, 1))
     }
     for language, code in BLOCKS[page]:
@@ -87,7 +87,7 @@ def test_examples_run(page, setting, monkeypatch, own_registry):
             monkeypatch.setattr(sys, "argv", shlex.split(command, comments=True))
             with pytest.raises(SystemExit, match=r"^0$"):
                 cli.main()
-    if page == "modules.md":
+    if page == "pytorch.md":
         inferred = names["sliding_window_inference"](
             given["volume"], (8, 8, 8), 1, given["segmenter"]
         )

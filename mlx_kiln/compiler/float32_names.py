@@ -21,14 +21,14 @@ def authors_names(graph: Graph) -> dict[str, str]:
     }
 
 
-def users_names(graph: Graph, wanted: Iterable[str]) -> dict[str, str]:
+def users_names(graph: Graph, wanted: Iterable[str], strict: bool = True) -> dict[str, str]:
     """Each of `wanted` is a node's name, or a module's path, with dots or slashes."""
     names, modules = dict.fromkeys(_names_in(graph)), graph.notes.torch_names
     found: dict[str, str] = {}
     for text in wanted:
         within = [x for x in names if _path(text) in _path(x) + _path(modules.get(x, ""))]
         matches = [text] if text in names else within
-        if not matches or not text.strip("./"):
+        if (strict and not matches) or not text.strip("./"):
             near = "".join(
                 f" Did you mean {x!r}?" for x in difflib.get_close_matches(text, names, 1)
             )

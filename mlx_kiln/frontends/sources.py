@@ -22,14 +22,16 @@ from mlx_kiln.ir import Graph
 Source: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Graph"
 
 
-def tracer_for(source: object) -> Tracer | None:
-    """The frontend for a live model. PyTorch is never imported for one that is not its own."""
+def is_pytorch(source: object) -> bool:
+    """Whether it is a module, its method or an export, compiled or not. This imports nothing."""
     torch = sys.modules.get("torch")
-    owner = getattr(source, "__self__", source)
-    if torch and isinstance(owner, torch.nn.Module | torch.export.ExportedProgram):
-        from mlx_kiln.frontends.pytorch import TorchTracer
+    owners = (getattr(x, "__self__", x) for x in (source, getattr(source, "original", None)))
+    kinds = (torch.nn.Module, torch.export.ExportedProgram) if torch else ()
+    return any(isinstance(owner, kinds) for owner in owners)
 
-        return TorchTracer(source)
+
+def tracer_for(source: object) -> Tracer | None:
+    """The frontend for MLX code."""
     is_mlx = isinstance(source, Module) or (callable(source) and not isinstance(source, type))
     return MlxTracer(source) if is_mlx else None
 

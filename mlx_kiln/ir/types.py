@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -92,6 +93,16 @@ class TensorType:
     def __str__(self) -> str:
         sizes = ",".join("?" if size == DYNAMIC else str(size) for size in self.shape)
         return f"{self.dtype}[{sizes if self.ranked else '*'}]"
+
+
+def merged_types(types: Sequence[Mapping[str, TensorType]]) -> dict[str, TensorType]:
+    """The last of them, with an axis made dynamic where an earlier one has another size."""
+    merged = {}
+    for name, last in types[-1].items() if types else ():
+        shapes = [each[name].shape for each in types if name in each]
+        sizes = (n[0] if len(set(n)) == 1 else DYNAMIC for n in zip(*shapes, strict=False))
+        merged[name] = TensorType(last.dtype, tuple(sizes), len(set(map(len, shapes))) == 1)
+    return merged
 
 
 class TypeMismatchError(ValueError):

@@ -51,7 +51,8 @@ class Plans:
         self.graph, self.types, self._setup = graph, graph.input_types, setup
         options = setup.options
         self._wide_names = authors_names(graph) if options.precision != "source" else {}
-        self._wide_names |= users_names(graph, options.keep_float32) if options.keep_float32 else {}
+        if options.keep_float32:
+            self._wide_names |= users_names(graph, options.keep_float32, not setup.is_in_parts)
         self._compile = partial(setup.compiled, graph, self._wide_names)
         self._first: Recent[tuple[Shape, ...], _First] = Recent(lambda first: [first.compiled])
         self._later = lru_cache(_CACHED_STAGES)(self._compile)

@@ -30,6 +30,8 @@ class Setup:
     progress: Progress | None = None
     history: History | None = None
     """Each stage's passes, if they are kept."""
+    is_in_parts: bool = False
+    """Whether the model is several graphs, so that one may lack a name in `keep_float32`."""
     _dumps: int = 0
 
     def __post_init__(self) -> None:

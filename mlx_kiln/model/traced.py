@@ -14,7 +14,7 @@ from mlx_kiln.frontends.mlx.tracer import RANDOM_STATE, random_key
 from mlx_kiln.frontends.tracing.calls import Parameters, Trace, Traces, UntraceableError
 from mlx_kiln.frontends.tracing.forms import put_together
 from mlx_kiln.ir import Graph, TensorType
-from mlx_kiln.ir.types import DYNAMIC
+from mlx_kiln.ir.types import merged_types
 from mlx_kiln.model.plans import Plans
 from mlx_kiln.model.runner import Adapters, FileRunner
 from mlx_kiln.model.setup import Setup
@@ -68,7 +68,7 @@ class TracedRunner(FileRunner):
         return self._traced()[-1].plans.graph
 
     def input_types(self) -> Mapping[str, TensorType]:
-        return _merged([each.trace.input_types for each in self._traced()])
+        return merged_types([each.trace.input_types for each in self._traced()])
 
     @property
     def output_names(self) -> tuple[str, ...]:
@@ -79,7 +79,7 @@ class TracedRunner(FileRunner):
             found = each.plans.output_types()
             return {name: x for name in each.trace.output_names if (x := found[name])}
 
-        return _merged(list(map(types, self._traced())))
+        return merged_types(list(map(types, self._traced())))
 
     def by_name(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
         return self._parameters.by_name(positional, named)
@@ -96,13 +96,3 @@ class TracedRunner(FileRunner):
         if not traces:
             raise InputError("nothing has been traced yet: call the model, or `plan` it, first")
         return Traces(self._parameters, traces)
-
-
-def _merged(types: Sequence[Mapping[str, TensorType]]) -> dict[str, TensorType]:
-    """The last of them, with an axis made dynamic where an earlier one has another size."""
-    merged = {}
-    for name, last in types[-1].items() if types else ():
-        shapes = [each[name].shape for each in types if name in each]
-        sizes = (n[0] if len(set(n)) == 1 else DYNAMIC for n in zip(*shapes, strict=False))
-        merged[name] = TensorType(last.dtype, tuple(sizes), len(set(map(len, shapes))) == 1)
-    return merged

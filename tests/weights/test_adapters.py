@@ -311,8 +311,8 @@ def test_a_square_weights_layout_is_that_of_the_product_that_reads_it(product):
 
 
 def test_a_square_weight_that_no_product_reads_gives_a_warning():
-    model = kiln.compile(torch.nn.Sequential(Square(lambda x, w: (x[:, None] * w).sum(-1))))
+    model = kiln.compile(torch.nn.Sequential(Square(lambda x, w: x[:, None] * w)))
     x, (tensors, changes) = np.array(modules.normal(2, 4)), adapter({"0": (4, 4)})
-    model.apply_lora(tensors)
     with pytest.warns(UserWarning, match="layout of '0'"):
-        assert_close(model(x), x @ changes["0"].T, 1e-5)
+        model.apply_lora(tensors)
+    assert_close(model(x), x[:, None] * changes["0"], 1e-5)

@@ -12,6 +12,7 @@ from mlx_kiln.errors import ModelError, UnsupportedError
 from mlx_kiln.frontends.lattice.dialect import attributes_of
 from mlx_kiln.frontends.mlx import dialect as mlx
 from mlx_kiln.frontends.onnx.registry import NOTED, SIGNATURES, checked_attribute
+from mlx_kiln.frontends.pytorch import dialect as aten
 from mlx_kiln.ir import Graph, Node
 from mlx_kiln.ir.table import DIALECT_OPS, LEAVES
 
@@ -26,10 +27,11 @@ def check_vocabulary(graph: Graph) -> None:
 
 
 def _check(node: Node) -> None:
-    if node.op.startswith(mlx.PREFIX) and node.op in DIALECT_OPS and node.op != mlx.USER_KERNEL:
-        if node.types or node.choice or node.attrs.keys() != {*mlx.ATTRIBUTES}:
-            raise ModelError(f"a saved {node.op} has only {', '.join(mlx.ATTRIBUTES)}")
-        return
+    for traced in (mlx, aten) if node.op in DIALECT_OPS and node.op != mlx.USER_KERNEL else ():
+        if node.op.startswith(traced.PREFIX):
+            if node.types or node.choice or node.attrs.keys() != {*traced.ATTRIBUTES}:
+                raise ModelError(f"a saved {node.op} has only {', '.join(traced.ATTRIBUTES)}")
+            return
     annotations = _annotations(node)
     if node.types or node.choice:
         raise ModelError(f"a saved {node.op} has no type and no variant")
@@ -49,4 +51,6 @@ def _annotations(node: Node) -> Mapping[str, Any]:
         )
     if node.op in DIALECT_OPS and node.op.startswith("lattice."):
         return attributes_of(node.op)
-    raise UnsupportedError(f"{node.op} is no ONNX, MLX or lattice op that this mlx-kiln knows")
+    raise UnsupportedError(
+        f"{node.op} is no ONNX, MLX, ATen or lattice op that this mlx-kiln knows"
+    )

@@ -12,14 +12,16 @@ from mlx_kiln.ir.dialect import MAX_FOLDED
 from mlx_kiln.ir.types import require
 
 
-def checked(b: Builder, indices: Node, size: int) -> Node:
-    """Indices into an axis of this size, with the negative ones counted from its end."""
+def checked(b: Builder, indices: Node, size: int, wraps: bool = True) -> Node:
+    """Indices into an axis of this size. If it `wraps`, negative ones count from its end."""
     require(not indices.dtype.is_float, f"indices must be integers, not {indices.type}")
     if not indices.is_constant or indices.size > MAX_FOLDED:
-        return b.emit("checked_index", indices, size=size, user=", ".join(b.sources))
+        return b.emit("checked_index", indices, size=size, user=", ".join(b.sources), wraps=wraps)
     values = indices.constant.numpy().astype(np.int64)
     for extreme in (values.min(), values.max()) if values.size else ():
-        require(-size <= extreme < size, f"index {extreme} is out of range for a size of {size}")
+        require(
+            -size * wraps <= extreme < size, f"index {extreme} is out of range for a size of {size}"
+        )
     return b.constant(np.where(values < 0, values + size, values), DType.i32)
 
 

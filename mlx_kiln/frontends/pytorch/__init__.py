@@ -1,5 +1,3 @@
-"""The PyTorch frontend. Importing it imports PyTorch."""
+"""The PyTorch frontend. Only `dialect` and `ops`, which saved files need, work without PyTorch."""
 
-from mlx_kiln.frontends.pytorch.tracer import TorchTracer
-
-__all__ = ["TorchTracer"]
+from mlx_kiln.frontends.pytorch import ops  # noqa: F401  (registers the converters)

@@ -15,12 +15,12 @@ _COMBINERS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum
 
 
 @op("checked_index", lambda indices, **_: TensorType(DType.i32, indices.shape))
-def checked_index(indices: mx.array, *, size: int, user: str) -> mx.array:
-    """Count negative indices from the end, and refuse any outside. MLX checks no bounds itself."""
+def checked_index(indices: mx.array, *, size: int, user: str, wraps: bool = True) -> mx.array:
+    """Refuse indices outside an axis, as MLX does not. If it `wraps`, -1 is the last."""
     indices = indices.astype(mx.int64)
     if indices.size:
         for extreme in np.array(mx.stack([indices.min(), indices.max()])):  # one wait for both
-            if not -size <= extreme < size:
+            if not -size * wraps <= extreme < size:
                 raise InputError(
                     f"node {user!r}: index {extreme} is out of range for a size of {size}"
                 )

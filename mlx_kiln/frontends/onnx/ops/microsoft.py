@@ -21,6 +21,7 @@ from mlx_kiln.frontends.building.basics import (
     stack,
     unsqueeze,
 )
+from mlx_kiln.frontends.building.norms import inverse_root
 from mlx_kiln.frontends.onnx.ops import elementwise, norms
 from mlx_kiln.frontends.onnx.ops.attention import merge_heads, split_heads
 from mlx_kiln.frontends.onnx.ops.conv import conv
@@ -202,7 +203,7 @@ def skip_rms_norm(
     wide = b.cast(total, DType.f32)
     power = reduced(b, b.emit("mul", wide, wide), "mean", total.rank - 1)
     y = b.emit("rms_norm", total, scale, eps=epsilon)
-    return [y, b.full(power.shape, 0, DType.f32), norms.inverse_root(b, power, epsilon), total]
+    return [y, b.full(power.shape, 0, DType.f32), inverse_root(b, power, epsilon), total]
 
 
 @converter("EmbedLayerNormalization", domain=MICROSOFT)

@@ -1,0 +1,184 @@
+"""Calls PyTorch code with MLX or NumPy arrays, and gives MLX arrays back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import mlx.core as mx
+import numpy as np
+import torch
+
+from mlx_kiln.errors import InputError, UnsupportedError
+from mlx_kiln.frontends.pytorch.containers import Copier, entries, is_plain_object, refill
+from mlx_kiln.frontends.pytorch.gradients import pulled_back
+from mlx_kiln.frontends.pytorch.tensors import DTYPES, TORCH_TYPES, to_array, to_tensor
+from mlx_kiln.ir import DType
+from mlx_kiln.ir.constant import copied
+from mlx_kiln.ir.tracing import is_from_tracing
+from mlx_kiln.ir.types import Value, to_mlx
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | mx.array | np.ndarray)
+
+
+def arrays_in(value: Any) -> list[Any]:
+    found = []
+
+    def noted(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    Copier(noted, is_plain_object)(value)
+    return list(filter(is_array, found))
+
+
+def are_placeholders(arguments: Any) -> bool:
+    """Whether MLX arrays among them have no contents, as under `mx.compile`."""
+    given = [x for x in arrays_in(arguments) if isinstance(x, mx.array)]
+    return bool(given) and _raises_when_traced(mx.eval, given)
+
+
+def _raises_when_traced(evaluate: Callable[[Any], None], arrays: Sequence[Any]) -> bool:
+    """`mx.async_eval` raises under any transform, and `mx.eval` if the arrays have no contents."""
+    try:
+        evaluate([mx.stop_gradient(x, stream=mx.cpu) for x in arrays if isinstance(x, mx.array)])
+    except ValueError as error:
+        if not is_from_tracing(error):
+            raise
+        return True
+    return False
+
+
+def dtype_for(array: Any, owner: torch.nn.Module) -> torch.dtype:
+    """NumPy's float64 is its default and no choice, so only a module that has that type gets it."""
+    if isinstance(array, torch.Tensor):
+        return array.dtype
+    is_numpy = isinstance(array, np.ndarray)
+    try:
+        dtype = TORCH_TYPES[
+            DType.of(np.empty(0, array.dtype.newbyteorder("=")) if is_numpy else array)
+        ]
+    except KeyError:
+        raise InputError(f"an argument holds {array.dtype}, and not real numbers") from None
+    if not is_numpy or dtype is not torch.float64:
+        return dtype
+    attributes = (x for module in owner.modules() for x in vars(module).values())
+    held = (*owner.parameters(), *owner.buffers(), *attributes)
+    return dtype if any(getattr(x, "dtype", None) is dtype for x in held) else torch.float32
+
+
+def device_of(owner: torch.nn.Module) -> torch.device:
+    first = next(owner.parameters(), next(owner.buffers(), None))
+    return torch.device("cpu") if first is None else first.device
+
+
+def exact_tensor(array: Value) -> torch.Tensor:
+    """A copy on the CPU, with the array's own element type."""
+    return to_tensor(to_mlx(array), torch.device("cpu"))
+
+
+def as_tensor(array: Value, owner: torch.nn.Module) -> torch.Tensor:
+    """A copy, on the module's device."""
+    if isinstance(array, np.ndarray):
+        array = to_mlx(np.array(array, DTYPES[dtype_for(array, owner)].numpy, order="C"))
+    return to_tensor(array, device_of(owner))
+
+
+def with_tensors(value: Any, owner: torch.nn.Module) -> Any:
+    """With a tensor in place of each MLX array."""
+    return Copier(lambda x: as_tensor(x, owner) if isinstance(x, mx.array) else x, is_plain_object)(
+        value
+    )
+
+
+def as_array(tensor: torch.Tensor) -> mx.array:
+    """A copy, since the module may write to the tensor later."""
+    mx.eval(array := copied(to_array(tensor)))
+    return array
+
+
+def call_with_arrays(
+    function: Callable[..., Any],
+    positional: Sequence[Any],
+    named: Mapping[str, Any],
+    owner: torch.nn.Module,
+) -> Any:
+    """The function's changes to its arguments, such as to a cache, reach the caller's own."""
+    given = [x for x in arrays_in((positional, named)) if isinstance(x, mx.array)]
+    is_differentiated = _raises_when_traced(mx.async_eval, given)
+    leaves: list[tuple[mx.array, torch.Tensor]] = []
+
+    def inward(value: Any) -> Any:
+        if not isinstance(value, mx.array | np.ndarray):
+            return value
+        tensor = as_tensor(value, owner)
+        if is_differentiated and isinstance(value, mx.array) and tensor.is_floating_point():
+            leaves.append((value, tensor.requires_grad_()))
+            return tensor.clone()  # which may be written to
+        return tensor
+
+    # Outside inference mode, tensors count their writes.
+    with torch.inference_mode(False), torch.set_grad_enabled(is_differentiated):
+        copier = Copier(inward, is_plain_object)
+        arguments = copier([positional, named])
+        pairs = [(old, new) for old, new in copier.pairs() if not isinstance(old, tuple)]
+        versions = {id(new): new._version for old, new in pairs if is_array(old)}
+        result = function(*arguments[0], **arguments[1])
+    written = [
+        (old, new) for old, new in pairs if is_array(old) and new._version != versions[id(new)]
+    ]
+    containers = [(old, new) for old, new in pairs if not is_array(old)]
+    ends = arrays_in([result, [new for _, new in containers]])
+    tensors = [x for x in ends if isinstance(x, torch.Tensor) and id(x) not in versions]
+    tensors += [new for _, new in written]
+    converted = dict(zip(map(id, tensors), _attached(leaves, tensors), strict=True))
+    for old, new in written:
+        old[...] = converted[id(new)]
+    outward = Copier(lambda x: converted.get(id(x), x), is_plain_object)
+    for old, new in pairs:
+        outward.take_as(
+            new,
+            mx.array(old)
+            if isinstance(old, np.ndarray) and any(x is new for x in arrays_in(result))
+            else old,
+        )
+    for old, new in containers:
+        refill(old, {key: outward(value) for key, value in entries(new).items()})
+    return outward(result)
+
+
+def _attached(
+    leaves: Sequence[tuple[mx.array, torch.Tensor]], tensors: Sequence[torch.Tensor]
+) -> list[mx.array]:
+    """The tensors as arrays. MLX's gradient with respect to the leaves' arrays is PyTorch's."""
+    arrays = list(map(as_array, tensors))
+    if not (leaves and arrays):
+        return arrays
+
+    @mx.custom_function
+    def call(primals: list[mx.array]) -> list[mx.array]:
+        return arrays
+
+    @call.vjp
+    def _(primals: list[mx.array], cotangents: list[mx.array], outputs: Any) -> list[mx.array]:
+        seeds = [to_tensor(g, y.device) for g, y in zip(cotangents, tensors, strict=True)]
+        tracked = [
+            (g, seed.requires_grad_())
+            for g, seed in zip(cotangents, seeds, strict=True)
+            if seed.is_floating_point()
+        ]
+        inputs = [leaf for _, leaf in leaves]
+        found = pulled_back(tensors, inputs, seeds, keeps_graph=True)
+        gradients = [
+            torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)
+        ]
+        return _attached([*zip(primals, inputs, strict=True), *tracked], gradients)
+
+    @call.jvp
+    def _(primals: Any, tangents: Any) -> NoReturn:
+        raise UnsupportedError("mx.jvp does not work through mlx-kiln; mx.vjp and mx.grad do")
+
+    results: Any = call([array for array, _ in leaves])
+    return list(results)

@@ -1,0 +1,88 @@
+"""PyTorch's own gradients through a compiled graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from mlx_kiln.frontends.pytorch.importer import results_of
+from mlx_kiln.frontends.pytorch.lowering import Function
+
+
+def needs_gradient(graph: fx.Graph) -> bool:
+    """Whether autograd recorded any op of a graph that Dynamo traced."""
+    values = (x.meta.get("example_value") for x in graph.nodes if x.op != "placeholder")
+    return any(getattr(x, "grad_fn", None) is not None for x in tree_leaves(list(values)))
+
+
+def recomputing(forward: Function, module: fx.GraphModule) -> Function:
+    """`forward`, which keeps only its inputs. Its backward pass runs `module` again, in PyTorch.
+
+    So a call outside `torch.no_grad()` has the same plan, time and memory as one inside.
+    """
+    results = results_of(module.graph)
+    is_tracked = [
+        getattr(getattr(x, "meta", {}).get("example_value"), "requires_grad", False)
+        for x in results
+    ]
+
+    class CompiledGraph(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, *arguments: Any) -> tuple[Any, ...]:
+            context.set_materialize_grads(False)
+            context.save_for_backward(
+                *(x if isinstance(x, torch.Tensor) else None for x in arguments)
+            )
+            context.autocasts = _autocasts()
+            # Autograd would forbid a later write to a view.
+            outputs = [
+                x.detach() if isinstance(x, torch.Tensor) else x for x in forward(*arguments)
+            ]
+            untracked = (x for x, tracked in zip(outputs, is_tracked, strict=True) if not tracked)
+            context.mark_non_differentiable(*(x for x in untracked if isinstance(x, torch.Tensor)))
+            return tuple(outputs)
+
+        @staticmethod
+        def backward(context: Any, *cotangents: torch.Tensor | None) -> tuple[Any, ...]:
+            with torch.enable_grad(), ExitStack() as modes:
+                for setting in context.autocasts:
+                    modes.enter_context(torch.autocast(*setting))
+                # Aliases, so that an input which was computed from another is not counted twice.
+                inputs = [
+                    x if x is None or not x.requires_grad else x.view_as(x)
+                    for x in context.saved_tensors
+                ]
+                outputs = module.forward(*inputs)
+            return pulled_back(outputs, inputs, cotangents, torch.is_grad_enabled())
+
+    function: Function = CompiledGraph.apply
+    return function
+
+
+def _autocasts() -> list[tuple[str, torch.dtype, bool]]:
+    devices = ("cpu", "cuda", "mps")
+    enabled = filter(torch.is_autocast_enabled, devices)
+    return [(x, torch.get_autocast_dtype(x), True) for x in enabled]
+
+
+def pulled_back(
+    outputs: Sequence[Any], inputs: Sequence[Any], cotangents: Sequence[Any], keeps_graph: bool
+) -> tuple[torch.Tensor | None, ...]:
+    """Each input's gradient, or None. An output whose cotangent is None contributes nothing."""
+    pairs = [
+        (y, g)
+        for y, g in zip(outputs, cotangents, strict=True)
+        if g is not None and y.requires_grad
+    ]
+    wanted = [x for x in inputs if x is not None and x.requires_grad]
+    if not (pairs and wanted):
+        return (None,) * len(inputs)
+    ends, seeds = zip(*pairs, strict=True)
+    found = torch.autograd.grad(ends, wanted, seeds, create_graph=keeps_graph, allow_unused=True)
+    by_input = dict(zip(map(id, wanted), found, strict=True))
+    return tuple(by_input.get(id(x)) for x in inputs)

@@ -1,0 +1,107 @@
+"""The values of a module's weights as constants, with an exact test of whether they still hold.
+
+A snapshot is a copy-on-write clone, so it takes no memory. Any write to the weight, even through
+`.data`, moves the weight to new memory, and its address shows that. Memory that PyTorch does not
+own alone, such as a NumPy array's or a mapped file's, is copied, and compared on each call.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+
+import torch
+
+from mlx_kiln.frontends.pytorch.tensors import address_of, to_numpy, type_of
+from mlx_kiln.ir import Array, Constant
+from mlx_kiln.ir.constant import VECTOR
+
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_snapshots: dict[int, Snapshot] = {}
+"""By the identity of each weight that is alive."""
+_lock = threading.RLock()
+
+
+class Snapshot:
+    """One weight's values at one time."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._values = [_clone(tensor)]
+        self._place = _place(self._values[0])
+        self._constants: dict[str, Constant] = {}
+        self.on_retiring: dict[Hashable, Callable[[Snapshot], None]] = {}
+        """Each is called once the weight has changed or is gone."""
+        identity = id(tensor)
+        self._watcher = weakref.ref(tensor, lambda _: _forget(identity))
+
+    def constant(self, name: str) -> Constant:
+        if name not in self._constants:
+            values = self._values
+
+            def read() -> Array:
+                return to_numpy(values[0])
+
+            type_ = type_of(values[0])
+            is_small = type_.size <= VECTOR
+            self._constants[name] = (
+                Constant.of(read(), name) if is_small else Constant.read_by(read, type_, name)
+            )
+        return self._constants[name]
+
+    def holds_for(self, tensor: torch.Tensor) -> bool:
+        if _place(tensor) == self._place:
+            return True
+        if not _are_identical(tensor, self._values[0]):
+            return False
+        if _can_share(tensor):  # it was only moved, as when an op asks for a pointer to write by
+            self._values[0] = _clone(tensor)
+            self._place = _place(self._values[0])
+        return True
+
+
+def snapshot_of(tensor: torch.Tensor) -> Snapshot:
+    """The same object for as long as the tensor's values stay."""
+    with _lock:
+        known = _snapshots.get(id(tensor))
+        if known is None or not known.holds_for(tensor):
+            forget(tensor)
+            known = _snapshots[id(tensor)] = Snapshot(tensor)
+        return known
+
+
+def forget(tensor: torch.Tensor) -> None:
+    """Free all that was made from a weight's values."""
+    _forget(id(tensor))
+
+
+def _forget(identity: int) -> None:
+    known = _snapshots.pop(identity, None)
+    while known and known.on_retiring:
+        known.on_retiring.popitem()[1](known)
+
+
+def _place(tensor: torch.Tensor) -> Hashable:
+    return address_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _can_share(tensor: torch.Tensor) -> bool:
+    """PyTorch fixes the size of memory that it has borrowed, or has lent to NumPy."""
+    storage = tensor.untyped_storage()
+    return storage.resizable() and not (tensor.is_cpu and storage.is_shared())
+
+
+def _clone(tensor: torch.Tensor) -> torch.Tensor:
+    if _can_share(tensor):
+        with suppress(RuntimeError):  # not every device's allocator can copy on write
+            return torch._lazy_clone(tensor.detach())
+    return tensor.detach().clone()
+
+
+def _are_identical(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Bit for bit, so that a NaN equals itself."""
+    if (one.dtype, one.device) != (other.dtype, other.device):
+        return False
+    word = _WORDS[one.element_size()]
+    return torch.equal(one.detach().view(word), other.view(word))

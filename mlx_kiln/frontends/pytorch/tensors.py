@@ -1,0 +1,162 @@
+"""Passes tensors between PyTorch and MLX."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import mlx.core as mx
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from mlx_kiln.errors import UnsupportedError
+from mlx_kiln.ir import Array, DType, Shape, TensorType
+from mlx_kiln.ir.ops.movement import inverse
+
+TORCH_TYPES: dict[DType, torch.dtype] = {x: getattr(torch, x.numpy.name) for x in DType}
+DTYPES = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
+_DLPACK_CPU = (1, 0)
+address_of: Callable[[torch.Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
+"""Where a tensor's storage starts. Unlike `data_ptr`, it does not count as a write."""
+
+
+def has_type(value: Any) -> bool:
+    """Whether it is a tensor that the IR can describe."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.dtype in DTYPES
+        and value.layout is torch.strided
+        and not value.is_meta
+        and all(isinstance(size, int) for size in value.shape)
+    )
+
+
+def type_of(tensor: torch.Tensor) -> TensorType:
+    if tensor.dtype not in DTYPES:
+        raise UnsupportedError(f"a tensor of {tensor.dtype} has no counterpart in MLX")
+    return TensorType(DTYPES[tensor.dtype], tuple(tensor.shape))
+
+
+def to_numpy(tensor: torch.Tensor) -> Array:
+    """A copy, so that PyTorch does not mark the tensor's own memory as lent out."""
+    copy = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    raw = copy.flatten().view(torch.uint8).numpy()
+    return raw.view(type_of(tensor).dtype.numpy).reshape(tensor.shape)
+
+
+def to_array(tensor: torch.Tensor) -> mx.array:
+    """It shares a CPU tensor's memory where MLX can, as on a Mac."""
+    tensor, dtype = tensor.detach().resolve_neg(), type_of(tensor).dtype.mlx
+    if not tensor.numel():
+        return mx.zeros(tensor.shape, dtype, stream=mx.cpu)
+    if _is_beside_mlx(tensor.device, tensor.dtype):
+        array = mx.contiguous(mx.zeros(tensor.shape, dtype))
+        _on_cuda(array).copy_(tensor)
+        torch.cuda.current_stream().synchronize()
+        return array
+    order = _axes_by_stride(tensor.stride())
+    stored = tensor.permute(order).cpu().contiguous()
+    array = mx.asarray(stored, dtype)  # without a dtype, MLX narrows float64
+    return array.transpose(inverse(order), stream=mx.cpu if dtype == mx.float64 else None)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where and how PyTorch expects a result to be stored."""
+
+    device: torch.device
+    strides: Shape
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Layout:
+        return Layout(tensor.device, tensor.stride())
+
+
+def to_tensors(
+    arrays: Sequence[mx.array], layouts: Sequence[Layout], others: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    """Tensors that take over the arrays' memory, unless one of the `others` or of them has it."""
+    orders = [_axes_by_stride(layout.strides) for layout in layouts]
+    stored = [_in_order(*pair) for pair in zip(arrays, orders, strict=True)]
+    mx.eval(stored)
+    taken, tensors = [_span(x) for x in others if x.is_cpu], []
+    for array, order, layout in zip(stored, orders, layouts, strict=True):
+        tensor = _viewed(array, layout.device).permute(inverse(order))
+        start, stop = span = _span(tensor)
+        is_free = tensor.is_cpu and not any(low < stop and start < high for low, high in taken)
+        if is_free and layout == Layout.of(tensor):
+            taken.append(span)
+            tensors.append(tensor.data)  # which autograd does not take for a view
+        else:
+            own = torch.empty_strided(
+                tensor.shape, layout.strides, dtype=tensor.dtype, device=layout.device
+            )
+            tensors.append(own.copy_(tensor))
+    if any(x.is_cuda for x in tensors):
+        torch.cuda.current_stream().synchronize()  # before MLX takes its memory back
+    return tensors
+
+
+def to_tensor(array: mx.array, device: torch.device) -> torch.Tensor:
+    """A copy."""
+    return _viewed(_in_order(array, tuple(range(array.ndim))), device).to(device, copy=True)
+
+
+def _axes_by_stride(strides: Shape) -> Shape:
+    return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
+
+
+def _in_order(array: mx.array, order: Shape) -> mx.array:
+    with mx.stream(mx.cpu if array.dtype == mx.float64 else mx.default_device()):
+        return mx.contiguous(array.transpose(order))
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    start = address_of(tensor)
+    return start, start + tensor.untyped_storage().nbytes()
+
+
+def _viewed(array: mx.array, device: torch.device) -> torch.Tensor:
+    """A contiguous array's memory: on `device` if it is there already, and else on the CPU."""
+    dtype = TORCH_TYPES[DType.of(array)]
+    if not array.size:
+        return torch.empty(array.shape, dtype=dtype)
+    if _is_beside_mlx(device, dtype):
+        return _on_cuda(array)
+    return from_dlpack(array.__dlpack__(dl_device=_DLPACK_CPU))
+
+
+def _is_beside_mlx(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether MLX keeps such an array on that very NVIDIA GPU."""
+    is_first = device.type == "cuda" and not device.index
+    return is_first and dtype is not torch.float64 and mx.default_device() == mx.Device(mx.gpu, 0)
+
+
+def _on_cuda(array: mx.array) -> torch.Tensor:
+    """A contiguous array's memory. MLX has no DLPack for CUDA, so a kernel tells the address."""
+    raw = array.flatten().view(mx.uint8)
+    (address,) = _address_kernel()(
+        inputs=[raw],
+        output_shapes=[(1,)],
+        output_dtypes=[mx.uint64],
+        grid=(1, 1, 1),
+        threadgroup=(1, 1, 1),
+    )
+    interface = {
+        "shape": raw.shape,
+        "typestr": "|u1",
+        "data": (address.item(), False),
+        "version": 2,
+    }
+    memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface, owner=raw))
+    return memory.view(TORCH_TYPES[DType.of(array)]).view(array.shape)
+
+
+@cache
+def _address_kernel() -> Any:
+    return mx.fast.cuda_kernel(
+        "address_of", ["x"], ["y"], "y[0] = reinterpret_cast<size_t>(&x[0]);"
+    )

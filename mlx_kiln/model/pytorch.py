@@ -1,0 +1,235 @@
+"""A model that is compiled from PyTorch code. Importing this imports PyTorch."""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from types import MethodType
+from typing import Any
+
+import mlx.core as mx
+import torch
+
+from mlx_kiln.compiler.compiled import Compiled
+from mlx_kiln.compiler.float32_names import users_names
+from mlx_kiln.errors import InputError, UnsupportedError
+from mlx_kiln.frontends.pytorch import arrays
+from mlx_kiln.frontends.pytorch.proxy import Proxy
+from mlx_kiln.frontends.pytorch.source import TorchSource, outputs_of
+from mlx_kiln.frontends.pytorch.stand_ins import Change, scope_of
+from mlx_kiln.frontends.tracing.calls import Traces
+from mlx_kiln.frontends.tracing.forms import put_together
+from mlx_kiln.ir import Graph, TensorType
+from mlx_kiln.ir.types import Value, merged_types
+from mlx_kiln.model.base import Model
+from mlx_kiln.model.pickling import packed_setup, unpacked_setup
+from mlx_kiln.model.plans import Plans
+from mlx_kiln.model.runner import Adapters, Arguments, Runner
+from mlx_kiln.model.setup import Setup
+
+_CODEC_METHODS = ("encode", "decode")
+"""Pipelines call these, and never an autoencoder itself, so a compiled module compiles them too."""
+
+
+class Planner:
+    """Plans and runs the graphs of PyTorch's calls. Dynamo keeps it, so it holds no module."""
+
+    def __init__(self, setup: Setup, owner: torch.nn.Module | None = None) -> None:
+        setup.is_in_parts = True
+        self._setup, self._owner = setup, owner if owner is None else weakref.ref(owner)
+        self.left: dict[str, str] = {}
+        self.observer: Callable[[Plans, Arguments], None] | None = None
+
+    def plans_for(self, graph: Graph, earlier: Plans | None) -> Plans:
+        return earlier.for_graph(graph) if earlier else Plans(graph, self._setup)
+
+    def run(self, plans: Plans, inputs: Arguments) -> list[mx.array]:
+        if self.observer:
+            self.observer(plans, inputs)
+        return plans.run(inputs)
+
+    def scope_of(self, weights: Mapping[str, torch.Tensor]) -> str:
+        """Only `keep_float32` needs whole paths. Without it, like modules share their graphs."""
+        owner = self._owner() if self._owner and self._setup.options.keep_float32 else None
+        return "" if owner is None else scope_of(weights, owner)
+
+
+class TorchRunner(Runner):
+    def __init__(self, source: TorchSource, setup: Setup, adapters: Adapters) -> None:
+        super().__init__(setup, adapters)
+        self.source, self.planner = source, Planner(setup, source.owner)
+        self._function = source.compiled(self.planner)
+        self._last_plans: list[Plans] = []
+
+    def call(self, positional: Sequence[Any], named: Arguments, observe: Any = None) -> Any:
+        source, used = self.source, list[Plans]()
+        with self.lock:
+            if arrays.are_placeholders((positional, named)):  # as under `mx.compile`
+                call = source.call_of(self.by_name(positional, named))
+                trace = source.export(call).trace()
+                outputs = Plans(trace.graph, self.setup).run(call.arrays)
+                return put_together(trace.results, iter(outputs))
+            self.planner.observer = observe or (lambda plans, _: used.append(plans))
+            try:
+                result = source.call(self._function, positional, named)
+            finally:
+                self.planner.observer = None
+            self._note(used)
+        return result
+
+    def _note(self, used: list[Plans]) -> None:
+        """A name in `keep_float32` has to be in one of the first call's graphs."""
+        if used and not self._last_plans and (wanted := self.setup.options.keep_float32):
+            users_names(Graph((), tuple(x for each in used for x in each.graph.outputs)), wanted)
+        self._last_plans = used or self._last_plans
+
+    def run(self, inputs: Arguments) -> dict[str, mx.array]:
+        outputs = outputs_of(self.call((), inputs)).items()
+        return {k: arrays.as_array(x) if torch.is_tensor(x) else mx.asarray(x) for k, x in outputs}
+
+    def by_name(self, positional: Sequence[Any], named: Arguments) -> dict[str, Any]:
+        return self.source.parameters.by_name(positional, named)
+
+    def are_arguments(self, given: Mapping[Any, Any]) -> bool:
+        first = self.source.parameters.name_at(0)
+        return not given or first in given or given.keys() <= self.input_types().keys()
+
+    def planned(self, given: Arguments) -> tuple[list[Compiled], tuple[str, ...]]:
+        with self.lock:
+            if given or not self._last_plans:
+                used = self.source.export(self.source.with_shapes(given)).plans(self.planner)
+                if not used:
+                    raise UnsupportedError(f"no op of this call is compiled: {self.planner.left}")
+                self._note(used)
+            return [stage for plans in self._last_plans for stage in plans.planned({})[0]], ()
+
+    def needing_float32(self, sample: Arguments) -> dict[str, str]:
+        reasons: dict[str, str] = {}
+        self.call((), sample, lambda plans, inputs: reasons.update(plans.needing_float32(inputs)))
+        return reasons
+
+    def input_types(self) -> Mapping[str, TensorType]:
+        return merged_types([each.inputs for each in self.source.records.values()])
+
+    def output_types(self) -> Mapping[str, TensorType | None]:
+        return merged_types([each.outputs for each in self.source.records.values()])
+
+    def weight_types(self) -> dict[str, TensorType]:
+        return self.source.weight_types()
+
+    def assign(self, values: Mapping[str, Value]) -> None:
+        self.source.stand_ins.assign({name: arrays.exact_tensor(x) for name, x in values.items()})
+
+    def adapt(self, adapters: Adapters) -> None:
+        changes = defaultdict(list)
+        for adapter in adapters.values():
+            for path, x in adapter.layers.items():
+                changes[f"{path}.weight"].append(Change(x.down, x.up, adapter.scale * x.scale))
+        self.source.stand_ins.adapt(changes)
+        self.adapters = adapters
+
+    def saved(self) -> Traces:
+        with self.lock:
+            if not (calls := [each.call for each in self.source.records.values()]):
+                raise InputError("nothing has been traced yet: call the model, or `plan` it, first")
+            traces = (self.source.export(call).trace() for call in calls)
+            distinct = {(str(x.arguments), *x.input_types.values()): x for x in traces}
+            return Traces(self.source.parameters, tuple(distinct.values()))
+
+    def with_setup(self, setup: Setup) -> Runner:
+        runner = _restored(
+            self.source.original, self.source.parameters.static, setup, *self._changes()
+        )
+        runner.source.records.update(self.source.records)
+        return runner
+
+    def _changes(self) -> tuple[Mapping[str, torch.Tensor], Adapters]:
+        return self.source.stand_ins.assigned, self.adapters
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        source = self.source
+        return _unpickled, (
+            source.original,
+            source.parameters.static,
+            packed_setup(self.setup),
+            *self._changes(),
+        )
+
+    def description(self) -> str:
+        original = self.source.original
+        traced = super().description() if self.source.records else "not traced yet"
+        return f"of {getattr(original, '__qualname__', type(original).__name__)} {traced}"
+
+
+class TorchModel(Model):
+    """A compiled method."""
+
+    _runner: TorchRunner
+
+    @property
+    def original(self) -> Any:
+        return self._runner.source.original
+
+    @property
+    def left_to_pytorch(self) -> dict[str, str]:
+        """The ATen ops of the calls and plans so far that PyTorch runs, each with the reason."""
+        return dict(self._runner.planner.left)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, /, *positional: Any, **named: Any) -> Any:
+        if torch.compiler.is_exporting():  # as part of a larger graph
+            with self._runner.source.stand_ins.in_place():
+                return self.original(*positional, **named)
+        return Model.__call__(self, *positional, **named)
+
+    __call__ = forward
+
+
+class TorchModule(TorchModel, Proxy):
+    """A compiled module, which is a `torch.nn.Module` too."""
+
+    __call__ = Proxy.__call__
+
+    def __init__(self, runner: TorchRunner) -> None:
+        Proxy.__init__(self, runner.source.original)
+        vars(self)["_runner"] = runner
+
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        if name not in _CODEC_METHODS or not isinstance(value, MethodType):
+            return value
+        runner = self._runner
+        method = TorchRunner(TorchSource(value, (), runner.source.stand_ins), runner.setup, {})
+        method.lock, method.planner.left = runner.lock, runner.planner.left
+        return vars(self).setdefault(name, TorchModel(method))
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return type(self), (self._runner,)
+
+
+def torch_model(source: Any, static: Collection[str | int], setup: Setup) -> Model:
+    """Of a module, a method, an `ExportedProgram`, or a model that was made from one."""
+    if isinstance(source, TorchModel):
+        runner = _restored(source.original, static, setup, *source._runner._changes())
+    else:
+        runner = TorchRunner(TorchSource(source, static), setup, {})
+    is_module = isinstance(runner.source.original, torch.nn.Module)
+    return TorchModule(runner) if is_module else TorchModel(runner)
+
+
+def _restored(
+    original: Any,
+    static: Collection[str | int],
+    setup: Setup,
+    assigned: Mapping[str, torch.Tensor],
+    adapters: Adapters,
+) -> TorchRunner:
+    runner = TorchRunner(TorchSource(original, static), setup, {})
+    runner.source.stand_ins.assign(assigned)
+    runner.adapt(adapters)
+    return runner
+
+
+def _unpickled(original: Any, static: Collection[str], setup: Any, *changes: Any) -> TorchRunner:
+    return _restored(original, static, unpacked_setup(*setup), *changes)

@@ -1,0 +1,141 @@
+"""Gradients through a compiled PyTorch module are PyTorch's own."""
+
+import copy
+
+import mlx.core as mx
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import mlx_kiln as kiln
+from tests.frontends.pytorch.modules import Applying, Network, assert_same, noise, stock
+from tests.support import assert_close
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.round()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient
+
+
+def scaled_without_gradient(x):
+    with torch.no_grad():
+        peak = x.abs().max()
+    return x / peak
+
+
+def writing_through_a_detach(x):
+    y = x * 2
+    y.detach()[1:].add_(1)
+    return y * x
+
+
+def hiding_a_query(x):
+    mask = torch.zeros(2, 2).index_fill(0, torch.tensor(0), torch.finfo(torch.float32).min)
+    return (torch.softmax(x @ x.T + mask, -1) @ x) ** 2
+
+
+FUNCTIONS = {
+    "no_grad": scaled_without_gradient,
+    "custom backward": lambda x: StraightThrough.apply(x * 4) * x,
+    "clamp at its bounds": lambda x: x.clamp(0, 1),
+    "ties": lambda x: x.abs().max(1).values + x.abs().amax(1),
+    "detach": lambda x: x * (x + (x.round() - x).detach()),
+    "write through a detach": writing_through_a_detach,
+    "hidden query": hiding_a_query,
+    "branch": lambda x: torch.cond(x.sum() > 0, lambda x: x * x.detach(), lambda x: x * 2, (x,)),
+    "view of an input": lambda x: x.T,
+    "resize": lambda x: (
+        functional.interpolate(x[None, None], scale_factor=1.5, mode="bicubic") ** 2
+    ),
+}
+
+
+@pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
+def test_backward_and_mx_grad(function):
+    values = [[0.0, 0.3, 1.0], [-2.0, 2.0, 0.7]]
+    ours, theirs = (torch.tensor(values, requires_grad=True) for _ in range(2))
+    model = stock(Applying(lambda _, x: function(x)))
+    model(ours).sum().backward()
+    function(theirs).sum().backward()
+    assert_same(ours.grad, theirs.grad)
+    assert_close(mx.grad(lambda x: model(x).sum())(mx.array(values)), theirs.grad, 1e-5)
+
+
+def test_a_gradient_of_a_gradient():
+    model, x = stock(Applying(lambda _, x: x**3)), noise(3).requires_grad_()
+    (first,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    assert_same(torch.autograd.grad(first.sum(), x)[0], 6 * x)
+    slope = mx.grad(lambda x: model(x).sum())
+    assert_close(mx.grad(lambda x: slope(x).sum())(mx.array(x.tolist())), 6 * x.detach(), 1e-5)
+
+
+def test_an_input_that_was_computed_from_another_and_a_result_that_is_not_read():
+    module = Applying(lambda _, x, y: ((x * y).T, x.log()))
+    gradients = []
+    for call in (stock(module), module):
+        x = torch.tensor([[0.0, 2.0]], requires_grad=True)
+        call(x, x.exp())[0].mul_(2).sum().backward()
+        gradients.append(x.grad)
+    assert_same(*gradients)
+
+
+def test_a_call_with_gradients_has_the_plan_of_one_without():
+    model, x = stock(Network()), noise(1, 3, 4, 4)
+    assert model(x)["y"].requires_grad
+    tracked = model.plan()
+    with torch.no_grad():
+        assert not model(x)["y"].requires_grad
+    assert tracked == model.plan()
+
+
+@pytest.mark.parametrize("has_state", [False, True])
+def test_training_follows_the_plain_run(has_state, counts):
+    extra = (
+        [nn.BatchNorm2d(4), nn.Dropout(0.3)] if has_state else [nn.InstanceNorm2d(4, affine=True)]
+    )
+    module = nn.Sequential(
+        nn.Conv2d(2, 4, 3, padding=1),
+        *extra,
+        nn.GELU(),
+        nn.Upsample(scale_factor=2),
+        nn.Conv2d(4, 1, 1),
+    )
+    twin, losses = copy.deepcopy(module), []
+    for model in (stock(module), twin):
+        torch.manual_seed(1)
+        optimiser = torch.optim.SGD(model.parameters(), 0.1)
+        for seed in range(8):
+            optimiser.zero_grad()
+            losses.append(loss := (model(noise(3, 2, 4, 4, seed=seed)) - 1).square().mean())
+            loss.backward()
+            optimiser.step()
+    assert_same(losses[:8], losses[8:], 1e-4)
+    assert_same(module.state_dict(), twin.state_dict(), 1e-4)
+    assert counts["runs"] >= 8 > counts["plans"]
+
+
+def test_the_gradient_of_an_updated_weight_reaches_the_modules_own():
+    module, x = nn.Linear(3, 2, bias=False), noise(4, 3)
+    stock(module).update({"weight": torch.ones(2, 3)})(x).square().sum().backward()
+    assert_same(module.weight.grad, 2 * (x.sum(1) @ x).expand(2, 3).contiguous())
+
+
+def test_other_transforms_are_refused():
+    model, x = stock(nn.Tanh()), mx.ones((2, 2))
+    with pytest.raises(kiln.UnsupportedError, match="jvp"):
+        mx.jvp(model, [x], [x])
+    with pytest.raises(kiln.UnsupportedError, match="vmap"):
+        mx.vmap(model)(x)
+
+
+def test_under_mx_compile_the_call_is_one_graph():
+    module, x = Network(), noise(1, 3, 4, 4)
+    model = stock(module)
+    result = mx.compile(lambda x: model(x)["y"])(mx.array(x.numpy()))
+    assert_close(result, module(x)["y"].detach(), 1e-5)
