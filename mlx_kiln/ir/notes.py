@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from mlx_kiln.ir.types import TensorType
 
+COMPUTED, UNPROVED = "computed", "unproved"
+
 
 @dataclass(frozen=True)
 class Notes:
@@ -18,3 +20,5 @@ class Notes:
     """By a node's name: the path of its module, or for a copy of a weight that weight's name."""
     folded: Mapping[str, str] = field(default_factory=dict)
     """By a weight that kept PyTorch's name but not its values: the norm that is folded into it."""
+    doubtful: Mapping[str, str] = field(default_factory=dict)
+    """By a node's name: whether an exporter `COMPUTED` the weights that it renamed, or may have."""

@@ -22,8 +22,9 @@ from mlx_kiln.model.runner import Adapters, Runner
 from mlx_kiln.model.setup import Setup
 from mlx_kiln.report.plan import Plan
 from mlx_kiln.weights.adapter_files import read_adapter
-from mlx_kiln.weights.adapters import Adapter, check_shape, layer_paths, matched
+from mlx_kiln.weights.adapters import Adapter, check_shape, layer_paths
 from mlx_kiln.weights.files import Tensors, read_tensors
+from mlx_kiln.weights.matching import matched
 from mlx_kiln.weights.values import checked_values, listed
 
 
@@ -67,7 +68,7 @@ class Model(Compiling):
         return described(self._runner.weight_types())
 
     def update(self, weights: Tensors, strict: bool = True) -> Self:
-        """Replace some weights, from a mapping or a .safetensors or .npz file, all at once.
+        """Replace some weights, from a mapping, a file or a folder of shards, all at once.
 
         Without `strict`, a name that the model lacks is passed over.
         """

@@ -18,7 +18,7 @@ from mlx_kiln.model.runner import Adapters, FileRunner, Runner
 from mlx_kiln.model.setup import Setup
 from mlx_kiln.runtime.inputs import by_name
 from mlx_kiln.weights.adapters import adapted
-from mlx_kiln.weights.names import own_weights, torch_weights
+from mlx_kiln.weights.names import own_weights, weights_by_any_name
 from mlx_kiln.weights.values import updated
 
 
@@ -62,8 +62,7 @@ class ImportedRunner(FileRunner):
         return {name: weight.type for name, weight in own_weights([self._source]).items()}
 
     def assignable_types(self) -> dict[str, TensorType]:
-        recovered = {name: weight.type for name, weight in torch_weights(self._source).items()}
-        return recovered | self.weight_types()
+        return {name: weight.type for name, weight in weights_by_any_name(self._source).items()}
 
     def by_name(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
         return by_name(positional, named, self.input_types())

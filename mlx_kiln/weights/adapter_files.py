@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import math
 import os
 import re
 import warnings
@@ -20,14 +18,16 @@ from mlx_kiln.files import user_path
 from mlx_kiln.ir import Array
 from mlx_kiln.ir.types import to_numpy
 from mlx_kiln.runtime.inputs import as_given
-from mlx_kiln.weights.files import Tensors, read_tensors
+from mlx_kiln.weights.adapter_settings import Scaling, read_scalings
+from mlx_kiln.weights.files import Tensors, read_bytes, read_tensors
 
 PEFT_PREFIX = "base_model.model."
 _PEFT_FILE, _MLX_LM_FILE = "adapter_model.safetensors", "adapters.safetensors"
 _CONFIG = "adapter_config.json"
 _MLX_LM_ROLES = {"lora_a": "down", "lora_b": "up"}
 _KEY = re.compile(
-    r"(?P<layer>.+?)\.(?:(?P<down>lora_A|lora[._]down)|(?P<up>lora_B|lora[._]up))(?:\.[^.]+)?\.weight"
+    r"(?P<layer>.+?)(?:\.lora_|\.lora\.|\.lora_linear_layer\.|_lora\.)"
+    r"(?:(?P<down>A|down)|(?P<up>B|up))(?:\.[^.]+)?\.weight"
     r"|(?P<scaled>.+)\.alpha"
 )
 
@@ -67,11 +67,8 @@ def read_adapter(source: Tensors) -> SavedAdapter:
             keys[layer][role] = key
         else:
             others.append(key)
-    try:
-        config = _config(path, metadata, tensors)
-        layers = {layer: _factors(layer, own, tensors, config) for layer, own in keys.items()}
-    except (ValueError, TypeError, AttributeError, OSError, re.error) as error:
-        raise ModelError(f"{path or 'the adapter'}: its settings are not valid: {error}") from error
+    scalings = _scalings(path, metadata, tensors)
+    layers = {layer: _factors(layer, own, tensors, scalings) for layer, own in keys.items()}
     return SavedAdapter(layers, {layer: list(own.values()) for layer, own in keys.items()}, others)
 
 
@@ -95,21 +92,25 @@ def _is_mlx_lms(key: str) -> bool:
     return key.rpartition(".")[2] in _MLX_LM_ROLES
 
 
-def _config(path: Path | None, metadata: Mapping[str, str], keys: Iterable[str]) -> dict[str, Any]:
-    """PEFT and mlx-lm keep the scale in a file beside the tensors; diffusers, in their metadata."""
+def _scalings(
+    path: Path | None, metadata: Mapping[str, str], keys: Iterable[str]
+) -> dict[str, Scaling]:
+    """PEFT and mlx-lm keep their settings in a file beside the tensors; diffusers, in theirs."""
     if text := metadata.get("lora_adapter_metadata"):
-        return dict(json.loads(text))
-    if not any(key.startswith(PEFT_PREFIX) or _is_mlx_lms(key) for key in keys):
+        return read_scalings(text, f"the lora_adapter_metadata of {path}")
+    is_named_so = path is not None and path.name == _PEFT_FILE
+    expects_one = any(key.startswith(PEFT_PREFIX) or _is_mlx_lms(key) for key in keys)
+    if path and (is_named_so or expects_one) and (beside := path.with_name(_CONFIG)).exists():
+        return read_scalings(read_bytes(beside), str(beside))
+    if not expects_one:
         return {}
-    if path and (beside := path.with_name(_CONFIG)).exists():
-        return dict(json.loads(beside.read_bytes()))
     message = f"the adapter has no {_CONFIG} beside it, so alpha is taken to be the rank"
     warnings.warn(message, stacklevel=4)
     return {}
 
 
 def _factors(
-    layer: str, keys: Mapping[str, str], tensors: Mapping[str, Any], config: Mapping[str, Any]
+    layer: str, keys: Mapping[str, str], tensors: Mapping[str, Any], scalings: Mapping[str, Scaling]
 ) -> Factors:
     if missing := [role for role in ("down", "up") if role not in keys]:
         raise ModelError(f"the adapter's layer {layer!r} lacks its {missing[0]} weight")
@@ -124,19 +125,11 @@ def _factors(
     if min(down.ndim, up.ndim) < 2 or not len(down) or up.size != len(up) * len(down):
         shapes = f"{list(down.shape)} and {list(up.shape)}"
         raise ModelError(f"the adapter's layer {layer!r} has weights of {shapes}, which do not fit")
-
-    def setting(name: str) -> Any:
-        return config.get(f"{layer.partition('.')[0]}.{name}", config.get(name))
-
-    if setting("use_dora") or setting("fine_tune_type") == "dora":
-        raise UnsupportedError("the adapter is a DoRA, which is not supported")
-    up = up.reshape(len(up), -1)
-    if parameters := setting("lora_parameters"):
-        return Factors(down, up, float(parameters.get("scale")))
-    patterns = (setting("alpha_pattern") or {}).items()
-    part, _, inner = layer.partition(".")
-    path = inner if f"{part}.alpha_pattern" in config else layer.removeprefix(PEFT_PREFIX)
-    own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", path))
-    alpha = values["scaled"].item() if "scaled" in values else next(own, setting("lora_alpha"))
-    divisor = math.sqrt(len(down)) if setting("use_rslora") else len(down)
-    return Factors(down, up, 1 if alpha is None else float(alpha) / divisor)
+    if "scaled" in values and not (values["scaled"].size == 1 and np.isfinite(values["scaled"])):
+        raise ModelError(f"the adapter's {keys['scaled']!r} is not one finite number")
+    alpha = float(values["scaled"].item()) if "scaled" in values else None
+    component, _, path = layer.partition(".")
+    if component not in scalings:
+        component, path = "", layer.removeprefix(PEFT_PREFIX)
+    scale = scalings.get(component, Scaling()).of(path, len(down), alpha)
+    return Factors(down, up.reshape(len(up), -1), scale)

@@ -1,4 +1,4 @@
-"""Finds the layers that an adapter is for, and applies it to a graph.
+"""Applies adapters to a graph.
 
 A float weight is merged with the change. One that is packed, or tied to another layer's, stays as
 it is, and its layer gains a narrow branch.
@@ -7,7 +7,6 @@ it is, and its layer gains a narrow branch.
 from __future__ import annotations
 
 import math
-import re
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -22,25 +21,27 @@ from mlx_kiln.frontends.onnx.registry import MICROSOFT, dialect_name
 from mlx_kiln.ir import Array, Constant, Graph, Node, Shape
 from mlx_kiln.ir.constant import Lineage
 from mlx_kiln.ir.graph import constant_node
+from mlx_kiln.ir.notes import COMPUTED
 from mlx_kiln.ir.ops.packed import WORD_BITS
-from mlx_kiln.weights.adapter_files import PEFT_PREFIX, Factors, SavedAdapter
+from mlx_kiln.weights.adapter_files import Factors
 from mlx_kiln.weights.layouts import readings_by_inputs, weight_holders
 from mlx_kiln.weights.names import (
     Weight,
+    check_not_folded,
     first_call,
+    folded_error,
     module_of,
     name_for,
-    own_weights,
-    torch_weights,
+    weights_by_any_name,
     with_weights,
 )
 
 SUFFIX = ".weight"
-_COMPONENT = re.compile(
-    r"(lora_)?(unet|transformer|diffusion_model|model|vae|te\d?|text_encoder(_\d)?)_"
-)
 _PACKED_PRODUCTS = (dialect_name(MICROSOFT, "MatMulNBits"), "mlx.QuantizedMatmul")
 _LAYERS = ("onnx.MatMul", "onnx.Gemm", "onnx.Conv", "mlx.Matmul", "mlx.AddMM")
+_OTHER_PRODUCTS = tuple(
+    f"onnx.{op}" for op in ("MatMulInteger", "QLinearMatMul", "ConvInteger", "QLinearConv")
+)
 _VIEWS = ("onnx.Transpose", "mlx.Transpose", "onnx.Cast", "mlx.AsType")
 _OPSET = 15
 
@@ -53,40 +54,14 @@ class Adapter:
 
 
 def layer_paths(names: Iterable[str], graphs: Iterable[Graph]) -> set[str]:
-    """Of the layers that have a weight of one of these names, or that take a branch in a graph."""
+    """Of the layers that have a weight of one of these names, or a product in a graph."""
     named = {name.removesuffix(SUFFIX) for name in names if name.endswith(SUFFIX)}
-    return named.union(*map(_branching_layers, graphs))
+    return named.union(*({*_branching_layers(x), *_modules_of_products(x)} for x in graphs))
 
 
-def matched(saved: SavedAdapter, paths: Collection[str]) -> tuple[dict[str, Factors], list[str]]:
-    """The adapter's layers by the model's paths, and its keys that match nothing.
-
-    Either side may start with the name of a wrapper or of a pipeline's part. kohya's scripts write
-    each dot as an underscore.
-    """
-    exact: dict[str, list[str]] = defaultdict(list)
-    inner: dict[str, list[str]] = defaultdict(list)
-    for path in paths:
-        parts = path.split(".")
-        for start in range(len(parts)):
-            (inner if start else exact)["_".join(parts[start:])].append(path)
-    layers: dict[str, Factors] = {}
-    unmatched = list(saved.others)
-    for layer, factors in saved.layers.items():
-        key = layer.removeprefix(PEFT_PREFIX).replace(".", "_")
-        spellings = (key, key[found.end() :] if (found := _COMPONENT.match(key)) else key)
-        fitting = next((table[x] for table in (exact, inner) for x in spellings if x in table), [])
-        if len(fitting) != 1:
-            unmatched += saved.keys[layer]
-            continue
-        if fitting[0] in layers:
-            raise InputError(
-                f"the adapter has {layer!r} and other keys for the layer {fitting[0]!r}"
-            )
-        if extra := [key for key in saved.others if key.startswith(f"{layer}.")]:
-            raise UnsupportedError(f"the adapter's {extra[0]!r} is no part of a plain LoRA")
-        layers[fitting[0]] = factors
-    return layers, unmatched
+def _modules_of_products(graph: Graph) -> set[str]:
+    products = (x for x in graph.nodes if x.op in (*_LAYERS, *_OTHER_PRODUCTS) and x.sources)
+    return {module_of(graph, product) for product in products} - {""}
 
 
 def check_shape(path: str, factors: Factors, shape: Shape) -> None:
@@ -102,19 +77,21 @@ def _misfit(path: str, factors: Factors, shape: Sequence[int]) -> InputError:
 
 
 def adapted(graph: Graph, adapters: Collection[Adapter]) -> Graph:
-    """A layer that the graph does not use is passed over."""
+    """A layer that the graph does not run is passed over: another trace of its model does."""
     if not adapters:
         return graph
     changes = changes_by_layer(adapters)
-    weights, branching = torch_weights(graph) | own_weights([graph]), _branching_layers(graph)
+    weights, branching = weights_by_any_name(graph), _branching_layers(graph)
     holders, merged = dict(weight_holders(graph)), {}
-    for path in (x for x in changes if x not in branching and x + SUFFIX in weights):
-        weight = weights[path + SUFFIX]
-        if weight.constant.name in graph.notes.folded:
-            raise UnsupportedError(
-                f"an adapter cannot be applied to {path!r}, since the exporter folded a batch norm "
-                "into its weight. Export with optimize=False, or compile the module"
-            )
+    products = _modules_of_products(graph)
+    for path in (x for x in changes if x not in branching):
+        if not (weight := weights.get(path + SUFFIX)):
+            if path in products:
+                raise UnsupportedError(
+                    f"an adapter cannot act on {path!r}, whose weight is computed or of integers"
+                )
+            continue
+        check_not_folded(weight, path + SUFFIX)
         holder, node = holders.get(weight.constant, (graph, None))
         layout = _layout(holder, node, weight, path, changes[path])
         name = name_for(weight, path + SUFFIX)
@@ -124,6 +101,8 @@ def adapted(graph: Graph, adapters: Collection[Adapter]) -> Graph:
         x: path for path, own in _branching_layers(graph).items() for x in own if path in changes
     }
     for node, path in branches.items():
+        if graph.notes.doubtful.get(node.sources[0]) == COMPUTED:
+            raise folded_error(path + SUFFIX)
         check_fit(path, changes[path], _weight_shape(graph, node))
 
     def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:

@@ -10,14 +10,16 @@ from itertools import pairwise
 
 import numpy as np
 
+from mlx_kiln.errors import UnsupportedError
 from mlx_kiln.ir import Array, Constant, Graph, Node, TensorType
 from mlx_kiln.ir.graph import constant_node, constants_of
+from mlx_kiln.ir.notes import COMPUTED, UNPROVED
 from mlx_kiln.ir.substitution import Substitution
 from mlx_kiln.weights.layouts import takes_by_inputs
 
 _GROUP_NORM = ("onnx.Add", "onnx.Mul", "onnx.Reshape", "onnx.InstanceNormalization")
 """As it is exported, from its last node back."""
-
+_FOLDED = " (folded)"
 
 Place = tuple[Node, int]
 """A node, and which of its operands."""
@@ -34,6 +36,10 @@ class Weight:
     """Whether they are stored the other way round."""
     places: tuple[Place, ...] = ()
     """The operands that it is for, if an exporter lets others share it because theirs was equal."""
+    is_folded: bool = False
+    """Whether the file holds something computed from the values that the name stands for."""
+    unproved: tuple[str, ...] = ()
+    """The nodes that read it, if the file does not show that it is not folded."""
 
     def stored(self, values: Array) -> Array:
         in_order = np.ascontiguousarray(values.T) if self.is_transposed else values
@@ -41,11 +47,33 @@ class Weight:
 
 
 def own_weights(graphs: Iterable[Graph]) -> dict[str, Weight]:
-    constants = (x for graph in graphs for x in constants_of(graph))
-    return {x.name: Weight(x, x.type) for x in constants if x.name}
+    """By the names that the source gives them. One with a norm folded into it says so."""
+    return {
+        x.name + _FOLDED * (x.name in graph.notes.folded): Weight(x, x.type)
+        for graph in graphs
+        for x in constants_of(graph)
+        if x.name
+    }
 
 
-def torch_weights(graph: Graph) -> dict[str, Weight]:
+def weights_by_any_name(graph: Graph) -> dict[str, Weight]:
+    return _torch_weights(graph) | own_weights([graph])
+
+
+def check_not_folded(weight: Weight, name: str) -> None:
+    if weight.is_folded:
+        raise folded_error(name)
+
+
+def folded_error(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name!r} cannot be changed, since the exporter folded a batch norm or other arithmetic "
+        "into it. Export with do_constant_folding=False, or with dynamo=True and optimize=False, "
+        "or compile the module"
+    )
+
+
+def _torch_weights(graph: Graph) -> dict[str, Weight]:
     """Those that PyTorch knows by other names. A name that fits two weights is left out."""
     found: dict[str, list[Place]] = defaultdict(list)
     for reader in (x for x in graph.nodes if x.op.startswith("onnx.") and x.sources):
@@ -68,8 +96,17 @@ def torch_weights(graph: Graph) -> dict[str, Weight]:
         type_ = TensorType(stored.dtype, (stored.size,) if reader.op in _GROUP_NORM else shape)
         reads = {(x, i) for x in graph.users[stored] for i, y in enumerate(x.inputs) if y is stored}
         is_shared = reads != {*places}
-        weights[name] = Weight(stored.constant, type_, is_transposed, (*places,) * is_shared)
-    return weights
+        doubts = {x.sources[0]: graph.notes.doubtful.get(x.sources[0]) for x, _ in places}
+        weights[name] = Weight(
+            stored.constant,
+            type_,
+            is_transposed,
+            (*places,) * is_shared,
+            is_folded=COMPUTED in doubts.values() or stored.constant.name in graph.notes.folded,
+            unproved=tuple(node for node, doubt in doubts.items() if doubt == UNPROVED),
+        )
+    folded = (x for x in constants_of(graph) if x.name in graph.notes.folded)
+    return weights | {x.name: Weight(x, x.type, is_folded=True) for x in folded}
 
 
 def first_call(path: str) -> str:
@@ -90,12 +127,15 @@ def _is_float_weight(node: Node) -> bool:
 
 
 def _torch_names(graph: Graph, reader: Node) -> dict[int, str]:
-    """By operand. A renamed convolution's are unknown, since a batch norm is folded into them."""
+    """By operand."""
     if reader.op == "onnx.Identity":
         name = graph.notes.torch_names.get(reader.sources[0])
         return {0: name} if name else {}
     roles = {}
-    if reader.op in ("onnx.LayerNormalization", "onnx.Gemm"):
+    is_computed = graph.notes.doubtful.get(reader.sources[0]) == COMPUTED
+    if reader.op in ("onnx.LayerNormalization", "onnx.Gemm") or (
+        is_computed and "Conv" in reader.op
+    ):
         roles = {1: "weight", 2: "bias"}
     elif reader.op == "onnx.MatMul" and _copied(reader.inputs[1]).types:
         roles = {1: "weight"} if _copied(reader.inputs[1]).rank == 2 else {}

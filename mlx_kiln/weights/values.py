@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
@@ -11,12 +12,21 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kiln.errors import InputError
-from mlx_kiln.ir import Graph, TensorType
+from mlx_kiln.ir import Array, Graph, TensorType
 from mlx_kiln.ir.types import Value, to_numpy
 from mlx_kiln.runtime.inputs import converted, in_numpy
-from mlx_kiln.weights.names import name_for, own_weights, torch_weights, with_weights
+from mlx_kiln.weights.names import (
+    Weight,
+    check_not_folded,
+    folded_error,
+    name_for,
+    own_weights,
+    weights_by_any_name,
+    with_weights,
+)
 
 _NAMES_SHOWN = 5
+_SAMPLE = 4096
 
 
 def checked_values(
@@ -57,14 +67,44 @@ def _checked(name: str, value: Any, type_: TensorType, stays_in_mlx: bool) -> Va
 
 def updated(graphs: Sequence[Graph], values: Mapping[str, Value]) -> list[Graph]:
     """The graphs with checked values for their weights."""
-    weights = (torch_weights(graphs[0]) if len(graphs) == 1 else {}) | own_weights(graphs)
-    new = {}
-    for name, value in values.items():
-        weight = weights[name]
-        new[weight] = weight.constant.replaced(
-            weight.stored(to_numpy(value)), name_for(weight, name)
-        )
-    return [with_weights(graph, new) for graph in graphs]
+    weights = weights_by_any_name(graphs[0]) if len(graphs) == 1 else own_weights(graphs)
+    arrays = {name: weights[name].stored(to_numpy(value)) for name, value in values.items()}
+    for name in arrays:
+        check_not_folded(weights[name], name)
+    _check_no_factor_is_lost(weights, arrays)
+    new = {
+        weights[name]: weights[name].constant.replaced(array, name_for(weights[name], name))
+        for name, array in arrays.items()
+    }
+    settled = {node for weight in new for node in weight.unproved}
+    return [_without_doubts(with_weights(graph, new), settled) for graph in graphs]
+
+
+def _check_no_factor_is_lost(weights: Mapping[str, Weight], arrays: Mapping[str, Array]) -> None:
+    """Raise if these are the model's own values, and show that an exporter scaled some."""
+
+    def old(name: str) -> Array:
+        return weights[name].constant.numpy()
+
+    scaled = [
+        name for name in arrays if weights[name].unproved and _is_rescaled(old(name), arrays[name])
+    ]
+    if scaled and all(np.array_equal(old(name), arrays[name]) for name in arrays.keys() - scaled):
+        raise folded_error(scaled[0])
+
+
+def _is_rescaled(old: Array, new: Array) -> bool:
+    """Whether they differ by a factor or a shift, and otherwise only by rounding."""
+    a, b = (x.flat[:_SAMPLE].astype(float) for x in (old, new))
+    if not (np.isfinite([a, b]).all() and a.size > 2 and a.std() and b.std()):
+        return False
+    return abs(np.corrcoef(a, b)[0, 1]) > 1 - 1e-5 and not np.allclose(a, b, 1e-2, 1e-2 * a.std())
+
+
+def _without_doubts(graph: Graph, nodes: Container[str]) -> Graph:
+    doubtful = {node: doubt for node, doubt in graph.notes.doubtful.items() if node not in nodes}
+    is_same = doubtful == graph.notes.doubtful
+    return graph if is_same else replace(graph, notes=replace(graph.notes, doubtful=doubtful))
 
 
 def listed(names: list[str]) -> str:

@@ -1,6 +1,7 @@
 """Weights by name, and replacing them."""
 
 import gc
+import json
 import pickle
 import threading
 
@@ -121,6 +122,44 @@ def test_files_and_saving(tmp_path):
     np.savez_compressed(tmp_path / "other.npz", **seeded(module, seed=2).state_dict())
     saved.update(str(tmp_path / "other.npz"))
     assert_close(pickle.loads(pickle.dumps(saved))(X), module(X), 1e-5)
+
+
+def sharded(folder, weights):
+    names = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    shard_of = {key: names[index % 2] for index, key in enumerate(weights)}
+    for name in names:
+        save_file({key: x for key, x in weights.items() if shard_of[key] == name}, folder / name)
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"metadata": {}, "weight_map": shard_of}))
+    return index
+
+
+@pytest.mark.parametrize("given", ["index", "folder", "folder with no index"])
+def test_shards(given, tmp_path):
+    module, model = seeded(Mixed(), seed=1), kiln.compile(PROTO, kernels="stock")
+    index = sharded(tmp_path, module.state_dict())
+    if given == "folder with no index":
+        index.unlink()
+    source = index if given == "index" else tmp_path
+    assert_close(model.update(source)(X), module(X), 1e-5)
+    (tmp_path / "model-00002-of-00002.safetensors").unlink()
+    with pytest.raises(kiln.KilnError, match="of-00002"):
+        model.update(source)
+
+
+@pytest.mark.parametrize(
+    ("shard_of", "message"),
+    [
+        ({"up.bias": "../model.safetensors"}, "is no index"),
+        ("text", "is no index"),
+        ({"lost": "model-00001-of-00002.safetensors"}, "puts 'lost' in .*, which lacks it"),
+    ],
+)
+def test_a_wrong_index_is_named(shard_of, message, tmp_path):
+    index = sharded(tmp_path, seeded(Mixed()).state_dict())
+    index.write_text(json.dumps({"weight_map": shard_of}))
+    with pytest.raises(kiln.ModelError, match=f"index.json {message}"):
+        kiln.compile(PROTO).update(index)
 
 
 def test_a_later_write_to_the_callers_array_changes_nothing():

@@ -30,6 +30,7 @@ def notes_from_metadata(metadata: Mapping[str, str]) -> Notes:
         table("output_types", parse_type),
         table("torch_names", str),
         table("folded", str),
+        table("doubtful", str),
     )
 
 

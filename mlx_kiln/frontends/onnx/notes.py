@@ -9,6 +9,7 @@ from contextlib import suppress
 from onnx import GraphProto, NodeProto, ValueInfoProto
 
 from mlx_kiln.errors import KilnError
+from mlx_kiln.frontends.onnx.foldings import doubtful_readers
 from mlx_kiln.frontends.onnx.structure import weight_names
 from mlx_kiln.frontends.onnx.tensors import type_of
 from mlx_kiln.ir import TensorType
@@ -30,7 +31,8 @@ def notes_of(graph: GraphProto) -> Notes:
         _types(value for value in graph.input if value.name in weights),
         _types(graph.output),
         {node: name for node, name in names.items() if node and isinstance(name, str)},
-        {x.input[1]: module_path(x) for x in graph.node if _has_a_folded_norm(x)},
+        {name: module_path(x) for x in graph.node if _has_a_folded_norm(x) for name in x.input[1:]},
+        doubtful_readers(graph),
     )
 
 
