@@ -13,13 +13,11 @@ from mlx_kiln.compiler.options import Options, Target
 from mlx_kiln.compiler.saved_options import from_saved
 from mlx_kiln.errors import InputError
 from mlx_kiln.files import user_path
-from mlx_kiln.frontends.sources import Source, is_pytorch, read_source, tracer_for
-from mlx_kiln.frontends.tracing.calls import Parameters
+from mlx_kiln.frontends.sources import Source, is_mlx_code, is_pytorch, read_source
 from mlx_kiln.ir import Graph
 from mlx_kiln.model.base import Model
 from mlx_kiln.model.imported import ImportedRunner
-from mlx_kiln.model.live import LiveModel, LiveRunner
-from mlx_kiln.model.module import LiveModule
+from mlx_kiln.model.module import live_model
 from mlx_kiln.model.saved import SavedRunner
 from mlx_kiln.model.setup import Progress, Setup
 from mlx_kiln.settings import Kernels, Numerics, Precision
@@ -77,14 +75,8 @@ def compile(
         from mlx_kiln.model.pytorch import torch_model
 
         return torch_model(source, fixed, Setup(Options(**given), {}, folder, progress))
-    earlier = source._runner if isinstance(source, LiveModel) else None
-    if tracer := earlier._tracer if earlier else tracer_for(source):
-        kind = LiveModule if isinstance(tracer.original, tracer.module) else LiveModel
-        parameters = Parameters.of(tracer.function, fixed)
-        adapters = earlier.adapters if earlier else {}
-        return kind(
-            LiveRunner(tracer, parameters, Setup(Options(**given), {}, folder, progress), adapters)
-        )
+    if is_mlx_code(source):
+        return live_model(source, fixed, Setup(Options(**given), {}, folder, progress))
     if fixed:
         raise InputError("static is for a module or a function, and a file's inputs are all arrays")
     saved = read_source(source)

@@ -13,7 +13,10 @@ from mlx_kiln.compiler.autodiff.resampler import Resampler
 from mlx_kiln.compiler.options import Options
 from mlx_kiln.errors import InputError
 from mlx_kiln.frontends.interpolate import Interpolation, Mode
+from mlx_kiln.frontends.mlx.markers import marked_resize
+from mlx_kiln.frontends.mlx.stand_ins import current_listener
 from mlx_kiln.ir import DType, TensorType
+from mlx_kiln.ir.interpret import evaluate
 from mlx_kiln.ir.types import TypeMismatchError
 from mlx_kiln.runtime.inputs import as_array
 from mlx_kiln.settings import Settings
@@ -45,7 +48,10 @@ def resize(
     request = Interpolation.checked(
         x.shape, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
     )
-    return _cached_resampler(request, dtype)(as_array(x, dtype, "x"))
+    x, resampler = as_array(x, dtype, "x"), _cached_resampler(request, dtype)
+    if current_listener():  # so it is compiled with its caller
+        return marked_resize(evaluate(resampler.source, [x])[0], x, request)
+    return resampler(x)
 
 
 def resampler(request: Interpolation, dtype: DType, settings: Settings) -> Resampler:

@@ -14,9 +14,7 @@ from mlx_kiln.errors import InputError, ModelError
 from mlx_kiln.files import user_path
 from mlx_kiln.frontends.artifact import SUFFIX, Artifact, load_artifact
 from mlx_kiln.frontends.lattice import load_lattice
-from mlx_kiln.frontends.mlx import MlxTracer
 from mlx_kiln.frontends.onnx import load_onnx
-from mlx_kiln.frontends.tracing.tracer import Tracer
 from mlx_kiln.ir import Graph
 
 Source: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Graph"
@@ -30,10 +28,9 @@ def is_pytorch(source: object) -> bool:
     return any(isinstance(owner, kinds) for owner in owners)
 
 
-def tracer_for(source: object) -> Tracer | None:
-    """The frontend for MLX code."""
-    is_mlx = isinstance(source, Module) or (callable(source) and not isinstance(source, type))
-    return MlxTracer(source) if is_mlx else None
+def is_mlx_code(source: object) -> bool:
+    """Whether it is an MLX module, or any other thing that can be called."""
+    return isinstance(source, Module) or (callable(source) and not isinstance(source, type))
 
 
 def read_source(source: object) -> Artifact:

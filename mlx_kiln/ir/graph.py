@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from mlx_kiln.ir.constant import Constant
@@ -12,6 +13,7 @@ from mlx_kiln.ir.notes import Notes
 from mlx_kiln.ir.types import DType, Shape, TensorType
 
 _Value = TypeVar("_Value")
+_inputs_of = attrgetter("inputs")
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,13 +109,13 @@ def beneath_reshapes(node: Node) -> Node:
 
 
 def ancestors(
-    roots: Iterable[Node],
-    known: Container[Node] = (),
-    operands_of: Callable[[Node], Iterable[Node]] = lambda node: node.inputs,
-) -> Iterator[Node]:
+    roots: Iterable[_Value],
+    known: Container[_Value] = (),
+    operands_of: Callable[[_Value], Iterable[_Value]] = _inputs_of,
+) -> Iterator[_Value]:
     """The roots and all that they depend on, operands first, without entering `known`."""
-    seen: set[Node] = set()
-    stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
+    seen: set[_Value] = set()
+    stack: list[tuple[_Value | None, Iterator[_Value]]] = [(None, iter(roots))]
     while stack:
         node, operands = stack[-1]
         for operand in operands:

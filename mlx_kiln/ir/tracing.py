@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import mlx.core as mx
+
 from mlx_kiln.errors import UnsupportedError
 
 _SIGNS = ("during function transformations", "inside a graph transformation")
@@ -14,6 +16,30 @@ _SIGNS = ("during function transformations", "inside a graph transformation")
 def is_from_tracing(error: BaseException) -> bool:
     """MLX raises a ValueError, which comes through the buffer protocol as a RuntimeError."""
     return isinstance(error, ValueError | RuntimeError) and any(x in str(error) for x in _SIGNS)
+
+
+def _placeholder() -> mx.array:
+    """An array with no contents, of the kind that a transform gives to the function it traces."""
+    given: list[mx.array] = []
+
+    def keep(x: mx.array) -> mx.array:
+        given.append(x)
+        return x
+
+    mx.export_function(lambda _: None, keep, mx.array(0))
+    return given[0]
+
+
+_PLACEHOLDER, _evaluate = _placeholder(), mx.eval  # which a capture replaces
+
+
+def is_under_a_transform() -> bool:
+    """Whether this thread is inside `mx.grad`, `mx.compile` or the like."""
+    try:
+        _evaluate(_PLACEHOLDER)
+    except (ValueError, RuntimeError) as error:
+        return isinstance(error, ValueError)  # MLX blames a transform only if there is one
+    raise AssertionError("MLX has evaluated a placeholder")
 
 
 @contextmanager

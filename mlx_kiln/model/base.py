@@ -16,7 +16,6 @@ from mlx_kiln.compiler.saved_options import to_saved
 from mlx_kiln.errors import InputError
 from mlx_kiln.files import user_path
 from mlx_kiln.frontends.artifact import Artifact, check_destination, save_artifact
-from mlx_kiln.frontends.tracing.watch import Compiling
 from mlx_kiln.model.results import AppliedLora, Calibration, TensorInfo, described
 from mlx_kiln.model.runner import Adapters, Runner
 from mlx_kiln.model.setup import Setup
@@ -28,7 +27,7 @@ from mlx_kiln.weights.matching import matched
 from mlx_kiln.weights.values import checked_values, listed
 
 
-class Model(Compiling):
+class Model:
     """A compiled model. `compile` makes one."""
 
     def __init__(self, runner: Runner) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_kiln.frontends.mlx.recording import check_not_traced
 from mlx_kiln.ir import Graph, Node, TensorType
 from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.types import Value
@@ -40,7 +39,6 @@ class ImportedRunner(FileRunner):
         return _unpickled, (packed_source(self._source), packed_setup(self.setup), self.adapters)
 
     def _outputs(self, given: Mapping[str, Any]) -> list[mx.array]:
-        check_not_traced()
         plans, inputs = self.bound(given)
         return plans.run(inputs)
 

@@ -1,69 +1,55 @@
-"""A model that is traced from a module or a function, and that follows it."""
+"""A compiled MLX module, method or function. Its code runs on every call."""
 
 from __future__ import annotations
 
+import threading
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from types import FunctionType, MethodType
-from typing import Any
+from collections import Counter, deque
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import replace
+from functools import partial
+from types import FunctionType, GeneratorType, MethodType
+from typing import Any, Self
 
 import mlx.core as mx
-import numpy as np
 
 from mlx_kiln.compiler.compiled import Compiled
-from mlx_kiln.errors import FallbackWarning, InputError, ModelError, UnsupportedError
-from mlx_kiln.frontends.mlx.recording import ReadsValuesError, check_not_traced, is_recording
-from mlx_kiln.frontends.mlx.tracer import KeepsStateError, TracedWeightsError
-from mlx_kiln.frontends.sources import tracer_for
-from mlx_kiln.frontends.tracing.calls import (
-    RESULT,
-    Call,
-    Parameters,
-    Trace,
-    Traces,
-    UntraceableError,
-)
-from mlx_kiln.frontends.tracing.forms import taken_apart
-from mlx_kiln.frontends.tracing.tracer import Check, Tracer
-from mlx_kiln.ir import DType, TensorType
-from mlx_kiln.ir.tracing import is_from_tracing
-from mlx_kiln.ir.types import Value
+from mlx_kiln.compiler.float32_names import users_names
+from mlx_kiln.errors import FallbackWarning, InputError, UnsupportedError
+from mlx_kiln.frontends.mlx.holdings import Original
+from mlx_kiln.frontends.mlx.stand_ins import arrays_in, current_listener
+from mlx_kiln.frontends.mlx.tape import frozen, is_differentiated
+from mlx_kiln.frontends.mlx.tracer import keeping_the_random_state, results_of, traced
+from mlx_kiln.frontends.tracing.calls import Parameters, Traces
+from mlx_kiln.ir import Constant, DType, Graph, TensorType
+from mlx_kiln.ir.tracing import is_under_a_transform
+from mlx_kiln.ir.types import Value, to_mlx
 from mlx_kiln.model.base import Model
+from mlx_kiln.model.call_log import CallLog, types_of
+from mlx_kiln.model.capture import Capture, Rehearsal
 from mlx_kiln.model.pickling import packed_setup, unpacked_setup
-from mlx_kiln.model.plans import Plans, Shapes
-from mlx_kiln.model.recent import Recent
-from mlx_kiln.model.runner import Adapters, Runner
+from mlx_kiln.model.plans import Plans
+from mlx_kiln.model.runner import Adapters, Arguments, Runner
+from mlx_kiln.model.segments import Segments
 from mlx_kiln.model.setup import Setup
-from mlx_kiln.model.traced import Planned, TracedRunner
-from mlx_kiln.runtime.inputs import as_given
-from mlx_kiln.weights.adapters import layer_paths
+from mlx_kiln.runtime.executor import submit
+from mlx_kiln.weights.modules import ModuleWeights
 from mlx_kiln.weights.values import listed
-
-
-@dataclass(frozen=True)
-class _Entry:
-    """What is known of one kind of call. Without `planned` or a `refusal`, it is to be traced."""
-
-    call: Call
-    """With zeros for its arrays, which take no memory."""
-    is_current: Check = lambda: False
-    trace: Trace | None = None
-    planned: Planned | None = None
-    refusal: str = ""
-
-    @property
-    def stages(self) -> list[Compiled]:
-        return self.planned.plans.first_stages if self.planned else []
 
 
 class LiveModel(Model):
     _runner: LiveRunner
 
+    def __init__(self, runner: LiveRunner) -> None:
+        super().__init__(runner)
+        self.__wrapped__ = runner.code
+
     @property
     def original(self) -> Any:
         """The module, method or function that was compiled."""
-        return self._runner.original
+        return self._runner.code
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """So that `compile` can decorate a method."""
@@ -71,240 +57,205 @@ class LiveModel(Model):
         return MethodType(self, instance) if is_bound else self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuilt, (type(self), *self._runner.__reduce__())
-
-
-class LiveRunner(TracedRunner):
-    def __init__(
-        self, tracer: Tracer, parameters: Parameters, setup: Setup, adapters: Adapters
-    ) -> None:
-        super().__init__(parameters, setup, adapters)
-        self._tracer, self.keeps_floats = tracer, tracer.is_mlx
-        self._entries: Recent[Hashable, _Entry] = Recent(lambda entry: entry.stages)
-        self.methods: list[LiveRunner] = []
-        self._warned: set[str] = set()
-        self._stateful_calls, self._state_reason = 0, ""
-
-    @property
-    def original(self) -> Any:
-        """The module, method or function that was compiled."""
-        return self._tracer.original
-
-    def call(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Any:
-        if is_recording.get() and self._tracer.is_mlx and not self.adapters:
-            return self.original(*positional, **named)  # as part of a larger trace
-        check_not_traced()
-        call = self._call(given := self.by_name(positional, named))
-        try:
-            return self._running(call)
-        except (TypeError, AttributeError) as error:
-            if not self._tracer.is_mlx or self.adapters or not self._holds_numpy(given):
-                raise
-            reason = UntraceableError(f"it needs a NumPy argument as such ({type(error).__name__})")
-        except UntraceableError as refusal:
-            if self.adapters:
-                raise UnsupportedError(
-                    f"the model cannot run with adapters: {refusal}"
-                ) from refusal
-            reason = refusal
-        result = self.original(*positional, **named)
-        if not (isinstance(reason, KeepsStateError) and self._has_settled(call)):
-            self._warn(reason)
-        return result
-
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, mx.array]:
-        outputs: dict[str, mx.array] = {}
-        result = self.call((), inputs)
-        taken_apart(result, RESULT, outputs, lambda value: isinstance(value, mx.array))
-        return outputs
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        parts = self._tracer.pickled(), self._parameters, packed_setup(self.setup), self.adapters
+        runner = self._runner
+        parts = runner.code, runner.parameters, packed_setup(runner.setup), runner.weights
         return _unpickled, (type(self), *parts)
 
-    def _running(self, call: Call) -> Any:
-        planned = self._planned_for(call)
-        try:
-            return planned.result(call.arrays.values())
-        except UnsupportedError as error:
-            if self._tracer.is_mlx and _is_under_a_transform(error):
-                raise UntraceableError(str(error)) from error
-            raise
 
-    def _call(self, given: Mapping[str, Any]) -> Call:
-        call = self._parameters.call(given, self._tracer.is_array)
-        if all(isinstance(x, mx.array) for x in call.arrays.values()):
-            return call
-        return replace(call, arrays={name: _input(x, name) for name, x in call.arrays.items()})
+class LiveRunner(Runner):
+    keeps_floats = True
 
-    def _holds_numpy(self, given: Mapping[str, Any]) -> bool:
-        arrays = self._parameters.call(given, self._tracer.is_array).arrays
-        return any(isinstance(x, np.ndarray) for x in arrays.values())
-
-    def _planned_for(self, call: Call) -> Planned:
-        key = call.key
-        with self.lock:
-            entry = self._entries.get(key)
-            if not (entry and entry.is_current()):
-                entry = self._entries.put(key, self._traced_anew(call, entry))
-        if entry.planned is None:
-            raise UntraceableError(entry.refusal)
-        return entry.planned
-
-    def _traced_anew(self, call: Call, old: _Entry | None) -> _Entry:
-        zeros = {name: mx.zeros(x.shape, x.dtype) for name, x in call.arrays.items()}
-        call, earlier = replace(call, arrays=zeros), old.planned if old else None
-        self._hold_back_if_stateful()
-        try:
-            trace, is_current = self._tracer.trace(call, old.trace if old else None)
-            planned = Planned.of(trace, self.setup, self.adapters, earlier)
-            planned.plans.planned({})
-        except KeepsStateError as error:
-            self._stateful_calls, self._state_reason = self._stateful_calls + 1, str(error)
-            raise
-        except (TracedWeightsError, ReadsValuesError):
-            raise
-        except (ModelError, UnsupportedError) as error:
-            if not self._tracer.is_mlx:
-                raise
-            watch = self._tracer.watch(call)
-            return _Entry(call, lambda: watch.is_current, refusal=str(error))
-        self._stateful_calls = 0
-        if old:
-            self._forget_stale()
-        if self.adapters:
-            self._check_adapted_layers(trace)
-        return _Entry(call, is_current, trace, planned)
-
-    def _check_adapted_layers(self, trace: Trace) -> None:
-        paths = {path for adapter in self.adapters.values() for path in adapter.layers}
-        if gone := paths - layer_paths(self.weight_types(), [trace.graph]):
-            message = f"an adapter no longer changes {listed(sorted(gone))}, which the module lacks"
-            warnings.warn(message, stacklevel=6)
-
-    def _hold_back_if_stateful(self) -> None:
-        """A model that keeps state is tried again ever more rarely, in case it has stopped."""
-        if (count := self._stateful_calls) & (count - 1):
-            self._stateful_calls += 1
-            raise KeepsStateError(self._state_reason)
-
-    def _has_settled(self, call: Call) -> bool:
-        """Whether only the first call changes the model, as one that fills a cache does."""
-        if self._stateful_calls > 1:
-            return False
-        try:
-            self._planned_for(call)
-        except UntraceableError:
-            return False
-        return True
-
-    def _forget_stale(self) -> None:
-        """So that no plan for another shape keeps the old weights in memory."""
-        for key, entry in self._entries.items():
-            if not entry.is_current():
-                trace = None if self._tracer.is_mlx else entry.trace  # an export takes seconds
-                self._entries.put(key, _Entry(entry.call, trace=trace))
-
-    def _warn(self, refusal: UntraceableError) -> None:
-        if str(refusal) not in self._warned:
-            self._warned.add(str(refusal))
-            message = f"{self._name} runs on MLX as it is, and is not compiled: {refusal}"
-            warnings.warn(message, FallbackWarning, stacklevel=4)
+    def __init__(
+        self, code: Any, parameters: Parameters, setup: Setup, weights: ModuleWeights
+    ) -> None:
+        self.code, self.parameters, self.weights = code, parameters, weights
+        self.setup, self.lock = setup, threading.RLock()
+        self._original, self._segments = Original(code), Segments(setup)
+        self._log = CallLog(parameters)
+        self._calling, self._call_ended = Counter[int](), threading.Condition()
+        self._names_nodes = True
+        self._warned: set[str] = set()
 
     @property
-    def _name(self) -> str:
-        return str(getattr(self.original, "__qualname__", type(self.original).__name__))
+    def adapters(self) -> Adapters:  # type: ignore[override]
+        return self.weights.adapters
 
-    def description(self) -> str:
-        traced = super().description() if self._traced() else "not traced yet"
-        return f"of {self._name} {traced}"
+    @property
+    def name(self) -> str:
+        return str(getattr(self.code, "__qualname__", type(self.code).__name__))
 
-    def _traced(self) -> Sequence[Planned]:
-        return [entry.planned for _, entry in self._entries.items() if entry.planned]
+    def for_method(self, method: MethodType) -> Self:
+        """A runner for a method of this module, with the same weights and plans."""
+        runner = copy(self)
+        runner.parameters = replace(Parameters.of(method, ()), static=self.parameters.static)
+        runner.code, runner._log = method, CallLog(runner.parameters)
+        return runner
 
-    def saved(self) -> Traces:
-        calls = [entry.call for _, entry in self._entries.items()]
-        for call in calls:
-            self._planned_for(call)
-        return super().saved()
+    def call(self, positional: Sequence[Any], named: Arguments) -> Any:
+        if not callable(self.code):
+            own = [x for x, y in vars(type(self.code)).items() if callable(y) and x[0] != "_"]
+            raise InputError(f"{self.name} cannot be called: call one of its methods, {own}")
+        code, given = partial(self.code, *positional, **named), self.by_name(positional, named)
+        if current_listener():
+            return code()  # as part of the call that is being captured
+        arrays = arrays_in([x for x in given.values() if type(x) in (mx.array, list, tuple, dict)])
+        if not is_under_a_transform():
+            submit(arrays)
+        elif is_differentiated(arrays):
+            return code()  # so the gradient is MLX's own
+        capture = Capture(self._original, self._segments, given)
+        call = self._log.call_of(given)
+        result = self._captured(capture, code, self._log.is_new(call))
+        self._log.add(call, result, capture)
+        return self._generated(capture, result) if type(result) is GeneratorType else result
+
+    def _captured(self, capture: Capture, code: Any, is_new: bool, *roots: Any) -> Any:
+        """Naming nodes takes time, so it is done only where a new plan is likely."""
+        options, met = self.setup.options, capture.new_graphs
+        is_named = is_new or self._names_nodes or bool(options.keep_float32)
+        with self._in_a_call():
+            result = capture.run(code, is_named, *roots)
+        self._names_nodes = capture.new_graphs > met
+        if self._names_nodes and options.keep_float32 and not roots:
+            ends = tuple(x for graph in self.source_graphs() for x in graph.outputs)
+            users_names(
+                Graph((), ends), {*options.keep_float32} - {x for x, _ in capture.paths.values()}
+            )
+        if self._names_nodes and self.adapters:
+            lost = self.weights.lost_layers(self._original.holdings())
+            self._warn(lost and f"an adapter no longer changes {listed(lost)}", UserWarning)
+        if (refusal := capture.refusal()) and not capture.is_dry:
+            self._warn(f"part of {self.name} runs on MLX as it is: {refusal}", FallbackWarning)
+        return result
+
+    def _generated(self, capture: Capture, generator: Any) -> Generator[Any, Any, Any]:
+        step: Any = partial(generator.send, None)
+        while True:
+            try:
+                # In a list, so that this frame does not keep what the caller has dropped.
+                yielded = [self._captured(capture, step, False, generator)]
+            except StopIteration as end:
+                return end.value
+            try:
+                step = partial(generator.send, (yield yielded.pop()))
+            except GeneratorExit:
+                generator.close()
+                raise
+            except BaseException as error:
+                step = partial(generator.throw, error)
+
+    @contextmanager
+    def _in_a_call(self) -> Iterator[None]:
+        with self.lock, self._call_ended:
+            self._calling[threading.get_ident()] += 1
+        try:
+            yield
+        finally:
+            with self._call_ended:
+                self._calling -= Counter([threading.get_ident()])
+                self._call_ended.notify_all()
+
+    def _warn(self, message: Any, category: type[Warning]) -> None:
+        if message and message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, category, stacklevel=5)
+
+    def run(self, inputs: Arguments) -> dict[str, mx.array]:
+        results_of(self.call((), inputs), outputs := dict[str, mx.array]())
+        return outputs
+
+    def by_name(self, positional: Sequence[Any], named: Arguments) -> dict[str, Any]:
+        return self.parameters.by_name(positional, named)
+
+    def are_arguments(self, given: Mapping[Any, Any]) -> bool:
+        return self.parameters.are_in(given, self.input_types())
+
+    def planned(self, given: Arguments) -> tuple[list[Compiled], tuple[str, ...]]:
+        """With no arguments, the last call's plans."""
+        plans = [] if given else self._log.last_plans()
+        if not plans:
+            floats = (x.dtype for x in self.weight_types().values() if x.dtype.is_float)
+            arguments = self._log.completed(given, next(floats, DType.f32).mlx)
+            plans = [each for each, _ in self._rehearsed(arguments)]
+        if not plans:
+            raise InputError(f"{self.name} computes nothing that is worth a plan")
+        parts = [each.planned({}) for each in plans]
+        return [stage for stages, _ in parts for stage in stages], parts[-1][1]
+
+    def needing_float32(self, sample: Arguments) -> dict[str, str]:
+        found = (plans.needing_float32(inputs) for plans, inputs in self._rehearsed(sample))
+        return {name: reason for reasons in found for name, reason in reasons.items()}
+
+    def _rehearsed(self, given: Arguments) -> list[tuple[Plans, Arguments]]:
+        """Run the code on copies of the arguments, with no effect on them or on random draws."""
+        call = self.parameters.call(given, lambda x: isinstance(x, mx.array))
+        mx.eval(list(call.arrays.values()))
+        copies = {id(x): frozen(x) for x in call.arrays.values()}
+        positional, named = call.arguments(copies[id(x)] for x in call.arrays.values())
+        rehearsal = Rehearsal(self._original, self._segments, self.by_name(positional, named))
+
+        def rehearse(unused: mx.array) -> mx.array:
+            result = self._captured(rehearsal, partial(self.code, *positional, **named), True)
+            if type(result) is GeneratorType:
+                deque(self._generated(rehearsal, result), maxlen=0)
+            self._log.add(self._log.call_of(given), result, rehearsal)
+            return unused
+
+        with keeping_the_random_state():
+            # Only while it exports can a machine without Metal build the graph of a Metal kernel.
+            mx.export_function(lambda _: None, rehearse, mx.array(0))
+        if refusal := rehearsal.refusal():
+            raise UnsupportedError(f"{self.name} cannot be planned as a whole: {refusal}")
+        return rehearsal.planned
+
+    def input_types(self) -> Mapping[str, TensorType]:
+        return self._log.input_types()
+
+    def output_types(self) -> Mapping[str, TensorType | None]:
+        return self._log.output_types()
 
     def weight_types(self) -> dict[str, TensorType]:
-        return self._tracer.weight_types()
+        return types_of({name: x.array for name, x in self._original.holdings().places.items()})
 
-    def bound(self, given: Mapping[str, Any]) -> tuple[Plans, Mapping[str, Any]]:
-        planned = self._planned_for(call := self._call(given))
-        return planned.plans, planned.inputs(call.arrays.values())
-
-    def shaped(self, given: Mapping[str, Any]) -> tuple[Plans, Shapes]:
-        """What is left out is as in the last call. A shape takes its type, or the weights'."""
-        last = next((entry.call for _, entry in reversed(self._entries.items())), None)
-        if not (given or last) and self._parameters.positional:
-            raise InputError("nothing has been traced yet: give `plan` a call's arrays or shapes")
-        before = self.by_name(*last.arguments(last.arrays.values())) if last else {}
-        arguments = dict(before)
-        for name, value in given.items():
-            old = before.get(name)
-            is_first = old is None and (name == self._parameters.name_at(0) or _all_shapes(given))
-            if _is_shape(value) and (isinstance(old, mx.array) or is_first):
-                value = mx.zeros(value, self._usual_type() if old is None else old.dtype)
-            arguments[name] = value
-        return self._planned_for(self._call(arguments)).plans, {}
-
-    def _usual_type(self) -> mx.Dtype:
-        floats = (x.dtype for x in self.weight_types().values() if x.dtype.is_float)
-        return next(floats, DType.f32).mlx
+    def source_graphs(self) -> list[Graph]:
+        return self._segments.graphs()
 
     def assign(self, values: Mapping[str, Value]) -> None:
-        self._tracer.assign(values)
+        self._change({name: frozen(to_mlx(x)) for name, x in values.items()}, self.adapters)
 
     def adapt(self, adapters: Adapters) -> None:
-        entries = [
-            (key, replace(x, planned=Planned.of(x.planned.trace, self.setup, adapters, x.planned)))
-            for key, x in self._entries.items()
-            if x.planned
-        ]
-        for key, entry in entries:
-            self._entries.put(key, entry)
-        self.adapters = adapters
-        for method in self.methods:
-            method.adapt(adapters)
+        self._change({}, adapters)
+
+    def _change(self, values: Mapping[str, mx.array], adapters: Adapters) -> None:
+        with self._call_ended:  # so that a call on another thread sees all of it or none
+            self._call_ended.wait_for(lambda: self._calling.keys() <= {threading.get_ident()})
+        before = self._original.holdings()  # which keeps the old weights' plans for `follow`
+        with self._segments.lock:
+            self.weights.change(before, values, adapters, self.source_graphs())
+            places = self._original.holdings().places
+            old = {name: place.array for name, place in before.places.items()}
+            self._segments.follow(
+                {k: x for k, x in places.items() if k in values or x.array is not old.get(k)}
+            )
+
+    def saved(self) -> Traces:
+        weights: dict[str, Constant] = {}
+        traces = []
+        for call in self._log.calls_to_save():
+            holdings = self._original.holdings(self.by_name(*call.arguments(call.arrays.values())))
+            traces.append(traced(self.code, call, holdings, weights))
+        return Traces(self.parameters, tuple(traces))
 
     def with_setup(self, setup: Setup) -> Runner:
-        model = type(self)(self._tracer, self._parameters, setup, self.adapters)
-        for key, entry in self._entries.items():
-            model._entries.put(key, _Entry(entry.call, trace=entry.trace))
-        return model
+        runner = LiveRunner(self.code, self.parameters, setup, self.weights)
+        runner._log = self._log.without_plans()
+        return runner
 
-
-def _input(value: Any, name: str) -> mx.array:
-    """NumPy's float64 is its default, and not a choice."""
-    array = as_given(value, f"the input {name!r}")
-    is_default = isinstance(value, np.ndarray) and array.dtype == mx.float64
-    return array.astype(mx.float32, stream=mx.cpu) if is_default else array
-
-
-def _is_shape(value: Any) -> bool:
-    return isinstance(value, tuple | list) and all(isinstance(n, int | np.integer) for n in value)
-
-
-def _all_shapes(given: Mapping[str, Any]) -> bool:
-    return all(map(_is_shape, given.values()))
-
-
-def _is_under_a_transform(error: BaseException) -> bool:
-    return isinstance(error.__cause__, ValueError) and is_from_tracing(error.__cause__)
-
-
-def _rebuilt(kind: type[Model], make: Any, parts: Any) -> Model:
-    return kind(make(*parts))
+    def description(self) -> str:
+        return f"of {self.name} {super().description() if self.input_types() else 'not called yet'}"
 
 
 def _unpickled(
-    kind: type[LiveRunner], source: Any, parameters: Parameters, setup: Any, adapters: Adapters
-) -> Runner:
-    original, values = source
-    tracer = tracer_for(original)
-    assert tracer is not None
-    if values:
-        tracer.assign(values)
-    return kind(tracer, parameters, unpacked_setup(*setup), adapters)
+    kind: type[LiveModel], code: Any, parameters: Parameters, setup: Any, weights: ModuleWeights
+) -> Model:
+    return kind(LiveRunner(code, parameters, unpacked_setup(*setup), weights))

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Collection, Iterator
 from types import MethodType
 from typing import Any
 
 from mlx.nn.layers.base import Module
 
-from mlx_kiln.errors import InputError
-from mlx_kiln.frontends.mlx import MlxTracer
 from mlx_kiln.frontends.tracing.calls import Parameters
 from mlx_kiln.model.live import LiveModel, LiveRunner
+from mlx_kiln.model.setup import Setup
+from mlx_kiln.weights.modules import ModuleWeights
 
 
 class LiveModule(LiveModel):
@@ -28,17 +27,7 @@ class LiveModule(LiveModel):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """So a parent takes it for a child, and its `update` and `nn.quantize` still reach it."""
-        return type(self.original) if self._runner._tracer.is_mlx else type(self)
-
-    def __call__(self, /, *positional: Any, **named: Any) -> Any:
-        if not callable(self.original):
-            own = [
-                x for x in dir(type(self.original)) if isinstance(getattr(self, x, None), LiveModel)
-            ]
-            raise InputError(
-                f"{self._runner._name} cannot be called: call one of its methods, {own}"
-            )
-        return super().__call__(*positional, **named)
+        return type(self.original)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_methods" not in vars(self):
@@ -48,11 +37,7 @@ class LiveModule(LiveModel):
         if callable(self.original) or not is_own_method or name.startswith("_"):
             return value
         if name not in self._methods:
-            runner = self._runner
-            parameters = replace(Parameters.of(value, ()), static=runner._parameters.static)
-            method = LiveRunner(MlxTracer(value), parameters, runner.setup, runner.adapters)
-            runner.methods.append(method)
-            method.lock, self._methods[name] = runner.lock, LiveModel(method)
+            self._methods[name] = LiveModel(self._runner.for_method(value))
         return self._methods[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -78,3 +63,12 @@ class LiveModule(LiveModel):
 
     def __bool__(self) -> bool:
         return True
+
+
+def live_model(code: Any, static: Collection[str | int], setup: Setup) -> LiveModel:
+    """Of an MLX module, method or function, or of a model that was made from one."""
+    weights = ModuleWeights()
+    if isinstance(code, LiveModel):
+        code, weights = code.original, code._runner.weights
+    runner = LiveRunner(code, Parameters.of(code, static), setup, weights)
+    return LiveModule(runner) if isinstance(code, Module) else LiveModel(runner)

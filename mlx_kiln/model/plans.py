@@ -14,6 +14,7 @@ from mlx_kiln.compiler.autodiff.transforms import frozen_inputs
 from mlx_kiln.compiler.calibration import needing_float32
 from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.compiler.float32_names import authors_names, users_names
+from mlx_kiln.frontends.mlx.stand_ins import apart_from_capture
 from mlx_kiln.ir import Graph, Shape, TensorType
 from mlx_kiln.ir.bulk import building_in_bulk
 from mlx_kiln.ir.facts import Facts, recording
@@ -95,7 +96,7 @@ class Plans:
 
     def run(self, inputs: Mapping[str, Any]) -> list[mx.array]:
         frozen: list[mx.array] = []
-        with reporting_to(self._setup.progress):
+        with apart_from_capture(inputs), reporting_to(self._setup.progress):
             with reading_values(
                 "this call cannot run under mx.compile or mx.vmap, since it reads values: "
                 "a shape depends on the data, an index has to be checked, or an input is converted"

@@ -92,8 +92,7 @@ class TorchRunner(Runner):
         return self.source.parameters.by_name(positional, named)
 
     def are_arguments(self, given: Mapping[Any, Any]) -> bool:
-        first = self.source.parameters.name_at(0)
-        return not given or first in given or given.keys() <= self.input_types().keys()
+        return self.source.parameters.are_in(given, self.input_types())
 
     def planned(self, given: Arguments) -> tuple[list[Compiled], tuple[str, ...]]:
         with self.lock:

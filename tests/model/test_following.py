@@ -92,19 +92,20 @@ def test_a_module_however_deep_it_lies():
 
 def test_a_compiled_part_that_gains_an_adapter_or_is_a_file():
     inner = kiln.compile(nn.Sequential(nn.Linear(4, 4)))
-    with pytest.warns(kiln.FallbackWarning, match="another compiled model"):
-        assert_follows(lambda x: 2 * inner(x), lambda: inner.apply_lora(LORA), inner.remove_lora)
+    assert_follows(lambda x: 2 * inner(x), lambda: inner.apply_lora(LORA), inner.remove_lora)
     text = "g (float[2,4] x) => (float[2,4] y) <float[4] w = {1,2,3,4}> {y = Mul(x, w)}"
     file = kiln.compile(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}'))
-    with pytest.warns(kiln.FallbackWarning, match="another compiled model"):
-        assert_follows(lambda x: 2 * file(x), lambda: file.update({"w": mx.ones(4)}))
+    assert_follows(lambda x: 2 * file(x), lambda: file.update({"w": mx.ones(4)}))
 
 
 def test_compiling_again_keeps_the_adapters():
     first = kiln.compile(module := nn.Sequential(nn.Linear(4, 4)))
+    before, (down, up) = module(X), LORA.values()
     first.apply_lora(LORA)
-    down, up = LORA.values()
-    assert_same(kiln.compile(first, kernels="stock")(X), module(X) + X @ (up @ down).T)
+    second = kiln.compile(first, kernels="stock")
+    assert_same(second(X), before + X @ (up @ down).T)
+    second.remove_lora()
+    assert_same(first(X), before)
 
 
 def test_an_update_from_a_thread_that_has_ended():
@@ -129,9 +130,13 @@ def test_static_values_are_those_of_the_call_also_in_a_file(tmp_path):
     assert f"{id(Size.large):#x}".encode() not in path.read_bytes()
 
 
-def test_a_function_that_needs_a_numpy_argument_runs_as_it_is():
-    with pytest.warns(kiln.FallbackWarning, match="NumPy"):
-        checked(lambda x, t: x * mx.array(t.astype(np.float32)), X, np.arange(4.0))
+def test_a_numpy_argument_reaches_the_function_as_it_is():
+    def function(x, times):
+        times -= times[0]
+        return x * mx.array(times)
+
+    assert_same(kiln.compile(function)(X, times := 2e9 + np.arange(4)), X * mx.arange(4))
+    assert times.tolist() == [0, 1, 2, 3]
 
 
 def test_results_that_are_other_objects():
@@ -141,5 +146,4 @@ def test_results_that_are_other_objects():
         return result
 
     assert_same(kiln.compile(function)(X, False).y, 2 * X)
-    with pytest.warns(kiln.FallbackWarning, match="refers to itself"):
-        assert_same(kiln.compile(function)(X, True).y, 2 * X)
+    assert_same(kiln.compile(function)(X, True).y, 2 * X)

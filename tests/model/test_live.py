@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import logging
 import pickle
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,10 +10,20 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
+import torch
 from mlx.utils import tree_flatten, tree_map
 
 import mlx_kiln as kiln
-from tests.frontends.mlx.modules import Block, Decoder, assert_same, checked, mlp, normal, seeded
+from tests.frontends.mlx.modules import (
+    Block,
+    Decoder,
+    assert_same,
+    checked,
+    mlp,
+    normal,
+    ops_of,
+    seeded,
+)
 from tests.support import assert_close
 
 IMAGE, ROWS = normal(1, 6, 5, 8), normal(3, 64)
@@ -25,7 +34,7 @@ def test_one_line_replaces_a_method():
     expected = vae.decode(IMAGE)
     vae.decode = kiln.compile(vae.decode, precision="mixed")
     assert_close(vae.decode(IMAGE), expected, 3e-3)
-    assert_close(vae.decode(latent=np.array(IMAGE, np.float64)), expected, 3e-3)
+    assert_close(vae.decode(latent=IMAGE), expected, 3e-3)
     assert vae.decode.inputs["latent"].shape == (1, 6, 5, 8)
     nodes = {name for step in vae.decode.plan().steps for name in step.nodes}
     assert {"blocks.1.conv/Convolution", "blocks.1/Add", "head/AddMM"} <= nodes
@@ -53,7 +62,7 @@ class Holder:
         self.value = value
 
 
-def test_nested_arguments_and_results_and_one_trace_for_each_kind_of_call():
+def test_nested_arguments_and_results_and_one_run_of_the_code_for_each_call():
     calls = []
 
     def function(x, extras, *rest, settings, flip=False):
@@ -67,54 +76,48 @@ def test_nested_arguments_and_results_and_one_trace_for_each_kind_of_call():
         compiled(y, {"a": (0, y)}, y, 1.5, settings=Settings(y, steps), flip=flip)
         for y, flip, steps in kinds * 2
     ]
-    assert len(calls) == 4
+    assert len(calls) == 10
     for (tree, held), (y, flip, steps) in zip(results, kinds * 2, strict=True):
         expected = function(y, {"a": (0, y)}, y, 1.5, settings=Settings(y, steps), flip=flip)
         assert_same((tree, held.value), (expected[0], expected[1].value))
         assert isinstance(tree["pair"], Pair) and isinstance(held, Holder)
 
 
-def test_reading_values_shows_the_line_and_static_arguments_mend_it():
+def test_a_function_that_reads_an_argument_is_saved_once_that_is_static(tmp_path):
     def tower(x, grid):
         height, width = grid.tolist()
         return x.reshape(height, width).sum(0)
 
-    x = normal(12)
-    with pytest.raises(kiln.UnsupportedError, match=r"(?s)test_live.py.*grid.tolist\(\).*static"):
-        kiln.compile(tower)(x, mx.array([3, 4]))
+    x, grids, path = normal(12), [mx.array([3, 4]), np.array([6, 2])], tmp_path / "tower.kiln"
+    with pytest.raises(kiln.UnsupportedError, match="name it in `static`"):
+        checked(tower, x, grids[0]).save(path)
     for static in ("grid", [1]):
         compiled = kiln.compile(tower, static=static)
-        for grid in (mx.array([3, 4]), mx.array([2, 6]), np.array([6, 2])):
-            assert_same(compiled(x, grid), tower(x, grid))
+        expected = [compiled(x, grid) for grid in grids]
+        assert_same(expected, [tower(x, grid) for grid in grids])
+        compiled.save(path)
+        assert_same([kiln.compile(path)(x, grid) for grid in grids], expected)
     with pytest.raises(kiln.InputError, match="no argument 'gird'"):
         kiln.compile(tower, static=["gird"])
 
 
-@pytest.mark.parametrize("read", [lambda x: x.max().item(), lambda x: max(memoryview(x))])
-def test_a_function_that_catches_the_error_of_reading_values_runs_as_it_is(read):
-    def scaled(x):
-        try:
-            peak = read(x)
-        except (ValueError, RuntimeError):
-            peak = 1
-        return x / peak
-
-    with pytest.warns(kiln.FallbackWarning, match="test_live.py, line .* catches the error"):
-        assert kiln.compile(scaled)(mx.array([2.0, 4.0])).tolist() == [0.5, 1]
-
-
-@pytest.mark.filterwarnings("error::mlx_kiln.FallbackWarning")
-def test_logging_an_array_does_not_stop_it_being_compiled(monkeypatch):
-    monkeypatch.setattr(logging, "raiseExceptions", False)
-    log = logging.Logger("decoder")
-    log.addHandler(logging.StreamHandler())
-    assert kiln.compile(lambda x: log.error("%s", x) or 2 * x)(mx.ones(1)).item() == 2
-
-
-@pytest.mark.filterwarnings("ignore::mlx_kiln.FallbackWarning")
-def test_a_function_that_calls_resize():
-    compiled = kiln.compile(lambda x: 2 * kiln.resize(x, (6, 10)))
-    assert_close(compiled(x := normal(1, 2, 3, 5)), 2 * np.array(x).repeat(2, 2).repeat(2, 3), 1e-6)
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"size": (6, 10)},
+        {"scale_factor": 0.6, "mode": "bicubic", "antialias": True},
+        {"size": 7, "mode": "bilinear", "align_corners": True},
+    ],
+    ids=str,
+)
+def test_a_resize_is_compiled_and_saved_with_its_caller(how, tmp_path):
+    x = normal(1, 2, 5, 9)
+    expected = 2 * torch.nn.functional.interpolate(torch.tensor(np.array(x)).exp(), **how).numpy()
+    compiled = kiln.compile(lambda x: 2 * kiln.resize(mx.exp(x), **how))
+    assert_close(compiled(x), expected, 1e-5)
+    assert "add" not in ops_of(compiled) and compiled.plan().stages == 1
+    compiled.save(tmp_path / "resize.kiln")
+    assert_close(kiln.compile(tmp_path / "resize.kiln")(x), expected, 1e-5)
 
 
 def test_the_functions_own_error_is_raised_as_it_is():
@@ -267,34 +270,35 @@ def test_an_array_that_is_given_twice_and_assigned_to_changes_in_both_places():
 
     compiled, x = kiln.compile(function), mx.zeros(3)
     assert compiled(mx.zeros(3), x).tolist() == [0] * 3
-    with pytest.warns(kiln.FallbackWarning, match="given twice"):
-        assert compiled(x, x).tolist() == [2] * 3 and x.tolist() == [1] * 3
+    assert compiled(x, x).tolist() == [2] * 3 and x.tolist() == [1] * 3
 
 
-def test_a_model_that_keeps_state_runs_as_it_is_until_it_stops():
+def test_a_model_that_keeps_state_is_compiled_and_is_saved_once_it_stops(tmp_path):
     norm, twin = nn.BatchNorm(8), nn.BatchNorm(8)
     compiled = kiln.compile(norm)
-    with pytest.warns(kiln.FallbackWarning, match="own state") as caught:
-        for _ in range(3):
-            assert_same(compiled(IMAGE), twin(IMAGE))
-    assert len(caught) == 1
+    for _ in range(3):
+        assert_same(compiled(IMAGE), twin(IMAGE))
+    with pytest.raises(kiln.UnsupportedError, match="keeps state"):
+        compiled.save(path := tmp_path / "norm.kiln")
     assert_same(norm.parameters(), twin.parameters())
     compiled.eval(), twin.eval()
-    for _ in range(5):
-        assert_same(compiled(IMAGE), twin(IMAGE))
-    assert compiled.inputs
+    assert_same(compiled(IMAGE), twin(IMAGE))
+    compiled.save(path)
+    assert_same(kiln.compile(path)(IMAGE), twin(IMAGE))
 
 
 @pytest.mark.parametrize("make", [list, lambda: Holder([])], ids=["list", "object"])
-def test_a_cache_that_is_an_argument_grows_as_it_would(make):
+def test_a_cache_that_is_an_argument_grows_as_it_would(make, tmp_path):
     def step(x, cache):
         seen = getattr(cache, "value", cache)
         seen.append(x)
         return mx.stack(seen).sum(0)
 
     compiled, cache = kiln.compile(step), make()
-    with pytest.warns(kiln.FallbackWarning):
-        assert [compiled(mx.array(1.0), cache).item() for _ in range(4)] == [1, 2, 3, 4]
+    assert [compiled(mx.array(1.0), cache).item() for _ in range(6)] == [1, 2, 3, 4, 5, 6]
+    with pytest.raises(kiln.UnsupportedError, match="cannot be saved"):
+        compiled.save(tmp_path / "step.kiln")
+    assert [x.item() for x in getattr(cache, "value", cache)] == [1] * 6
 
 
 def test_a_table_that_the_first_call_makes_is_no_state():
@@ -321,15 +325,28 @@ def test_gradients_with_respect_to_inputs():
     def loss(x):
         return (block(x) * mx.stop_gradient(x)).square().sum()
 
-    assert_same(mx.grad(kiln.compile(loss))(IMAGE), mx.grad(loss)(IMAGE), 1e-4)
+    for x in (IMAGE, IMAGE + 1):  # MLX marks an evaluated array and a lazy one differently
+        assert_same(mx.grad(kiln.compile(loss))(x), mx.grad(loss)(x), 1e-4)
+    compiled = kiln.compile(lambda held: loss(held.value))
+    assert_same(mx.grad(lambda x: compiled(Holder(x)))(IMAGE), mx.grad(loss)(IMAGE), 1e-4)
+    assert_same(
+        mx.compile(mx.grad(lambda x: compiled(Holder(x))))(IMAGE), mx.grad(loss)(IMAGE), 1e-4
+    )
+
+
+def test_a_gradient_inside_the_function_is_compiled_and_not_cut_by_an_eval():
+    def loss(x):
+        mx.eval(y := mx.sin(x) * x)
+        return y.sum() * y.max().item()
+
+    assert "cos" in ops_of(checked(mx.grad(loss), ROWS))
 
 
 def test_gradients_with_respect_to_weights_come_from_the_original():
     module = mlp()
     compiled = checked(module, ROWS)
     expected = nn.value_and_grad(module, lambda: module(ROWS).square().sum())()
-    with pytest.warns(kiln.FallbackWarning, match="tracing its weights"):
-        assert_same(nn.value_and_grad(module, lambda: compiled(ROWS).square().sum())(), expected)
+    assert_same(nn.value_and_grad(module, lambda: compiled(ROWS).square().sum())(), expected)
     assert_same(compiled(ROWS), module(ROWS))
 
 

@@ -145,15 +145,21 @@ def test_on_an_mlx_module_with_float_and_packed_weights():
     module, x = modules.seeded(layers), modules.normal(1, 5, 5, 4)
     mlx.nn.quantize(module)
     tensors, changes = adapter({"layers.0": (64, 4, 3, 2), "layers.1": (8, 64)})
-    model = kiln.compile(module)
+    plain, model = copy.deepcopy(module), kiln.compile(module)
     model.apply_lora(tensors)
     conv, linear = (mx.array(change) for change in changes.values())
     for _ in range(2):
-        hidden = module.layers[0](x) + mx.conv2d(x, conv.transpose(0, 2, 3, 1))
-        assert_close(model(x), module.layers[1](hidden) + hidden @ linear.T, 1e-5)
-        module.layers[0].weight *= 2
+        hidden = plain.layers[0](x) + mx.conv2d(x, conv.transpose(0, 2, 3, 1))
+        for adapted in (model, module, twin := pickle.loads(pickle.dumps(model))):
+            assert_close(adapted(x), plain.layers[1](hidden) + hidden @ linear.T, 1e-5)
+        plain.layers[0].weight *= 2
+        model.update({"layers.0.weight": plain.layers[0].weight})
     model.remove_lora()
-    assert_close(model(x), module(x), 1e-5)
+    np.testing.assert_array_equal(module(x), plain(x))
+    assert type(module.layers[1]) is mlx.nn.QuantizedLinear
+    twin.remove_lora()
+    plain.layers[0].weight /= 2
+    assert_close(twin(x), plain(x), 1e-5)
 
 
 def saved_by_mlx_lm(folder, tensors, **config):
@@ -171,8 +177,9 @@ def test_mlx_lms_folder(is_packed, tmp_path):
         mlx.nn.quantize(module)
     a, b = modules.normal(64, 4) / 8, modules.normal(4, 64) / 8
     tensors, model = {"layers.0.lora_a": a, "layers.0.lora_b": b}, kiln.compile(module)
+    expected = module(x) + 10 * x @ a @ b
     model.apply_lora(saved_by_mlx_lm(tmp_path, tensors), scale=0.5, strict=True)
-    assert_close(model(x), module(x) + 10 * x @ a @ b, 1e-5)
+    assert_close(model(x), expected, 1e-5)
     with pytest.warns(UserWarning, match="no adapter_config.json"):
         model.apply_lora(tensors)
     with pytest.raises(kiln.UnsupportedError, match="DoRA"):
@@ -256,8 +263,19 @@ def test_a_square_weight_that_is_stored_by_inputs_and_cast():
     model.apply_lora(tensors)
     assert_close(model(x), np.array(x) @ changes["layers.0"].T, 2e-3)
     module.layers[0] = mlx.nn.Sequential(module.layers[0])
+    model.remove_lora()
+    assert not model(x).any()
+
+
+def test_a_weight_that_the_user_replaces_is_theirs_and_loses_its_adapter():
+    module, x = mlx.nn.Sequential(mlx.nn.Linear(4, 3, bias=False)), modules.normal(2, 4)
+    (model := kiln.compile(module)).apply_lora(adapter({"layers.0": (3, 4)})[0])
+    model(x)
+    module.layers[0].weight = weight = modules.normal(3, 4)
     with pytest.warns(UserWarning, match="no longer changes 'layers.0'"):
-        model(x)
+        assert_close(model(x), x @ weight.T, 1e-5)
+    model.remove_lora()
+    assert module.layers[0].weight is weight
 
 
 @pytest.mark.parametrize("is_captured", [True, False])

@@ -36,14 +36,14 @@ class Resampler:
     ) -> None:
         self._by_axis, self._settings, self._observe = by_axis, settings, observe
         x = input_node("x", type_)
-        self._source = Graph((x,), (resampled(Builder(), x, by_axis),))
+        self.source = Graph((x,), (resampled(Builder(), x, by_axis),))
 
     def __call__(self, x: mx.array) -> mx.array:
         return self._run([x])[0]
 
     @cached_property
     def graph(self) -> Graph:
-        return run_passes(CHOOSING, self._source, self._settings)
+        return run_passes(CHOOSING, self.source, self._settings)
 
     @cached_property
     def program(self) -> Program:
@@ -55,7 +55,7 @@ class Resampler:
             transposed = {axis: taps.transposed() for axis, taps in self._by_axis.items()}
         except TypeMismatchError as error:
             raise UnsupportedError(f"the gradient of a resize is too large: {error}") from error
-        adjoint = Resampler(self._source.outputs[0].type, transposed, self._settings)
+        adjoint = Resampler(self.source.outputs[0].type, transposed, self._settings)
         self._observe(adjoint.graph, adjoint.program)
         return adjoint
 
@@ -67,5 +67,5 @@ class Resampler:
         # So few launches gain nothing from an early start, and under mx.vjp the attempt is slow.
         forward = partial(Executor(program, self._settings.machine.name), submitting=False)
         return differentiable(
-            forward, lambda _, cotangents: [self.adjoint(cotangents[0])], self._source.inputs
+            forward, lambda _, cotangents: [self.adjoint(cotangents[0])], self.source.inputs
         )

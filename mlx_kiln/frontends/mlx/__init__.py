@@ -1,6 +1,5 @@
-"""The MLX frontend: a traced function becomes a graph of `mlx.*` nodes, one for each primitive."""
+"""The MLX frontend: the lazy graph of a call becomes `mlx.*` nodes, one for each primitive."""
 
-from mlx_kiln.frontends.mlx import arithmetic, layers, movement
-from mlx_kiln.frontends.mlx.tracer import MlxTracer
+from mlx_kiln.frontends.mlx import arithmetic, layers, markers, movement
 
-__all__ = ["MlxTracer", "arithmetic", "layers", "movement"]
+__all__ = ["arithmetic", "layers", "markers", "movement"]

@@ -129,11 +129,14 @@ def cast(b: Builder, p: Primitive, _: str) -> Node:
     return b.cast(p.operands[0], p.dtype)
 
 
+def arange(start: float, stop: float, step: float, dtype: DType) -> mx.array:
+    return mx.arange(start, stop, step, dtype.mlx, stream=mx.cpu if dtype is DType.f64 else None)
+
+
 @converter("Arange")
-def arange(b: Builder, p: Primitive, start: float, stop: float, step: float) -> Node:
+def constant_range(b: Builder, p: Primitive, start: float, stop: float, step: float) -> Node:
     check_table(*p.shape)
-    with mx.stream(mx.cpu if p.dtype is DType.f64 else mx.default_device()):
-        return b.constant(to_numpy(mx.arange(start, stop, step, p.dtype.mlx)), p.dtype)
+    return b.constant(to_numpy(arange(start, stop, step, p.dtype)), p.dtype)
 
 
 @converter("Reduce")

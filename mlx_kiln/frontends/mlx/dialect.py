@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import mlx.core as mx
@@ -87,6 +88,7 @@ DIALECT_OPS.update((PREFIX + name, _expand) for name in REPLAYS)
 DIALECT_OPS[USER_KERNEL] = _user_kernel
 
 
+@cache
 def type_name(dtype: mx.Dtype) -> str:
     return next((each.name for each in DType if each.mlx == dtype), COMPLEX)
 

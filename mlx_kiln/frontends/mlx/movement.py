@@ -10,12 +10,10 @@ import numpy as np
 
 from mlx_kiln.frontends.building.basics import chunks, concat, part, permute, take_each_axis
 from mlx_kiln.frontends.mlx.dialect import Primitive, converter
+from mlx_kiln.frontends.mlx.tape import REPLACE
 from mlx_kiln.ir import Builder, Node, Shape
 from mlx_kiln.ir.ops.conv import window_counts
 from mlx_kiln.ir.types import require
-
-_REPLACE = 4
-"""MLX's number for an update that combines nothing."""
 
 
 @converter("ExpandDims", "Flatten", "Reshape", "Squeeze", "Unflatten")
@@ -72,7 +70,7 @@ def slice_update(
     """Padding by an edge is spelt so. As a concat, a convolution can gather it."""
     x, values = p.operands
     is_run = all(step == 1 for step in steps) and values.size
-    return _overwritten(b, x, values, starts) if how == _REPLACE and is_run else None
+    return _overwritten(b, x, values, starts) if how == REPLACE and is_run else None
 
 
 def _overwritten(b: Builder, x: Node, values: Node, starts: Shape) -> Node:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import re
 import struct
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,10 +13,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_kiln.frontends.tracing.calls import UntraceableError
-
-Record = dict[str, Any]
-"""What `mx.export_function` says of a primitive."""
+from mlx_kiln.frontends.mlx.tape import Record, export
 
 _FUNCTION = re.compile(
     r"\A(?P<header>.*?)(template <(?P<names>[^\n]*)>\n)?\[\[kernel\]\] void custom_kernel_\w+\(\n"
@@ -25,7 +23,6 @@ _FUNCTION = re.compile(
 _TEMPLATE_TYPES = {"float": "float32", "bool": "bool_"}
 _MATH_MODES = ("safe", "relaxed", "fast")
 _GEOMETRY = slice(-12, -6)
-"""Of the arguments, which are counted from the end, since later releases added one before."""
 _SHAPE_BUFFERS, _IS_CONTIGUOUS, _MATH_MODE = -6, -5, -1
 
 
@@ -57,19 +54,21 @@ class UserKernel:
         return f'"{len(self.source.splitlines())} lines of Metal, {abs(hash(self)):x}"'
 
 
-def user_kernel(record: Record, exported: mmap.mmap) -> UserKernel:
-    """It is accepted only if MLX generates the very same function and launch from it."""
+def user_kernel(record: Record, arrays: Sequence[mx.array]) -> UserKernel | None:
+    """The kernel of a record in the graph behind `arrays`, if it can be replayed.
+
+    MLX must generate the very same function and launch from it, with operands in row order.
+    """
     try:
-        kernel = _parsed(record, exported)
+        kernel = _parsed(record)
         again: list[Record] = []
         operands = [mx.zeros(shape, dtype) for _, shape, dtype in record["inputs"]]
         mx.export_function(again.append, lambda _, *arrays: kernel(arrays), mx.array(0), *operands)
         (twin,) = (each for each in again if each.get("name") == record["name"])
-        if _nameless(twin) == _nameless(record):
-            return kernel
-    except (ValueError, LookupError, AttributeError, TypeError, RuntimeError, struct.error):
-        pass
-    raise UntraceableError(f"its CustomKernel {record['arguments'][0]!r} cannot be replayed")
+    except (ValueError, LookupError, AttributeError, TypeError, RuntimeError):
+        return None
+    is_exact = _nameless(twin) == _nameless(record)
+    return kernel if is_exact and _has_no_initial_value(record["arguments"], arrays) else None
 
 
 def _nameless(record: Record) -> tuple[Any, ...]:
@@ -77,7 +76,7 @@ def _nameless(record: Record) -> tuple[Any, ...]:
     return text.replace(name, ""), *record["arguments"][_GEOMETRY.start :]
 
 
-def _parsed(record: Record, exported: mmap.mmap) -> UserKernel:
+def _parsed(record: Record) -> UserKernel:
     arguments = record["arguments"]
     text = arguments[1]
     (parts,) = _FUNCTION.finditer(text)
@@ -89,7 +88,6 @@ def _parsed(record: Record, exported: mmap.mmap) -> UserKernel:
     names, values = ((parts[key] or "").split(", ") for key in ("names", "values"))
     template = [(x.split()[1], _value(x, y)) for x, y in zip(names, values, strict=True) if x]
     options = {
-        "ensure_row_contiguous": arguments[_IS_CONTIGUOUS],
         "atomic_outputs": "device atomic<" in parts["buffers"],
         "math_mode": _MATH_MODES[arguments[_MATH_MODE]],
     }
@@ -99,7 +97,6 @@ def _parsed(record: Record, exported: mmap.mmap) -> UserKernel:
         "output_shapes": tuple(shape for _, shape, _ in record["outputs"]),
         "output_dtypes": tuple(dtype for _, _, dtype in record["outputs"]),
         "template": tuple(template) or None,
-        "init_value": _initial_value(arguments, exported),
     }
     return UserKernel(
         parts["body"],
@@ -117,13 +114,13 @@ def _value(parameter: str, text: str) -> Any:
     return text in ("1", "true") if parameter.startswith("bool") else int(text)
 
 
-def _initial_value(arguments: Sequence[Any], exported: mmap.mmap) -> float | None:
-    """The record leaves it out. In an exported file it follows the arguments that it has."""
+def _has_no_initial_value(arguments: Sequence[Any], arrays: Sequence[mx.array]) -> bool:
+    """Records omit `init_value`, so a change of it would be missed. Only a file tells of one."""
     flags = [flag for extras in arguments[_SHAPE_BUFFERS] for flag in extras]
     known = struct.pack("<6iQ", *arguments[_GEOMETRY], len(arguments[_SHAPE_BUFFERS]))
     known += bytes([*flags, arguments[_IS_CONTIGUOUS]])
-    pattern = (
-        re.escape(arguments[1].encode()) + rb"(?:.{8})?" + re.escape(known) + rb"(\0|\x01.{4})"
-    )
-    (found,) = set(re.findall(pattern, exported, re.DOTALL))
-    return struct.unpack("<f", found[1:])[0] if found[0] else None
+    pattern = re.escape(arguments[1].encode()) + rb".{8}" + re.escape(known) + rb"(.)"
+    with tempfile.NamedTemporaryFile(suffix=".mlxfn") as file:
+        export(file.name, arrays)
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+            return set(re.findall(pattern, contents, re.DOTALL)) == {b"\0"}

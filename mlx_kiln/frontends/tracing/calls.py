@@ -10,16 +10,12 @@ from functools import cached_property
 from itertools import count, takewhile
 from typing import Any
 
-from mlx_kiln.errors import InputError, UnsupportedError
+from mlx_kiln.errors import InputError
 from mlx_kiln.frontends.tracing.forms import Form, put_together, spelling, taken_apart
 from mlx_kiln.ir import Graph, TensorType
 
 RESULT = "output"
 """What the names of a trace's outputs start with."""
-
-
-class UntraceableError(UnsupportedError):
-    """The model works, but a trace cannot stand for it, so it has to run as it is."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +67,10 @@ class Parameters:
 
     def name_at(self, position: int) -> str:
         return _name_at(self.positional, position)
+
+    def are_in(self, given: Mapping[Any, Any], inputs: Collection[str]) -> bool:
+        """Whether a dict holds arguments or inputs by name, and is not the first argument."""
+        return not given or self.name_at(0) in given or all(name in inputs for name in given)
 
     def by_name(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
         given = {self.name_at(position): value for position, value in enumerate(positional)}

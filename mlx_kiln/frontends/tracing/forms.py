@@ -6,7 +6,7 @@ import copy
 import hashlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from enum import Enum
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -111,6 +111,12 @@ def put_together(form: Form, arrays: Iterator[Any]) -> Any:
     for key, value in items.items():
         object.__setattr__(whole, key, value)
     return whole
+
+
+def with_fixed(form: Form, change: Callable[[Fixed], Fixed]) -> Form:
+    if isinstance(form, Branch):
+        return replace(form, children=tuple(with_fixed(x, change) for x in form.children))
+    return change(form) if isinstance(form, Fixed) else form
 
 
 def fixed_in(form: Form, name: str) -> Iterator[tuple[str, Fixed]]:

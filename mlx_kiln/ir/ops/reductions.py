@@ -34,7 +34,7 @@ def reduce(
     x: mx.array, *, how: Literal["sum", "mean", "max", "min", "prod"], axes: Shape
 ) -> mx.array:
     """The reduced axes are kept, with size 1."""
-    if not x.size:  # the likely cause of hangs in the CPU reductions of MLX 0.32.2
+    if not x.size:  # the likely cause of hangs in MLX's CPU reductions
         shape = [1 if axis in axes else n for axis, n in enumerate(x.shape)]
         return mx.full(shape, {"prod": 1, "mean": math.nan}.get(how, 0)).astype(x.dtype)
     return _REDUCERS[how](widened(x), axes, keepdims=True).astype(x.dtype)

@@ -21,7 +21,7 @@ def _twice_the_tanh_gate(x: Pattern) -> Op:
 
 _CLIPPED = Op("minimum", Op("maximum", X, Scalar(-10)), Scalar(10))
 _GATE = Value("gate")
-_HELD = Op("stop_gradient", _GATE)
+_HELD = Either(Op("stop_gradient", _GATE), _GATE)
 
 
 def _raised(build: Rewriter, op: str, node: Node, x: Node) -> Node:
@@ -64,9 +64,6 @@ def gelu_tanh_in_mlx(build: Rewriter, node: Node, x: Node, gate: Node) -> Node |
 
 def raise_activations(graph: Graph, context: Context) -> Graph:
     # These searches start from every sum, which few graphs need pay for.
-    ops, by_sign = (
-        {node.op for node in graph.nodes},
-        {"atan": atan2, "stop_gradient": gelu_tanh_in_mlx},
-    )
+    ops, by_sign = {node.op for node in graph.nodes}, {"atan": atan2, "minimum": gelu_tanh_in_mlx}
     rare = [each for op, each in by_sign.items() if op in ops]
     return rewriting(silu, gelu, gelu_by_division, gelu_tanh, *rare)(graph, context)

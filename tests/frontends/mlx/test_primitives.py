@@ -163,17 +163,10 @@ def test_a_key_that_is_given_decides_the_draws():
     checked(lambda key: mx.random.normal((5, 3), key=key), mx.random.key(4))
 
 
-@pytest.mark.parametrize(
-    ("function", "cause"),
-    [
-        (lambda x: mx.checkpoint(mx.exp)(x), "CustomTransforms"),
-        (lambda x: mx.linalg.eigvalsh(positive_definite(x), stream=mx.cpu), "Eigh"),
-        (lambda x: mx.fft.rfft(x), "complex"),
-    ],
-)
-def test_what_cannot_be_replayed_runs_as_it_is_with_one_warning(function, cause):
-    compiled = kiln.compile(function)
-    with pytest.warns(kiln.FallbackWarning, match=cause) as caught:
-        for x in (normal(2, 4, 5), normal(2, 4, 5, seed=1), normal(2, 4, 6)):
-            assert mx.array_equal(compiled(x), function(x))
-    assert len(caught) == 1
+def test_complex_arguments_and_results():
+    def function(z):
+        return mx.fft.fft(z * (1 + 2j)), z.real.sum() * 1j
+
+    z = mx.fft.rfft(normal(2, 4, 6))
+    for ours, theirs in zip(kiln.compile(function)(z), function(z), strict=True):
+        assert ours.dtype == mx.complex64 and mx.allclose(ours, theirs, atol=1e-4)

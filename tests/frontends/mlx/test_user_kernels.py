@@ -13,9 +13,15 @@ atomic_store_explicit(&sizes[0], x_shape[0], memory_order_relaxed);
 HEADER = "template <typename U>\nU twice(U x) {\n  return 2 * x;\n}\n"
 
 
-def own_kernel(start):
+def own_kernel(start, in_row_order=True):
     kernel = mx.fast.metal_kernel(
-        "sums", ["x", "by"], ["sums", "sizes"], SOURCE, HEADER, True, True
+        f"sums_{start}_{in_row_order}".replace(".", ""),
+        ["x", "by"],
+        ["sums", "sizes"],
+        SOURCE,
+        HEADER,
+        in_row_order,
+        True,
     )
     return lambda x, by: kernel(
         inputs=[x, by],
@@ -28,21 +34,19 @@ def own_kernel(start):
     )
 
 
-@pytest.mark.parametrize("start", [None, 0.0, -2.5])
-def test_it_is_one_stock_step_with_the_same_launch(start, tmp_path):
-    kernel, x = own_kernel(start), normal(12)
+def test_it_is_one_stock_step_with_the_same_launch(tmp_path):
+    kernel, x = own_kernel(None), normal(12)
     compiled = kiln.compile(lambda x: kernel(mx.exp(x) + 1, mx.array(2.0))[0] * 3 + 1)
     (step,) = (step for step in compiled.plan(x).steps if step.op == "user_kernel")
     assert (step.kind, step.nodes) == ("stock", ("CustomKernel",))
-    (node,) = (node for node in compiled._runner.graph.nodes if "launch" in node.attrs)
+    (node,) = (node for node in compiled._runner.source_graphs()[0].nodes if "launch" in node.attrs)
     replay = node.attrs["launch"]
     assert (replay.source, replay.header) == (SOURCE, HEADER)
-    assert dict(replay.launch)["init_value"] == start
     with pytest.raises(kiln.UnsupportedError, match="holds no code"):
         compiled.save(tmp_path / "own.kiln")
 
 
-def test_calls_that_differ_only_in_what_the_trace_leaves_out_are_not_replayed():
-    first, second, two = own_kernel(1.0), own_kernel(2.0), mx.array(2.0)
-    with pytest.raises(kiln.UnsupportedError, match=r"CustomKernel .* cannot be replayed"):
-        kiln.compile(lambda x: first(x, two)[0] + second(-x, two)[0]).plan(normal(12))
+@pytest.mark.parametrize("kernel", [own_kernel(0.0), own_kernel(None, in_row_order=False)])
+def test_one_that_relies_on_what_the_graph_does_not_show_is_not_replayed(kernel):
+    with pytest.raises(kiln.UnsupportedError, match=r"CustomKernel .* cannot be compiled"):
+        kiln.compile(lambda x: kernel(-x, mx.array(2.0))[0]).plan(normal(12))

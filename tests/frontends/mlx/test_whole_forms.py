@@ -4,31 +4,19 @@ import mlx.core as mx
 import pytest
 
 import mlx_kiln as kiln
-from mlx_kiln.frontends.mlx.importer import Tape
-from mlx_kiln.ir import DType, Graph, TensorType
+from mlx_kiln.frontends.mlx import tape
+from mlx_kiln.ir import DType, Graph, Node, TensorType
 from mlx_kiln.ir.graph import input_node
 from tests.frontends.mlx.modules import Block, checked, normal, ops_of, seeded
 from tests.support import assert_close
 
 
 def run_whole(name, arguments, operands, expected):
-    """The ops of a trace of that one primitive, once it has given the expected result."""
-    names = [f"x{i}" for i in range(len(operands))]
-    inputs = [(n, x.shape, x.dtype) for n, x in zip(names, operands, strict=True)]
-    outputs = [("y", expected.shape, expected.dtype)]
-    primitive = {"name": name, "arguments": arguments, "inputs": inputs, "outputs": outputs}
-    records = [
-        {"type": "inputs", "inputs": inputs},
-        {"type": "outputs", "outputs": outputs},
-        {"type": "constants", "constants": []},
-        {"type": "primitive", **primitive},
-    ]
-    known = {
-        n: input_node(n, TensorType(DType.of(x), x.shape))
-        for n, x in zip(names, operands, strict=True)
-    }
-    result = Tape(records).nodes(known, [], None)["y"]
-    model = kiln.compile(Graph(tuple(known.values()), (result,), ("y",)))
+    """The ops of a graph of that one primitive, once it has given the expected result."""
+    inputs = [input_node(f"x{i}", TensorType(DType.of(x), x.shape)) for i, x in enumerate(operands)]
+    types = {"takes": tuple(x.dtype.name for x in inputs), "gives": (DType.of(expected).name,)}
+    attrs = {"arguments": tuple(arguments), "shapes": (expected.shape,), **types}
+    model = kiln.compile(Graph(tuple(inputs), (Node(f"mlx.{name}", tuple(inputs), attrs),), ("y",)))
     assert_close(model(*operands), expected, 2e-5)
     return ops_of(model)
 
@@ -46,19 +34,22 @@ def test_norms():
 def test_a_group_norm_around_a_whole_layer_norm_is_raised(monkeypatch):
     """A Hadamard transform stands in the trace for the primitive, and is then renamed."""
     block, x = seeded(Block()), normal(1, 4, 4, 8)
-    expected, parse = block(x), Tape.__init__
+    expected, export = block(x), tape.export
 
-    def with_whole_norms(tape, records):
+    def with_whole_norms(keep, arrays):
         extra = [("one", mx.array(1.0)), ("zero", mx.array(0.0))]
-        for record in records:
+
+        def renamed(record):
             record.get("constants", []).extend(extra)
             if record.get("name") == "Hadamard":
                 record["inputs"] += [(name, (), mx.float32) for name, _ in extra]
                 record["name"] = "LayerNorm"
-        parse(tape, records)
+            keep(record)
+
+        export(renamed, arrays)
 
     monkeypatch.setattr(mx.fast, "layer_norm", lambda x, eps, **_: mx.hadamard_transform(x, eps))
-    monkeypatch.setattr(Tape, "__init__", with_whole_norms)
+    monkeypatch.setattr(tape, "export", with_whole_norms)
     compiled = kiln.compile(block)
     assert_close(compiled(x), expected, 2e-5)
     assert "transpose" not in ops_of(compiled)
@@ -87,7 +78,7 @@ MASKS = {
 }
 
 
-@pytest.mark.parametrize("later", [[False], [-1, False, False]], ids=["0.32.1", "0.32.5"])
+@pytest.mark.parametrize("later", [[False], [-1, False, False]], ids=["saved by 0.32.1", "0.32.5"])
 @pytest.mark.parametrize("name", MASKS)
 def test_attention(name, later):
     operands = [normal(2, 4, 5, 8), normal(2, 2, 7, 8, seed=1), normal(2, 2, 7, 8, seed=2)]
@@ -101,9 +92,6 @@ def test_attention(name, later):
     assert "attention" in ops and "attention" in ops_of(checked(attend, *operands))
 
 
-@pytest.mark.skipif(
-    "window_size" not in mx.fast.scaled_dot_product_attention.__doc__, reason="an older MLX"
-)
 @pytest.mark.parametrize("mask", [None, "causal"])
 def test_attention_in_a_window(mask):
     operands = [normal(1, 2, 5, 8), normal(1, 2, 7, 8, seed=1), normal(1, 2, 7, 8, seed=2)]

@@ -1,0 +1,234 @@
+"""Stands in for the functions that make MLX evaluate, while a captured call runs.
+
+The stand-ins are in place for the whole process, and pass the calls of other threads straight on.
+"""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import lru_cache, wraps
+from typing import Any, Literal
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_kiln.errors import UnsupportedError
+from mlx_kiln.frontends.mlx.markers import marked_stop_gradient
+from mlx_kiln.frontends.mlx.tape import frozen
+from mlx_kiln.ir.constant import copied
+from mlx_kiln.ir.tracing import is_under_a_transform
+
+Cause = Literal["eval", "read", "opaque", "yield", "return"]
+"""Why a segment ends. "opaque" is for the results of a function that cannot be imported."""
+Hook = Callable[..., Any]
+"""Takes the thread's listener, the real function and its arguments."""
+
+
+class Listener(ABC):
+    """Is told what the code of one thread asks of MLX."""
+
+    is_dry = False
+    """If so, `mx.eval` does nothing."""
+    keeps_stop_gradient = False
+
+    @abstractmethod
+    def end_segment(self, arrays: Sequence[mx.array], cause: Cause = "eval") -> None:
+        """MLX is about to evaluate these arrays."""
+
+    def note_assignment(self, array: mx.array) -> None:  # noqa: B027
+        """The array is about to be changed in place."""
+
+
+class _Thread(threading.local):
+    listener: Listener | None = None
+
+
+_thread, _lock = _Thread(), threading.RLock()
+_replaced: dict[tuple[Any, str], tuple[Any, Any]] = {}
+"""The real function and its stand-in, by owner and name."""
+_scopes = _building = 0
+"""How many threads need the stand-ins, and how many need `mx.compile` to be off."""
+_was_compiling = False
+_awaiting: set[int] = set()
+"""The ids of the arrays that a plan's results are meant for."""
+
+
+def current_listener() -> Listener | None:
+    return _thread.listener
+
+
+def arrays_in(value: Any) -> list[mx.array]:
+    """The arrays in nested lists, tuples and dicts."""
+    if not issubclass(type(value), list | tuple | dict):
+        return [value] if type(value) is mx.array else []
+    values = dict.values(value) if isinstance(value, dict) else value
+    return [array for x in values for array in arrays_in(x)]
+
+
+def _evaluate(listener: Listener, real: Any, *args: Any) -> None:
+    listener.end_segment(arrays_in(args))
+    if not listener.is_dry:
+        real(*args)
+
+
+def _read(listener: Listener, real: Any, *args: Any, **named: Any) -> Any:
+    if arrays := [x for x in args if type(x) is mx.array]:
+        listener.end_segment(arrays, "read")
+    return real(*args, **named)
+
+
+def _run_apart(listener: Listener, real: Any, *args: Any, **named: Any) -> Any:
+    listener.end_segment(arrays_in((args, named)))
+    result = real(*args, **named)
+    listener.end_segment(arrays_in(result), "opaque")
+    return result
+
+
+def _assign(listener: Listener, real: Any, array: mx.array, *args: Any) -> Any:
+    listener.note_assignment(array)
+    return real(array, *args)
+
+
+def _contiguous(_: Listener, real: Any, x: Any, *args: Any, **named: Any) -> Any:
+    """The exporter refuses the real one. A copy is as contiguous, and a plan leaves it out."""
+    return copied(x) if type(x) is mx.array and x.size > 1 else frozen(mx.array(x))
+
+
+def _stop_gradient(listener: Listener, real: Any, x: mx.array, **named: Any) -> Any:
+    stopped = real(x, **named)
+    return marked_stop_gradient(stopped, x) if listener.keeps_stop_gradient else stopped
+
+
+def _checkpoint(_: Listener, real: Any, function: Any) -> Any:
+    """It matters only to a gradient, and the exporter refuses it."""
+    recomputing = real(function)
+    return lambda *a, **k: (recomputing if is_under_a_transform() else function)(*a, **k)
+
+
+_IN_PLACE = (
+    "setitem iadd isub imul itruediv ifloordiv imod ipow imatmul iand ior ixor ilshift irshift"
+)
+_READS = "bool int float index complex repr format"
+_HOOKS: list[tuple[Hook, Any, str]] = [
+    (_evaluate, mx, "eval async_eval"),
+    (_read, mx.array, " ".join(["item", "tolist", *map("__{}__".format, _READS.split())])),
+    (_read, np, "array asarray asanyarray ascontiguousarray from_dlpack"),
+    (_assign, mx.array, " ".join(map("__{}__".format, _IN_PLACE.split()))),
+    (_run_apart, mx.custom_function, "__call__"),
+    (_run_apart, mx, "bitwise_invert block_masked_mm gather_qmm qqmm searchsorted segmented_mm"),
+    (_run_apart, mx.linalg, "det eig eigh eigvals eigvalsh lu lu_factor slogdet solve"),
+    (_run_apart, mx.fast, "gated_delta_update"),
+    (_run_apart, mx.distributed, "all_gather all_max all_min all_sum recv recv_like send"),
+    (_contiguous, mx, "contiguous"),
+    (_stop_gradient, mx, "stop_gradient"),
+    (_checkpoint, mx, "checkpoint"),
+]
+
+
+@lru_cache(256)
+def _stand_in(hook: Hook, real: Any) -> Any:
+    @wraps(real)
+    def stand_in(*args: Any, **named: Any) -> Any:
+        if hook is _assign:
+            with _lock:  # the value that a plan is making for it would undo this assignment
+                _awaiting.discard(id(args[0]))
+        if (listener := _thread.listener) is None:
+            return real(*args, **named)
+        return hook(listener, real, *args, **named)
+
+    return stand_in
+
+
+def stand_in_for(owner: Any, name: str, hook: Hook) -> None:
+    """Replace a function until no thread is listening."""
+    with _lock:
+        if (owner, name) not in _replaced:
+            real = vars(owner)[name]
+            _replaced[owner, name] = real, (stand_in := _stand_in(hook, real))
+            setattr(owner, name, stand_in)
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """Tell the listener what this thread asks of MLX."""
+    global _scopes
+    with _lock:
+        _scopes += 1
+        for hook, owner, names in _HOOKS:
+            for name in names.split():
+                stand_in_for(owner, name, hook)
+    try:
+        with heard_by(listener):
+            yield
+    finally:
+        with _lock:
+            _scopes -= 1
+            while _replaced and not _scopes:
+                (owner, name), (real, stand_in) = _replaced.popitem()
+                if vars(owner).get(name) is stand_in:
+                    setattr(owner, name, real)
+
+
+@contextmanager
+def heard_by(listener: Listener | None) -> Iterator[None]:
+    """Change this thread's listener for a while. With None, MLX is as it usually is."""
+    outer = _thread.listener
+    _switch(listener)
+    try:
+        yield
+    finally:
+        _switch(outer)
+
+
+def apart_from_capture(inputs: Any) -> AbstractContextManager[None]:
+    """For running another model's plan on these inputs, perhaps from within a captured call."""
+    if (listener := _thread.listener) is None:
+        return nullcontext()
+    if listener.is_dry:
+        raise UnsupportedError("a function that calls a compiled file cannot be planned or saved")
+    listener.end_segment(arrays_in(inputs))
+    return heard_by(None)
+
+
+def _switch(listener: Listener | None) -> None:
+    """`mx.compile` is off while any thread has a listener, as its results cannot be exported."""
+    global _building, _was_compiling
+    with _lock:
+        before, _building = _building, _building + bool(listener) - bool(_thread.listener)
+        _thread.listener = listener
+        if _building and not before:
+            _was_compiling = _is_compiling()
+            mx.disable_compile()
+        elif before and not _building and _was_compiling:
+            mx.enable_compile()
+
+
+_traces: list[None] = []
+_probe = mx.compile(lambda: _traces.append(None))
+
+
+def _is_compiling() -> bool:
+    """MLX cannot be asked, but a compiled function's code runs only once."""
+    _probe()
+    _traces.clear()
+    _probe()
+    return not _traces
+
+
+@contextmanager
+def filling(arrays: Sequence[mx.array]) -> Iterator[Callable[[mx.array, mx.array], None]]:
+    """Gives a function that puts a result in one of the arrays, unless a thread has changed it."""
+
+    def fill(array: mx.array, result: mx.array) -> None:
+        with _lock:
+            if id(array) in _awaiting:
+                array[()] = result
+
+    _awaiting.update(ids := list(map(id, arrays)))
+    try:
+        yield fill
+    finally:
+        _awaiting.difference_update(ids)

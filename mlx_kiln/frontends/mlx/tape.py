@@ -1,0 +1,145 @@
+"""Reads the lazy graph behind some MLX arrays, and leaves it as it is."""
+
+from __future__ import annotations
+
+import io
+import math
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from copy import copy
+from typing import Any
+
+import mlx.core as mx
+
+Record = dict[str, Any]
+"""What MLX's exporter says of one primitive: its name, arguments, inputs and outputs."""
+
+REPLACE = 4
+"""MLX's number for an update that overwrites, as against one that adds or multiplies."""
+PRODUCTS = ("Matmul", "AddMM", "QuantizedMatmul", "GatherMM", "GatherQMM")
+MOVES = {"Broadcast", "Concatenate", "Depends", "ExpandDims", "Flatten", "Full", "Pad", "Reshape"}
+MOVES |= {"Slice", "SliceUpdate", "Split", "Squeeze", "Transpose", "Unflatten"}
+_WITH_OFFSETS = {"Slice", "SliceUpdate", "Arange"}
+_MULTIPLIES_PER_ELEMENT = 20
+"""Reading and writing an element takes a GPU about as long as this many multiplies."""
+_STACK_BYTES = 2**29
+"""The exporter recurses, and a usual stack overflows on a chain of 50,000 primitives."""
+_ROOT, _UNUSED = mx.array([0]), mx.array(0)
+_stack_size_lock = threading.Lock()
+
+
+class Tape:
+    """The primitives that MLX has still to run for some arrays, operands first.
+
+    Values have the exporter's names, which are equal for graphs of equal structure. The exporter
+    merges equal scalars and equal primitives, and drops `Copy` and `StopGradient`.
+    """
+
+    def __init__(self, arrays: Sequence[mx.array], cuts: Sequence[mx.array] = ()) -> None:
+        """`cuts` are taken as leaves, although MLX has not evaluated them."""
+        records: list[Record] = []
+        self.obstacle = ""
+        """The primitive that the exporter stopped at, if any. Then only `primitives` is known."""
+        try:
+            export(records.append, [*arrays, *cuts])
+        except ValueError as error:
+            self.obstacle = str(error).rpartition(" primitive ")[2]
+        names = [] if self.obstacle else [name for name, *_ in records.pop()["inputs"][1:]]
+        self.outputs: list[str] = names[: len(arrays)]
+        self.primitives = records[4:]
+        self.leaves: dict[str, mx.array] = dict(records[3]["constants"][1:])
+        cut = dict(zip(names[len(arrays) :], cuts, strict=False))
+        self.unknown = cut.keys() - self.leaves.keys()
+        """The leaves whose values cannot be read."""
+        self.leaves |= cut
+        self.offsets: dict[str, Any] = {}
+        """Where each slice or range starts, by its result. Its record says only how long it is."""
+        for record in self.primitives:
+            if record["name"] in _WITH_OFFSETS and (offset := _offset(record)) is not None:
+                self.offsets[record["outputs"][0][0]], record["arguments"] = offset, None
+
+    def without_arrays(self) -> Tape:
+        bare = copy(self)
+        bare.leaves = {}
+        return bare
+
+    def has_structure_of(self, other: Tape) -> bool:
+        has_ends = self.outputs == other.outputs and self.unknown == other.unknown
+        return has_ends and self.primitives == other.primitives
+
+
+def _offset(record: Record) -> tuple[Any, ...] | None:
+    arguments = record["arguments"]
+    if record["name"] == "Arange":
+        return tuple(arguments) if record["outputs"][0][1] != (0,) else None
+    *how, starts, _, steps = arguments
+    return tuple(starts) if set(steps) == {1} and how in ([], [REPLACE]) else None
+
+
+def export(destination: Any, arrays: Sequence[mx.array]) -> None:
+    """Send the graph behind the arrays to a callback or a file."""
+    # The exporter rewires what it is given, so it gets only a root of our own.
+    with mx.stream(mx.cpu):  # where float64 is allowed
+        root = mx.depends(_ROOT, list(arrays))
+    _on_a_deep_stack(mx.export_function, destination, lambda _: root, _UNUSED)
+
+
+def is_differentiated(arrays: Sequence[mx.array]) -> bool:
+    """Whether the arrays may depend on what `mx.grad` or `mx.jvp` is tracing.
+
+    Those mark a lazy array by a `Copy`, and an evaluated one by a flag that `async_eval` refuses.
+    """
+    _on_a_deep_stack(mx.export_to_dot, drawing := io.StringIO(), *arrays)
+    if '"Copy"' in drawing.getvalue():
+        return True
+    known = [leaf for leaf in Tape(arrays).leaves.values() if evaluated([leaf])]
+    with mx.stream(mx.cpu):
+        return not evaluated([mx.depends(_ROOT, known)], mx.async_eval)
+
+
+def evaluated(arrays: list[Any], evaluate: Callable[[Any], None] = mx.eval) -> bool:
+    """Try to evaluate. MLX refuses a transform's placeholders, and another thread's work."""
+    with suppress(ValueError, RuntimeError):
+        evaluate(arrays)
+        return True
+    return False
+
+
+def _on_a_deep_stack(function: Callable[..., None], *arguments: Any) -> None:
+    with ThreadPoolExecutor(1) as reader:
+        with _stack_size_lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            done = reader.submit(function, *arguments)
+            threading.stack_size(usual)
+        done.result()
+
+
+def identities(arrays: Sequence[mx.array]) -> list[str]:
+    """A name for each evaluated array. Two have one name if they are the same value to MLX."""
+    records: list[Record] = []
+    mx.export_function(records.append, lambda _: [_ROOT, *arrays], _UNUSED)
+    return [name for name, *_ in records[2]["outputs"][1:]]
+
+
+def frozen(array: mx.array) -> mx.array:
+    """Another object for the same value, which a later assignment to `array` leaves as it is."""
+    return array.astype(array.dtype)
+
+
+def work_of(primitives: Iterable[Record], per_element: int = _MULTIPLIES_PER_ELEMENT) -> int:
+    """A rough cost, in multiplies, for comparing one part of a call with another."""
+    total = 0
+    for record in primitives:
+        name, shapes = record["name"], [shape for _, shape, _ in record["inputs"]]
+        size = math.prod(record["outputs"][0][1])
+        if name == "Convolution":
+            total += size * math.prod(shapes[1][1:])
+        elif name in PRODUCTS:
+            total += size * shapes[0][-1]
+        elif name == "ScaledDotProductAttention":
+            total += 2 * size * shapes[1][-2]
+        if name not in MOVES:
+            total += per_element * max([size, *map(math.prod, shapes[:1])])
+    return total

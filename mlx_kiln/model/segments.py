@@ -1,0 +1,262 @@
+"""The plans of an MLX function: one for each distinct graph that its calls have built."""
+
+from __future__ import annotations
+
+import math
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from mlx_kiln.compiler.compiled import Compiled
+from mlx_kiln.frontends.mlx.holdings import Place
+from mlx_kiln.frontends.mlx.importer import imported
+from mlx_kiln.frontends.mlx.outline import LEAF, Outline
+from mlx_kiln.frontends.mlx.tape import Tape, frozen, identities
+from mlx_kiln.ir import Constant, DType, Graph, TensorType
+from mlx_kiln.ir.graph import constant_node, input_node
+from mlx_kiln.ir.ops.primitives import held_type
+from mlx_kiln.ir.substitution import Substitution
+from mlx_kiln.model.plans import Plans
+from mlx_kiln.model.recent import Recent
+from mlx_kiln.model.setup import Setup
+
+_KEPT_PRIMITIVES = 2**17
+"""The total length of the tapes that are kept, to be recognised quickly."""
+_LARGE_BYTES = 2**18
+_LARGE_FILTER = 2**16
+"""From this many elements, a convolution gains from a plan that is made for its own weights."""
+_MOST_REBINDINGS = 3
+"""Weights that change before more runs in a row than this, as in training, become inputs."""
+
+Owners = Callable[[], Mapping[int, str]]
+"""Finds the path of the module that each op belongs to."""
+
+
+class Weight:
+    """An array of the source's, as a constant. A large one is let go when the source drops it."""
+
+    def __init__(self, name: str, place: Place) -> None:
+        self.name, self.array, self.is_in_module = (
+            name,
+            frozen(place.array),
+            place.module is not None,
+        )
+        self.constant = Constant.borrowed(self.array, name)
+        self.readers = readers = weakref.WeakSet[Binding]()
+        self._release = (
+            weakref.ref(place.array, lambda _: _drop(name, readers))
+            if self.array.nbytes >= _LARGE_BYTES
+            else None
+        )
+
+
+@dataclass(eq=False)
+class Binding:
+    """A segment's plans, with what they take as fixed. All is by the index of an op."""
+
+    weights: dict[int, Weight]
+    numbers: dict[int, Any]
+    inputs: list[int]
+    owners: Mapping[int, str]
+    plans: Plans | None = None
+    names: dict[int, str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.names = {index: weight.name for index, weight in self.weights.items()}
+        for weight in self.weights.values():
+            weight.readers.add(self)
+
+    def changed_numbers(self, outline: Outline, tape: Tape) -> set[int]:
+        fixed = {outline.names[index]: index for index in self.numbers}
+        now = {
+            x: outline.number(tape, index) for x, index in fixed.items() if x not in tape.unknown
+        }
+        return {i for i, number in self.numbers.items() if now.get(outline.names[i]) != number}
+
+    def fits(self, outline: Outline, tape: Tape) -> bool:
+        weights = self.weights
+        leaves = [tape.leaves[outline.names[index]] for index in weights]
+        names = identities([*leaves, *(weight.array for weight in weights.values())])
+        is_same = names[: len(leaves)] == names[len(leaves) :]
+        return is_same and not self.changed_numbers(outline, tape)
+
+
+class Segment:
+    """A graph that calls build. Whatever has been seen to change in it is an input of its plans."""
+
+    def __init__(self, varying: set[int]) -> None:
+        self.bindings: list[Binding] = []
+        self.refusal = ""
+        """Why it cannot be compiled."""
+        self.runs = 0
+        self.drags_history = False
+        self.rebindings = 0
+        self._varying = varying
+
+    @property
+    def stages(self) -> list[Compiled]:
+        return [stage for x in self.bindings if (plans := x.plans) for stage in plans.first_stages]
+
+    def bound(self, outline: Outline, tape: Tape) -> tuple[Plans, list[int]] | None:
+        """The plans that serve this tape, if there are any, and the ops that are their inputs."""
+        for binding in self.bindings:
+            if (plans := binding.plans) and binding.fits(outline, tape):
+                self.rebindings = 0
+                return plans, binding.inputs
+        return None
+
+    def bind(
+        self,
+        outline: Outline,
+        tape: Tape,
+        weights: dict[int, Weight],
+        owners: Owners,
+        setup: Setup,
+    ) -> tuple[Plans, list[int]]:
+        """Make plans for this tape, from earlier ones if only weights have changed."""
+        names = {i: weight.name for i, weight in weights.items() if i not in self._varying}
+        old = next((x for x in self.bindings if x.names == names), None)
+        if not (old or setup.options.keep_float32 or _has_large_filters(outline, weights)):
+            old = next(iter(self.bindings), None)  # the same layers, with other weights
+        if old:
+            self.rebindings += 1
+            self._varying |= old.changed_numbers(outline, tape)
+            for i, name in old.names.items():
+                is_settled = self.rebindings <= _MOST_REBINDINGS and name == names.get(i)
+                is_kept = is_settled and weights[i].is_in_module
+                if not (is_kept or (i in weights and old.weights.get(i) is weights[i])):
+                    self._varying.add(i)
+        fixed = [
+            i
+            for i in outline.given
+            if i not in self._varying and outline.names[i] not in tape.unknown
+        ]
+        numbers = {i: outline.number(tape, i) for i in fixed if outline.is_number(i)}
+        weights = {i: weights[i] for i in fixed if i in weights}
+        inputs = [i for i in outline.given if i not in numbers and i not in weights]
+        new = Binding(weights, numbers, inputs, old.owners if old else owners())
+        graph = _graph(outline, tape, new)
+        plans = old.plans.for_graph(graph) if old and old.plans else Plans(graph, setup)
+        plans.planned({})
+        new.plans = plans
+        self.bindings = [new, *(x for x in self.bindings if x is not old)]
+        return plans, inputs
+
+
+def _drop(name: str, readers: Iterable[Binding]) -> None:
+    """Let go of a weight that the source no longer holds, and of the plans that read it."""
+    for binding in list(readers):
+        binding.plans = None
+        binding.weights = {index: x for index, x in binding.weights.items() if x.name != name}
+
+
+def _has_large_filters(outline: Outline, weights: Mapping[int, Weight]) -> bool:
+    filters = (outline.type_of(op.operands[1]) for op in outline.ops if op.name == "Convolution")
+    return bool(weights) and any(math.prod(shape) >= _LARGE_FILTER for shape, _ in filters)
+
+
+def _graph(outline: Outline, tape: Tape, binding: Binding) -> Graph:
+    def type_of(index: int) -> TensorType:
+        shape, dtype = (op := outline.ops[index]).results[0]
+        is_offset = op.name not in (LEAF, "Arange")
+        return TensorType(DType.i32, (len(shape),)) if is_offset else held_type(dtype, shape)
+
+    inputs = {i: input_node(f"input{n}", type_of(i)) for n, i in enumerate(binding.inputs)}
+    known = inputs | {i: constant_node(weight.constant) for i, weight in binding.weights.items()}
+    outputs = imported(outline, tape, known, binding.owners)
+    names = tuple(f"output{n}" for n in range(len(outputs)))
+    return Graph(tuple(inputs.values()), tuple(outputs), names)
+
+
+class Segments:
+    """The segments of one source, and the weights that their plans share."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, setup.is_in_parts = setup, True
+        self.lock = threading.RLock()
+        """Held while plans are made."""
+        self._outlines: list[tuple[Tape, Outline]] = []
+        self._segments: Recent[bytes, Segment] = Recent(lambda segment: segment.stages)
+        self._weights = weakref.WeakValueDictionary[str, Weight]()
+        self.slight: set[tuple[str, ...]] = set()
+        """The kinds of ops of the segments that were a slight share of their call's work."""
+        self._lengths = deque[int](maxlen=4)
+
+    def outline_of(self, tape: Tape) -> Outline | None:
+        """That of an earlier tape with the same structure."""
+        return next((outline for x, outline in self._outlines if tape.has_structure_of(x)), None)
+
+    def remember(self, tape: Tape, outline: Outline) -> None:
+        kept, room = [(tape.without_arrays(), outline)], _KEPT_PRIMITIVES
+        for pair in self._outlines:
+            room -= len(pair[0].primitives) + 2**8
+            kept += [pair] * (room > 0)
+        self._outlines = kept
+
+    def segment(self, outline: Outline) -> Segment:
+        if segment := self._segments.get(outline.key):
+            return segment
+        segment = Segment(outline.embedded_scalars())
+        # State that was not found stays lazy, and adds the same ops to every later graph.
+        self._lengths.append(len(outline.ops))
+        steps = [b - a for a, b in zip(self._lengths, list(self._lengths)[1:], strict=False)]
+        segment.drags_history = len(steps) == 3 and steps[0] > 0 and len(set(steps)) == 1
+        return self._segments.put(outline.key, segment)
+
+    def unrepaid(self) -> int:
+        """How many segments have a plan that has run only once."""
+        return sum(bool(x.bindings) and x.runs == 1 for _, x in self._segments.items())
+
+    def graphs(self) -> list[Graph]:
+        bindings = (x for _, segment in self._segments.items() for x in segment.bindings)
+        return [plans.graph for binding in bindings if (plans := binding.plans)]
+
+    def bind(
+        self, outline: Outline, tape: Tape, places: Mapping[str, Place], owners: Owners
+    ) -> tuple[Plans, list[int]]:
+        """Make the outline's plans. Its leaves that lie in these places are weights."""
+        segment, paths = self.segment(outline), paths_of_leaves(tape, places)
+        found = {i: paths[outline.names[i]] for i in outline.given if outline.names[i] in paths}
+        if all(i in found or outline.is_number(i) for i in outline.given):
+            # With no input, all would be folded into a constant.
+            found = {i: path for i, path in found.items() if places[path].module is not None}
+        stale = self._renew(places)
+        weights = {i: self._weight(path, places[path]) for i, path in found.items()}
+        bound = segment.bind(outline, tape, weights, owners, self.setup)
+        for weight in stale:
+            _drop(weight.name, weight.readers)
+        self._segments.put(outline.key, segment)
+        return bound
+
+    def follow(self, places: Mapping[str, Place]) -> None:
+        """Give every plan the present values of these weights, where their types are the same."""
+        fresh = {x: self._weight(x.name, places[x.name]) for x in self._renew(places)}
+        fresh = {old: new for old, new in fresh.items() if old.constant.type == new.constant.type}
+        substitution = Substitution({old.constant: new.constant for old, new in fresh.items()})
+        for _, segment in self._segments.items():
+            for position, old in enumerate(segment.bindings):
+                if plans := old.plans:
+                    weights = {i: fresh.get(x, x) for i, x in old.weights.items()}
+                    plans = plans.for_graph(substitution.graph(plans.graph))
+                    segment.bindings[position] = replace(old, weights=weights, plans=plans)
+
+    def _weight(self, name: str, place: Place) -> Weight:
+        return self._weights.get(name) or self._weights.setdefault(name, Weight(name, place))
+
+    def _renew(self, places: Mapping[str, Place]) -> list[Weight]:
+        """Forget the weights whose places now hold other values, and return them."""
+        held = [x for x in list(self._weights.values()) if x.name in places]
+        same = identities([*(x.array for x in held), *(places[x.name].array for x in held)])
+        pairs = zip(held, same, same[len(held) :], strict=False)
+        return [self._weights.pop(weight.name) for weight, old, new in pairs if old != new]
+
+
+def paths_of_leaves(tape: Tape, places: Mapping[str, Place]) -> dict[str, str]:
+    """By the tape's name for a leaf, the first of these places that holds it."""
+    leaves = {name: x for name, x in tape.leaves.items() if name not in tape.unknown}
+    same = identities([*leaves.values(), *(place.array for place in places.values())])
+    paths = dict(reversed(list(zip(same[len(leaves) :], places, strict=True))))
+    return {name: paths[x] for name, x in zip(leaves, same, strict=False) if x in paths}
