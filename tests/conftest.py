@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import hypothesis
 import mlx.core as mx
 import pytest
@@ -7,6 +9,8 @@ from mlx_kiln.compiler import choice, tuning
 from mlx_kiln.compiler.checks import first_use
 from mlx_kiln.ir import OPS
 from mlx_kiln.ir.verify import verify
+from mlx_kiln.model.plans import Plans
+from mlx_kiln.model.setup import Setup
 from mlx_kiln.passes import pipeline
 from mlx_kiln.runtime import targets
 from tests import metal_routes
@@ -98,3 +102,21 @@ def refuse_unequal_padding():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mx, "conv_general", metal_routes.refusing_unequal_padding)
         yield
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    """The graphs that have been planned, and the number of times that any plan has run."""
+    seen, compiled, run = SimpleNamespace(plans=[], runs=0), Setup.compiled, Plans.run
+
+    def planning(setup, graph, *rest):
+        seen.plans.append(graph)
+        return compiled(setup, graph, *rest)
+
+    def running(*arguments):
+        seen.runs += 1
+        return run(*arguments)
+
+    monkeypatch.setattr(Setup, "compiled", planning)
+    monkeypatch.setattr(Plans, "run", running)
+    return seen

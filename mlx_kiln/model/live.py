@@ -115,18 +115,23 @@ class LiveRunner(Runner):
         is_named = is_new or self._names_nodes or bool(options.keep_float32)
         with self._in_a_call():
             result = capture.run(code, is_named, *roots)
-        self._names_nodes = capture.new_graphs > met
-        if self._names_nodes and options.keep_float32 and not roots:
+        is_changed = capture.new_graphs > met
+        if self.adapters and (is_changed or is_named):
+            self._check_adapters()
+        if options.keep_float32 and is_changed and not roots:
             ends = tuple(x for graph in self.source_graphs() for x in graph.outputs)
-            users_names(
-                Graph((), ends), {*options.keep_float32} - {x for x, _ in capture.paths.values()}
-            )
-        if self._names_nodes and self.adapters:
-            lost = self.weights.lost_layers(self._original.holdings())
-            self._warn(lost and f"an adapter no longer changes {listed(lost)}", UserWarning)
+            modules = {path for path, _ in capture.paths.values()}
+            users_names(Graph((), ends), {*options.keep_float32} - modules)
+        self._names_nodes = is_changed
         if (refusal := capture.refusal()) and not capture.is_dry:
             self._warn(f"part of {self.name} runs on MLX as it is: {refusal}", FallbackWarning)
         return result
+
+    def _check_adapters(self) -> None:
+        holdings = self._original.holdings()
+        self.weights.check_copies(holdings, self.source_graphs())
+        if lost := self.weights.lost_layers(holdings):
+            self._warn(f"an adapter no longer changes {listed(lost)}", UserWarning)
 
     def _generated(self, capture: Capture, generator: Any) -> Generator[Any, Any, Any]:
         step: Any = partial(generator.send, None)
@@ -155,8 +160,8 @@ class LiveRunner(Runner):
                 self._calling -= Counter([threading.get_ident()])
                 self._call_ended.notify_all()
 
-    def _warn(self, message: Any, category: type[Warning]) -> None:
-        if message and message not in self._warned:
+    def _warn(self, message: str, category: type[Warning]) -> None:
+        if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, category, stacklevel=5)
 
@@ -232,7 +237,7 @@ class LiveRunner(Runner):
         before = self._original.holdings()  # which keeps the old weights' plans for `follow`
         with self._segments.lock:
             self.weights.change(before, values, adapters, self.source_graphs())
-            places = self._original.holdings().places
+            places, self._names_nodes = self._original.holdings().places, True
             old = {name: place.array for name, place in before.places.items()}
             self._segments.follow(
                 {k: x for k, x in places.items() if k in values or x.array is not old.get(k)}

@@ -21,7 +21,7 @@ from mlx_kiln.frontends.mlx.importer import imported
 from mlx_kiln.frontends.mlx.outline import outline_of
 from mlx_kiln.frontends.mlx.tape import Tape, frozen, identities
 from mlx_kiln.ir import Constant, Graph, Shape
-from mlx_kiln.ir.graph import constant_node
+from mlx_kiln.ir.graph import constant_node, constants_of
 from mlx_kiln.ir.ops.packed import WORD_BITS
 from mlx_kiln.weights.adapters import (
     SUFFIX,
@@ -32,6 +32,7 @@ from mlx_kiln.weights.adapters import (
     merged_into,
 )
 from mlx_kiln.weights.layouts import readings_by_inputs
+from mlx_kiln.weights.matching import check_read
 
 _BRANCHES = "_kiln_branches"
 
@@ -93,6 +94,16 @@ class ModuleWeights:
             for path in changes_by_layer(self.adapters.values())
             if path + SUFFIX not in intact and not hasattr(holdings.modules.get(path), _BRANCHES)
         ]
+
+    def check_copies(self, holdings: Holdings, graphs: Iterable[Graph]) -> None:
+        """Raise if the module seems to read a copy of its own in place of an adapted weight."""
+        read = {x.name: x.type.size for graph in graphs for x in constants_of(graph)}
+        layers = {name.removesuffix(SUFFIX) for name in read}
+        for name in self._merges.keys() & holdings.places.keys():
+            path, size = name.removesuffix(SUFFIX), holdings.places[name].array.size
+            holders = path, path.rpartition(".")[0]
+            if any(x.rpartition(".")[0] in holders and n % size == 0 for x, n in read.items()):
+                check_read([path], layers)
 
     def _intact(self, places: Mapping[str, Place]) -> dict[str, Place]:
         """Where each merged weight still is, even if its layer has since been wrapped or moved."""

@@ -14,31 +14,12 @@ import pytest
 
 import mlx_kiln as kiln
 from mlx_kiln.frontends.mlx.tape import Tape
-from mlx_kiln.model.plans import Plans
 from mlx_kiln.model.setup import Setup
 from tests.frontends.mlx.modules import Block, assert_same, checked, mlp, normal, ops_of, seeded
 
 X, ROWS = normal(1, 4, 8), normal(3, 64)
 mx.eval(ZEROS := mx.zeros_like(X))
 STOCK = {"kernels": "stock"}
-
-
-@pytest.fixture
-def counts(monkeypatch):
-    """The graphs that have been planned, and the number of times that any plan has run."""
-    seen, compiled, run = SimpleNamespace(plans=[], runs=0), Setup.compiled, Plans.run
-
-    def planning(setup, graph, *rest):
-        seen.plans.append(graph)
-        return compiled(setup, graph, *rest)
-
-    def running(*arguments):
-        seen.runs += 1
-        return run(*arguments)
-
-    monkeypatch.setattr(Setup, "compiled", planning)
-    monkeypatch.setattr(Plans, "run", running)
-    return seen
 
 
 def convolutions(graph):

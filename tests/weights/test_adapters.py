@@ -267,6 +267,22 @@ def test_a_square_weight_that_is_stored_by_inputs_and_cast():
     assert not model(x).any()
 
 
+def test_a_layer_that_the_module_reads_through_its_own_copy_is_refused():
+    class Joined(mlx.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = mlx.nn.Linear(4, 3), mlx.nn.Linear(4, 3)
+            self._both = mx.concatenate([self.a.weight, self.b.weight])
+
+        def __call__(self, x):
+            return x @ self._both.T
+
+    (model := kiln.compile(Joined())).apply_lora(adapter({"a": (3, 4)})[0])
+    for _ in range(2):
+        with pytest.raises(kiln.UnsupportedError, match="cannot act on 'a'"):
+            model(modules.normal(2, 4))
+
+
 def test_a_weight_that_the_user_replaces_is_theirs_and_loses_its_adapter():
     module, x = mlx.nn.Sequential(mlx.nn.Linear(4, 3, bias=False)), modules.normal(2, 4)
     (model := kiln.compile(module)).apply_lora(adapter({"layers.0": (3, 4)})[0])

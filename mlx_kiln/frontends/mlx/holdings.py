@@ -9,7 +9,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from types import CellType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType
 from types import SimpleNamespace as Namespace
 from typing import Any, NamedTuple
@@ -33,8 +33,7 @@ def _is_a_library(name: Any) -> bool:
     return str(name).partition(".")[0] in _LIBRARIES
 
 
-@lru_cache(2**10)
-def _holds_data(kind: Any) -> bool:
+def _holds_data(kind: type) -> bool:
     is_code = issubclass(kind, type | ModuleType)
     return issubclass(kind, _HOLDERS) or not (is_code or _is_a_library(kind.__module__))
 
