@@ -23,8 +23,8 @@ InputFiles = Annotated[
     typer.Option(
         "--inputs",
         metavar="[NAME=]FILE",
-        help="A .npz or .safetensors file; or for one input a .npy, PNG, JPEG, WAV or NIfTI "
-        "file. Default: seeded noise.",
+        help="A .npz or .safetensors file; or for one input a .npy file, a picture, a sound "
+        "or a volume. Default: seeded noise.",
     ),
 ]
 

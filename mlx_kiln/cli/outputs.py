@@ -20,7 +20,8 @@ OutputFiles = Annotated[
     typer.Option(
         "--outputs",
         metavar="[NAME=]FILE",
-        help="A .npz or .safetensors file; or for one output a .npy, PNG, JPEG, WAV or NIfTI file.",
+        help="A .npz or .safetensors file; or for one output a .npy file, a picture, a sound "
+        "or a volume.",
     ),
 ]
 Destinations = dict[Path, list[str]]

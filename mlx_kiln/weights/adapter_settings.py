@@ -101,7 +101,9 @@ def _scaling(settings: Mapping[str, Any], where: str) -> Scaling:
 def _is_plain(name: str, value: object) -> bool:
     if not value or name in _APPLIED or name in _WITHOUT_EFFECT:
         return True
-    return (value.lower() if isinstance(value, str) else value) in _PLAIN_VALUES.get(name, ())
+    if name not in _PLAIN_VALUES:  # PEFT turns a variant on by a flag or a table; text is a remark
+        return isinstance(value, str)
+    return (value.lower() if isinstance(value, str) else value) in _PLAIN_VALUES[name]
 
 
 def _number(value: object, name: str) -> float:

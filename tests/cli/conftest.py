@@ -1,5 +1,6 @@
 import sys
 
+import onnx
 import pytest
 
 from mlx_kiln import cli
@@ -17,3 +18,19 @@ def kiln(monkeypatch, capsys, tmp_path):
         return exit_info.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def run(kiln):
+    """Runs a model of this input and body. Gives the status, and what it printed."""
+
+    def running(inputs, body, line, outputs="y"):
+        model = onnx.parser.parse_model(
+            f'<ir_version: 8, opset_import: ["": 17]> g ({inputs}) => () {{ {body} }}'
+        )
+        model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, outputs))
+        onnx.save(model, "m.onnx")
+        status, out, err = kiln("run", "m.onnx", "--kernels", "stock", *line.split())
+        return status, err or out
+
+    return running

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import nibabel
 import numpy as np
-import onnx
 import pytest
 import soundfile
 from PIL import Image, ImageCms
@@ -21,22 +20,6 @@ SAME = "y = Identity(x)"
 
 def resizing(*scales):
     return f's = Constant<value_floats={list(map(float, scales))}>() y = Resize(x, "", s)'
-
-
-@pytest.fixture
-def run(kiln):
-    """Runs a model of this input and body. Gives the status, and what it printed."""
-
-    def running(inputs, body, line, outputs="y"):
-        model = onnx.parser.parse_model(
-            f'<ir_version: 8, opset_import: ["": 17]> g ({inputs}) => () {{ {body} }}'
-        )
-        model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, outputs))
-        onnx.save(model, "m.onnx")
-        status, out, err = kiln("run", "m.onnx", "--kernels", "stock", *line.split())
-        return status, err or out
-
-    return running
 
 
 def pixels(path):
@@ -297,7 +280,16 @@ def with_a_flipped_byte(data):
     [
         *(
             (name, damage)
-            for name in ("a.png", "a.jpg", "a.wav", "a.nii", "a.nii.gz")
+            for name in (
+                "a.png",
+                "a.jpg",
+                "a.tif",
+                "a.webp",
+                "a.wav",
+                "a.flac",
+                "a.nii",
+                "a.nii.gz",
+            )
             for damage in (cut_short, lambda data: b"", lambda data: b"<html>" * 99)
         ),
         ("a.png", with_a_flipped_byte),
@@ -307,7 +299,7 @@ def with_a_flipped_byte(data):
 def test_a_damaged_file_gets_one_message_and_the_older_output_stays(run, name, damage):
     if "nii" in name:
         save_volume(name)
-    elif "wav" in name:
+    elif name.endswith(("wav", "flac")):
         soundfile.write(name, SOUND, 8000)
     else:
         Image.fromarray(PHOTO).save(name)

@@ -52,7 +52,8 @@ class Converter:
             raise InputError(f"{path} is a {medium.name}, and the input {name!r} is {type_}")
         axes = ways[0]
         is_batch = medium.channels_can_be_batch and (axes.batch, axes.channels) == (DYNAMIC, 1)
-        content = medium.read(path, (DYNAMIC if is_batch else axes.channels, *axes.sizes))
+        wanted = TensorType(type_.dtype, (DYNAMIC if is_batch else axes.channels, *axes.sizes))
+        content = medium.read(path, wanted, self._first_content(medium))
         values, notes = self._scaled(content, medium, name, type_.dtype)
         batched = values[:, None] if is_batch else values[None]
         fitting = (x for x in ways if type_.admits(x.arranged(batched).shape))
@@ -71,10 +72,11 @@ class Converter:
     def _scaled(
         self, content: Content[Any], medium: Medium[Any], name: str, dtype: DType
     ) -> tuple[Array, list[str]]:
-        values, notes = content.values.astype(np.float32), [f"{content.scale} unscaled"]
-        wanted = _for(name, self._options.input_ranges) or medium.usual_range(dtype)
+        values, notes = content.values, [f"{content.scale} unscaled"]
+        floats = np.float32 if dtype.is_float and dtype is not DType.f64 else np.float64
+        wanted = _for(name, self._options.input_ranges) or medium.usual_range(dtype, len(values))
         if wanted and wanted != content.scale:
-            values = content.scale.mapped(values, wanted)
+            values = content.scale.mapped(values.astype(floats), wanted)
             notes = [f"{content.scale} scaled to {wanted}"]
         for flag, words, apply, given in (
             ("--mean", "less", np.subtract, self._options.means),
@@ -85,9 +87,15 @@ class Converter:
                     raise InputError(
                         f"{flag} has {len(numbers)} numbers for {len(values)} channels"
                     )
-                values = apply(values.T, np.array(numbers, np.float32)).T
+                values = apply(values.T, np.array(numbers, floats)).T
                 notes.append(f"{words} {','.join(f'{x:g}' for x in numbers)}")
-        return values.round() if wanted and not dtype.is_float else values, notes
+        if dtype.is_float:
+            return values.astype(floats, copy=False), notes
+        return values.round() if wanted and values.dtype.kind == "f" else values, notes
+
+    def _first_content(self, medium: Medium[Any]) -> Content[Any] | None:
+        first = self._first.get(medium.name)
+        return first.content if first else None
 
     def require_scaling_used(self) -> None:
         """Arrays reach the model as they are, so an option that would scale them is an error."""
@@ -100,8 +108,7 @@ class Converter:
 
     def check_writable(self, path: Path) -> None:
         medium = medium_of(path, self._options)
-        first = self._first.get(medium.name)
-        medium.check_writable(path, first.content if first else None)
+        medium.check_writable(path, self._first_content(medium))
 
     def write(self, path: Path, name: str, tensor: Array) -> None:
         medium = medium_of(path, self._options)
@@ -112,7 +119,7 @@ class Converter:
                 f"the output {name!r} is {TensorType(dtype, tensor.shape)}, which is "
                 f"not one {medium.name}: write it to a .npy file"
             )
-        usual = medium.usual_range(dtype)
+        usual = medium.usual_range(dtype, len(values))
         inherited = usual and dtype.is_float and _for(source, self._options.input_ranges)
         scale = _for(name, self._options.output_ranges) or inherited or usual
         notes = medium.write(path, values, scale, like)

@@ -7,19 +7,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 from mlx_kiln.cli.media.options import MediaOptions, Range
 from mlx_kiln.errors import InputError
-from mlx_kiln.ir import Array, DType, Shape
+from mlx_kiln.ir import Array, DType, TensorType
 
 _MODULES = {
-    ".png": "pictures",
-    ".jpg": "pictures",
-    ".jpeg": "pictures",
-    ".wav": "sounds",
-    ".nii": "volumes",
-    ".nii.gz": "volumes",
+    **dict.fromkeys((".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp"), "pictures"),
+    **dict.fromkeys((".wav", ".flac"), "sounds"),
+    **dict.fromkeys((".nii", ".nii.gz"), "volumes"),
 }
 MEDIA_SUFFIXES = tuple(_MODULES)
 
@@ -57,8 +55,11 @@ class Medium(ABC, Generic[Header]):
         self.options = options
 
     @abstractmethod
-    def read(self, path: Path, wanted: Shape) -> Content[Header]:
-        """The content, converted where it can be towards the model's channels and sizes."""
+    def read(self, path: Path, wanted: TensorType, like: Content[Header] | None) -> Content[Header]:
+        """The content, converted where it can be towards the model's channels and sizes.
+
+        `like` is the first input of this medium, if this is not it.
+        """
 
     @abstractmethod
     def write(
@@ -67,7 +68,7 @@ class Medium(ABC, Generic[Header]):
         """Write values, with any batch and the channels first, and return notes for the user."""
 
     @abstractmethod
-    def usual_range(self, dtype: DType) -> Range | None:
+    def usual_range(self, dtype: DType, channels: int) -> Range | None:
         """What models of this element type take the full scale to be. `None` scales nothing."""
 
     def check_writable(self, path: Path, like: Content[Header] | None) -> None:
@@ -80,15 +81,19 @@ def has_suffix(path: Path, *suffixes: str) -> bool:
 
 def medium_of(path: Path, options: MediaOptions) -> Medium[Any]:
     name = next(name for suffix, name in _MODULES.items() if has_suffix(path, suffix))
+    medium: Medium[Any] = getattr(module_for(path, name), name.title())(options)
+    return medium
+
+
+def module_for(path: Path, name: str) -> ModuleType:
+    """One of this package's modules, each of which needs a library of the `media` extra."""
     try:
-        module = importlib.import_module(f"mlx_kiln.cli.media.{name}")
+        return importlib.import_module(f"mlx_kiln.cli.media.{name}")
     except ImportError as error:
         raise InputError(
             f"{path} needs the package {error.name}. "
             'Install mlx-kiln with the [media] extra: pip install ".[media]"'
         ) from error
-    medium: Medium[Any] = getattr(module, name.title())(options)
-    return medium
 
 
 def damaged(path: Path, kind: str, cause: object) -> InputError:

@@ -102,7 +102,7 @@ def media_options(
     ] = False,
     sample_rate: Annotated[
         int | None,
-        typer.Option(metavar="HZ", min=1, max=2**24, help="Of a WAV output. Default: the input's."),
+        typer.Option(metavar="HZ", min=1, max=2**24, help="Of an output. Default: the input's."),
     ] = None,
     grid: Annotated[
         Grid | None,

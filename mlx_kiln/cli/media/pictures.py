@@ -1,132 +1,183 @@
-"""PNG and JPEG files, through Pillow."""
+"""Turns a picture into a model's channels and sizes, and back."""
 
 from __future__ import annotations
 
-import io
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import Image
 
-from mlx_kiln.cli.media.medium import Content, Medium, damaged, has_suffix
+from mlx_kiln.cli.media.medium import Content, Medium
 from mlx_kiln.cli.media.options import Range
+from mlx_kiln.cli.media.picture_files import MODES, Picture, format_of, read_picture, write_picture
 from mlx_kiln.errors import InputError
-from mlx_kiln.files import replacing
-from mlx_kiln.ir import Array, DType, Shape
+from mlx_kiln.ir import Array, DType, Shape, TensorType
 from mlx_kiln.ir.types import DYNAMIC
 
-_FORMATS = ("PNG", "JPEG")
-_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
-_DEEP_GREY = "I;16"
-_BYTE, _WORD = Range(0, 255), Range(0, 65535)
-_JPEG_QUALITY = 95
-_JPEG_LONGEST_SIDE = 65500
+_UNIT, _BYTE, _WORD = Range(0, 1), Range(0, 255), Range(0, 65535)
+_LUMA = np.array([19595, 38470, 7471]) / 2**16
+"""ITU-R 601's shares of red, green and blue in grey."""
+_SAMPLES: dict[str, tuple[type[np.integer], ...]] = {
+    "PNG": (np.uint8, np.uint16),
+    "TIFF": (np.uint8, np.uint16, np.int32, np.uint32),
+    "WEBP": (np.uint8,),
+    "JPEG": (),
+}
+"""The types that each format holds exactly."""
 
 
 @dataclass(frozen=True)
 class PictureHeader:
-    profile: bytes | None
-    """The ICC profile."""
-    is_grey: bool
-    """As the file was, and so its profile."""
-    is_deep: bool
-    alpha: Image.Image | None
-    """Where the model does not take it."""
+    source: Picture
+    alpha: Array | None = None
+    """From 0 to 1, where the model does not take it."""
+    is_labels: bool = False
 
 
 class Pictures(Medium[PictureHeader]):
-    name, rank, channels = "picture", 2, _MODES
+    name, rank, channels = "picture", 2, MODES
     channels_can_be_batch = False
 
-    def usual_range(self, dtype: DType) -> Range:
+    def usual_range(self, dtype: DType, channels: int) -> Range | None:
+        """One channel of any other integers holds labels."""
         if dtype.is_float or dtype is DType.bool:
-            return Range(0, 1)
-        return _WORD if dtype is DType.u16 else _BYTE
+            return _UNIT
+        if dtype is DType.u16:
+            return _WORD
+        return _BYTE if dtype is DType.u8 or channels > 1 else None
 
-    def read(self, path: Path, wanted: Shape) -> Content[PictureHeader]:
-        image = _upright(path)
-        is_grey, is_deep = Image.getmodebase(image.mode) == "L", image.mode == _DEEP_GREY
-        channels = (1 if is_grey else 3) if wanted[0] == DYNAMIC else wanted[0]
-        has_alpha = image.has_transparency_data and not is_deep
-        mode = "F" if is_deep else _MODES[1 + 2 * (not is_grey) + has_alpha]
-        profile, image = image.info.get("icc_profile"), image.convert(mode)
-        notes = ["made grey"] if channels < 3 and not is_grey else []
-        pairs = zip(image.size, reversed(wanted[1:]), strict=True)
-        width, height = (own if fixed == DYNAMIC else fixed for own, fixed in pairs)
-        if (width, height) != image.size:
-            notes.append(self._allow_resizing(path, image, width, height))
-            image = image.resize((width, height), Image.Resampling.LANCZOS)
-        alpha = image.getchannel("A") if has_alpha and channels % 2 else None
-        values = _deep_values(image, channels) if is_deep else _values(image, channels)
-        header = PictureHeader(profile, is_grey, is_deep, alpha)
-        return Content(values, _WORD if is_deep else _BYTE, header, tuple(notes))
+    def read(
+        self, path: Path, wanted: TensorType, like: Content[PictureHeader] | None
+    ) -> Content[PictureHeader]:
+        picture, channels = read_picture(path), wanted.shape[0]
+        size, notes = self._size(path, picture, wanted.shape[1:])
+        if (labels := self._labels(path, picture, wanted)) is not None:
+            scale = self.usual_range(wanted.dtype, 1) or Range(0, max(1, labels.max()))
+            header = PictureHeader(picture, is_labels=True)
+            return Content(_nearest(labels, size)[None], scale, header, ("labels", *notes))
+        pixels, scale = _resized(picture.pixels, size), _full_scale(picture)
+        colours, alpha = np.split(pixels, [1 if _is_grey(picture) else 3], -1)
+        channels = colours.shape[-1] if channels == DYNAMIC else channels
+        if channels < 3 and not _is_grey(picture):
+            notes.append("made grey")
+            colours = (colours @ _LUMA)[..., None]
+            colours = np.floor(colours + 0.5) if picture.bits <= 8 else colours
+        bands = [np.broadcast_to(colours, (*size, 1 if channels < 3 else 3))]
+        if channels % 2 == 0:
+            bands.append(alpha if alpha.size else np.full((*size, 1), scale.high))
+        aside = alpha / np.float32(scale.high) if alpha.size and channels % 2 else None
+        values = np.moveaxis(np.concatenate(bands, -1), -1, 0)
+        return Content(values, scale, PictureHeader(picture, aside), tuple(notes))
 
-    def _allow_resizing(self, path: Path, image: Image.Image, width: int, height: int) -> str:
-        if not self.options.resize:
+    def _size(self, path: Path, picture: Picture, wanted: Shape) -> tuple[Shape, list[str]]:
+        own = height, width = picture.pixels.shape[:2]
+        size = tuple(x if fixed == DYNAMIC else fixed for x, fixed in zip(own, wanted, strict=True))
+        if size != own and not self.options.resize:
             raise InputError(
-                f"{path} is {image.width}x{image.height}, and the model takes only "
-                f"{width}x{height}: add --resize, or export the model for any size"
+                f"{path} is {width}x{height}, and the model takes only "
+                f"{size[1]}x{size[0]}: add --resize, or export the model for any size"
             )
-        return f"resized from {image.width}x{image.height}"
+        return size, [f"resized from {width}x{height}"] * (size != own)
+
+    def _labels(self, path: Path, picture: Picture, wanted: TensorType) -> Array | None:
+        """[height, width], if the picture holds classes, or the model takes nothing else."""
+        channels, dtype, first = wanted.shape[0], wanted.dtype, picture.pixels[..., 0]
+        takes_labels = self.usual_range(dtype, 1) is None
+        if dtype.is_float or channels not in (1, DYNAMIC):
+            return None
+        has_colour = not _is_grey(picture) and (picture.pixels[..., :3] != first[..., None]).any()
+        is_classes = takes_labels or (has_colour and channels == 1)
+        if picture.classes is not None and is_classes:
+            return np.asarray(picture.classes != 0 if dtype is DType.bool else picture.classes)
+        if has_colour and takes_labels and channels == 1:
+            raise InputError(
+                f"{path} has colours, and the model takes labels: save it in grey or with a palette"
+            )
+        is_binary = dtype is DType.bool and first.max() <= 1
+        return first if (takes_labels or is_binary) and not has_colour else None
 
     def write(
         self, path: Path, values: Array, scale: Range | None, like: Content[PictureHeader] | None
     ) -> list[str]:
-        assert scale
-        is_png, channels = has_suffix(path, ".png"), len(values)
+        pixels, channels = np.moveaxis(values, 0, -1), len(values)
         if channels == 2 and not (like and len(like.values) == 2):  # scores, far more often
             raise InputError(f"{path} cannot hold an output of 2 channels; use .npy")
-        if not is_png and channels % 2 == 0:
+        if format_of(path) == "JPEG" and channels % 2 == 0:
             raise InputError(f"{path} cannot hold {channels} channels: JPEG has no alpha; use .png")
-        if not is_png and max(values.shape) > _JPEG_LONGEST_SIDE:
-            raise InputError(f"{path} cannot be {max(values.shape)} pixels long; use .png")
-        header = like.header if like else PictureHeader(None, False, False, None)
-        is_deep = is_png and channels == 1 and (header.is_deep or scale == _WORD)
-        levels = _WORD if is_deep else _BYTE
-        pixels = np.nan_to_num(scale.mapped(values.astype(np.float32), levels)).clip(*levels)
-        whole = np.moveaxis(pixels, 0, -1).round().astype(np.uint16 if is_deep else np.uint8)
-        image, notes = Image.fromarray(whole[..., 0] if channels == 1 else whole), []
-        if header.alpha and channels % 2:
-            notes.append("with the input's alpha" if is_png else "without the input's alpha")
-            if is_png:
-                image.putalpha(header.alpha.resize(image.size, Image.Resampling.BICUBIC))
-        profile = header.profile if header.is_grey == (channels < 3) else None
-        settings = {} if is_png else {"quality": _JPEG_QUALITY, "subsampling": "4:4:4"}
-        encoded = io.BytesIO()  # given a real file, Pillow writes past Python's buffer
-        image.save(encoded, "PNG" if is_png else "JPEG", icc_profile=profile, **settings)
-        with replacing(path) as file:
-            file.write(encoded.getbuffer())
-        return [f"{image.width}x{image.height} {'16-bit grey' if is_deep else image.mode}", *notes]
+        header = like.header if like else None
+        if scale:
+            picture, notes = _in_levels(path, pixels, scale, header)
+        else:
+            picture, notes = _as_labels(path, pixels, header), []
+        write_picture(path, picture)
+        height, width, bands = picture.pixels.shape
+        kind = f"{MODES[bands] if scale else 'labels'} of {picture.pixels.dtype}"
+        is_usual = scale and picture.pixels.dtype == np.uint8
+        return [f"{width}x{height} {MODES[bands] if is_usual else kind}", *notes]
 
 
-def _upright(path: Path) -> Image.Image:
-    """The picture as a viewer shows it: turned by its EXIF, and in sRGB if it was in inks."""
-    data = path.read_bytes()
-    try:
-        Image.open(io.BytesIO(data), formats=_FORMATS).verify()  # loading checks no sums
-        image = ImageOps.exif_transpose(Image.open(io.BytesIO(data), formats=_FORMATS))
-        if image.mode == "CMYK" and (profile := image.info.pop("icc_profile", None)):
-            srgb = ImageCms.createProfile("sRGB")
-            return (
-                ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
-                or image
+def _is_grey(picture: Picture) -> bool:
+    return bool(picture.pixels.shape[-1] < 3)
+
+
+def _full_scale(picture: Picture) -> Range:
+    """Floats, signed integers and those of 32 bits are measurements, and are taken as they are."""
+    has_levels = picture.pixels.dtype in (np.uint8, np.uint16)
+    return Range(0, 2 ** max(8, picture.bits) - 1) if has_levels else _UNIT
+
+
+def _nearest(labels: Array, size: Shape) -> Array:
+    pairs = zip(labels.shape, size, strict=True)
+    return labels[np.ix_(*((2 * np.arange(new) + 1) * old // (2 * new) for old, new in pairs))]
+
+
+def _resized(pixels: Array, size: Shape, how: int = Image.Resampling.LANCZOS) -> Array:
+    if pixels.shape[:2] == size:
+        return pixels
+    if pixels.dtype == np.uint8:
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+        return np.atleast_3d(np.asarray(image.resize((size[1], size[0]), how)))
+    bands = (Image.fromarray(band.astype(np.float32)) for band in np.moveaxis(pixels, -1, 0))
+    resized = np.dstack([np.asarray(band.resize((size[1], size[0]), how)) for band in bands])
+    return resized.clip(*_WORD) if pixels.dtype == np.uint16 else resized
+
+
+def _as_labels(path: Path, labels: Array, like: PictureHeader | None) -> Picture:
+    for dtype in _SAMPLES[format_of(path)]:
+        if np.array_equal(stored := labels.astype(dtype), labels):
+            has_palette = (
+                like and like.is_labels and dtype is np.uint8 and format_of(path) != "WEBP"
             )
-    except UnidentifiedImageError as error:
-        raise damaged(path, "PNG or JPEG", "") from error
-    except Image.DecompressionBombError as error:
-        raise InputError(f"{path} has more pixels than Pillow will read") from error
-    except (OSError, SyntaxError, ValueError, ImageCms.PyCMSError) as error:
-        raise damaged(path, "PNG or JPEG", error) from error
-    return image
+            return Picture(stored, palette=like.source.palette if like and has_palette else None)
+    raise InputError(
+        f"{path} cannot hold labels from {labels.min()} to {labels.max()} exactly: "
+        "use .png up to 65535, .tif or .npy, or give --output-range"
+    )
 
 
-def _values(image: Image.Image, channels: int) -> Array:
-    return np.moveaxis(np.atleast_3d(np.asarray(image.convert(_MODES[channels]))), -1, 0)
-
-
-def _deep_values(image: Image.Image, channels: int) -> Array:
-    """Pillow has no colour of 16 bits to convert to."""
-    grey = np.asarray(image).clip(*_WORD)
-    opaque = np.full_like(grey, _WORD.high)
-    return np.stack([opaque if band == "A" else grey for band in _MODES[channels]])
+def _in_levels(
+    path: Path, pixels: Array, scale: Range, like: PictureHeader | None
+) -> tuple[Picture, list[str]]:
+    """With as many bits as the input or the output's type has, where the format holds them."""
+    form, channels, notes = format_of(path), pixels.shape[-1], []
+    source = like.source if like and not like.is_labels else None
+    inherits = source is not None and pixels.dtype.kind == "f"
+    is_deep = scale == _WORD or bool(source and inherits and source.bits > 8)
+    if source and inherits and form == "TIFF" and _full_scale(source) == _UNIT:
+        levels, dtype = _UNIT, DType.f32
+    elif is_deep and np.uint16 in _SAMPLES[form]:
+        levels, dtype = _WORD, DType.u16
+    else:
+        levels, dtype = _BYTE, DType.u8
+        notes += ["cut to 8 bits"] * is_deep
+    pixels = scale.mapped(pixels.astype(np.float32), levels)
+    if like and like.alpha is not None and channels % 2:
+        notes.append(f"{'without' if form == 'JPEG' else 'with'} the input's alpha")
+        if form != "JPEG":
+            alpha = _resized(like.alpha, pixels.shape[:2], Image.Resampling.BICUBIC)
+            pixels = np.dstack([pixels, alpha * levels.high])
+    if not dtype.is_float:
+        pixels = np.nan_to_num(pixels).clip(*levels).round()
+    profile = source.profile if source and _is_grey(source) == (channels < 3) else None
+    return Picture(pixels.astype(dtype.numpy), profile), notes

@@ -1,14 +1,17 @@
-"""NIfTI files, through nibabel. The axes keep the order in which the file stores them."""
+"""NIfTI files, through nibabel. The axes keep the order in which the first file stores them."""
 
 from __future__ import annotations
 
 import gzip
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import nibabel
 import numpy as np
+from nibabel import orientations
+from nibabel.affines import voxel_sizes
 from nibabel.filebasedimages import ImageFileError
 from nibabel.imageglobals import logger
 from nibabel.spatialimages import HeaderDataError
@@ -18,7 +21,7 @@ from mlx_kiln.cli.media.medium import Content, Medium, damaged, has_suffix
 from mlx_kiln.cli.media.options import Grid, Range
 from mlx_kiln.errors import InputError
 from mlx_kiln.files import replacing
-from mlx_kiln.ir import Array, DType, Shape
+from mlx_kiln.ir import Array, DType, Shape, TensorType
 
 _DAMAGE = (
     ImageFileError,
@@ -33,6 +36,8 @@ _DAMAGE = (
 _OF_THE_VALUES = ("cal_min", "cal_max")
 _OF_THE_SHAPE = ("intent_code", "slice_code", "slice_start", "slice_end")
 """Fields of a header that no longer hold once these have changed."""
+_DRIFT = 0.1
+"""The share of a voxel by which two grids may differ, since programs round affines."""
 
 logger.disabled = True  # it prints each fault of a header before it raises
 
@@ -41,10 +46,12 @@ class Volumes(Medium[nibabel.Nifti1Header]):
     name, rank, channels = "volume", 3, range(1, 2**15)
     holds_batches = True
 
-    def usual_range(self, dtype: DType) -> None:
+    def usual_range(self, dtype: DType, channels: int) -> None:
         """Voxels are measurements, such as Hounsfield units, and have no full scale."""
 
-    def read(self, path: Path, wanted: Shape) -> Content[nibabel.Nifti1Header]:
+    def read(
+        self, path: Path, wanted: TensorType, like: Content[nibabel.Nifti1Header] | None
+    ) -> Content[nibabel.Nifti1Header]:
         data = path.read_bytes()
         try:
             # All at once, since nibabel stops short of gzip's checksum.
@@ -57,13 +64,16 @@ class Volumes(Medium[nibabel.Nifti1Header]):
                 kind = image.header.get_value_label("datatype")
                 raise InputError(f"{path} holds {kind} voxels, and only real numbers can be read")
             image.get_qform(coded=True)  # nibabel finds a bad rotation only when asked
-            voxels = image.get_fdata(dtype=np.float32)
-            values = np.moveaxis(voxels.reshape(*_sizes(voxels.shape), -1), -1, 0)
+            voxels = np.asarray(image.dataobj)  # integers stay so, unless they have a slope
+            voxels = voxels.reshape(*_sizes(voxels.shape), -1)
         except _DAMAGE as error:
             raise damaged(path, "NIfTI", error) from error
+        turned = _on_grid_of(like.header, path, voxels, image.affine) if like else voxels
+        notes = ("turned to match the first volume",) * (turned is not voxels)
+        values = np.moveaxis(turned, -1, 0)
         finite = values[np.isfinite(values)]
         low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
-        return Content(values, Range(low, high if high > low else low + 1), image.header)
+        return Content(values, Range(low, high if high > low else low + 1), image.header, notes)
 
     def write(
         self,
@@ -73,7 +83,9 @@ class Volumes(Medium[nibabel.Nifti1Header]):
         like: Content[nibabel.Nifti1Header] | None,
     ) -> list[str]:
         if scale and like:
-            values = scale.mapped(values.astype(np.float32), like.scale)
+            values = scale.mapped(
+                values.astype(np.promote_types(values.dtype, np.float32)), like.scale
+            )
         voxels = _storable(
             values[0] if len(values) == 1 else np.moveaxis(values, (-3, -2, -1), (0, 1, 2))
         )
@@ -86,6 +98,24 @@ class Volumes(Medium[nibabel.Nifti1Header]):
 
 def _sizes(shape: Shape) -> Shape:
     return (*shape, 1, 1)[:3]
+
+
+def _on_grid_of(first: nibabel.Nifti1Header, path: Path, voxels: Array, affine: Array) -> Array:
+    """The voxels in the first volume's order of axes. They must then lie where its voxels do."""
+    wanted, shape = first.get_best_affine(), _sizes(first.get_data_shape())
+    with suppress(ValueError):  # an affine that is singular has no orientation
+        turn = orientations.ornt_transform(*map(orientations.io_orientation, (affine, wanted)))
+        if not np.array_equal(turn, [[0, 1], [1, 1], [2, 1]]):
+            affine = affine @ orientations.inv_ornt_aff(turn, voxels.shape[:3])
+            voxels = orientations.apply_orientation(voxels, turn)
+    drift = np.abs(affine - wanted) @ [*shape, 1]
+    if voxels.shape[:3] == shape and drift.max() <= _DRIFT * voxel_sizes(wanted).min():
+        return voxels
+    sizes = " and ".join("x".join(map(str, x)) for x in (voxels.shape[:3], shape))
+    raise InputError(
+        f"{path} lies on another grid than the first volume: they have {sizes} voxels, and their "
+        f"affines put a corner up to {drift.max():.3g} apart. Resample it, or give it as .npy"
+    )
 
 
 def _storable(voxels: Array) -> Array:

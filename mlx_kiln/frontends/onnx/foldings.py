@@ -56,7 +56,8 @@ def _by_numbers(graph: GraphProto) -> dict[str, str]:
     for node in graph.node:
         if node.op_type != "Identity" and not numbers.keys().isdisjoint(node.input):
             modules[node.name.rpartition("/")[0]].append(node)
-    gaps, verdicts, has_arithmetic = dict(_gaps(graph, numbers)), {}, False
+    gaps, has_arithmetic = dict(_gaps(graph, numbers)), False
+    verdicts: dict[str, str] = {}
     for readers in modules.values():
         ops = {node.op_type for node in readers}
         are_explained = [gaps[x] for node in readers for x in node.input if x in gaps]
@@ -101,6 +102,6 @@ def _gaps(graph: GraphProto, numbers: dict[str, int]) -> Iterator[tuple[str, boo
 
 def _count_of_values(graph: GraphProto, numbers: dict[str, int]) -> int:
     """Those that were numbered before any fold, if nothing but transposes was folded."""
-    names = {x.name for x in (*graph.input, *graph.initializer)}
+    names = {x.name for x in graph.input} | {x.name for x in graph.initializer}
     names |= {name for node in graph.node for name in node.output}
     return len(names) + len(numbers)
