@@ -9,9 +9,9 @@ from onnx import defs
 
 import mlx_kiln.frontends.onnx  # noqa: F401  (registers the converters)
 from mlx_kiln.frontends.onnx.registry import SIGNATURES
+from mlx_kiln.frontends.pytorch.decompositions import is_taken_apart, overload_named
 from mlx_kiln.frontends.pytorch.dialect import CONVERTERS
 from mlx_kiln.frontends.pytorch.importer import op_name
-from mlx_kiln.frontends.pytorch.lowering import is_taken_apart, overload_named
 
 PAGE = Path(__file__).with_suffix(".md")
 

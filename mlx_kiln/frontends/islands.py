@@ -14,6 +14,8 @@ _PRODUCTS = (
     *("onnx.MatMul", "onnx.Gemm", "onnx.Conv", "onnx.ConvTranspose", "onnx.Einsum"),
     *("mlx.Matmul", "mlx.AddMM", "mlx.Convolution", "mlx.QuantizedMatmul"),
     "mlx.ScaledDotProductAttention",
+    *(f"aten.{op}" for op in ("mm", "bmm", "addmm", "baddbmm", "matmul", "linear", "convolution")),
+    "aten.scaled_dot_product_attention",
 )
 
 
@@ -35,7 +37,7 @@ def islands(graph: Graph) -> Iterator[tuple[list[Node], bool]]:
             is_inner = cast.inputs[0] not in graph.inputs and not {*ends} & {*graph.outputs}
             is_narrowed = all((_cast_to(end) or DType.f32).is_half for end in ends)
             # MLX casts by itself where a half value meets a float32 weight.
-            is_meant = is_inner and is_narrowed and cast.op == "onnx.Cast"
+            is_meant = is_inner and is_narrowed and cast.op != "mlx.AsType"
             if not has_products or is_meant:
                 closing.update(ends)
                 yield nodes[1:], has_products
@@ -46,4 +48,6 @@ def _cast_to(node: Node) -> DType | None:
     dtype: DType | None = node.attrs.get("to") if node.op == "onnx.Cast" else None
     if node.op == "mlx.AsType" and node.inputs[0].op != "constant":
         dtype = DType.__members__.get(node.attrs["gives"][0])
+    if node.op in ("aten._to_copy", "aten.view.dtype") and node.inputs[0].op != "constant":
+        dtype = node.attrs["gives"][0]
     return dtype if dtype and dtype.is_float else None

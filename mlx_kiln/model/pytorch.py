@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from types import MethodType
 from typing import Any
@@ -27,6 +26,7 @@ from mlx_kiln.model.pickling import packed_setup, unpacked_setup
 from mlx_kiln.model.plans import Plans
 from mlx_kiln.model.runner import Adapters, Arguments, Runner
 from mlx_kiln.model.setup import Setup
+from mlx_kiln.weights.adapters import SUFFIX, changes_by_layer
 
 _CODEC_METHODS = ("encode", "decode")
 """Pipelines call these, and never an autoencoder itself, so a compiled module compiles them too."""
@@ -121,10 +121,10 @@ class TorchRunner(Runner):
         self.source.stand_ins.assign({name: arrays.exact_tensor(x) for name, x in values.items()})
 
     def adapt(self, adapters: Adapters) -> None:
-        changes = defaultdict(list)
-        for adapter in adapters.values():
-            for path, x in adapter.layers.items():
-                changes[f"{path}.weight"].append(Change(x.down, x.up, adapter.scale * x.scale))
+        changes = {
+            path + SUFFIX: [Change(factors.down, factors.up, scale) for factors, scale in own]
+            for path, own in changes_by_layer(adapters.values()).items()
+        }
         self.source.stand_ins.adapt(changes)
         self.adapters = adapters
 

@@ -35,9 +35,9 @@ _serials = count()
 
 
 def _settings() -> dict[str, Any]:
-    """Dynamo's defaults would drop to eager after 8 traces, and miss a hook that is added later."""
+    """By default Dynamo gives up after 8 traces, misses a hook added later, and skips RNNs."""
     limit = max(config.recompile_limit, config.accumulated_recompile_limit)
-    return {"recompile_limit": limit, "skip_nnmodule_hook_guards": False}
+    return {"recompile_limit": limit, "skip_nnmodule_hook_guards": False, "allow_rnn": True}
 
 
 def configure_dynamo() -> None:

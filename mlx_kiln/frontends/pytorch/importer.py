@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from mlx_kiln.ir.graph import constant_node, input_node, result_node
 
 aten = torch.ops.aten
 _DESCRIBING = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+_LARGEST_TABLE = 2**22
 _ROOT = re.compile(r"^(\w+\[[^]]*\]|held)\.?")
 """How Dynamo, or `exporting`, starts the path of a module."""
 _SUBSCRIPT = re.compile(r"(\.?_modules)?\['?([^]']*)'?\]")
@@ -49,9 +50,10 @@ def is_view(node: fx.Node) -> bool:
 
 
 def is_random(node: fx.Node) -> bool:
-    if node.target is aten.scaled_dot_product_attention.default:
-        return bool(_given(node)["dropout_p"])
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    given = _given(node)  # attention and recurrent layers draw only for their dropout
+    return bool(given.get("dropout_p", given.get("dropout", 1))) and given.get("train") is not False
 
 
 def has_effect(node: fx.Node) -> bool:
@@ -63,7 +65,7 @@ class Importer:
     """Imports parts of one graph. `prefix` is the path of the module that it was traced from."""
 
     def __init__(self, module: fx.GraphModule, prefix: str = "") -> None:
-        self._module = module
+        self._interpreter = fx.Interpreter(module, garbage_collect_values=False)
         self._names = _names(module.graph.nodes, prefix)
         self._refusals: dict[fx.Node, str] = {}
         self.constants: set[fx.Node] = set()
@@ -83,12 +85,9 @@ class Importer:
 
     def imported(self, outputs: Sequence[fx.Node], given: Mapping[fx.Node, Node]) -> list[Node]:
         """The values of `outputs`, from those that are `given`."""
-        needed, values = set(outputs), dict(given)
-        for node in reversed(self._module.graph.nodes):
-            if node in needed and node not in given and not self._is_evaluated(node):
-                needed.update(node.all_input_nodes)
-        for node in self._module.graph.nodes:
-            if node not in needed or node in given:
+        values = dict(given)
+        for node in self._needed(outputs, lambda x: x in given or self._is_evaluated(x)):
+            if node in given:
                 continue
             if self._is_evaluated(node):
                 values[node] = constant_node(Constant.of(to_numpy(self._evaluated(node))))
@@ -125,16 +124,27 @@ class Importer:
         expand(Builder(), Node(name, (), attrs), [input_node("", type_of(x)) for x in examples])
 
     def _is_evaluated(self, node: fx.Node) -> bool:
-        """Whether PyTorch computes it once, as a constant that no converter makes."""
-        is_tensor = node in self.constants and has_type(self._example(node))
-        return is_tensor and bool(self._own_refusal(operation(node)))
+        """Whether it is a constant that PyTorch computes once. A fill or a view needs no memory."""
+        if node not in self.constants or not has_type(example := self._example(node)):
+            return False
+        is_table = node.all_input_nodes and not is_view(node) and example.numel() <= _LARGEST_TABLE
+        return bool(is_table or self._own_refusal(operation(node)))
 
     def _evaluated(self, node: fx.Node) -> Any:
-        if node.op == "get_attr":
-            return operator.attrgetter(str(node.target))(self._module)
-        assert callable(node.target)
-        positional, named = fx.map_arg((node.args, node.kwargs), self._evaluated)
-        return node.target(*positional, **named)
+        values = self._interpreter.env
+        for each in self._needed([node], values.__contains__):
+            if each not in values:
+                values[each] = self._interpreter.run_node(each)
+        return values[node]
+
+    def _needed(self, ends: Sequence[fx.Node], is_leaf: Callable[[fx.Node], bool]) -> list[fx.Node]:
+        """The ends and what they read, back to the leaves, in the graph's order."""
+        found, waiting = set(), list(ends)
+        while waiting:
+            if (node := waiting.pop()) not in found:
+                found.add(node)
+                waiting += () if is_leaf(node) else node.all_input_nodes
+        return sorted(found)
 
     def _example(self, node: fx.Node) -> Any:
         return self._evaluated(node) if node.op == "get_attr" else node.meta.get("val")

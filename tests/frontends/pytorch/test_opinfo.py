@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
+import mlx_kiln as kiln
 from mlx_kiln.torch_backend import backend
 
 SAMPLES = int(os.environ.get("KILN_OPINFO_SAMPLES", 4))
@@ -93,6 +94,7 @@ def fault(op, sample, compiler):
 def faults(op, dtype, **options):
     """Ours. A sample on which Dynamo alone disagrees with eager PyTorch is passed over."""
     with warnings.catch_warnings(action="ignore"):
+        warnings.filterwarnings("error", "(?!.*DataDependent)", kiln.FallbackWarning)
         for sample in samples(op, dtype):
             found = fault(op, sample, lambda f: torch.compile(f, backend=backend, options=options))
             if found and not fault(op, sample, lambda f: torch.compile(f, backend="eager")):

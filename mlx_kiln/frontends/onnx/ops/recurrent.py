@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM: one product for the inputs of every step, and then one scan over time."""
+"""RNN, GRU and LSTM."""
 
 from __future__ import annotations
 
@@ -7,16 +7,10 @@ from typing import Literal
 
 from mlx_kiln.frontends.building.basics import (
     apply,
-    chunks,
-    concat,
-    flip,
     iota,
-    part,
-    plus,
-    select,
-    stack,
 )
 from mlx_kiln.frontends.building.indexing import checked
+from mlx_kiln.frontends.building.recurrence import Layer, recur
 from mlx_kiln.frontends.onnx.registry import Floats, converter
 from mlx_kiln.ir import Builder, DType, Node, Shape
 from mlx_kiln.ir.ops.recurrence import GATES, Cell
@@ -58,17 +52,6 @@ def _require_shapes(operands: dict[str, tuple[Node | None, Shape]]) -> None:
     for name, (x, shape) in operands.items():
         if x is not None:
             require(x.shape == shape, f"its {name} is {x.type}, and should be {list(shape)}")
-
-
-def _biases(b: Builder, bias: Node, size: int, *, resets_last: bool) -> tuple[Node, Node | None]:
-    """What is added to the inputs' product, and the part that a GRU's reset gate multiplies."""
-    width = bias.shape[1] // 2
-    outer, inner = chunks(b, bias, 1, [width, width])
-    late = None
-    if resets_last:
-        early, late = chunks(b, inner, 1, [width - size, size])
-        inner = b.pad(early, (0, 0), (0, size))
-    return b.reshape(b.emit("add", outer, inner), (outer.size,)), late
 
 
 def _running(b: Builder, lengths: Node, steps: int, *, is_reversed: bool) -> Node:
@@ -128,24 +111,15 @@ def recurrent(
     names = (activations or defaults * ways)[:count]
     require(len(names) == count, f"it needs {count} activations, and has {len(names)}")
 
-    resets_last = cell == "gru" and linear_before_reset
-    outer, vectors = _biases(b, bias, size, resets_last=resets_last) if bias else (None, None)
-    if resets_last and vectors is None:
-        vectors = b.full((ways, size), 0, x.dtype)
-    vectors = vectors or peepholes
-    matrix = b.transpose(b.reshape(weight, (ways * width, features)), (1, 0))
-    zeros = b.full((ways, batch, size), 0, x.dtype)
     given = (hidden, memory) if cell == "lstm" else (hidden,)
-    optional = (
-        vectors and b.reshape(vectors, (ways, vectors.shape[1] // size, size)),
+    y, *finals = recur(
+        b,
+        x,
+        Layer(
+            weight, recurrence, bias, peepholes, resets_last=cell == "gru" and linear_before_reset
+        ),
+        [state and time_major(state) for state in given],
         lengths and _running(b, lengths, steps, is_reversed=any(backwards)),
-    )
-    states = b.emit(
-        "recur",
-        plus(b, b.emit("matmul", x, matrix), outer),
-        b.transpose(recurrence, (0, 2, 1)),
-        stack(b, [time_major(state) if state else zeros for state in given], 0),
-        *filter(None, optional),
         cell="coupled_lstm" if input_forget and cell == "lstm" else cell,
         backwards=backwards,
         activations=names,
@@ -153,8 +127,4 @@ def recurrent(
         betas=_handed_out(names, activation_beta, _BETAS),
         clip=clip,
     )
-    passes = chunks(b, part(b, states, 0, 0, steps), 1, [1] * ways)
-    pairs = zip(passes, backwards, strict=True)
-    y = concat(b, [flip(b, each, 0) if backward else each for each, backward in pairs], 1)
-    finals = (time_major(select(b, states, 0, steps + index)) for index in range(len(given)))
-    return [b.cast(z, x.dtype) for z in (b.move_axis(y, 2, 0) if layout else y, *finals)]
+    return [b.move_axis(y, 2, 0) if layout else y, *map(time_major, finals)]

@@ -196,5 +196,7 @@ def choose(b: Builder, out: Result, condition: Node, yes: Node, no: Node) -> Nod
 
 @converter("view.dtype")
 def reinterpret(b: Builder, out: Result, x: Node) -> Node:
+    if x.dtype is out.dtype:
+        return x
     require(DType.bool not in (x.dtype, out.dtype), "a boolean has no bits to reinterpret")
     return b.emit("bitcast", x, dtype=out.dtype)

@@ -118,6 +118,16 @@ def reverse(b: Builder, out: Result, x: Node, axes: Shape) -> Node:
     return x
 
 
+@converter("roll")
+def roll(b: Builder, out: Result, x: Node, shifts: Shape, axes: Shape) -> Node:
+    """With no axes, it rolls the elements as one vector."""
+    x = x if axes else b.reshape(x, (x.size,))
+    for shift, axis in zip(shifts, axes or (0,), strict=True):
+        size, axis = x.shape[axis], axis_of(axis, x.rank)
+        x = concat(b, chunks(b, x, axis, [size - shift % size, shift % size])[::-1], axis)
+    return x
+
+
 @converter("repeat")
 def repeat(b: Builder, out: Result, x: Node, repeats: Shape) -> Node:
     return tiled(b, b.with_rank(x, len(repeats)), repeats)

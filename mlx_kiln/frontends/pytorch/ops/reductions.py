@@ -21,6 +21,7 @@ from mlx_kiln.frontends.pytorch.dialect import Result, converter
 from mlx_kiln.frontends.pytorch.ops.indexing import with_an_axis
 from mlx_kiln.frontends.pytorch.ops.promotion import wide_type
 from mlx_kiln.ir import Builder, DType, Node, Shape
+from mlx_kiln.ir.types import require
 
 Axes = Shape | int | None
 
@@ -112,19 +113,25 @@ def _order(b: Builder, x: Node, axis: int, descending: bool) -> Node:
     return apply(b, "sub", x.shape[axis] - 1, backwards)
 
 
-@converter("topk")
-def top(
-    b: Builder, out: Result, x: Node, count: int, axis: int, largest: bool, is_sorted: bool
-) -> list[Node]:
+def _first(b: Builder, x: Node, count: int, axis: int, largest: bool) -> list[Node]:
     x = with_an_axis(b, x)
     axis = axis_of(axis, x.rank)
     places = part(b, _order(b, x, axis, largest), axis, 0, count)
     return [take_along(b, x, places, axis), places]
 
 
+@converter("topk")
+def top(
+    b: Builder, out: Result, x: Node, count: int, axis: int, largest: bool, is_sorted: bool
+) -> list[Node]:
+    require(is_sorted, "PyTorch's order is its own")
+    require(x.dtype.is_float or out.count == 1, "integers tie, and PyTorch's pick is its own")
+    return _first(b, x, count, axis, largest)
+
+
 @converter("sort")
 def sort(b: Builder, out: Result, x: Node, axis: int, descending: bool) -> list[Node]:
-    return top(b, out, x, with_an_axis(b, x).shape[axis], axis, descending, True)
+    return _first(b, x, with_an_axis(b, x).shape[axis], axis, descending)
 
 
 @converter("sort.stable")
