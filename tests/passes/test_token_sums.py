@@ -11,6 +11,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::UserWarning", "ignore::torch.jit.TracerWarning"
 )
 TOKENS = 1024
+MIXING = torch.eye(8) - 0.05
 
 
 def t(x):
@@ -52,6 +53,10 @@ NORMALISED_AFTER = {
     "channel attention": lambda q, k, v: (t(q) @ k / 1e6).softmax(-1) @ t(v),
     "its maximum": lambda q, k, v: ((e := t(q) @ k).amax(-1, True) - e).softmax(-1) @ t(v),
     "a column of ones": lambda q, k, v: t(10 * v) @ torch.ones(TOKENS, 1) / TOKENS,
+    "rows of ones": lambda q, k, v: torch.ones(8, TOKENS) @ (10 * v) / TOKENS,
+    "small queries": lambda q, k, v: (q / 1e5) @ (t(k) @ v),
+    "logarithms": lambda q, k, v: (q @ (t(k) @ v)).log() - (q @ t(k.sum(1, True))).log(),
+    "after a projection": lambda q, k, v: functional.layer_norm(q @ (t(k) @ v) @ MIXING, (8,)),
     "a convolution": by_convolution,
 }
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from mlx_kiln.ir import Constant, Graph, Kind, Node, kind_of
+from mlx_kiln.ir import Graph, Kind, Node, kind_of
 from mlx_kiln.ir.facts import ask
 from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.ops.elementwise import is_square
 from mlx_kiln.ir.table import is_local, is_view
-from mlx_kiln.passes.normalising.token_sums import SUMS, normalises, token_sums
+from mlx_kiln.passes.normalising.token_sums import SUMS, is_never_negative, normalises, token_sums
 
 _PRODUCTS = ("conv", "matmul")
 _MAY_BE_MEANS = ("pool", *_PRODUCTS)
@@ -75,11 +75,7 @@ def _is_mean(node: Node) -> bool:
     if node.op not in _PRODUCTS:
         return node.op == "pool" and node.attrs["how"] not in ("max", "min")
     weights = (x.constant for x in node.inputs[:2] if x.is_constant)
-    return any(ask(_is_never_negative, weight) for weight in weights)
-
-
-def _is_never_negative(constant: Constant) -> bool:
-    return bool((constant.numpy() >= 0).all())
+    return any(ask(is_never_negative, weight) for weight in weights)
 
 
 def _averaged(node: Node) -> Node:

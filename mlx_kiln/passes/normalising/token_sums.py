@@ -10,7 +10,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from mlx_kiln.ir import Graph, Kind, Node, kind_of, traits
+from mlx_kiln.ir import Constant, Graph, Kind, Node, kind_of, traits
+from mlx_kiln.ir.facts import ask
 from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.table import is_local, multiplies
 
@@ -43,6 +44,10 @@ def token_sums(graph: Graph) -> set[Node]:
     return found | _normalised_afterwards(graph, products, activations)
 
 
+def is_never_negative(constant: Constant) -> bool:
+    return bool((constant.numpy() >= 0).all())
+
+
 def normalises(node: Node) -> bool:
     """Whether it is a norm or a softmax, whose result has the same size whatever its operand's."""
     return node.op == "softmax" or (traits(node).scales_channels and not multiplies(node))
@@ -54,7 +59,9 @@ def _sizes(node: Node, activations: set[Node]) -> _Sizes | None:
         sides = sorted(node.shape[-2:])
         pairs = zip(node.inputs, node.shape[-2:], strict=False)
         is_layer = any(x not in activations and side > _COORDINATES for x, side in pairs)
-        return None if is_layer else _Sizes(node.inputs[0].shape[-1], *sides)
+        left = node.inputs[0]
+        pools = left.is_constant and is_layer and ask(is_never_negative, left.constant)
+        return None if is_layer and not pools else _Sizes(node.inputs[0].shape[-1], *sides)
     if node.op == "conv" and math.prod(node.shape[1:-1]) == 1 < math.prod(
         node.inputs[0].shape[1:-1]
     ):
@@ -67,13 +74,14 @@ def _sizes(node: Node, activations: set[Node]) -> _Sizes | None:
 def _attends_over_pixels(attention: Node) -> bool:
     """Whether its scores compare channels, or its values are a grid."""
     q, k, v = attention.inputs[:3]
-    return q.shape[3] > max(q.shape[1], k.shape[1], _WIDEST_HEAD) or v.shape[3] <= _COORDINATES
+    has_grid = v.shape[3] <= _COORDINATES and v.shape[3] < q.shape[3]
+    return has_grid or q.shape[3] > max(q.shape[1], k.shape[1], _WIDEST_HEAD)
 
 
 def _is_weighted_mean(node: Node, sizes: _Sizes | None) -> bool:
     """Whether it pools its operands, should one of them be shares of a whole."""
     if node.op in SUMS:
-        return node.attrs.get("how") not in ("max", "min")
+        return _adds(node)
     if sizes is None or sizes.terms <= _FEW_TERMS:
         return False
     return sizes.terms > sizes.longer or sizes.shorter <= _COORDINATES
@@ -86,16 +94,20 @@ def _factors(node: Node) -> tuple[Node, ...]:
 
 def _shares(x: Node) -> set[Node]:
     """The nodes from a long softmax or a division by a sum up to this one, if there is either."""
+
+    def carried(node: Node) -> tuple[Node, ...]:
+        return node.inputs if _adds(node) else _factors(node)
+
     found: set[Node] = set()
-    for node in ancestors([x], operands_of=_factors):
+    for node in ancestors([x], operands_of=carried):
         is_softmax = node.op == "softmax" and node.shape[-1] > _FEW_TERMS
         is_quotient = node.op == "div" and _FEW_TERMS * node.inputs[1].size < node.size
-        if is_softmax or (is_quotient and _is_total(node.inputs[1])) or found & {*_factors(node)}:
+        if is_softmax or (is_quotient and _is_sum(node.inputs[1])) or found & {*carried(node)}:
             found.add(node)
     return found
 
 
-def _is_total(x: Node) -> bool:
+def _is_sum(x: Node) -> bool:
     """Whether it is a sum, or a sum kept from zero. A deviation is not."""
 
     def guarded(node: Node) -> tuple[Node, ...]:
@@ -105,29 +117,53 @@ def _is_total(x: Node) -> bool:
     return any(node.op in SUMS for node in ancestors([x], operands_of=guarded))
 
 
+def _totals(graph: Graph, products: dict[Node, _Sizes], activations: set[Node]) -> set[Node]:
+    """Sums that leave a small result, and what follows from them and from products with them."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        reads_one = not found.isdisjoint(node.inputs)
+        if node in products and not any(map(_is_softmax, node.inputs)):
+            is_total = reads_one or products[node].terms > max(products[node].longer, _FEW_TERMS)
+        elif node.op in SUMS:
+            is_total = _adds(node) and node.size < node.inputs[0].size / _FEW_TERMS
+        else:
+            is_total = (
+                reads_one and is_local(node) and activations.intersection(node.inputs) <= found
+            )
+        if is_total and not _divides(node, activations):
+            found.add(node)
+    return found
+
+
 def _normalised_afterwards(
     graph: Graph, products: dict[Node, _Sizes], activations: set[Node]
 ) -> set[Node]:
+    totals = _totals(graph, products, activations)
     raw: set[Node] = set()  # what follows from a product, and has not been normalised yet
     long: set[Node] = set()  # the part of that which follows from a sum over tokens
-    ends: list[Node] = []
+    ends = list(totals.intersection(products))  # their other factor may have been divided already
     for node in graph.nodes:
-        if not long.isdisjoint(node.inputs):
-            if normalises(node) or _divides(node, activations):
-                ends.append(node)
-                continue
-            if _shrinks(node):  # by the count, perhaps; a division may still follow
-                ends.append(node)
+        reads_long = not long.isdisjoint(node.inputs)
+        if reads_long and (normalises(node) or _divides(node, activations)):
+            ends.append(node)
+            continue
+        if reads_long and _shrinks(node):  # by the count, perhaps; a division may still follow
+            ends.append(node)
+        is_projection = node.op == "matmul" and node.inputs[0] in totals
         is_passed_on = (is_local(node) and node.op not in _SATURATING) or node.op in SUMS
-        if node in products and not any(_is_softmax(x) for x in node.inputs):
+        if node in products and not any(map(_is_softmax, node.inputs)):
             raw.add(node)
-            if products[node].terms >= products[node].shorter or not long.isdisjoint(node.inputs):
+            if reads_long or products[node].terms >= products[node].shorter:
                 long.add(node)
-        elif is_passed_on and node.dtype.is_float:
+        elif (is_passed_on or is_projection) and node.dtype.is_float:
             for stage in (raw, long):
                 if not stage.isdisjoint(node.inputs):
                     stage.add(node)
     return set(ancestors(ends, operands_of=lambda node: [x for x in node.inputs if x in raw]))
+
+
+def _adds(node: Node) -> bool:
+    return node.op in SUMS and node.attrs.get("how") not in ("max", "min")
 
 
 def _is_softmax(x: Node) -> bool:
