@@ -71,7 +71,7 @@ class Capture(ModuleListener):
         if self._is_traced:
             self._cuts += map(frozen, arrays_in(self._arguments))
         with listening(self):
-            if names_nodes:
+            if names_nodes or self.is_following:
                 self.follow(self._holdings().modules)
             self._before = self._note_as_old(self._held())
             result = code()

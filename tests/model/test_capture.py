@@ -183,6 +183,7 @@ READS = {
     "item": lambda y: y.max().item(),
     "list": lambda y: y.tolist()[0][0],
     "bool": lambda y: 2.0 if y.sum() > 0 else 3.0,
+    "loop": lambda y: max(map(float, y[0, :3])),
     "numpy": lambda y: float(np.asarray(y).max()),
     "text": lambda y: float(f"{y.max():.2f}"),
 }

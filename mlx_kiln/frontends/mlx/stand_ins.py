@@ -39,7 +39,7 @@ class Listener(ABC):
         """MLX is about to evaluate these arrays."""
 
     def note_assignment(self, array: mx.array) -> None:  # noqa: B027
-        """The array is about to be changed in place."""
+        """The array is about to get a value that a walk from the call may not find."""
 
 
 class _Thread(threading.local):
@@ -92,6 +92,14 @@ def _assign(listener: Listener, real: Any, array: mx.array, *args: Any) -> Any:
     return real(array, *args)
 
 
+def _iterate(listener: Listener, real: Any, x: mx.array) -> Any:
+    """MLX's iterator hides the array, so reading each number would compute all of them again."""
+    if x.ndim != 1:
+        return real(x)
+    listener.note_assignment(numbers := frozen(x))
+    return (numbers[i] for i in range(len(numbers)))
+
+
 def _contiguous(_: Listener, real: Any, x: Any, *args: Any, **named: Any) -> Any:
     """The exporter refuses the real one. A copy is as contiguous, and a plan leaves it out."""
     return copied(x) if type(x) is mx.array and x.size > 1 else frozen(mx.array(x))
@@ -122,6 +130,7 @@ _HOOKS: list[tuple[Hook, Any, str]] = [
     (_run_apart, mx.linalg, "det eig eigh eigvals eigvalsh lu lu_factor slogdet solve"),
     (_run_apart, mx.fast, "gated_delta_update"),
     (_run_apart, mx.distributed, "all_gather all_max all_min all_sum recv recv_like send"),
+    (_iterate, mx.array, "__iter__"),
     (_contiguous, mx, "contiguous"),
     (_stop_gradient, mx, "stop_gradient"),
     (_checkpoint, mx, "checkpoint"),

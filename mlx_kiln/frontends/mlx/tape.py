@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import io
 import math
+import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from copy import copy
+from functools import cache
 from typing import Any
 
 import mlx.core as mx
@@ -27,7 +29,6 @@ _MULTIPLIES_PER_ELEMENT = 20
 _STACK_BYTES = 2**29
 """The exporter recurses, and a usual stack overflows on a chain of 50,000 primitives."""
 _ROOT, _UNUSED = mx.array([0]), mx.array(0)
-_stack_size_lock = threading.Lock()
 
 
 class Tape:
@@ -107,13 +108,17 @@ def evaluated(arrays: list[Any], evaluate: Callable[[Any], None] = mx.eval) -> b
     return False
 
 
+@cache
+def _reader(process: int) -> ThreadPoolExecutor:
+    """A thread with a deep stack. A forked process needs its own."""
+    reader, usual = ThreadPoolExecutor(1, "kiln"), threading.stack_size(_STACK_BYTES)
+    reader.submit(int)
+    threading.stack_size(usual)
+    return reader
+
+
 def _on_a_deep_stack(function: Callable[..., None], *arguments: Any) -> None:
-    with ThreadPoolExecutor(1) as reader:
-        with _stack_size_lock:
-            usual = threading.stack_size(_STACK_BYTES)
-            done = reader.submit(function, *arguments)
-            threading.stack_size(usual)
-        done.result()
+    _reader(os.getpid()).submit(function, *arguments).result()
 
 
 def identities(arrays: Sequence[mx.array]) -> list[str]:

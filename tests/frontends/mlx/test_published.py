@@ -4,7 +4,6 @@ They need `pip install --no-deps mflux mlx-vlm mlx-audio`, and SciPy. mlx-gen al
 `mflux`, so Wan's tests need a run of their own, with that package first on the path.
 """
 
-import copy
 import gc
 from collections import Counter
 from dataclasses import replace
@@ -137,9 +136,9 @@ def test_mimi_step_by_step(counts):
     seanet = replace(config.seanet, dimension=32, nfilters=4, ratios=[4, 2])
     transformer = replace(config.transformer, d_model=32, num_layers=1, dim_feedforward=48)
     sizes = {"quantizer_bins": 16, "quantizer_dim": 8, "frame_rate": 1500}
-    plain = seeded(mimi.Mimi(replace(config, seanet=seanet, transformer=transformer, **sizes)))
-    mx.eval(plain.state)
-    step = kiln.compile(copy.deepcopy(plain).decode_step)
+    config = replace(config, seanet=seanet, transformer=transformer, **sizes)
+    plain, twin = (seeded(mx.random.seed(0) or mimi.Mimi(config)) for _ in range(2))
+    step = kiln.compile(twin.decode_step)
     for t in range(4):
         codes = mx.random.randint(0, 16, (1, 2, 1), key=mx.random.key(t))
         assert_same(step(codes), plain.decode_step(codes), 1e-4)
