@@ -1,17 +1,20 @@
 """Compiles each workload's mlx.nn port directly, beside its ONNX file; and replaces its weights.
 
-    python -m benchmarks.frontends [--small] [--plans TARGET] [WORKLOAD ...]
+    python -m benchmarks.frontends [--small] [--float32] [--plans TARGET] [WORKLOAD ...]
 
-With --plans nothing runs: it compares the two plans for that target, and times the host's work.
+With --plans nothing runs: it compares the two plans for that target.
 """
 
 import argparse
+import statistics
 import sys
 import tempfile
 import time
 import timeit
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
@@ -21,6 +24,7 @@ import mlx_kiln as kiln
 from benchmarks import measure, precisions
 from benchmarks.mlx_ports import PORTS
 from benchmarks.workloads import WORKLOADS
+from mlx_kiln.model.plans import Plans
 
 
 def seconds(work):
@@ -30,16 +34,27 @@ def seconds(work):
     return time.perf_counter() - start
 
 
-def tracing_costs(traced, arrays):
-    """Seconds to trace, and milliseconds that a warm call spends before its plan runs."""
+def host_costs(port, compiled, arrays):
+    """Median milliseconds for MLX to build the graph, and for a warm call apart from its plan."""
+    run, running = Plans.run, []
 
-    def call():
-        return traced._call(traced._by_name(arrays, {}))
+    def timed_run(*arguments):
+        start = time.perf_counter()
+        results = run(*arguments)
+        running.append(time.perf_counter() - start)
+        return results
 
-    first = seconds(lambda: traced._runner._tracer.trace(call(), None))
-    traced.plan(*arrays)
-    warm = min(timeit.repeat(lambda: traced._planned_for(call()), number=50, repeat=20)) / 50
-    return f"{first:.2f}", f"{1000 * warm:.3f}"
+    def warm_call():
+        start = time.perf_counter()
+        result = compiled(*arrays)
+        taken = time.perf_counter() - start - running.pop()
+        mx.eval(result)
+        return taken
+
+    with mock.patch.object(Plans, "run", timed_run):
+        ours = statistics.median(warm_call() for _ in range(15))
+    building = statistics.median(timeit.repeat(lambda: port(*arrays), number=1, repeat=50))
+    return 1000 * building, 1000 * ours
 
 
 def other_weights(model):
@@ -51,8 +66,8 @@ def other_weights(model):
 
 
 @torch.no_grad()
-def benchmark(name, small, target):
-    workload = WORKLOADS[name]
+def benchmark(name, small, target, is_wide):
+    workload = replace(WORKLOADS[name], dtype=torch.float32) if is_wide else WORKLOADS[name]
     model, inputs = workload.model(small), workload.inputs(small)
     arrays = [measure.to_mlx(x) for x in inputs.values()]
 
@@ -63,8 +78,7 @@ def benchmark(name, small, target):
         path = workload.export(model, Path(folder, "model.onnx"), small)
         first = seconds(lambda: result_or_plan(kiln.compile(path, target)))
         result_or_plan(imported := kiln.compile(path, target))
-    traced = kiln.compile(PORTS[workload.build](model), target)
-    costs = tracing_costs(traced, arrays)
+    traced = kiln.compile(port := PORTS[workload.build](model), target)
     rows = []
     for route, compiled in {"ONNX": imported, "mlx.nn": traced}.items():
         steps = compiled.plan(*arrays).steps
@@ -72,9 +86,13 @@ def benchmark(name, small, target):
         modelled = f"{1000 * sum(step.seconds for step in steps):.4g}"
         variants = Counter(step.variant for step in steps if step.op == "conv")
         rows.append([route, taken, modelled, sum(x.launches for x in steps), dict(variants)])
+    if mx.default_device() == mx.gpu and not target:
+        outer = mx.compile(traced)
+        rows.append(["mlx.nn, in mx.compile", measure.time_mlx(lambda: outer(*arrays)), "", "", ""])
     measure.print_table([name, "ms", "modelled ms", "launches", "convolutions"], rows)
-    print("Tracing takes {} s, and adds {} ms to a warm call.".format(*costs))
     if not target:
+        building, ours = host_costs(port, traced, arrays)
+        print(f"MLX builds the graph in {building:.2f} ms; a warm call takes the host {ours:.2f}.")
         quality = measure.psnr(traced(*arrays), measure.in_float32(model, inputs))
         if not quality >= precisions.LEAST_PSNR[str(workload.dtype).removeprefix("torch.")]:
             sys.exit(f"{name}: the port's output does not match PyTorch's in float32")
@@ -89,10 +107,11 @@ def main():
     parser.add_argument("workloads", nargs="*", default=["vae-1024", "unet3d-128", "tower-4096"])
     parser.add_argument("--small", action="store_true", help="toy sizes, to try the benchmark")
     parser.add_argument("--plans", choices=["metal", "cuda"], help="plan for it, and run nothing")
+    parser.add_argument("--float32", action="store_true", help="and not half precision")
     options = parser.parse_args()
     print(measure.describe_machine(), end="\n\n", flush=True)
     for name in options.workloads:
-        benchmark(name, options.small, options.plans)
+        benchmark(name, options.small, options.plans, options.float32)
 
 
 if __name__ == "__main__":

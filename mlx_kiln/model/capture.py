@@ -92,11 +92,8 @@ class Capture(ModuleListener):
         self.follow(Holdings({self._original.adopt(module): module}).modules)
 
     def note_assignment(self, array: mx.array) -> None:
-        self.keeps_state |= (
-            id(array) in self._old
-            and not self._pending([array])
-            and not self._is_an_argument(array)
-        )
+        if id(array) in self._old and not self._pending([array]):
+            self._note_state([array])
         self._old.pop(id(array), None)
         self._ended.pop(id(array), None)
         self._assigned |= _by_id([array])
@@ -115,21 +112,12 @@ class Capture(ModuleListener):
             if cause == "read" and _is_bookkeeping(Tape(targets)):
                 self._ended |= _by_id(targets)
                 return
-            assigned = [x for ref in self._assigned.values() if (x := ref()) is not None]
-            held = self._held(*locals_above(self._frame))
-            results = self._pending([*targets, *held, *assigned])
-            if is_last:
-                is_moved = sorted(map(id, held)) != sorted(self._before)
-                self.keeps_state |= is_moved or not all(
-                    map(self._is_an_argument, self._pending(held))
-                )
-            del held, assigned
+            results = self._pending([*targets, *self._state(is_last)])
             if results and not (self._is_traced and is_differentiated(results)):
                 self._replace(results, cause)
                 self._finish(results)
-            self._ended = {k: x for k, x in self._ended.items() if x() is not None} | _by_id(
-                results
-            )
+            self._ended = {key: ref for key, ref in self._ended.items() if ref() is not None}
+            self._ended |= _by_id(results)
             self._assigned, self.handed = {}, []
 
     def _is_under_a_transform(self) -> bool:
@@ -139,8 +127,18 @@ class Capture(ModuleListener):
         self._old |= _by_id(arrays)
         return list(map(id, arrays))
 
-    def _is_an_argument(self, array: mx.array) -> bool:
-        return any(array is x for x in self._arguments.values())
+    def _state(self, is_last: bool) -> list[mx.array]:
+        """The arrays that the call has made or assigned to, and still holds."""
+        held = self._held(*locals_above(self._frame))
+        made = self._pending(held)
+        if is_last:
+            self._note_state(made)
+            self.keeps_state |= sorted(map(id, held)) != sorted(self._before)
+        return [*made, *(x for ref in self._assigned.values() if (x := ref()) is not None)]
+
+    def _note_state(self, changed: Sequence[mx.array]) -> None:
+        """A file can hold an assignment to an argument, but no other change."""
+        self.keeps_state |= not {*map(id, changed)} <= {*map(id, self._arguments.values())}
 
     def _held(self, *roots: Any) -> list[mx.array]:
         return arrays_within([*roots, *self._roots, *self._original.roots()])
