@@ -56,12 +56,19 @@ class Adapter:
 def layer_paths(names: Iterable[str], graphs: Iterable[Graph]) -> set[str]:
     """Of the layers that have a weight of one of these names, or a product in a graph."""
     named = {name.removesuffix(SUFFIX) for name in names if name.endswith(SUFFIX)}
-    return named.union(*({*_branching_layers(x), *_modules_of_products(x)} for x in graphs))
+    return named.union(*({*_branching_layers(x), *_modules_without_weights(x)} for x in graphs))
 
 
-def _modules_of_products(graph: Graph) -> set[str]:
+def _modules_without_weights(graph: Graph) -> set[str]:
+    """Those whose product reads no named weight. A weight's name is the surer path."""
+
+    def reads_one(node: Node, depth: int = 3) -> bool:
+        if node.is_constant:
+            return node.constant.name.endswith(SUFFIX)
+        return depth > 0 and any(reads_one(x, depth - 1) for x in node.inputs)
+
     products = (x for x in graph.nodes if x.op in (*_LAYERS, *_OTHER_PRODUCTS) and x.sources)
-    return {module_of(graph, product) for product in products} - {""}
+    return {module_of(graph, x) for x in products if not reads_one(x.inputs[1])} - {""}
 
 
 def check_shape(path: str, factors: Factors, shape: Shape) -> None:
@@ -83,10 +90,10 @@ def adapted(graph: Graph, adapters: Collection[Adapter]) -> Graph:
     changes = changes_by_layer(adapters)
     weights, branching = weights_by_any_name(graph), _branching_layers(graph)
     holders, merged = dict(weight_holders(graph)), {}
-    products = _modules_of_products(graph)
+    unnamed = _modules_without_weights(graph)
     for path in (x for x in changes if x not in branching):
         if not (weight := weights.get(path + SUFFIX)):
-            if path in products:
+            if path in unnamed:
                 raise UnsupportedError(
                     f"an adapter cannot act on {path!r}, whose weight is computed or of integers"
                 )

@@ -108,6 +108,22 @@ def test_a_layer_whose_weight_is_computed_is_refused():
         kiln.compile(exported(module.eval(), X)).apply_lora(adapter({"0": (8, 8), "1": (4, 8)})[0])
 
 
+def test_a_layer_of_a_module_that_is_entered_by_a_method():
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.vae = nn.ModuleDict({"decoder": nn.Sequential(nn.Conv1d(3, 2, 1))})
+
+        def forward(self, x):
+            return self.vae["decoder"](x)
+
+    module, (tensors, changes) = seeded(Outer()), adapter({"decoder.0": (2, 3, 1)})
+    model = kiln.compile(exported(module, X), kernels="stock")
+    assert model.apply_lora(tensors).layers == ("vae.decoder.0",)
+    expected = merged(module, (1, {"vae.decoder.0": changes["decoder.0"]}))(X.double())
+    assert_close(model(X), expected, 1e-5)
+
+
 @pytest.mark.parametrize("names", [["to_v"], ["to_q", "to_k", "to_out.0"]], ids=str)
 @pytest.mark.parametrize("is_cross", [False, True])
 def test_projections_that_diffusers_has_fused(names, is_cross):
