@@ -138,6 +138,21 @@ def test_projections_that_diffusers_has_fused(names, is_cross):
     assert_close(model(*inputs), expected, 1e-5)
 
 
+@pytest.mark.parametrize("form", ["an attribute", "a buffer", "a layer"])
+def test_a_module_that_keeps_its_own_joined_copy_is_refused(form):
+    module = seeded(nn.ModuleDict({name: nn.Linear(8, 8) for name in "qv"}))
+    joined = torch.cat([module.q.weight, module.v.weight])
+    if form == "an attribute":
+        module.joined = joined.T.half()
+    elif form == "a buffer":
+        module.register_buffer("joined", joined)
+    else:
+        module["joined"] = nn.Linear(8, 16).eval()
+        module.joined.weight.data = joined
+    with pytest.raises(kiln.UnsupportedError, match="'v', since 'joined"):
+        kiln.compile(module).apply_lora(adapter({"v": (8, 8)})[0])
+
+
 def changes_of(tensors, module):
     paths = [name for name, x in module.named_modules() if isinstance(x, nn.Linear | nn.Conv2d)]
     layers, unmatched = matched(read_adapter(tensors), paths)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -70,7 +70,9 @@ class StandIns:
     def adapt(self, changes: Mapping[str, Sequence[Change]]) -> None:
         """`changes` are by the name of the weight. If one does not fit, nothing is changed."""
         weights = weights_of(self._owner) | self.assigned
-        present = (name for name in changes if name in weights)
+        present = [name for name in changes if name in weights]
+        for name in present:
+            _check_no_copy(self._owner, name, changes)
         self._merged = {x: self._merge(x, weights[x], changes[x]) for x in present}
         self._changes = changes
 
@@ -128,6 +130,30 @@ class StandIns:
             product = torch.tensor(up) @ torch.tensor(down).flatten(1)
             target += scale * product.reshape(target.shape).to(total.device)
         return _stand_in(weight, total)
+
+
+def _check_no_copy(owner: torch.nn.Module, name: str, adapted: Container[str]) -> None:
+    """Raise if the layer's parent keeps its weight joined to others, or cached in another form."""
+    path = name.rpartition(".")[0]
+    parent, weight = path.rpartition(".")[0], owner.get_submodule(path).weight
+    if not isinstance(weight, torch.Tensor) or weight.ndim != 2 or not weight[0].any():
+        return
+    children = dict(owner.get_submodule(parent).named_children())
+    for child, module in {"": owner.get_submodule(parent), **children}.items():
+        for key, other in (vars(module) | module._buffers | module._parameters).items():
+            other_name = ".".join(filter(None, (parent, child, key)))
+            is_matrix = torch.is_tensor(other) and other.ndim == 2 and other.is_floating_point()
+            if not is_matrix or other_name in adapted:
+                continue
+            # A parameter of the same size is another layer's, which may have started out equal.
+            least = weight.numel() + isinstance(other, torch.nn.Parameter)
+            row = weight[0].detach().to(other)
+            lines = (x for x in (other, other.T) if x.shape[1] == len(row))
+            if other.numel() >= least and any((x == row).all(1).any() for x in lines):
+                raise UnsupportedError(
+                    f"an adapter cannot act on {path!r}, since {other_name!r} holds a copy of its "
+                    "weight that the model may read in its place"
+                )
 
 
 @torch.inference_mode(False)
