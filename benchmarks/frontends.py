@@ -86,7 +86,7 @@ def benchmark(name, small, target, is_wide):
         modelled = f"{1000 * sum(step.seconds for step in steps):.4g}"
         variants = Counter(step.variant for step in steps if step.op == "conv")
         rows.append([route, taken, modelled, sum(x.launches for x in steps), dict(variants)])
-    if mx.default_device() == mx.gpu and not target:
+    if mx.default_device() == mx.gpu and not (target or is_wide):  # it would turn TF32 on
         outer = mx.compile(traced)
         rows.append(["mlx.nn, in mx.compile", measure.time_mlx(lambda: outer(*arrays)), "", "", ""])
     measure.print_table([name, "ms", "modelled ms", "launches", "convolutions"], rows)

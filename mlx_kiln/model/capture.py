@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import sys
+import time
 import weakref
 from bisect import bisect
 from collections import Counter
@@ -27,6 +29,7 @@ from mlx_kiln.frontends.mlx.tape import (
     is_differentiated,
     work_of,
 )
+from mlx_kiln.ir.bulk import building_in_bulk
 from mlx_kiln.ir.tracing import is_under_a_transform
 from mlx_kiln.model.plans import Plans
 from mlx_kiln.model.segments import Segment, Segments, paths_of_leaves
@@ -74,6 +77,7 @@ class Capture(ModuleListener):
             if names_nodes or self.is_following:
                 self.follow(self._holdings().modules)
             self._before = self._note_as_old(self._held())
+            self._start = -math.inf if self.is_following else time.perf_counter()
             result = code()
             self.end_segment(arrays_within([result]), "yield" if roots else "return")
         del self._frame
@@ -108,8 +112,8 @@ class Capture(ModuleListener):
         targets = self._pending(arrays)
         if not is_last and (not targets or self._is_under_a_transform()):
             return  # inside mx.grad, a result of ours would cut the gradient
-        with heard_by(None):
-            if cause == "read" and _is_bookkeeping(Tape(targets)):
+        with heard_by(None), building_in_bulk():
+            if cause == "read" and _is_bookkeeping(Tape(targets, age=self._age)):
                 self._ended |= _by_id(targets)
                 return
             results = self._pending([*targets, *self._state(is_last)])
@@ -119,6 +123,11 @@ class Capture(ModuleListener):
             self._ended = {key: ref for key, ref in self._ended.items() if ref() is not None}
             self._ended |= _by_id(results)
             self._assigned, self.handed = {}, []
+
+    @property
+    def _age(self) -> float:
+        """Seconds since the call began. Where a graph may be new, it may also be far older."""
+        return time.perf_counter() - self._start
 
     def _is_under_a_transform(self) -> bool:
         return not self.is_dry and is_under_a_transform()
@@ -198,7 +207,7 @@ class Capture(ModuleListener):
             submit(list(arrays))
 
     def _tape(self, arrays: Sequence[mx.array]) -> Tape:
-        tape = Tape(arrays, self._cuts)
+        tape = Tape(arrays, self._cuts, self._age)
         if self._is_traced:
             tape.unknown |= {name for name, leaf in tape.leaves.items() if not evaluated([leaf])}
         return tape

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import operator
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -28,6 +29,8 @@ _MULTIPLIES_PER_ELEMENT = 20
 """Reading and writing an element takes a GPU about as long as this many multiplies."""
 _STACK_BYTES = 2**29
 """The exporter recurses, and a usual stack overflows on a chain of 50,000 primitives."""
+_SHALLOW_SECONDS = 0.005
+"""A graph that was built so quickly is far shorter, and is read without waking another thread."""
 _ROOT, _UNUSED = mx.array([0]), mx.array(0)
 
 
@@ -38,13 +41,18 @@ class Tape:
     merges equal scalars and equal primitives, and drops `Copy` and `StopGradient`.
     """
 
-    def __init__(self, arrays: Sequence[mx.array], cuts: Sequence[mx.array] = ()) -> None:
-        """`cuts` are taken as leaves, although MLX has not evaluated them."""
+    def __init__(
+        self, arrays: Sequence[mx.array], cuts: Sequence[mx.array] = (), age: float = math.inf
+    ) -> None:
+        """`cuts` are taken as leaves, although MLX has not evaluated them.
+
+        `age` is at least the number of seconds that it took to build the graph.
+        """
         records: list[Record] = []
         self.obstacle = ""
         """The primitive that the exporter stopped at, if any. Then only `primitives` is known."""
         try:
-            export(records.append, [*arrays, *cuts])
+            export(records.append, [*arrays, *cuts], age)
         except ValueError as error:
             self.obstacle = str(error).rpartition(" primitive ")[2]
         names = [] if self.obstacle else [name for name, *_ in records.pop()["inputs"][1:]]
@@ -79,12 +87,13 @@ def _offset(record: Record) -> tuple[Any, ...] | None:
     return tuple(starts) if set(steps) == {1} and how in ([], [REPLACE]) else None
 
 
-def export(destination: Any, arrays: Sequence[mx.array]) -> None:
+def export(destination: Any, arrays: Sequence[mx.array], age: float = math.inf) -> None:
     """Send the graph behind the arrays to a callback or a file."""
     # The exporter rewires what it is given, so it gets only a root of our own.
     with mx.stream(mx.cpu):  # where float64 is allowed
         root = mx.depends(_ROOT, list(arrays))
-    _on_a_deep_stack(mx.export_function, destination, lambda _: root, _UNUSED)
+    run = operator.call if age < _SHALLOW_SECONDS else _on_a_deep_stack
+    run(mx.export_function, destination, lambda _: root, _UNUSED)
 
 
 def is_differentiated(arrays: Sequence[mx.array]) -> bool:

@@ -36,7 +36,7 @@ def test_a_group_norm_around_a_whole_layer_norm_is_raised(monkeypatch):
     block, x = seeded(Block()), normal(1, 4, 4, 8)
     expected, export = block(x), tape.export
 
-    def with_whole_norms(keep, arrays):
+    def with_whole_norms(keep, *rest):
         extra = [("one", mx.array(1.0)), ("zero", mx.array(0.0))]
 
         def renamed(record):
@@ -46,7 +46,7 @@ def test_a_group_norm_around_a_whole_layer_norm_is_raised(monkeypatch):
                 record["name"] = "LayerNorm"
             keep(record)
 
-        export(renamed, arrays)
+        export(renamed, *rest)
 
     monkeypatch.setattr(mx.fast, "layer_norm", lambda x, eps, **_: mx.hadamard_transform(x, eps))
     monkeypatch.setattr(tape, "export", with_whole_norms)
