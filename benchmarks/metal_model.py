@@ -20,11 +20,8 @@ import mlx_kiln as kiln
 from benchmarks import zoo_models
 from benchmarks.measure import TORCH_DEVICE, gib, print_table
 from benchmarks.workloads import WORKLOADS
-from mlx_kiln.codegen.kernels.conv import routes
 from mlx_kiln.codegen.variant import work_of
 from mlx_kiln.codegen.work import Work, traffic
-from mlx_kiln.compiler.cost import CHIPS, copies_in
-from mlx_kiln.compiler.memory.footprint import Lifetimes
 from mlx_kiln.ir import Builder, DType, Graph, Kind, TensorType, kind_of
 from mlx_kiln.ir.graph import input_node
 
@@ -60,10 +57,9 @@ def layer(side, channels):
 
 def compiled_for(chip, graph, **options):
     model = kiln.compile(graph, "metal", "float16", **options)
-    settings = model._runner.setup.options.settings
-    vars(model._runner.setup.options)["settings"] = replace(
-        settings, machine=replace(settings.machine, chip=chip)
-    )
+    options = model._runner.setup.options
+    (named,) = (each for each in options.device.chips if each.name == chip)
+    vars(options)["device"] = replace(options.device, chip=named)
     return model
 
 
@@ -87,7 +83,7 @@ def compiled_chains(program):
 
 def stock_ms(chip, graph, shapes):
     (stage,), _ = compiled_for(chip, graph, **AS_WRITTEN)._runner.planned(shapes)
-    program, settings = stage.program, stage.settings
+    program, device = stage.program, stage.solution.device
 
     def works(call):
         if kind_of(call) is Kind.ELEMENTWISE:
@@ -95,15 +91,14 @@ def stock_ms(chip, graph, shapes):
         if call.op in NN_PASSES:
             return [Work(traffic(call))] * NN_PASSES[call.op]
         if call.op == "conv" and call.rank > 2:  # as it is, even where that is inexact
-            return routes.on_metal(call, settings)
+            return device.conv_general_work(call)
         if call.op == "attention":  # with no care for rows that are wholly masked
             call = replace(call, attrs={**call.attrs, "masked_rows": "none"})
-        return work_of(call, settings)
+        return work_of(call, device)
 
-    views = Lifetimes(program, settings).views
-    copies = [work for step in program.steps for work in copies_in(step, views)]
+    copies = [work for step in stage.solution.memory.steps for work in step.copies]
     ops = [work for call in program.calls for work in works(call)]
-    return 1000 * CHIPS[chip].seconds([*ops, *copies, *compiled_chains(program)])
+    return 1000 * device.chip.seconds([*ops, *copies, *compiled_chains(program)])
 
 
 def published():

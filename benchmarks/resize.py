@@ -37,8 +37,8 @@ def backward_by_torch(g, side):
 def backward_kernels(g, side, thresholds):
     shape, size = (*g.shape[:2], side, side), g.shape[2:]
     request = Interpolation.checked(shape, size, None, "bicubic", None, None, True)
-    settings = Options(thresholds=thresholds).settings
-    return partial(resampler(request, DType.f32, settings).adjoint, g)
+    device = Options(thresholds=thresholds).device
+    return partial(resampler(request, DType.f32, device).adjoint, g)
 
 
 def ends(array):

@@ -9,6 +9,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlx_kiln.codegen.devices import Device
 from mlx_kiln.compiler.autodiff.resampler import Resampler
 from mlx_kiln.compiler.options import Options
 from mlx_kiln.errors import InputError
@@ -19,7 +20,6 @@ from mlx_kiln.ir import DType, TensorType
 from mlx_kiln.ir.interpret import evaluate
 from mlx_kiln.ir.types import TypeMismatchError
 from mlx_kiln.runtime.inputs import as_array
-from mlx_kiln.settings import Settings
 
 _CACHED_RESIZES = 64
 _FLOATS = {
@@ -54,13 +54,13 @@ def resize(
     return resampler(x)
 
 
-def resampler(request: Interpolation, dtype: DType, settings: Settings) -> Resampler:
+def resampler(request: Interpolation, dtype: DType, device: Device) -> Resampler:
     try:
-        return Resampler(TensorType(dtype, request.shape), request.taps(), settings)
+        return Resampler(TensorType(dtype, request.shape), request.taps(), device)
     except TypeMismatchError as error:
         raise InputError(f"cannot resize to {list(request.sizes)}: {error}") from error
 
 
 @lru_cache(_CACHED_RESIZES)
 def _cached_resampler(request: Interpolation, dtype: DType) -> Resampler:
-    return resampler(request, dtype, Options().settings)
+    return resampler(request, dtype, Options().device)

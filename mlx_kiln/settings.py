@@ -1,4 +1,4 @@
-"""What passes and codegen are told of the target, and of the user's options."""
+"""What passes and codegen share: the user's options, and the limits of a generated kernel."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import enum
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from types import MappingProxyType
+from typing import Literal
 
 from mlx_kiln.ir.types import DType
 
@@ -48,40 +49,23 @@ class Fusions(enum.Flag):
 
 
 @dataclass(frozen=True)
-class Machine:
-    """What the compiler may assume about a target."""
-
-    name: str
-    chip: str
-    """The chip whose rates the cost model takes."""
-    thresholds: Mapping[str, int]
-    overridden: frozenset[str]
-    """The thresholds that the user has set."""
-    hopper: bool
-    """Whether kernels can use NVIDIA Hopper's tensor cores."""
-    attention_heads: tuple[int, ...]
-    """The head sizes for which MLX has a one-launch attention kernel."""
-
-    def adapted(self, name: str, value: int) -> Machine:
-        """With a threshold that suits one model, unless the user has set it."""
-        changes = {} if name in self.overridden else {name: value}
-        return replace(self, thresholds={**self.thresholds, **changes})
-
-
-@dataclass(frozen=True)
 class Settings:
-    machine: Machine
+    """The user's options, with a value for every threshold. Nothing in it can be changed."""
+
+    thresholds: Mapping[str, int]
+    overridden: frozenset[str] = frozenset()
+    """The thresholds that the user has set."""
     precision: Precision = "source"
     kernels: Kernels = "auto"
     numerics: Numerics = "fast"
-    wide_names: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    wide_names: Mapping[str, str] = field(default_factory=dict)
     """Nodes of the model that are asked to stay in float32, each with the reason."""
-    kept_wide: dict[str, str] = field(default_factory=dict, kw_only=True, compare=False)
-    """All that the `precision` pass did keep so, for the plan to say."""
-    winners: Mapping[str, str] = field(default_factory=dict, kw_only=True)
-    """The variant to take if it can run: by a node's signature, as tuning found, or by its op."""
-    estimates: dict[Any, Any] = field(default_factory=dict, kw_only=True, compare=False)
-    """What the cost model has already worked out, so that equal layers are modelled once."""
+    is_frugal: bool = False
+    """Whether memory is so short that variants are chosen for little scratch, before speed."""
+
+    def __post_init__(self) -> None:
+        for name in ("thresholds", "wide_names"):
+            object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))
 
     @property
     def is_exact(self) -> bool:
@@ -89,12 +73,18 @@ class Settings:
         return self.numerics != "fast"
 
     def threshold(self, name: str) -> int:
-        return self.machine.thresholds[name]
+        return self.thresholds[name]
+
+    def with_default(self, name: str, value: int) -> Settings:
+        """Return these settings with a threshold changed, unless the user has set it."""
+        changes = {} if name in self.overridden else {name: value}
+        return replace(self, thresholds={**self.thresholds, **changes})
 
     def cite(self, name: str) -> str:
-        """A threshold as a reason names it, which is also how `--threshold` sets it."""
+        """Spell a threshold as NAME=VALUE, as reasons quote it and `--threshold` sets it."""
         return f"{name}={self.threshold(name)}"
 
 
 def cited_in(reason: str) -> dict[str, int]:
+    """Return the thresholds that a reason quotes."""
     return {name: int(value) for name, value in re.findall(r"(\w+\.\w+)=(\d+)", reason)}

@@ -5,7 +5,7 @@ import mlx.core as mx
 import pytest
 
 from mlx_kiln.codegen.variant import VARIANTS
-from mlx_kiln.compiler import choice, tuning
+from mlx_kiln.compiler import choice, plan_cache, tuning
 from mlx_kiln.compiler.checks import first_use
 from mlx_kiln.ir import OPS
 from mlx_kiln.ir.verify import verify
@@ -42,8 +42,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True, scope="session")
 def verify_after_every_pass():
     def verifying(run):
-        def verified(graph, context):
-            result = run(graph, context)
+        def verified(*arguments):
+            result, (*_, graph, _) = run(*arguments), arguments
             verify(result)
             assert [out.type for out in result.outputs] == [out.type for out in graph.outputs]
             return result
@@ -55,6 +55,22 @@ def verify_after_every_pass():
             for name, run in passes.items():
                 patch.setitem(passes, name, verifying(run))
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def plan_afresh():
+    """Tests patch the compiler, so a plan from an earlier one would prove nothing."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plan_cache, "is_usable", lambda: False)
+        yield
+
+
+@pytest.fixture
+def stored_plans(monkeypatch, tmp_path):
+    """Plans are cached as usual, in this folder."""
+    monkeypatch.setattr(plan_cache, "is_usable", lambda: True)
+    monkeypatch.setattr(plan_cache, "_SHELF", str(tmp_path / "plans"))
+    return tmp_path / "plans"
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 
 import mlx_kiln as kiln
-from mlx_kiln.compiler.choice import CHOOSING
+from mlx_kiln.compiler.choice import Chooser
 from mlx_kiln.ir import Builder, DType, Graph, TensorType
 from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.interpret import evaluate
@@ -66,14 +66,15 @@ class Sketch(Builder):
     def run(self, *outputs, kernels="generated", prefer=None, **options):
         """The outputs in float64, and the steps that do work. `prefer` names a variant by op."""
         model = kiln.compile(self.graph(*outputs), kernels=kernels, **options)
-        model._runner.setup.options.settings.winners.update(prefer or {})
+        model._runner.setup.experience.pinned.update(prefer or {})
         results = [as_float64(array) for array in model.run(self.arrays).values()]
         return results, [step for step in model.plan().steps if step.launches]
 
 
-def optimise(graph, settings, disable=(), observe=lambda record: None):
+def optimise(graph, device, disable=(), observe=lambda record: None):
     """Every pass, with no splitting between them."""
-    return run_passes(NORMALISING | CHOOSING, graph, settings, disable, observe)
+    normalised = run_passes(NORMALISING, graph, device.settings, disable, observe)
+    return Chooser(device, disable).steps(normalised, observe)
 
 
 def interpreted(graph, inputs):

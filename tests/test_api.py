@@ -9,7 +9,7 @@ import torch
 
 import mlx_kiln as kiln
 from mlx_kiln.cli.demo_model import small_decoder
-from mlx_kiln.compiler.machines import THRESHOLDS
+from mlx_kiln.codegen.devices import DEVICES
 from mlx_kiln.compiler.options import PASS_NAMES
 from mlx_kiln.ir.bulk import building_in_bulk
 from mlx_kiln.runtime import targets
@@ -157,7 +157,7 @@ def test_an_upsampled_input_is_never_allocated():
 
 
 @pytest.mark.parametrize("value", [0, float("inf")])
-@pytest.mark.parametrize("name", THRESHOLDS["metal"])
+@pytest.mark.parametrize("name", DEVICES["metal"].defaults)
 def test_no_threshold_breaks_a_plan(name, value):
     g = support.Sketch()
     (x, _), (w, _), (affine, _) = g.input(1, 6, 6, 32), g.weight(32, 3, 3, 32), g.weight(32)

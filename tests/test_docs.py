@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 import mlx_kiln as kiln
 from benchmarks.lattice_artifact import Artifact
 from mlx_kiln import cli
-from mlx_kiln.compiler.machines import THRESHOLDS
+from mlx_kiln.codegen.devices import THRESHOLD_NAMES
 from mlx_kiln.compiler.options import PASS_NAMES
 from tests.cli.media_examples import save_media_examples
 from tests.weights.networks import adapter
@@ -106,7 +106,7 @@ def test_links_and_paths_exist(page):
 
 
 def test_every_pass_threshold_and_page_is_listed():
-    thresholds = {name for table in THRESHOLDS.values() for name in table}
+    thresholds = THRESHOLD_NAMES
     assert [
         name for name in (*PASS_NAMES, *thresholds) if f"`{name}`" not in TEXTS["passes.md"]
     ] == []

@@ -74,7 +74,7 @@ def draw(seed):
 
 def check(shape, options, variant, dtype=DType.f32, tolerance=1e-5):
     request = request_for(shape, options)
-    resize = resampler(request, dtype, Options(thresholds=THRESHOLDS[variant]).settings)
+    resize = resampler(request, dtype, Options(thresholds=THRESHOLDS[variant]).device)
     rng = np.random.default_rng(0)
     x, g = (
         mx.array(rng.normal(size=(*shape[:2], *sizes))).astype(dtype.mlx)

@@ -18,7 +18,7 @@ from mlx_kiln.cli.options import (
     require_folder_of,
     with_compile_options,
 )
-from mlx_kiln.compiler.plan import describe
+from mlx_kiln.compiler.plan import plan_rows
 from mlx_kiln.report.inspection import Inspection
 from mlx_kiln.report.page import Timing, write_page
 from mlx_kiln.report.plan import Plan, label, plain_table
@@ -47,8 +47,9 @@ def bench(
     rows, stages, timings, number = [], [], {}, 0
     for _, compiled, arrays in runner.stages(inputs):
         stages.append(compiled)
-        for done in step_through(compiled.program, compiled.settings.machine.name, arrays):
-            step, number = describe(done.step, compiled.memory, compiled.settings), number + 1
+        planned = plan_rows(compiled.solution)
+        for done in step_through(compiled.program, compiled.solution.device.name, arrays):
+            step, number = planned[done.step], number + 1
             if step.launches:
                 times = race(done.again, done.stock) if step.kernels else race(done.again)
                 ours, timings[done.step] = times[0], Timing(times[0], times[-1])

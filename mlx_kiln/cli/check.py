@@ -21,11 +21,11 @@ def check(runner: FileRunner, inputs: Mapping[str, Any]) -> bool:
     for stage, compiled, arrays in runner.stages(inputs):
         results = compiled.run(arrays)
         # The one rule that gives other values than the nodes do, by design.
-        source = rewriting(atan2)(stage.graph, Context(compiled.settings))
-        with targets.running_on(compiled.settings.machine.name):
+        source = rewriting(atan2)(stage.graph, Context(compiled.solution.device.settings))
+        with targets.running_on(compiled.solution.device.name):
             expected = reference(source, arrays)
         errors = list(map(relative_error, results, expected))
-        allowed = tolerance(compiled.graph.nodes)
+        allowed = tolerance(compiled.solution.graph.nodes)
         passed = all(error <= allowed for error in errors)
         if not passed or not stage.rest:
             for name, error in zip(stage.graph.output_names, errors, strict=True):

@@ -18,7 +18,7 @@ def doctor(
 ) -> None:
     """Check every family of kernels on this device, and print a report for a bug tracker."""
     chosen: Any = target
-    name = Options(chosen).settings.machine.name
+    name = Options(chosen).device.name
     device = targets.device_identity(name)
     print(f"mlx-kiln {__version__}, Python {platform.python_version()}")
     print(f"{device}\n\n| Kernel | Type | Verdict |\n| --- | --- | --- |")

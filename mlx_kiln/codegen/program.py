@@ -1,44 +1,69 @@
-"""A lowered graph: what runs for each step, and the buffers that it takes."""
+"""Schedules, which say how each step runs, and the program that they make up."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 from mlx_kiln.codegen.kernel import Launch
+from mlx_kiln.codegen.work import Work
 from mlx_kiln.ir import Constant, Node
-from mlx_kiln.ir.substitution import Substitution
+from mlx_kiln.ir.ops.fusion import inner_nodes
+from mlx_kiln.ir.table import is_view
 
 Buffer = tuple[Node, int]
-"""A node, and which of its results."""
+"""A call, and which of its results."""
+
+Renaming = Callable[[Iterable[Node]], tuple[Node, ...]]
 
 
 def buffer_of(node: Node) -> Buffer:
     return (node.inputs[0], node.attrs["index"]) if node.op == "result" else (node, 0)
 
 
-@dataclass(frozen=True, eq=False)
-class Lowered:
-    """What runs for one step."""
+@dataclass(frozen=True, eq=False, slots=True)
+class Schedule:
+    """How a variant runs one step: its calls, their buffers and their work.
+
+    That is all that choice, memory fitting and tuning look at. A launch among the calls holds a
+    `Dispatch`, which has no text, until `emit` gives it a `Launch`.
+    """
 
     node: Node
-    calls: tuple[Node, ...]
-    """Launches and stock ops in order, with the constants and `result` nodes that they read."""
+    """The step. Its `choice` names the variant."""
     operands: tuple[Node, ...]
+    """What holds each of the step's operands."""
+    calls: tuple[Node, ...]
+    """Launches and stock ops, in order."""
     results: tuple[Node, ...]
-    """What holds each of the node's results, and then any moments that it gathers."""
+    """What holds each of the step's results, and then any moments that it gathers."""
+    work: tuple[Work, ...]
+    scratch: tuple[int, ...]
+    """For each call, the bytes that MLX allocates inside it."""
+
+    @property
+    def absorbs(self) -> list[Node]:
+        """The anchor, with the gather, prologue and epilogue that the variant takes in."""
+        return inner_nodes(self.node)
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        """The results and the scratch that its calls write."""
+        return [(x, i) for x in self.calls if not is_view(x) for i in range(len(x.types))]
 
     @property
     def launches(self) -> list[Launch]:
+        """Those of a schedule that has been emitted."""
         return [call.attrs["launch"] for call in self.calls if call.op == "launch"]
 
 
 @dataclass(frozen=True)
 class Program:
-    """The lowered steps of a graph, in the order in which they run."""
+    """The schedules of a graph's steps, in the order in which they run."""
 
     inputs: tuple[Node, ...]
-    steps: tuple[Lowered, ...]
+    steps: tuple[Schedule, ...]
     outputs: tuple[Node, ...]
 
     @cached_property
@@ -49,19 +74,20 @@ class Program:
     def launches(self) -> list[Launch]:
         return [launch for step in self.steps for launch in step.launches]
 
-    def substituted(self, substitution: Substitution) -> Program:
-        new = substitution.nodes
-        steps = (
-            Lowered(new([x.node])[0], new(x.calls), new(x.operands), new(x.results))
-            for x in self.steps
-        )
-        return Program(self.inputs, tuple(steps), new(self.outputs))
-
     @cached_property
     def weights(self) -> list[Constant]:
-        """In loading order: those that take most to repack come first, while memory is emptiest."""
-        # Not every constant, since a variant may read only what it derives from one.
+        """The constants that it reads. The costliest to repack load first, into empty memory."""
         read = (*(x for call in self.calls for x in call.inputs), *self.outputs)
-        own = set(self.calls)
-        weights = dict.fromkeys(x.constant for x in read if x.is_constant and x in own)
+        given = set(self.inputs)
+        weights = dict.fromkeys(x.constant for x in read if x.op == "constant" and x not in given)
         return sorted(weights, key=lambda weight: -weight.making_bytes)
+
+    def renamed(self, values: Renaming, steps: Renaming = tuple) -> Program:
+        """Return the same program on other nodes: those of its `values`, and of its `steps`."""
+        new = (
+            Schedule(
+                node, values(x.operands), values(x.calls), values(x.results), x.work, x.scratch
+            )
+            for x, node in zip(self.steps, steps(x.node for x in self.steps), strict=True)
+        )
+        return Program(self.inputs, tuple(new), values(self.outputs))

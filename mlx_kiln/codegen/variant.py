@@ -2,54 +2,23 @@
 
 from __future__ import annotations
 
-import operator
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Literal, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
 
-from mlx_kiln.codegen.program import Lowered
+from mlx_kiln.codegen.bounds import Bound
+from mlx_kiln.codegen.devices import Device
+from mlx_kiln.codegen.program import Schedule
+from mlx_kiln.codegen.step import BoundStep
 from mlx_kiln.codegen.work import Unit, Work, traffic
-from mlx_kiln.ir import Builder, DType, Graph, Node, traits
+from mlx_kiln.ir import Builder, DType, Node, traits
 from mlx_kiln.ir.dialect import inline
-from mlx_kiln.ir.graph import input_node, result_node
-from mlx_kiln.ir.ops.fusion import anchor_of, op_of
+from mlx_kiln.ir.graph import ancestors, result_node
+from mlx_kiln.ir.ops.fusion import op_of
 from mlx_kiln.ir.table import is_view, multiplies
-from mlx_kiln.settings import KERNEL_TYPES, Fusions, Numerics, Settings
-
-PARTIALS = "partials"
-"""The key of the output that holds the moments, or else the sums, of each block of rows."""
-
-Held = dict[Node | str, Node]
-"""The node that holds each output of a launch."""
-
-_RELATIONS = {
-    "<": (operator.lt, ">="),
-    "<=": (operator.le, ">"),
-    ">": (operator.gt, "<="),
-    ">=": (operator.ge, "<"),
-}
-
-
-@dataclass(frozen=True)
-class Bound:
-    """A condition on a size, such as that a group's elements are at most a named threshold."""
-
-    size: int
-    what: str
-    relation: Literal["<", "<=", ">", ">="]
-    threshold: str
-    decisive: bool = True
-    """Whether a user who sets the threshold so that this holds thereby picks the variant."""
-
-    def holds(self, settings: Settings) -> bool:
-        return bool(_RELATIONS[self.relation][0](self.size, settings.threshold(self.threshold)))
-
-    def describe(self, settings: Settings) -> str:
-        relation = self.relation if self.holds(settings) else _RELATIONS[self.relation][1]
-        return f"{self.size} {self.what} {relation} {settings.cite(self.threshold)}"
+from mlx_kiln.settings import KERNEL_TYPES, Fusions, Numerics
 
 
 @dataclass(frozen=True)
@@ -64,53 +33,6 @@ class Example:
     dtypes: tuple[DType, ...] = (DType.f32, DType.f16, DType.bf16)
     digest: str = ""
     """For a bit-exact variant, how the SHA-256 of its results on seeded noise starts."""
-
-
-@dataclass(frozen=True)
-class BoundStep:
-    """A step to be lowered. Its node's operands are the values that hold them at run time."""
-
-    node: Node
-    settings: Settings
-    partials: Node | None = None
-    """The partial moments of its anchor's operand, for a variant that `takes_moments`."""
-
-    @cached_property
-    def body(self) -> Graph:
-        node = self.node
-        if node.op == "fusion":
-            body: Graph = node.attrs["body"]
-            return body
-        inputs = tuple(input_node(f"in{i}", x.type) for i, x in enumerate(node.inputs))
-        alone = replace(node, inputs=inputs)
-        return Graph(inputs, tuple(result_node(alone, i) for i in range(len(node.types))))
-
-    @property
-    def anchor(self) -> Node:
-        """As it stands in `body`."""
-        return anchor_of(self.node) if self.node.op == "fusion" else self.body.outputs[0]
-
-    @property
-    def stored(self) -> dict[Node, Node]:
-        """What holds each of the body's inputs."""
-        return dict(zip(self.body.inputs, self.node.inputs, strict=True))
-
-    @property
-    def moments(self) -> int:
-        """The channels a group for which to gather the first result's moments; 0 for none."""
-        return int(self.node.attrs["moments"]) if "moments" in self.node.attrs else 0
-
-    def rewritten(
-        self, rebuild: Callable[[Node, tuple[Node, ...]], Node], repacked: Mapping[Node, Node]
-    ) -> BoundStep:
-        """The step with its body mapped. That may read further inputs, which `repacked` hold."""
-        body = Graph((*self.body.inputs, *repacked), self.body.mapped(rebuild).outputs)
-        operands = (*self.node.inputs, *repacked.values())
-        return replace(self, node=Node("fusion", operands, {"body": body}, self.node.types))
-
-    def results(self, held: Held) -> list[Node]:
-        """A launch's outputs in the order in which `Variant.lower` returns them."""
-        return [held[key] for key in (*self.body.outputs, PARTIALS) if key in held]
 
 
 class Variant(ABC):
@@ -129,40 +51,57 @@ class Variant(ABC):
     name_alone = ""
     margin = 1.0
     """How much faster it must be modelled to be chosen, if it is less accurate or less sure."""
+    is_frugal = True
+    """Whether its scratch is small enough for the plans that are leanest."""
     scratch_limit = ""
     """A threshold on a step's scratch. A step that would need more runs in strips."""
     examples: Sequence[Example] = ()
 
-    def declines(self, node: Node, settings: Settings) -> str | None:
-        """Why it cannot run the node, if it cannot."""
+    def declines(self, node: Node, device: Device) -> str | None:
+        """Return why it cannot run the node, if it cannot."""
         data = node.inputs[:1] if traits(node).side_operands else node.inputs
         if all(x.size and x.dtype in KERNEL_TYPES for x in (node, *data)):
             return None
         return "no kernel is generated for float64, integers or empty tensors"
 
     def fusions(self, node: Node) -> Fusions:
-        """What it takes in around this node."""
+        """Return what it takes in around this node."""
         return self.fuses
 
     def wants(self, step: Node) -> tuple[Fusions, int] | None:
-        """If it `takes_moments`: which kind serves this step, and for how many channels a group."""
+        """Return the kind of moments that would serve a step, and the channels of a group."""
         return None
 
-    def bounds(self, node: Node, settings: Settings) -> Iterable[Bound]:
-        """The sizes within which it competes. Tuning and `kernels=` take no notice of them."""
+    def bounds(self, node: Node, device: Device) -> Iterable[Bound]:
+        """Return the sizes within which it competes. Tuning takes no notice of them."""
         return ()
 
-    def prepare(self, build: Builder, node: Node, settings: Settings) -> Node:
-        """The node in the form that it runs. Only an op that is chosen before fusion is asked."""
+    def prepare(self, build: Builder, node: Node, device: Device) -> Node:
+        """Rewrite the node into the form that it runs. Only ops chosen before fusion are asked."""
         return node
 
     @abstractmethod
-    def lower(self, step: BoundStep) -> Sequence[Node]:
-        """What holds each result, and then any partial moments."""
+    def calls(self, step: BoundStep) -> Sequence[Node]:
+        """Build the launches and stock ops that would run a step, with no text.
 
-    def work(self, step: Lowered, settings: Settings) -> list[Work]:
-        """What the step costs. Each launch and stock op has already said so for itself."""
-        return [work for call in step.calls for work in work_of(call, settings)]
+        Returns the call that holds each result, and then any partial moments.
+        """
+
+    def hidden_work(self, node: Node, device: Device) -> list[Work]:
+        """Return what the step costs besides its calls' own work."""
+        return []
+
+    def schedule(
+        self, node: Node, operands: tuple[Node, ...], device: Device, partials: Node | None = None
+    ) -> Schedule:
+        """Return how it would run a step whose operands are held by these values."""
+        results = tuple(self.calls(BoundStep(node.reading(operands), device, partials)))
+        made = ancestors(results, {*operands, partials} if partials else {*operands})
+        calls = tuple([x for x in made if x.op not in ("constant", "result")])
+        works = [work_of(call, device) for call in calls]
+        work = (*(each for own in works for each in own), *self.hidden_work(node, device))
+        scratch = tuple([sum([each.scratch_bytes for each in own]) for own in works])
+        return Schedule(node, operands, calls, results, work, scratch)
 
 
 class Stock(Variant):
@@ -172,16 +111,16 @@ class Stock(Variant):
     ops: tuple[str, ...] = ()
     is_generated = False
 
-    def declines(self, node: Node, settings: Settings) -> str | None:
+    def declines(self, node: Node, device: Device) -> str | None:
         return None
 
-    def lower(self, step: BoundStep) -> Sequence[Node]:
+    def calls(self, step: BoundStep) -> Sequence[Node]:
         if step.node.op == "fusion":
             return inline(step.body, step.node.inputs)
         return [result_node(step.node, index) for index in range(len(step.node.types))]
 
-    def call_work(self, call: Node, settings: Settings) -> list[Work]:
-        """What one call to the op's meaning costs: each temporary is written, and read again."""
+    def call_work(self, call: Node, device: Device) -> list[Work]:
+        """Return the work of one call to the op's meaning, which stores each temporary."""
         scratch = traits(call).scratch(call)
         largest = max(1, *(x.type.nbytes for x in (call, *call.inputs)))
         moved, launches = traffic(call) + 2 * scratch, 1 + min(scratch // largest, 8)
@@ -213,7 +152,7 @@ def variant(cls: _Class) -> _Class:
 
 
 def variants_for(op: str) -> dict[str, Variant]:
-    """By name. Stock MLX is always among them."""
+    """Return an op's variants by name. Stock MLX is always among them."""
     own = VARIANTS.get(op, {})
     return own if "stock" in own else {**own, "stock": _ANY_STOCK}
 
@@ -223,16 +162,16 @@ def all_variants() -> list[Variant]:
 
 
 def variant_of(step: Node) -> Variant:
-    """The one that was chosen, or else stock MLX."""
+    """Return the variant that was chosen for a step, or else stock MLX."""
     return variants_for(op_of(step))[step.choice.variant] if step.choice else _ANY_STOCK
 
 
-def work_of(call: Node, settings: Settings) -> list[Work]:
-    """What a launch or a stock op costs; nothing for a view or a constant."""
+def work_of(call: Node, device: Device) -> list[Work]:
+    """Return the work of a launch or a stock op; none for a view."""
     if call.op == "launch":
         return [call.attrs["work"]]
-    if call.op in ("constant", "result") or is_view(call):
+    if is_view(call):
         return []
     stock = variants_for(call.op)["stock"]
     assert isinstance(stock, Stock)
-    return stock.call_work(call, settings)
+    return stock.call_work(call, device)

@@ -16,7 +16,7 @@ class Unit(enum.Enum):
     SCALAR = enum.auto()
     HALO_TILE = enum.auto()
     SIMDGROUP_TILE = enum.auto()
-    HOPPER_TILE = enum.auto()
+    TENSOR_TILE = enum.auto()
     STOCK_MATMUL = enum.auto()
     STOCK_CONV = enum.auto()
 

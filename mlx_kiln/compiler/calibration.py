@@ -8,6 +8,7 @@ from typing import Any
 import ml_dtypes
 import mlx.core as mx
 
+from mlx_kiln.codegen.devices import Device
 from mlx_kiln.compiler.checks.reference import reference_function
 from mlx_kiln.ir import DType, Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.graph import ancestors
@@ -28,14 +29,15 @@ _ROUNDINGS = 20
 
 
 def needing_float32(
-    stage: Stage, inputs: list[mx.array], settings: Settings, disable: Collection[str]
+    stage: Stage, inputs: list[mx.array], device: Device, disable: Collection[str]
 ) -> dict[str, str]:
     """The names of such nodes, each with the reason, from this stage to the model's end."""
     found: dict[str, str] = {}
+    settings = device.settings
     while True:
         graph = run_passes(NORMALISING, stage.graph, settings, (*disable, "precision"))
         trial = _Trial(graph, settings)
-        with targets.running_on(settings.machine.name):
+        with targets.running_on(device.name):
             outputs = evaluate(graph, inputs, function_of=trial.watching)
         found = {name: why for node, why in trial.failing.items() for name in node.sources} | found
         if not stage.rest:

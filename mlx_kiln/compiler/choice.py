@@ -1,204 +1,278 @@
-"""The passes that choose each step's variant, and that fuse the graph by those choices."""
+"""Chooses each region's variant by the price of its schedules, and fuses the graph accordingly."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
+from mlx_kiln.codegen.bounds import Bound
+from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.kernels.conv.epilogue import woven_result
+from mlx_kiln.codegen.kernels.linear.stock import suits_tensor_tile
 from mlx_kiln.codegen.kernels.norm.variants import group_size
-from mlx_kiln.codegen.lower import lower
 from mlx_kiln.codegen.program import Program
-from mlx_kiln.codegen.variant import Bound, BoundStep, Variant, variant_of, variants_for
-from mlx_kiln.compiler.contests import BEFORE_FUSION, Contest, contests, fusions_of, signature
-from mlx_kiln.compiler.cost import modelled_seconds, work_of_step
-from mlx_kiln.compiler.excerpts import excerpt
-from mlx_kiln.compiler.memory.footprint import Lifetimes, scratch_bytes
+from mlx_kiln.codegen.scheduling import scheduled
+from mlx_kiln.codegen.step import BoundStep
+from mlx_kiln.codegen.variant import Variant, variant_of, variants_for
+from mlx_kiln.compiler.candidates import BEFORE_FUSION, Candidates, fusions_of, widest_fusions
+from mlx_kiln.compiler.excerpts import excerpt, signature
+from mlx_kiln.compiler.memory.footprint import Memory
+from mlx_kiln.compiler.precedents import Precedents, Ruling, layer_and_sizes
 from mlx_kiln.ir import Builder, Choice, Graph, Node
 from mlx_kiln.ir.ops.fusion import anchor_of, anchor_source, op_of
 from mlx_kiln.passes.fusion.fuse import fuse
 from mlx_kiln.passes.fusion.open_norms import norm_prologues, with_open_norms
+from mlx_kiln.passes.fusion.regions import Region, Regions
 from mlx_kiln.passes.matching.rewriter import Context
-from mlx_kiln.passes.pipeline import Pass, run_passes
-from mlx_kiln.settings import Fusions, Settings
+from mlx_kiln.passes.pipeline import Observer, run_passes
+from mlx_kiln.settings import Fusions
 
 TIMED = "timed as the fastest on this device"
 _COSTLY_SCRATCH_MARGIN = 1.5
+_STRIP_REACH, _SIZE_REACH = 1.3, 4.0
+"""How many times larger or smaller a layer may be to keep a ruling: of this plan, or another."""
+_SELECTING = {"select_conv": ("conv", "matmul"), "select_attention": ("attention",)}
 
 
 @dataclass(frozen=True)
-class Estimate:
-    """What the cost model makes of one variant in one contest."""
+class Price:
+    """What a region costs under one variant."""
 
     seconds: float
-    """With the neighbours."""
+    """For the whole region."""
     scratch_bytes: int
+    """For the anchor's step, as are the others."""
     flops: float
-    longest_flops: float
-    """In any one launch."""
+    excess: float
+    """How many times too large the step is for one buffer, one launch or its scratch."""
 
 
-def trial(contest: Contest, variant: Variant) -> Program:
-    """The contest's excerpt, compiled with this variant."""
-    settings = replace(contest.settings, winners={})
-    marked = {contest.node: Choice(variant.name, "")}
-    graph = excerpt(contest.nodes, contest.kept, choices=marked)
-    if contest.node.op in BEFORE_FUSION:
-        graph = run_passes(
-            CHOOSING, _prepared(graph, settings), settings, ("select_conv", "select_attention")
-        )
-    return lower(graph, settings)
+class Chooser:
+    """Chooses variants for one device.
 
-
-def estimate(contest: Contest, variant: Variant) -> Estimate:
-    settings, key = contest.settings, (variant, contest.key)
-    if key not in settings.estimates:
-        program = trial(contest, variant)
-        step = next(step for step in program.steps if op_of(step.node) == op_of(contest.node))
-        works = work_of_step(step, settings)
-        settings.estimates[key] = Estimate(
-            modelled_seconds(program.steps, settings, Lifetimes(program, settings).views),
-            scratch_bytes(step, settings),
-            2 * sum(work.multiplies for work in works),
-            max((2 * work.multiplies / max(1, work.launches) for work in works), default=0),
-        )
-    found: Estimate = settings.estimates[key]
-    return found
-
-
-def _costly_scratch(contest: Contest, variant: Variant) -> Bound | None:
-    """The size of a convolution's scratch, if that would set the model's peak."""
-    settings, scratch = contest.settings, estimate(contest, variant).scratch_bytes
-    if variant.scratch_limit:
-        scratch = min(scratch, settings.threshold(variant.scratch_limit))
-    bound = Bound(scratch, "bytes of scratch", ">", "conv.cheap_scratch_bytes")
-    return bound if contest.node.op == "conv" and bound.holds(settings) else None
-
-
-def _handicapped(contest: Contest, variant: Variant) -> float:
-    margin = _COSTLY_SCRATCH_MARGIN if _costly_scratch(contest, variant) else variant.margin
-    return margin * estimate(contest, variant).seconds
-
-
-def _comparisons(contest: Contest, best: Variant, rivals: list[Variant]) -> Iterator[str]:
-    """With the runner-up, and with any faster rival that lost for its scratch."""
-    seconds = max(estimate(contest, best).seconds, 1e-9)
-    gains = {each: estimate(contest, each).seconds / seconds for each in rivals}
-    yield f"modelled at {gains[rivals[0]]:.2f}x the speed of {rivals[0].name}"
-    for each, gain in gains.items():
-        if gain < 1 and (costly := _costly_scratch(contest, each)):
-            yield f"not {each.name}: {costly.describe(contest.settings)}"
-
-
-def choose(contest: Contest) -> tuple[Variant, str]:
-    """The variant for a node, and why.
-
-    A winner of tuning comes first, and then a variant that a threshold of the user's picks. Else
-    it is the fastest by the cost model, of those that lie within their bounds.
+    `pinned` names variants to take wherever they can run, by a node's signature or by its op.
+    `earlier` has the rulings of the same model at other sizes.
     """
-    settings, node, able = contest.settings, anchor_of(contest.node), contest.candidates
-    if winners := settings.winners:
-        name = winners.get(signature(contest.node)) or winners.get(op_of(contest.node))
-        if timed := next((each for each in able if each.name == name), None):
-            return timed, TIMED
-    bounds = {each: list(each.bounds(node, settings)) for each in able}
-    within = [each for each in able if all(bound.holds(settings) for bound in bounds[each])]
-    overridden = settings.machine.overridden
-    picked = [x for x in within if any(b.decisive and b.threshold in overridden for b in bounds[x])]
-    best, *rivals = picked or within or able
-    notes: list[str] = []
-    if rivals:
-        best, *rivals = sorted([best, *rivals], key=partial(_handicapped, contest))
-        notes += _comparisons(contest, best, rivals)
-    cited = [b for each in able for b in bounds[each] if b.holds(settings) == (each is best)]
-    sizes = dict.fromkeys(bound.describe(settings) for bound in cited)
-    if settings.kernels != "auto":
-        notes.append(f'kernels="{settings.kernels}"')
-    elif not any(each.is_generated for each in able):
-        notes += [
-            f"not {x.name}: {why}" for x, why in contest.refusals.items() if why and x.is_generated
-        ]
-    return best, "; ".join(filter(None, (best.summary, ", ".join(sizes), *notes)))
+
+    def __init__(
+        self,
+        device: Device,
+        disable: Collection[str] = (),
+        pinned: Mapping[str, str] | None = None,
+        earlier: Precedents | None = None,
+    ) -> None:
+        self.device, self.precedents = device, Precedents()
+        self._disable, self._pinned, self._earlier = disable, pinned or {}, earlier or Precedents()
+        self._regions: tuple[Graph, Regions] | None = None
+        self._prices: dict[tuple[Variant, str], Price] = {}
+
+    def steps(self, graph: Graph, observe: Observer = lambda record: None) -> Graph:
+        """Run the choosing passes: return the graph of steps, each marked with its variant."""
+        self.precedents = self.precedents.without("conv")  # whose regions splitting changes
+        passes = {name: partial(run, self) for name, run in CHOOSING.items()}
+        return run_passes(passes, graph, self.device.settings, self._disable, observe)
+
+    def on(self, device: Device) -> Chooser:
+        """Return a chooser like this one for a device with other settings."""
+        return Chooser(device, self._disable, self._pinned, self._earlier)
+
+    def pinning(self, winners: Mapping[str, str]) -> Chooser:
+        """Return a chooser that also takes these variants wherever they can run."""
+        return Chooser(self.device, self._disable, {**self._pinned, **winners}, self._earlier)
+
+    def regions(self, graph: Graph) -> Callable[[Node], Region | None]:
+        """Return a function from a node to its region; to None if there is nothing to choose."""
+        if not self._regions or self._regions[0] is not graph:
+            self._regions = graph, Regions(graph, partial(widest_fusions, self.device))
+        _, regions = self._regions
+
+        def around(node: Node) -> Region | None:
+            if node.op not in BEFORE_FUSION:
+                return Region.of_one(node) if _is_contested_late(node) else None
+            region = regions.around(node)
+            # A kernel can save a linear layer a pass, or the host's time. A list of rows may be a
+            # sparse tensor, for which a new number of rows must need no new kernel.
+            may_gain = node.op != "matmul" or region.has_epilogue
+            may_gain = may_gain or (node.rank > 2 and suits_tensor_tile(node, self.device))
+            return region if may_gain else None
+
+        return around
+
+    def choose(self, node: Node, around: Callable[[Node], Region | None]) -> Choice | None:
+        """Return a node's variant, with the reason. Its region is formed only if it is priced."""
+        layer, sizes = layer_and_sizes(node)
+        ruling = self.precedents.nearest(layer, sizes, _STRIP_REACH)
+        ruling = ruling or self._earlier.nearest(layer, sizes, _SIZE_REACH)
+        region = None if ruling else around(node)
+        if not (region or (ruling and ruling.contenders)):
+            if layer and not ruling:
+                self.precedents.add(layer, Ruling(sizes, ()))
+            return None
+        candidates = Candidates(node, self.device)
+        if self._pinned:
+            name = self._pinned.get(signature(node)) or self._pinned.get(op_of(node))
+            if name and any(each.name == name for each in candidates.able):
+                return Choice(name, TIMED)
+        contenders = {each.name: each for each in candidates.contenders()}
+        if not ruling or contenders.keys() != {*ruling.contenders}:
+            region = region or around(node) or Region.of_one(node)
+            ruling = Ruling(sizes, *self._ranked(region, list(contenders.values())))
+            if layer:
+                self.precedents.add(layer, ruling)
+        best, notes = contenders[ruling.contenders[0]], ruling.comparisons
+        if notes and ruling.sizes != sizes:
+            notes = (f"{notes[0]} at a similar size", *notes[1:])
+        return Choice(best.name, candidates.reason(best, notes))
+
+    def program(self, region: Region, variant: Variant) -> Program:
+        """Return a region's schedules under a variant: its own, and those of what it leaves."""
+        return self._program(_alone(region), region, variant)
+
+    def price(self, region: Region, variant: Variant) -> Price:
+        return self._price(_alone(region), region, variant)
+
+    def _program(self, graph: Graph, region: Region, variant: Variant) -> Program:
+        op = op_of(region.anchor)
+        anchor = next(x for x in graph.nodes if op_of(x) == op)
+        graph, context = graph.with_choices({anchor: Choice(variant.name, "")}), self._context()
+        if op in BEFORE_FUSION:
+            graph = self._prepared(graph, {}, (op,), context)
+            graph = self._select_variants(self._fuse(graph, context), context)
+        return scheduled(graph, self.device)
+
+    def _context(self) -> Context:
+        return Context(self.device.settings)
+
+    def _price(self, graph: Graph, region: Region, variant: Variant) -> Price:
+        if (key := (variant, graph.structure)) not in self._prices:
+            program = self._program(graph, region, variant)
+            memory, op = Memory(program, self.device), op_of(region.anchor)
+            step = next(x for x in program.steps if op_of(x.node) == op)
+            self._prices[key] = Price(
+                sum(self.device.chip.seconds((*x.work, *memory.copies(x))) for x in program.steps),
+                memory.scratch_bytes(step),
+                2 * sum(work.multiplies for work in step.work),
+                memory.excess(step),
+            )
+        return self._prices[key]
+
+    def _ranked(
+        self, region: Region, contenders: list[Variant]
+    ) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Return the contenders' names, the best first, and how it compares with the others."""
+        if len(contenders) == 1:
+            return (contenders[0].name,), ()
+        graph, settings = _alone(region), self.device.settings
+        prices = {each: self._price(graph, region, each) for each in contenders}
+        costly = {each: self._costly_scratch(region, each, prices[each]) for each in contenders}
+
+        def handicapped(each: Variant) -> float:
+            return prices[each].seconds * (_COSTLY_SCRATCH_MARGIN if costly[each] else each.margin)
+
+        best, *rivals = sorted(contenders, key=handicapped)
+        gains = {each: prices[each].seconds / max(prices[best].seconds, 1e-9) for each in rivals}
+        notes = [f"modelled at {gains[rivals[0]]:.2f}x the speed of {rivals[0].name}"]
+        for each in rivals:
+            if gains[each] < 1 and (bound := costly[each]):
+                notes.append(f"not {each.name}: {bound.describe(settings)}")
+        return tuple(each.name for each in (best, *rivals)), tuple(notes)
+
+    def _costly_scratch(self, region: Region, variant: Variant, price: Price) -> Bound | None:
+        """Return the size of a convolution's scratch, if that would set the model's peak."""
+        scratch = price.scratch_bytes
+        if variant.scratch_limit:
+            scratch = min(scratch, self.device.threshold(variant.scratch_limit))
+        bound = Bound(scratch, "bytes of scratch", ">", "conv.cheap_scratch_bytes")
+        return bound if region.anchor.op == "conv" and bound.holds(self.device.settings) else None
+
+    def _select(self, graph: Graph, context: Context, ops: tuple[str, ...]) -> Graph:
+        """Choose for these ops, and prepare them. Regions are formed once, for all early ops."""
+        around, choices = self.regions(graph), dict[Node, Choice]()
+        for node in (x for x in graph.nodes if x.op in BEFORE_FUSION and not x.choice):
+            if (node.op in ops or "conv" in ops) and (choice := self.choose(node, around)):
+                choices |= {node: choice} if node.op in ops else {}
+        return self._prepared(graph, choices, ops, context)
+
+    def _prepared(
+        self, graph: Graph, choices: Mapping[Node, Choice], ops: Collection[str], context: Context
+    ) -> Graph:
+        if not choices and not any(x.choice and x.op in ops for x in graph.nodes):
+            return graph
+        shared, device = Builder(), self.device
+
+        def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
+            node = node.reading(operands, choices.get(node))
+            if not (node.choice and node.op in ops):
+                return node
+            context.fired[node.choice.variant] += 1
+            # Layers share the work on a mask. Elsewhere that would merge what strips repeat.
+            build = shared if node.op == "attention" else Builder()
+            return variant_of(node).prepare(build, node, device)
+
+        graph = graph.mapped(rebuild)
+        # A small norm is one launch as it is, and its statistics alone would be two.
+        norms = {
+            node
+            for conv, prologue in (norm_prologues(graph) if "conv" in ops else {}).items()
+            if Fusions.GATHERED_PROLOGUE in variant_of(conv).fusions(conv)
+            for node in prologue
+            if node.op == "group_norm" and group_size(node, ">", device).holds(device.settings)
+        }
+        return with_open_norms(graph, norms) if norms else graph
+
+    def _fuse(self, graph: Graph, context: Context) -> Graph:
+        return fuse(graph, context, partial(fusions_of, self.device))
+
+    def _select_variants(self, graph: Graph, context: Context) -> Graph:
+        """Choose for the remaining steps, and have convolutions gather the next norm's moments."""
+        choices: dict[Node, Choice] = {}
+        moments: dict[Node, int] = {}
+        for step in filter(_is_contested_late, graph.nodes):
+            if not (choice := self.choose(step, Region.of_one)):
+                continue
+            for taker, source, channels in self._moment_takers(step, choice.variant):
+                moments[source] = math.gcd(moments.get(source, 0), channels)
+                choice = Choice(taker.name, f"{choice.reason}; {taker.summary}")
+            choices[step] = choice
+            context.fired[choice.variant] += 1
+
+        def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
+            new = node.reading(operands, choices.get(node))
+            gathers = node in moments
+            return replace(new, attrs={**node.attrs, "moments": moments[node]}) if gathers else new
+
+        return graph.mapped(rebuild) if choices else graph
+
+    def _moment_takers(self, step: Node, chosen: str) -> Iterator[tuple[Variant, Node, int]]:
+        """Yield any variant that takes the chosen one's place, given moments by the step before.
+
+        It comes with that step, which must store the anchor's operand image for image, and with
+        the channels of a group.
+        """
+        takers = (x for x in variants_for(op_of(step)).values() if x.name_alone == chosen)
+        for taker in takers:
+            source = anchor_source(step)
+            if not (source and source.op == "fusion" and (wanted := taker.wants(step))):
+                continue
+            result, x = woven_result(BoundStep(source, self.device)), anchor_of(step).inputs[0]
+            is_alike = len({(y.shape[0], y.size, y.shape[-1]) for y in (result, x) if y.rank}) == 1
+            if is_alike and wanted[0] in variant_of(source).fusions(anchor_of(source)):
+                yield taker, source, wanted[1]
 
 
-def _chosen(graph: Graph, context: Context, *ops: str) -> Graph:
-    choices = {}
-    for contest in contests(graph, context.settings, *ops):
-        variant, reason = choose(contest)
-        choices[contest.node] = Choice(variant.name, reason)
-        context.fired[variant.name] += 1
-    return graph.with_choices(choices) if choices else graph
+def _is_contested_late(step: Node) -> bool:
+    op = op_of(step)
+    return op not in BEFORE_FUSION and len(variants_for(op)) > 1
 
 
-def _prepared(graph: Graph, settings: Settings, ops: tuple[str, ...] = BEFORE_FUSION) -> Graph:
-    shared = Builder()
-
-    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
-        node = replace(node, inputs=operands)
-        # Layers share the work on a mask. Elsewhere, that would merge what strips compute again.
-        build = shared if node.op == "attention" else Builder()
-        return variant_of(node).prepare(build, node, settings) if node.op in ops else node
-
-    graph = graph.mapped(rebuild)
-    # A small norm is one launch as it is, and its statistics alone would be two.
-    norms = {
-        node
-        for conv, prologue in norm_prologues(graph).items()
-        if Fusions.GATHERED_PROLOGUE in variant_of(conv).fusions(conv)
-        for node in prologue
-        if node.op == "group_norm" and group_size(node, ">", settings).holds(settings)
-    }
-    return with_open_norms(graph, norms) if norms else graph
+def _alone(region: Region) -> Graph:
+    return excerpt(region.nodes, region.kept)
 
 
-def _select(ops: tuple[str, ...], graph: Graph, context: Context) -> Graph:
-    chosen = _chosen(graph, context, *ops)
-    return graph if chosen is graph else _prepared(chosen, context.settings, ops)
-
-
-def _fuse(graph: Graph, context: Context) -> Graph:
-    return fuse(graph, context, partial(fusions_of, context.settings))
-
-
-def _select_variants(graph: Graph, context: Context) -> Graph:
-    """Chooses for the remaining steps, and has convolutions gather the next norm's moments."""
-    graph = _chosen(graph, context)
-    choices: dict[Node, Choice] = {}
-    moments: dict[Node, int] = {}
-    for step in graph.nodes:
-        given = [
-            x for x in variants_for(op_of(step)).values() if x.name_alone == variant_of(step).name
-        ]
-        wanted = given[0].wants(step) if given and step.op == "fusion" else None
-        if step.choice and wanted and (source := _moments_giver(step, wanted[0], context.settings)):
-            moments[source] = math.gcd(moments.get(source, 0), wanted[1])
-            choices[step] = Choice(given[0].name, f"{step.choice.reason}; {given[0].summary}")
-            context.fired.update({given[0].name: 1, step.choice.variant: -1})
-
-    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
-        attrs = {**node.attrs, "moments": moments[node]} if node in moments else node.attrs
-        return replace(node, inputs=operands, attrs=attrs, choice=choices.get(node, node.choice))
-
-    return graph.mapped(rebuild) if choices else graph
-
-
-def _moments_giver(step: Node, kind: Fusions, settings: Settings) -> Node | None:
-    """The step that stores the anchor's operand image for image, if it can gather that kind."""
-    source = anchor_source(step)
-    if source is None or source.op != "fusion":
-        return None
-    if kind not in variant_of(source).fusions(anchor_of(source)):
-        return None
-    result, x = woven_result(BoundStep(source, settings)), anchor_of(step).inputs[0]
-    is_alike = (result.shape[0], result.size, result.shape[-1]) == (x.shape[0], x.size, x.shape[-1])
-    return source if is_alike else None
-
-
-CHOOSING: dict[str, Pass] = {
-    "select_conv": partial(_select, ("conv", "matmul")),
-    "select_attention": partial(_select, ("attention",)),
-    "fuse": _fuse,
-    "select_variants": _select_variants,
+CHOOSING: dict[str, Callable[[Chooser, Graph, Context], Graph]] = {
+    **{name: partial(Chooser._select, ops=ops) for name, ops in _SELECTING.items()},
+    "fuse": Chooser._fuse,
+    "select_variants": Chooser._select_variants,
 }

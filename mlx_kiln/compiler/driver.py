@@ -3,33 +3,108 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, MutableMapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
-from mlx_kiln.compiler.memory.fitting import Candidate, finished, fitted
+from mlx_kiln.codegen.devices import Device
+from mlx_kiln.codegen.emit.writer import emit
+from mlx_kiln.compiler import plan_cache
+from mlx_kiln.compiler.choice import Chooser
+from mlx_kiln.compiler.memory.fitting import Candidate, candidate, fitted
 from mlx_kiln.compiler.options import Options
+from mlx_kiln.compiler.precedents import Precedents, family_of
+from mlx_kiln.compiler.progress import Progress
+from mlx_kiln.compiler.solution import Solution
 from mlx_kiln.compiler.tuning import tune
 from mlx_kiln.ir import Graph
-from mlx_kiln.passes.pipeline import NORMALISING, Observer, run_passes
+from mlx_kiln.ir.bulk import building_in_bulk
+from mlx_kiln.ir.facts import Facts, note, recording
+from mlx_kiln.passes.pipeline import NORMALISING, Observer, PassRecord, run_passes
 
 
+@dataclass
+class Experience:
+    """What one model's plans pass on to each other."""
+
+    tuning: MutableMapping[str, str] = field(default_factory=dict)
+    """The winners of timings, which a .kiln file keeps."""
+    pinned: dict[str, str] = field(default_factory=dict)
+    """Variants to take wherever they can run, by op. Tests and examples set them."""
+    precedents: dict[int, Precedents] = field(default_factory=dict)
+    """By the family of the normalised graph."""
+
+
+@building_in_bulk()
 def compile_graph(
     graph: Graph,
     options: Options,
-    tuning: MutableMapping[str, str] | None = None,
-    observe: Observer = lambda record: None,
+    experience: Experience | None = None,
+    observe: Observer | None = None,
     wide_names: Mapping[str, str] | None = None,
+) -> Solution:
+    """Normalise a graph, and find its plan: in the cache, or by searching and then emitting.
+
+    With an observer, every pass is run, whatever the cache holds.
+    """
+    device, experience = (
+        options.device.with_settings(wide_names=wide_names or {}),
+        experience or Experience(),
+    )
+    progress, records = Progress(), list[PassRecord]()
+
+    def normalised(record: PassRecord) -> None:
+        records.append(record)
+        progress.report(f"planning, {record.name} is done")
+
+    whole = run_passes(NORMALISING, graph, device.settings, options.disable, normalised)
+    earlier = experience.precedents.setdefault(family_of(whole), Precedents())
+    steering = (
+        options.limit_bytes,
+        options.memory_limit is None,
+        options.disable,
+        experience.pinned,
+    )
+    # Timings have a cache of their own, and ranks must each plan alike.
+    is_cached = plan_cache.is_usable() and not (options.tune or options.group)
+    entry = plan_cache.PlanEntry(whole, device, steering) if is_cached else None
+    if entry and not observe and (found := entry.load()):
+        solution, precedents = found
+    else:
+        with recording(facts := Facts()):
+            best = _searched(whole, device, options, experience, earlier, progress)
+            progress.report("planning, writing kernels")
+            footprint = best.memory.footprint(best.program.steps, options.limit_bytes)
+            solution = Solution(
+                whole, best.graph, emit(best.program), footprint, best.chooser.device
+            )
+        note(facts)
+        precedents, records = best.precedents, records + best.records
+        if entry:
+            entry.store(solution, precedents, facts)
+    earlier.update(precedents)
+    if observe:
+        for record in records:
+            observe(record)
+    kept_wide = {name: why for x in records for name, why in x.context.kept_wide.items()}
+    return replace(solution, kept_wide=kept_wide)
+
+
+def _searched(
+    whole: Graph,
+    device: Device,
+    options: Options,
+    experience: Experience,
+    earlier: Precedents,
+    progress: Progress,
 ) -> Candidate:
-    """Normalise; split as far as memory needs; then choose, fuse and lower what will really run."""
-    settings = replace(options.settings, estimates={}, wide_names=wide_names or {}, kept_wide={})
-    graph = run_passes(NORMALISING, graph, settings, options.disable, observe)
-    best = fitted(graph, settings, options)
-    if options.tune and options.kernels == "auto" and not settings.is_exact:
-        room = max(0, options.limit_bytes - best.least_bytes)
-        settings = tune(
-            best.strips, best.settings, options.disable, room, {} if tuning is None else tuning
-        )
-        tuned = finished(graph, best.split, settings, options)
-        best = tuned if tuned.least_bytes <= best.least_bytes + room else best
-    for record in best.records:
-        observe(record)
-    return best
+    """Choose and fit; then, if asked, choose again by timings."""
+    # What fits a limit, and what ranks agree on, must not depend on the sizes that came before.
+    earlier = earlier if options.memory_limit is None and not options.group else Precedents()
+    best = fitted(
+        whole, Chooser(device, options.disable, experience.pinned, earlier), options, progress
+    )
+    if not options.tune or options.kernels != "auto" or device.settings.is_exact:
+        return best
+    room = max(0, options.limit_bytes - best.least_bytes)
+    strips = best.split.graph if best.split else whole
+    tuned = candidate(whole, best.split, tune(strips, best.chooser, room, experience.tuning))
+    return tuned if tuned.least_bytes <= best.least_bytes + room else best

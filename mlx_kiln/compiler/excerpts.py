@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_kiln.ir import Choice, Graph, Node
+from mlx_kiln.ir import Graph, Node
 from mlx_kiln.ir.graph import ancestors, result_node
 from mlx_kiln.ir.ops.fusion import unfused
+from mlx_kiln.ir.ops.movement import copies_behind
 from mlx_kiln.ir.types import TensorType, to_mlx
 
 _ROW_STEP = 101
@@ -21,9 +21,8 @@ def excerpt(
     nodes: Sequence[Node],
     kept: Sequence[Node],
     aligned: Mapping[Node, bool] | None = None,
-    choices: Mapping[Node, Choice] | None = None,
 ) -> Graph:
-    """The graph of these nodes, with other `choices`, which gives the results of those `kept`.
+    """Return the graph of these nodes, which gives the results of those `kept`.
 
     Constants stay constants, unless `aligned` is given: then float ones become inputs too, and it
     says which inputs kernels may take to start their buffers, as they could in the whole graph.
@@ -39,12 +38,24 @@ def excerpt(
     inputs = tuple(new.values())
     for node in ancestors(kept, set(new)):
         operands = tuple(new[x] for x in node.inputs)
-        new[node] = replace(node, inputs=operands, choice=(choices or {}).get(node, node.choice))
+        new[node] = node.reading(operands)
     return Graph(inputs, tuple(result_node(new[x], i) for x in kept for i in range(len(x.types))))
 
 
+def signature(node: Node) -> str:
+    """Return text that is equal for nodes that do the same work. Timings are kept under it."""
+    attrs = ", ".join(
+        " ".join(map(signature, value.nodes)) if isinstance(value, Graph) else f"{name}={value}"
+        for name, value in node.attrs.items()
+        if name not in ("value", "moments")
+    )
+    gather = copies_behind(node.inputs[0]) if node.op == "conv" else ""
+    operands = ", ".join(str(x.type) for x in node.inputs)
+    return f"{node.op}({gather}{operands}; {attrs}) -> {len(node.types)}"
+
+
 def seeded_inputs(graph: Graph) -> list[mx.array]:
-    """Floats are noise. Integers are zero, which is always a valid index, or a permutation."""
+    """Draw inputs: noise for floats, and for integers zero, a valid index, or a permutation."""
     permutations = [node.inputs[2] for node in graph.nodes if node.op == "find_repeats"]
     moments = [node.inputs[0] for node in graph.nodes if node.op == "merge_moments"]
     # Weights that keep the sums near 1, or an epilogue such as tanh would magnify their rounding.
@@ -73,7 +84,7 @@ def seeded_inputs(graph: Graph) -> list[mx.array]:
 
 
 def _noise(seed: int, type_: TensorType, deviation: float) -> mx.array:
-    """The same on every machine. Rows overlap in one short buffer, so it takes little memory."""
+    """Draw noise that is the same on every machine. Its rows overlap, to save memory."""
     shape = type_.shape
     strides = [min(math.prod(shape[i + 1 :]), _ROW_STEP + 2 * i) for i in range(len(shape))]
     length = 1 + sum(max(0, n - 1) * stride for n, stride in zip(shape, strides, strict=True))

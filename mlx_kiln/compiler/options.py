@@ -11,8 +11,8 @@ from typing import Literal, get_args
 
 import mlx.core as mx
 
+from mlx_kiln.codegen.devices import DEVICES, THRESHOLD_NAMES, Device
 from mlx_kiln.compiler.choice import CHOOSING
-from mlx_kiln.compiler.machines import machine
 from mlx_kiln.errors import InputError
 from mlx_kiln.passes.pipeline import NORMALISING
 from mlx_kiln.runtime import targets
@@ -64,14 +64,26 @@ class Options:
             raise InputError(f"group is what mx.distributed.init() returns; not {self.group!r}")
         if self.numerics != "fast" and self.group:
             raise InputError(f"numerics={self.numerics!r} cannot be shared among a group")
-        _ = self.settings, self.limit_bytes  # checks the thresholds and the limit
+        for name, value in self.thresholds.items():
+            if name not in THRESHOLD_NAMES:
+                names = ", ".join(THRESHOLD_NAMES)
+                raise InputError(f"there is no threshold {name!r}; there are: {names}")
+            if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
+                raise InputError(
+                    f"the threshold {name!r} must be a number from 0 up, not {value!r}"
+                )
+        _ = self.limit_bytes  # checks the limit
 
     @cached_property
-    def settings(self) -> Settings:
-        target = targets.available()[0] if self.target == "auto" else self.target
-        return Settings(
-            machine(target, self.thresholds), self.precision, self.kernels, self.numerics
+    def device(self) -> Device:
+        kind = DEVICES[targets.available()[0] if self.target == "auto" else self.target]
+        return kind.under(
+            self.thresholds, precision=self.precision, kernels=self.kernels, numerics=self.numerics
         )
+
+    @property
+    def settings(self) -> Settings:
+        return self.device.settings
 
     @cached_property
     def limit_bytes(self) -> int:

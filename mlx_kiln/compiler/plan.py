@@ -1,15 +1,15 @@
-"""The steps of a lowered program, with what each costs."""
+"""The steps of an emitted program, with what each costs."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mlx_kiln.codegen.program import Lowered, Program
-from mlx_kiln.compiler.cost import CHIPS, copies_in, work_of_step
-from mlx_kiln.compiler.memory.footprint import Footprint
+from mlx_kiln.codegen.program import Schedule
+from mlx_kiln.compiler.memory.footprint import StepUse
+from mlx_kiln.compiler.solution import Solution
 from mlx_kiln.ir import DType, Node
-from mlx_kiln.ir.ops.fusion import inner_nodes, op_of
-from mlx_kiln.settings import Settings, cited_in
+from mlx_kiln.ir.ops.fusion import op_of
+from mlx_kiln.settings import cited_in
 
 
 @dataclass(frozen=True)
@@ -38,38 +38,39 @@ class Step:
     """By the cost model."""
 
 
-def planned(program: Program) -> list[Lowered]:
-    """The steps that a plan lists."""
-    return [step for step in program.steps if step.calls and step.node.inputs]
+def plan_rows(solution: Solution) -> dict[Schedule, Step]:
+    """Return the steps that a plan lists, each with its row."""
+    pairs = zip(solution.program.steps, solution.memory.steps, strict=True)
+    return {x: _described(x, use, solution) for x, use in pairs if x.calls and x.node.inputs}
 
 
 def _has_float32(node: Node) -> bool:
     return any(x.dtype is DType.f32 for x in (node, *node.inputs))
 
 
-def describe(step: Lowered, memory: Footprint, settings: Settings) -> Step:
-    node = step.node
-    moving = [call for call in step.calls if call.inputs and call not in memory.views]
-    works = [*work_of_step(step, settings), *copies_in(step, memory.views)]
-    variant, reason = ("stock", "MLX's own op") if moving else ("view", "no data moves")
+def _described(step: Schedule, use: StepUse, solution: Solution) -> Step:
+    node, works, launches = step.node, (*step.work, *use.copies), step.launches
+    variant, reason = ("stock", "MLX's own op") if use.launches else ("view", "no data moves")
     if node.choice:
         variant, reason = node.choice.variant, node.choice.reason
-    wide = (name for x in inner_nodes(node) if _has_float32(x) for name in x.sources)
-    for why in dict.fromkeys(filter(None, map(settings.kept_wide.get, wide))):
+    wide = (name for x in step.absorbs if _has_float32(x) for name in x.sources)
+    for why in (
+        dict.fromkeys(filter(None, map(solution.kept_wide.get, wide))) if solution.kept_wide else ()
+    ):
         reason += f"; kept in float32: {why}"
     return Step(
         op=op_of(node),
-        ops=tuple(inner.op for inner in inner_nodes(node)),
-        kind="generated" if step.launches else "stock",
+        ops=tuple(inner.op for inner in step.absorbs),
+        kind="generated" if launches else "stock",
         variant=variant,
         reason=reason,
         thresholds=cited_in(reason),
-        launches=len(moving),
-        kernels=tuple(dict.fromkeys(launch.kernel.name for launch in step.launches)),
+        launches=use.launches,
+        kernels=tuple(dict.fromkeys(launch.kernel.name for launch in launches)),
         nodes=node.sources,
         results=tuple(map(str, node.types)),
         flops=round(2 * sum(work.multiplies for work in works)),
         bytes_moved=round(sum(work.bytes_moved for work in works)),
-        memory_bytes=max(memory.during[call] for call in step.calls),
-        seconds=CHIPS[settings.machine.chip].seconds(works),
+        memory_bytes=use.peak_bytes,
+        seconds=solution.device.chip.seconds(works),
     )

@@ -2,79 +2,76 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, MutableMapping
-from dataclasses import replace
+from collections.abc import Iterable, MutableMapping
 from functools import partial
 
 import mlx.core as mx
-from rich.console import Console
-from rich.progress import track
 
-from mlx_kiln.codegen.variant import Variant, variant_of
-from mlx_kiln.compiler.choice import CHOOSING, choose, estimate, trial
-from mlx_kiln.compiler.contests import BEFORE_FUSION, Contest, contests, signature
-from mlx_kiln.compiler.excerpts import seeded_inputs
+from mlx_kiln.codegen.emit.writer import emit
+from mlx_kiln.codegen.variant import Variant, variant_of, variants_for
+from mlx_kiln.compiler.candidates import BEFORE_FUSION, Candidates
+from mlx_kiln.compiler.choice import Chooser
+from mlx_kiln.compiler.excerpts import seeded_inputs, signature
+from mlx_kiln.compiler.progress import Progress
 from mlx_kiln.ir import Graph
 from mlx_kiln.ir.ops.fusion import op_of
-from mlx_kiln.passes.pipeline import run_passes
+from mlx_kiln.passes.fusion.regions import Region
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.cache import cached
 from mlx_kiln.runtime.executor import Executor
 from mlx_kiln.runtime.stepping import race
-from mlx_kiln.settings import Settings
-
-_SAVED_NAMES = {"products": ("whole", "chunked"), "stock": ("winograd", "stock")}
-"""The variants that a name stood for before names were saved with their op, as "conv.stock"."""
 
 
-def tune(
-    graph: Graph,
-    settings: Settings,
-    disable: Collection[str],
-    room: int,
-    known: MutableMapping[str, str],
-) -> Settings:
-    """Settings with a winner for each step of a graph that is ready for the choosing passes.
+def tune(graph: Graph, chooser: Chooser, room: int, known: MutableMapping[str, str]) -> Chooser:
+    """Return a chooser that takes the fastest variant for each step of a normalised graph.
 
     A rival may need `room` bytes more than the untuned choice. `known` gains the new winners.
     """
-    settings = _tuned(contests(graph, settings, *BEFORE_FUSION), settings, room, known)
-    fused = run_passes(CHOOSING, graph, settings, disable)
+    early = map(chooser.regions(graph), (x for x in graph.nodes if x.op in BEFORE_FUSION))
+    chooser = _tuned(early, chooser, room, known)
+    steps = chooser.steps(graph)
     # A norm that is given its moments was timed together with the convolution that gives them.
-    steps = (x for x in contests(fused, settings) if not variant_of(x.node).takes_moments)
-    return _tuned(steps, settings, room, known)
+    late = (
+        x for x in steps.nodes if op_of(x) not in BEFORE_FUSION and not variant_of(x).takes_moments
+    )
+    return _tuned(map(chooser.regions(steps), late), chooser, room, known)
 
 
 def _tuned(
-    found: Iterable[Contest], settings: Settings, room: int, known: MutableMapping[str, str]
-) -> Settings:
-    device, winners = targets.device_identity(settings.machine.name), dict(settings.winners)
+    regions: Iterable[Region | None], chooser: Chooser, room: int, known: MutableMapping[str, str]
+) -> Chooser:
+    device, winners = targets.device_identity(chooser.device.name), dict[str, str]()
     # Noise is no stand-in for a table that is computed at run time, such as a neighbour map.
     distinct = {
-        signature(contest.node): contest
-        for contest in found
-        if all(x.dtype.is_float or x.is_constant for node in contest.nodes for x in node.inputs)
+        signature(region.anchor): region
+        for region in regions
+        if region and all(x.dtype.is_float or x.is_constant for y in region.nodes for x in y.inputs)
     }
-    for key, contest in track(distinct.items(), "Tuning", console=Console(stderr=True)):
-        most = room + estimate(contest, choose(contest)[0]).scratch_bytes
-        rivals = {
-            x.name: x for x in contest.candidates if estimate(contest, x).scratch_bytes <= most
-        }
-        saved = known.get(entry := f"{device} {key}", "")
-        name = next(
-            (x for x in _SAVED_NAMES.get(saved, saved.split(".")[-1:]) if x in rivals), None
+    progress, is_first = Progress(), True
+    for number, (key, region) in enumerate(distinct.items(), 1):
+        op, able = op_of(region.anchor), Candidates(region.anchor, chooser.device).able
+        untuned = chooser.choose(region.anchor, {region.anchor: region}.get)
+        most = (
+            room
+            + chooser.price(
+                region, variants_for(op)[untuned.variant] if untuned else able[0]
+            ).scratch_bytes
         )
-        if name is None and len(rivals) > 1:
-            timing = partial(_fastest, contest, list(rivals.values()))
+        rivals = {x.name: x for x in able if chooser.price(region, x).scratch_bytes <= most}
+        name = known.get(entry := f"{device} {key}", "").partition(".")[2]
+        if name not in rivals and len(rivals) > 1:
+            progress.report(f"Tuning step {number} of {len(distinct)}", at_once=is_first)
+            is_first = False
+            timing = partial(_fastest, region, chooser, list(rivals.values()))
             name = cached("tuning", f"{entry} {tuple(rivals)}", timing).decode()
-            known[entry] = f"{op_of(contest.node)}.{name}"
-        winners |= {key: name} if name else {}
-    return replace(settings, winners=winners)
+            known[entry] = f"{op}.{name}"
+        winners |= {key: name} if name in rivals else {}
+    return chooser.pinning(winners)
 
 
-def _fastest(contest: Contest, rivals: list[Variant]) -> bytes:
-    target = contest.settings.machine.name
-    programs = [trial(contest, variant) for variant in rivals]
+def _fastest(region: Region, chooser: Chooser, rivals: list[Variant]) -> bytes:
+    target = chooser.device.name
+    programs = [emit(chooser.program(region, variant)) for variant in rivals]
     with targets.running_on(target):
         # Copies, so that no rival is timed gathering the noise, or fetching it from the host.
         inputs = [mx.pad(x, 0) for x in seeded_inputs(Graph(programs[0].inputs, ()))]

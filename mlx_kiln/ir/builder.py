@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -61,9 +60,10 @@ class Builder:
     def add(self, node: Node) -> Node:
         """Admit a node, and return the one to use in its place."""
         key = (node.op, node.inputs, tuple(node.attrs.items()), node.choice)
-        if key not in self._made:
-            self._made[key] = self._folded(node) if _is_foldable(node) else self.improve(node)
-        return self._made[key]
+        if (made := self._made.get(key)) is None:
+            made = self._folded(node) if _is_foldable(node) else self.improve(node)
+            self._made[key] = made
+        return made
 
     def improve(self, node: Node) -> Node:
         """A hook for subclasses, called once for each distinct node."""
@@ -136,14 +136,17 @@ class Builder:
 
 def _applied(bare: Node, *operands: Constant) -> Constant:
     """The result of an op, given as a node without operands, on these constants."""
+    recipe = (bare.op, operands, tuple(bare.attrs.items()))
+    if known := Constant.by_recipe(recipe):
+        return known
     lineage = Lineage(partial(_applied, bare), operands)
     if bare.op == "reshape" and (view := operands[0].reshaped(bare.shape)):
         view.lineage = lineage if operands[0].name else None
         return view
-    node = replace(bare, inputs=tuple(map(constant_node, operands)))
+    node = bare.reading(tuple(map(constant_node, operands)))
     function = stock_function(node)
     value = Constant.derived(
-        (node.op, operands, tuple(node.attrs.items())),
+        recipe,
         node.type,
         lambda: function(*(operand.make() for operand in operands)),
         max(operands, key=lambda operand: operand.type.size).name,

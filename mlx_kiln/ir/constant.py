@@ -84,6 +84,11 @@ class Constant:
         return constant
 
     @staticmethod
+    def by_recipe(recipe: Hashable) -> Constant | None:
+        """Return the constant that `derived` made from this recipe, if it is still in use."""
+        return _interned.get(recipe)
+
+    @staticmethod
     def derived(
         recipe: Hashable, type_: TensorType, make: Callable[[], mx.array], name: str, by: Lineage
     ) -> Constant:

@@ -44,6 +44,13 @@ def note_read(constant: Constant) -> None:
         facts.read.add(constant)
 
 
+def note(learnt: Facts) -> None:
+    """Add facts that were recorded apart to those of the compilation under way."""
+    if facts := _current.get():
+        facts.read |= learnt.read
+        facts.answers |= learnt.answers
+
+
 def ask(question: Callable[..., _Answer], *arguments: Hashable) -> _Answer:
     """The answer of a pure function, some of whose arguments are constants."""
     answers = (_current.get() or Facts()).answers

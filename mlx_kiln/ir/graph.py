@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -79,6 +79,12 @@ class Node:
         """The value of a one-element constant."""
         return float(self.constant.numpy().item()) if self.is_constant and self.size == 1 else None
 
+    def reading(self, operands: tuple[Node, ...], choice: Choice | None = None) -> Node:
+        """Return this node on other operands of the same types, and with any other choice."""
+        if operands == self.inputs and not choice:
+            return self
+        return Node(self.op, operands, self.attrs, self.types, self.sources, choice or self.choice)
+
     def __repr__(self) -> str:
         return f"<{self.op} : {', '.join(map(str, self.types))}>"
 
@@ -121,7 +127,10 @@ def ancestors(
         for operand in operands:
             if operand not in seen and operand not in known:
                 seen.add(operand)
-                stack.append((operand, iter(operands_of(operand))))
+                if not (further := operands_of(operand)):
+                    yield operand
+                    continue
+                stack.append((operand, iter(further)))
                 break
         else:
             stack.pop()
@@ -170,12 +179,32 @@ class Graph:
                 users[operand].append(node)
         return users
 
+    @cached_property
+    def structure(self) -> str:
+        """Text that is equal for graphs which differ only in their names and their weights."""
+        numbers = {x: number for number, x in enumerate((*self.inputs, *self.nodes))}
+        lines = [str(x.type) for x in self.inputs]
+        for x in self.nodes:
+            if x.is_constant:
+                attrs: object = x.scalar
+            else:
+                attrs = x.attrs["body"].structure if x.op == "fusion" else x.attrs
+            lines.append(f"{x.op} {[numbers[y] for y in x.inputs]} {attrs} {x.type}")
+        return f"{lines} {[numbers[x] for x in self.outputs]}"
+
     @property
     def input_types(self) -> dict[str, TensorType]:
         return {node.attrs["name"]: node.type for node in self.inputs}
 
+    @cached_property
+    def _output_set(self) -> frozenset[Node]:
+        return frozenset(self.outputs)
+
+    def is_output(self, node: Node) -> bool:
+        return node in self._output_set
+
     def use_count(self, node: Node) -> int:
-        return len(self.users[node]) + (node in self.outputs)
+        return len(self.users[node]) + (node in self._output_set)
 
     def with_outputs(self, outputs: Iterable[Node]) -> Graph:
         return Graph(self.inputs, tuple(outputs), self.output_names)
@@ -189,11 +218,11 @@ class Graph:
         inputs = self.inputs if inputs is None else tuple(inputs)
         new = dict(zip(self.inputs, inputs, strict=True))
         for node in self.nodes:
-            new[node] = rebuild(node, tuple(new[operand] for operand in node.inputs))
+            new[node] = rebuild(node, tuple([new[operand] for operand in node.inputs]))
         return Graph(inputs, tuple(new[output] for output in self.outputs), self.output_names)
 
     def with_choices(self, choices: Mapping[Node, Choice]) -> Graph:
-        return self.mapped(lambda x, new: replace(x, inputs=new, choice=choices.get(x, x.choice)))
+        return self.mapped(lambda x, new: x.reading(new, choices.get(x)))
 
     def __str__(self) -> str:
         from mlx_kiln.ir.printer import print_graph  # the printer imports this module

@@ -98,6 +98,11 @@ class OpDef:
         others = {"**": hints[spec.varkw]} if spec.varkw in hints else {}
         return {name: hints[name] for name in spec.kwonlyargs} | others
 
+    @cached_property
+    def checks(self) -> dict[str, Callable[[object], bool]]:
+        """For each of `attributes`, whether a value may be given for it."""
+        return {name: _check_of(annotation) for name, annotation in self.attributes.items()}
+
 
 OPS: dict[str, OpDef] = {}
 
@@ -152,26 +157,28 @@ def multiplies(node: Node) -> int:
 def infer_types(
     name: str, inputs: Sequence[Node], attrs: Mapping[str, Any]
 ) -> tuple[TensorType, ...]:
-    declared = OPS[name].attributes
+    checks = OPS[name].checks
     for key, value in attrs.items():
-        annotation = declared.get(key) or declared.get("**")
-        if annotation is None:
+        check = checks.get(key) or checks.get("**")
+        if check is None:
             raise TypeMismatchError(f"{name} has no attribute {key!r}")
-        if not _conforms(value, annotation):
+        if not check(value):
             raise TypeMismatchError(f"{name} cannot take {key}={value!r}")
-    types = OPS[name].infer(*(operand.type for operand in inputs), **attrs)
+    types = OPS[name].infer(*[operand.types[0] for operand in inputs], **attrs)
     return types if isinstance(types, tuple) else (types,)
 
 
-def _conforms(value: object, annotation: Any) -> bool:
-    if type(value) is annotation:  # the usual case, and this runs for every node
-        return True
+def _check_of(annotation: Any) -> Callable[[object], bool]:
+    """Return a function that says whether a value has an attribute's type."""
     origin, options = get_origin(annotation), get_args(annotation)
     if origin is tuple:
-        return isinstance(value, tuple) and all(_conforms(item, options[0]) for item in value)
+        each = _check_of(options[0])
+        return lambda value: isinstance(value, tuple) and all(map(each, value))
     if origin is UnionType:
-        return any(_conforms(value, option) for option in options)
+        checks = list(map(_check_of, options))
+        return lambda value: any(check(value) for check in checks)
     if origin is Literal:
-        return value in options
+        return options.__contains__
     alike = {bool: numbers.Integral, int: numbers.Integral, float: numbers.Real}
-    return isinstance(value, alike.get(annotation, annotation))
+    kind = alike.get(annotation, annotation)
+    return lambda value: type(value) is annotation or isinstance(value, kind)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -45,6 +45,8 @@ class DType(enum.Enum):
         self.is_float = mx.issubdtype(mlx, mx.floating)
         self.is_half = self.is_float and self.itemsize == 2
 
+    __hash__ = object.__hash__  # an Enum's own is slow, and types are hashed for every node
+
     def __str__(self) -> str:
         return self.name
 
@@ -65,10 +67,10 @@ class TensorType:
     dtype: DType
     shape: Shape
     ranked: bool = True
+    size: int = field(init=False, compare=False, repr=False)
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", math.prod(self.shape))
 
     @property
     def nbytes(self) -> int:
@@ -91,8 +93,8 @@ class TensorType:
         )
 
     def __str__(self) -> str:
-        sizes = ",".join("?" if size == DYNAMIC else str(size) for size in self.shape)
-        return f"{self.dtype}[{sizes if self.ranked else '*'}]"
+        sizes = ",".join(map(str, self.shape)).replace(str(DYNAMIC), "?")
+        return f"{self.dtype._name_}[{sizes if self.ranked else '*'}]"
 
 
 def merged_types(types: Sequence[Mapping[str, TensorType]]) -> dict[str, TensorType]:

@@ -147,7 +147,7 @@ class Model:
 
     def __repr__(self) -> str:
         options = self._runner.setup.options
-        shown = {"target": options.settings.machine.name} | to_saved(options)
+        shown = {"target": options.device.name} | to_saved(options)
         settings = ", ".join(f"{name}={value!r}" for name, value in shown.items())
         return f"<kiln.Model {self._runner.description()}; {settings}>"
 

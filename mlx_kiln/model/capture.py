@@ -311,7 +311,7 @@ class Capture(ModuleListener):
         is_wanted = options.kernels == "generated" or options.memory_limit is not None
         if self.is_dry or options.settings.is_exact:
             return False
-        if is_wanted or options.settings.machine.name == "host":
+        if is_wanted or options.device.name == "host":
             return segment.drags_history
         return segment.drags_history or segment.runs < 2 ** (self._segments.unrepaid() // 8)
 

@@ -80,7 +80,7 @@ class Plans:
         if found := self._first.get(shapes):
             return found
         types = static_types(dict(zip(self.types, shapes, strict=True)), self.types)
-        with recording(facts := Facts()):
+        with recording(facts := Facts()), building_in_bulk():
             stage = specialise(self.graph, types)
             return self._first.put(shapes, _First(stage, self._compile(stage), facts))
 
@@ -130,5 +130,5 @@ class Plans:
         options, arrays = self._setup.options, as_arrays(inputs, self.types)
         shapes = {name: x.shape for name, x in zip(self.types, arrays, strict=True)}
         stage = specialise(self.graph, static_types(shapes, self.types))
-        settings = replace(options.settings, wide_names=self._wide_names)
-        return needing_float32(stage, arrays, settings, options.disable)
+        device = options.device.with_settings(wide_names=self._wide_names)
+        return needing_float32(stage, arrays, device, options.disable)

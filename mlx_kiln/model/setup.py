@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mlx_kiln.codegen.program import Program
 from mlx_kiln.compiler.compiled import Compiled
-from mlx_kiln.compiler.driver import compile_graph
+from mlx_kiln.compiler.driver import Experience, compile_graph
 from mlx_kiln.compiler.options import Options
 from mlx_kiln.ir import Graph
 from mlx_kiln.passes.matching.rewriter import Context
@@ -35,6 +35,7 @@ class Setup:
     _dumps: int = 0
 
     def __post_init__(self) -> None:
+        self.experience = Experience(self.tuning)
         if self.dump_dir:
             self.history = History()
 
@@ -48,17 +49,14 @@ class Setup:
         dump_dir, context = self.dump_dir, Context(self.options.settings)
         records = [PassRecord("specialise", stage.graph, stage.seconds, context)]
 
-        def observe(record: PassRecord) -> None:
-            if self.history is not None:
-                records.append(record)
-
         def observe_backward(graph: Graph, program: Program) -> None:
             if dump_dir:
                 prefix = f"backward_{next(backward_dumps)}_"
                 write_dumps(dump_dir / subfolder, [("resample", graph)], program, prefix)
 
         backward_dumps = itertools.count(1)
-        chosen = compile_graph(stage.graph, self.options, self.tuning, observe, wide_names)
+        observe = None if self.history is None else records.append
+        chosen = compile_graph(stage.graph, self.options, self.experience, observe, wide_names)
         compiled = Compiled(chosen, self.options, observe_backward)
         if self.history is not None:
             self.history[compiled] = records

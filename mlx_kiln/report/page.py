@@ -9,9 +9,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from mlx_kiln.codegen.program import Lowered
-from mlx_kiln.compiler.machines import THRESHOLDS
-from mlx_kiln.compiler.plan import planned
+from mlx_kiln.codegen.program import Schedule
+from mlx_kiln.compiler.plan import plan_rows
 from mlx_kiln.files import replacing
 from mlx_kiln.report.comparison import stock_shares
 from mlx_kiln.report.drawing import OPS_IN_A_TITLE
@@ -33,7 +32,7 @@ def write_page(
     path: Path,
     title: str,
     inspection: Inspection,
-    steps: Mapping[Lowered, Timing] | None = None,
+    steps: Mapping[Schedule, Timing] | None = None,
     whole: Timing | None = None,
     stock: Plan | None = None,
 ) -> None:
@@ -52,25 +51,26 @@ def write_page(
 
 
 def _data(
-    inspection: Inspection, timings: Mapping[Lowered, Timing], stock: Plan | None
+    inspection: Inspection, timings: Mapping[Schedule, Timing], stock: Plan | None
 ) -> dict[str, Any]:
     graphs = GraphData([(inspection.source,), *(each.graphs for each in inspection.passes)])
-    lowered = [step for stage in inspection.stages for step in planned(stage.program)]
-    launches = {launch.kernel.name: launch for step in lowered for launch in step.launches}
+    schedules = [step for stage in inspection.stages for step in plan_rows(stage.solution)]
+    launches = {launch.kernel.name: launch for step in schedules for launch in step.launches}
     plan, data = inspection.plan, inspection.to_dict()
     shares = stock_shares(plan.steps, stock.steps if stock else ())
-    for fields, step, share in zip(data["steps"], lowered, shares, strict=True):
+    for fields, step, share in zip(data["steps"], schedules, shares, strict=True):
         fields["title"] = label(fields["ops"], OPS_IN_A_TITLE)
         fields["node"] = graphs.final_index(step.node)
         fields["calls"] = list(dict.fromkeys((x.kernel.name, parameters(x)) for x in step.launches))
         fields["timing"] = vars(timings[step]) if step in timings else None
         fields["stock"] = share and vars(share)
+    device = inspection.stages[0].solution.device
     return data | {
-        "precision": inspection.stages[0].settings.precision,
+        "precision": device.settings.precision,
         "peak_step": plan.peak_step,
         "totals": _totals(plan),
         "stock": stock and _totals(stock),
-        "defaults": {name: vars(x) for name, x in THRESHOLDS[plan.target].items()},
+        "defaults": {name: vars(x) for name, x in device.defaults.items()},
         "graphs": graphs.to_dict(),
         "kernels": {name: complete_source(launch) for name, launch in launches.items()},
     }

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from mlx_kiln.compiler.compiled import Compiled
-from mlx_kiln.compiler.plan import Step, describe, planned
+from mlx_kiln.compiler.plan import Step, plan_rows
 
 
 def in_units(count: float, unit: str = "B") -> str:
@@ -48,21 +48,18 @@ class Plan:
 
     @staticmethod
     def of(stages: Sequence[Compiled], waiting: tuple[str, ...]) -> Plan:
-        weight_bytes = sum(stage.memory.weight_bytes for stage in stages)
+        solutions = [stage.solution for stage in stages]
+        weight_bytes = sum(x.memory.weight_bytes for x in solutions)
         steps = []
-        for stage in stages:
-            others = weight_bytes - stage.memory.weight_bytes  # they stay between runs
-            own = (describe(step, stage.memory, stage.settings) for step in planned(stage.program))
-            steps += [replace(step, memory_bytes=step.memory_bytes + others) for step in own]
-        return Plan(
-            stages[0].settings.machine.name,
-            steps,
-            weight_bytes + max(x.memory.peak_bytes - x.memory.weight_bytes for x in stages),
-            weight_bytes,
-            waiting,
-            len(stages),
-            stages[0].settings.machine.chip,
-        )
+        for solution in solutions:
+            others = weight_bytes - solution.memory.weight_bytes  # they stay between runs
+            for step in plan_rows(solution).values():
+                steps.append(
+                    replace(step, memory_bytes=step.memory_bytes + others) if others else step
+                )
+        peak = weight_bytes + max(x.memory.peak_bytes - x.memory.weight_bytes for x in solutions)
+        device = solutions[0].device
+        return Plan(device.name, steps, peak, weight_bytes, waiting, len(stages), device.chip.name)
 
     def to_dict(self) -> dict[str, Any]:
         def listed(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -78,8 +75,8 @@ class Plan:
 
     def __str__(self) -> str:
         columns = ["#", "step", "result", "kind", "variant", "launches", "work", "moved", "memory"]
-        rows = [[str(number), *_cells(step)] for number, step in enumerate(self.steps, 1)]
-        return f"{plain_table([*columns, 'ms', 'reason'], rows)}\n{self.summary()}"
+        cells = [[str(number), *_cells(step)] for number, step in enumerate(self.steps, 1)]
+        return f"{plain_table([*columns, 'ms', 'reason'], cells)}\n{self.summary()}"
 
     def summary(self) -> str:
         generated = sum(step.kind == "generated" for step in self.steps)

@@ -31,8 +31,8 @@ class Checkpoint(NamedTuple):
 class Waits:
     """Where a program waits."""
 
-    checkpoints: dict[Node, Checkpoint] = field(default_factory=dict)
-    """By the last call of each window."""
+    checkpoints: dict[int, Checkpoint] = field(default_factory=dict)
+    """By the number of each window's last call."""
     at_start: bool = False
     """Whether the limit has no room for what an earlier call may not have freed yet."""
 

@@ -19,17 +19,43 @@ def cache_folder() -> Path:
 
 
 def cached(shelf: str, key: str, make: Callable[[], bytes]) -> bytes:
-    """What `make` returned for this key, now or in an earlier process."""
-    path = cache_folder() / shelf / hashlib.sha256(key.encode()).hexdigest()
+    """Return what `make` gave for this key, now or in an earlier process."""
+    if (content := read(shelf, key)) is None:
+        write(shelf, key, content := make())
+    return content
+
+
+def read(shelf: str, key: str) -> bytes | None:
+    """Return an entry, and mark it as used; None if it is missing or damaged."""
+    path, content = _path(shelf, key), None
     with suppress(OSError):
         entry = path.read_bytes()
-        content = entry[_DIGEST_BYTES:]
-        if entry[:_DIGEST_BYTES] == hashlib.sha256(content).digest():
-            return content
-    content = make()
+        if entry[:_DIGEST_BYTES] == hashlib.sha256(entry[_DIGEST_BYTES:]).digest():
+            content = entry[_DIGEST_BYTES:]
+            os.utime(path)
+    return content
+
+
+def write(shelf: str, key: str, content: bytes) -> None:
+    path = _path(shelf, key)
     with suppress(OSError):  # a read-only or full disk costs only time
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
             draft.write(hashlib.sha256(content).digest() + content)
         Path(draft.name).replace(path)
-    return content
+
+
+def trim(shelf: str, most_bytes: int, most_entries: int) -> None:
+    """Delete a shelf's least recently used entries, until it is within both limits."""
+    with suppress(OSError), os.scandir(cache_folder() / shelf) as found:
+        entries = sorted((-x.stat().st_mtime_ns, x.stat().st_size, x.path) for x in found)
+        kept_bytes = 0
+        for count, (_, size, path) in enumerate(entries, 1):
+            if count > most_entries or kept_bytes + size > most_bytes:
+                Path(path).unlink(missing_ok=True)
+            else:
+                kept_bytes += size
+
+
+def _path(shelf: str, key: str) -> Path:
+    return cache_folder() / shelf / hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()

@@ -40,22 +40,21 @@ class Executor:
     ) -> None:
         self._target, self._waits = target, waits or Waits()
         self._clearance = Clearance()
-        nodes = [node for node in program.calls if node.op != "result"]
-        work = [node for node in nodes if not node.is_constant]
+        work = program.calls
         launches = [node for node in work if node.op == "launch"]
         built = {} if built is None else built
         missing = [x for x in dict.fromkeys(x.attrs["launch"] for x in launches) if x not in built]
         built.update(zip(missing, targets.launchers(target, missing), strict=True))
         functions = {node: built[node.attrs["launch"]] for node in launches}
 
-        values = [buffer_of(node) for node in program.inputs]
-        values += [(node, i) for node in nodes for i in range(len(node.types))]
-        slots = {value: index for index, value in enumerate(values)}
+        read = (*(x for node in work for x in node.inputs), *program.outputs)
+        values = [*map(buffer_of, program.inputs)]
+        values += [(node, i) for node in work for i in range(len(node.types))]
+        constants = [*{x for x in read if x.is_constant}.difference(program.inputs)]
+        slots = {value: i for i, value in enumerate((*values, *map(buffer_of, constants)))}
         with targets.running_on(target):
             loaded = _loaded(program)
-        weights = {
-            slots[x, 0]: loaded[x.constant] for x in nodes if x.is_constant and x.constant in loaded
-        }
+        weights = {slots[x, 0]: loaded[x.constant] for x in constants}
         self._has_stock_work = any(node.op != "launch" for node in work)
         self._is_lazy = target != "host" or not launches  # the simulator runs a launch at once
         self._outputs = [slots[buffer_of(output)] for output in program.outputs]
@@ -71,9 +70,8 @@ class Executor:
             if node.op == "all_gather":
                 function = partial(function, group=group)
             instructions[node] = Instruction(function, operands, results, tuple(dead))
-        self._batches = list(
-            batches(instructions, weights, self._waits.checkpoints, targets.replays(target))
-        )
+        checkpoints = {work[number]: each for number, each in self._waits.checkpoints.items()}
+        self._batches = list(batches(instructions, weights, checkpoints, targets.replays(target)))
 
     def __call__(self, inputs: Sequence[mx.array], submitting: bool = True) -> list[mx.array]:
         """The work is submitted, unless a transform is tracing it, but not waited for.

@@ -9,7 +9,7 @@ from functools import partial
 
 import mlx.core as mx
 
-from mlx_kiln.codegen.program import Lowered, Program
+from mlx_kiln.codegen.program import Program, Schedule, buffer_of
 from mlx_kiln.ir import Node
 from mlx_kiln.ir.graph import last_uses
 from mlx_kiln.ir.interpret import stock_function
@@ -25,7 +25,7 @@ _ROUNDS = 7
 class Stepped:
     """A step that has run, and can run again."""
 
-    step: Lowered
+    step: Schedule
     target: str
     operands: list[mx.array]
     results: list[mx.array]
@@ -42,14 +42,16 @@ class Stepped:
 def step_through(program: Program, target: str, inputs: Sequence[mx.array]) -> Iterator[Stepped]:
     targets.launchers(target, program.launches)  # in parallel
     values: dict[Node, mx.array] = dict(zip(program.inputs, inputs, strict=True))
-    reads = {step: _reads(step) for step in program.steps if step.calls}
-    for step, dead in zip(reads, last_uses(list(reads.values())), strict=True):
-        executor = Executor(Program(reads[step], (step,), step.results), target)
-        given = [values[x] for x in reads[step]]
+    reads = [_reads(step) for step in program.steps]
+    for step, read, dead in zip(program.steps, reads, last_uses(reads), strict=True):
+        with targets.running_on(target):
+            values |= {x: x.constant.resident for x in read if x.is_constant}
+        executor = Executor(Program(read, (step,), step.results), target)
+        given = [values[x] for x in read]
         results = executor(given)
         mx.eval(results)
         values.update(zip(step.results, results, strict=True))
-        if step.operands:
+        if step.calls and step.operands:
             operands = [values[x] for x in step.operands]
             own = results[: len(step.node.types)]
             yield Stepped(step, target, operands, own, partial(executor, given))
@@ -57,10 +59,11 @@ def step_through(program: Program, target: str, inputs: Sequence[mx.array]) -> I
             del values[x]
 
 
-def _reads(step: Lowered) -> tuple[Node, ...]:
+def _reads(step: Schedule) -> tuple[Node, ...]:
+    """Return the step's operands, and whatever else it reads of earlier steps."""
     own = set(step.calls)
-    read = (*step.operands, *(x for node in step.calls for x in node.inputs))
-    return tuple(x for x in dict.fromkeys(read) if x not in own)
+    read = (x for node in step.calls for x in node.inputs if not x.is_constant)
+    return tuple(x for x in dict.fromkeys((*step.operands, *read)) if buffer_of(x)[0] not in own)
 
 
 def race(*rivals: Callable[[], object]) -> list[float]:

@@ -78,7 +78,7 @@ def test_a_new_weight_may_hide_a_row(fill):
     x, bias = (random.normal(size=(1, 2, TOKENS, n)).astype("f4") for n in (64, TOKENS))
     g.op("Attention", *[g.input(x)] * 3, bias, scale=0.1)
     model = kiln.compile(g.model())
-    model._runner.setup.options.settings.winners["attention"] = "fused"
+    model._runner.setup.experience.pinned["attention"] = "fused"
     model(x)
     bias[0, 1, 3] = fill
     by_token = x.astype(np.float64).swapaxes(1, 2)

@@ -21,7 +21,7 @@ def simulated(monkeypatch):
 
 def on_the_tile(g, y, instruction="wgmma", **options):
     model = kiln.compile(g.graph(y), kernels="generated", **options)
-    model._runner.setup.options.settings.winners.update(ON_THE_TILE)
+    model._runner.setup.experience.pinned.update(ON_THE_TILE)
     (stage,), _ = model._runner.planned({})
     assert any(instruction in launch.kernel.header for launch in stage.program.launches)
     return model(**g.arrays)

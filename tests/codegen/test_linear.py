@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 import mlx_kiln as kiln
+from mlx_kiln.codegen.devices.nvidia import Nvidia
 from mlx_kiln.codegen.kernels.conv import implicit_gemm
-from mlx_kiln.compiler.machines import machine
 from mlx_kiln.ir import DType
 from tests import support
 from tests.support import KERNELS, ROUNDING, SAME, Sketch, assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value")
-on_hopper = pytest.mark.skipif(not machine("cuda", {}).hopper, reason="this GPU has no tile")
+on_hopper = pytest.mark.skipif(not Nvidia.under({}).is_hopper, reason="this GPU has no tile")
 
 
 def mlp(rows, depth, outputs, dtype=DType.f16, special=False):
@@ -149,7 +149,7 @@ def test_a_few_tiles_share_their_long_sums(dtype, channels, upsamples):
 @pytest.mark.parametrize("shape", [(2, 23, 8), (1, 7, 9, 8), (1, 3, 5, 7, 8)], ids=str)
 def test_a_narrow_layer_by_blocks(monkeypatch, shape):
     """They are chosen for Hopper's tile alone, but are the same kernel on any."""
-    monkeypatch.setattr(implicit_gemm, "takes_hopper", lambda *_: True)
+    monkeypatch.setattr(implicit_gemm, "_gains_by_width", lambda *_: True)
     g, rank = Sketch(), len(shape) - 2
     (x, x64), (w, w64), (affine, affine64) = (
         g.input(*shape),

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import mlx_kiln as kiln
-from mlx_kiln.codegen.lower import lower
+from mlx_kiln.codegen.emit.writer import emit
+from mlx_kiln.codegen.scheduling import scheduled
 from mlx_kiln.compiler.checks.first_use import measured_error, trial_graph
 from mlx_kiln.compiler.driver import compile_graph
 from mlx_kiln.compiler.options import Options
@@ -150,9 +151,9 @@ def test_the_first_use_check_takes_a_few_steps_of_a_long_scan():
     target = targets.available()[0]
     best = compile_graph(first_stage(load_onnx(model), feeds).graph, Options(target=target))
     (step,) = (step for step in best.program.steps if step.node.op == "recur")
-    trial = trial_graph([step], best.settings)
+    trial = trial_graph([step], best.device)
     assert trial.outputs[0].shape[0] < 32
-    assert measured_error(trial, lower(trial, best.settings), target, 1e-4) <= 1e-4
+    assert measured_error(trial, emit(scheduled(trial, best.device)), target, 1e-4) <= 1e-4
 
 
 def test_the_gradient_matches_pytorch():

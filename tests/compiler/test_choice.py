@@ -3,12 +3,12 @@
 import pytest
 
 import mlx_kiln as kiln
-from mlx_kiln.compiler.machines import machine
+from mlx_kiln.codegen.devices.nvidia import Nvidia
 from mlx_kiln.ir import DType, Graph, TensorType
 from mlx_kiln.ir.graph import input_node
 from tests.support import EVERYTHING, SAME, Sketch
 
-pytestmark = pytest.mark.skipif(not machine("cuda", {}).hopper, reason="this GPU has no tile")
+pytestmark = pytest.mark.skipif(not Nvidia.under({}).is_hopper, reason="this GPU has no tile")
 
 
 def planned(side, channels, dtype=DType.f16, first_channel=0):

@@ -5,7 +5,7 @@ import pytest
 
 import mlx_kiln as kiln
 from mlx_kiln.compiler import tuning
-from mlx_kiln.compiler.choice import trial
+from mlx_kiln.compiler.choice import Chooser
 from mlx_kiln.runtime import stepping
 from tests import support
 from tests.codegen.test_attention import reference
@@ -33,9 +33,9 @@ def block():
     ],
 )
 def test_the_fastest_candidate_wins_and_is_remembered(remembered, monkeypatch, variants):
-    def noting(contest, variant):
+    def noting(chooser, region, variant):
         names.append(variant.name)
-        return trial(contest, variant)
+        return program(chooser, region, variant)
 
     def race(*runs):
         winner = next(winners)
@@ -44,7 +44,8 @@ def test_the_fastest_candidate_wins_and_is_remembered(remembered, monkeypatch, v
         ]
 
     names, winners = [], iter(variants)
-    monkeypatch.setattr(tuning, "trial", noting)
+    program = Chooser.program
+    monkeypatch.setattr(Chooser, "program", noting)
     monkeypatch.setattr(tuning, "race", race)
     g, y, expected = block()
     for _ in range(2):  # a second round of races would find no winners
@@ -98,14 +99,3 @@ def test_late_waits_and_a_slow_start_do_not_decide_a_race(monkeypatch):
     monkeypatch.setattr(stepping.time, "perf_counter", lambda: now[0])
     monkeypatch.setattr(mx, "eval", wait)
     assert stepping.race(taking(0.001), taking(0.0011)) == pytest.approx([0.001, 0.0011])
-
-
-@pytest.mark.skipif(mx.cuda.is_available(), reason="MLX has Winograd on Metal")
-@pytest.mark.parametrize(("saved", "variant"), [("stock", "winograd"), ("conv.stock", "stock")])
-def test_a_released_files_stock_winner_keeps_mlxs_winograd(remembered, saved, variant):
-    g, pads = Sketch(), dict.fromkeys(("low", "high"), (1, 1, 1))
-    graph = g.graph(g.conv(g.input(1, 3, 4, 4, 32)[0], g.weight(32, 3, 3, 3, 32)[0], **pads))
-    timed, loaded = (kiln.compile(graph, tune=True) for _ in range(2))
-    timed.plan()
-    loaded._runner.setup.tuning.update(dict.fromkeys(timed._runner.setup.tuning, saved))
-    assert [step.variant for step in loaded.plan().steps] == [variant]

@@ -198,7 +198,7 @@ def examples(count):
 def test_passes_and_text_form_keep_the_meaning(data):
     g = RandomGraph(data, 10)
     graph, inputs = g.graph(*g.outputs), [to_mlx(array) for array in g.arrays.values()]
-    optimised = optimise(graph, Options(**options(g)).settings)
+    optimised = optimise(graph, Options(**options(g)).device)
     reread = parse_graph(str(optimised), named_weights(optimised))
     assert str(reread) == str(optimised)
     check(interpreted(reread, inputs), graph, inputs)

@@ -107,7 +107,7 @@ CASES = {
 def test_rule(name):
     only, body, after = CASES[name]
     graph = parse_graph(f"graph(%x : f32[1,3,4,2]) {{ {body} return %y }}")
-    optimised = optimise(graph, Options().settings, set(PASS_NAMES) - {only})
+    optimised = optimise(graph, Options().device, set(PASS_NAMES) - {only})
     assert " ".join(node.op for node in optimised.nodes if node.inputs) == after
     inputs = seeded_inputs(graph)
     assert_close(interpreted(optimised, inputs)[0], interpreted(graph, inputs)[0], 1e-5)
@@ -116,6 +116,6 @@ def test_rule(name):
 def test_a_near_miss_gives_its_reason():
     _, body, _ = CASES["attention whose weights are also wanted"]
     graph, records = parse_graph(f"graph(%x : f32[1,3,4,2]) {{ {body} return %y }}"), []
-    optimise(graph, Options().settings, observe=records.append)
+    optimise(graph, Options().device, observe=records.append)
     reasons = [reason for record in records for *_, reason in record.context.declined]
     assert "the scores are also needed elsewhere" in reasons

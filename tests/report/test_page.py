@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 import mlx_kiln as kiln
 from mlx_kiln.cli import app
-from mlx_kiln.compiler.plan import planned
+from mlx_kiln.compiler.plan import plan_rows
 from mlx_kiln.report.page import Timing, write_page
 from mlx_kiln.report.plan import in_units
 from mlx_kiln.runtime.targets.host import complete_source
@@ -284,7 +284,7 @@ def test_measured_times_thresholds_and_names_as_text(visit, tmp_path):
     model = decoder("linear")
     model.graph.node[1].name = HOSTILE
     inspection = inspected(model, thresholds={"group_norm.fused_elements": 300})
-    timings = dict.fromkeys(planned(inspection.stages[0].program), Timing(0.002, 0.003))
+    timings = dict.fromkeys(plan_rows(inspection.stages[0].solution), Timing(0.002, 0.003))
     write_page(tmp_path / "a.html", HOSTILE, inspection, timings, Timing(0.5, 1.5))
     page = visit((tmp_path / "a.html").as_uri())
     assert all(x in page.text_content("header") for x in (HOSTILE, "500.0 ms", "stock 1.5 s"))

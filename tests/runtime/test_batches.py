@@ -13,7 +13,6 @@ from mlx_kiln.runtime import executor, targets
 from tests import support
 from tests.support import SAME, Sketch, assert_close
 
-pytestmark = pytest.mark.skipif(targets.MLX_VERSION < (0, 32, 2), reason="nothing is replayed")
 LAYERS = 14
 HALF_SCORES = {"scores": DType.f16, "masked_rows": "nan"}
 
@@ -102,7 +101,7 @@ def test_attention_is_replayed_unless_it_tames_its_own_mask(called, masked, vari
         expected = np.einsum("bhqk,bkhd->bqhd", weights, expected)
     thresholds = {"memory.window_bytes": support.EVERYTHING}
     model = kiln.compile(g.graph(y), kernels="stock", thresholds=thresholds)
-    model._runner.setup.options.settings.winners["attention"] = variant
+    model._runner.setup.experience.pinned["attention"] = variant
     model(**g.arrays)
     called.clear()
     assert_close(model(**g.arrays), expected, 1e-2)

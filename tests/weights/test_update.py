@@ -38,7 +38,7 @@ def holding(weights):
 
 def compiled(proto, precision):
     model = kiln.compile(proto, precision=precision, thresholds={"conv.winograd_channels": 0})
-    model._runner.setup.options.settings.winners["conv"] = "fused_winograd"
+    model._runner.setup.experience.pinned["conv"] = "fused_winograd"
     return model
 
 

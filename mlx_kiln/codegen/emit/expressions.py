@@ -8,20 +8,17 @@ A value is an array of floats, one for each lane, and is passed around as the ex
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
+from mlx_kiln.codegen.draft import Draft
 from mlx_kiln.codegen.emit.exact_silu import silu_table
 from mlx_kiln.codegen.emit.index_maps import INDEX_MAPS, Source, lane_limit
 from mlx_kiln.codegen.emit.snippet import Position, Snippet
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
 from mlx_kiln.ir import DType, Kind, Node, kind_of, traits
 from mlx_kiln.ir.graph import ancestors
-
-if TYPE_CHECKING:
-    from mlx_kiln.codegen.emit.writer import KernelWriter
 
 METAL_TYPES = {
     DType.f32: "float",
@@ -41,7 +38,7 @@ def literal(value: float) -> str:
 
 
 def instructions(x: Node) -> int:
-    """Roughly what gathering one element of a kernel's operand takes, as counted in CUDA code."""
+    """Estimate the instructions that gather one element of an operand, as counted in CUDA code."""
     return 6 + 6 * sum(kind_of(node) is Kind.ELEMENTWISE for node in ancestors([x]))
 
 
@@ -52,15 +49,22 @@ def _rounded(expression: str, dtype: DType) -> str:
 
 
 class Expressions:
-    """A snippet of arithmetic. `given` has what the template computes, as the anchor's result."""
+    """Writes one fragment. `given` has what the template computes, such as the anchor's result."""
 
-    def __init__(self, writer: KernelWriter, given: Mapping[Node, str]) -> None:
-        self.code = Snippet(writer.names)
-        self._writer = writer
-        self._given = given
+    def __init__(self, draft: Draft, given: Mapping[Node, str], names: Iterator[int]) -> None:
+        self.code = Snippet(names)
+        self._draft, self._given = draft, given
+        is_smooth = all(traits(node).smooth for node in draft.body.nodes)
+        self._rounds_all = draft.settings.is_exact or not is_smooth
 
     def buffer(self, node: Node) -> str:
-        return self._writer.input(self._writer.stored[node])
+        """Return the name of a stored value, which the draft must have declared."""
+        return self._draft.inputs[node]
+
+    def _must_round(self, node: Node) -> bool:
+        if node.op == "cast":
+            return True
+        return node.dtype.is_half and (self._rounds_all or node in self._draft.body.outputs)
 
     def define(self, name: str, node: Node, at: Position) -> None:
         """Declare the array `name`, and fill it with a node's value."""
@@ -68,7 +72,7 @@ class Expressions:
 
     def store(self, node: Node, at: Position) -> None:
         at = self._in_shape_of(node, at)
-        lane, buffer = self.value(node, at), self._writer.output_of(node)
+        lane, buffer = self.value(node, at), f"out{list(self._draft.outputs).index(node)}"
         if _is_vector(node, at) and lane.endswith("[e]"):
             self.code.line(f"kiln_put({buffer} + ({at.offset}), {lane.removesuffix('[e]')});")
         else:
@@ -82,7 +86,7 @@ class Expressions:
 
     def point(self, node: Node, at: Position) -> None:
         """Aim `source` at the stored element and set `found`, unless it is padding."""
-        if node in self._writer.stored:
+        if node in self._draft.stored:
             self.code.line(f"source = {self.buffer(node)} + ({at.offset}); found = true;")
             return
         if self._only_picks(node, lambda leaf: True):
@@ -96,30 +100,30 @@ class Expressions:
         self._branch(INDEX_MAPS[node.op](self, node, at), follow)
 
     def _in_shape_of(self, node: Node, at: Position) -> Position:
-        is_whole = not lane_limit(node, self._writer.stored) % at.lanes
+        is_whole = not lane_limit([node], self._draft.stored) % at.lanes
         assert is_whole, f"{at.lanes} lanes of {node} are not neighbours in all that it reads"
         return self.code.reshaped(at, node.shape)
 
     def _compute(self, node: Node, at: Position) -> str:
         if node.scalar is not None:
             return literal(node.scalar)
-        if node in self._writer.stored:
+        if node in self._draft.stored:
             return self._load(node, at)
         if node in self._given:
             lane = f"{self._given[node]}[e]"
-            if not (self._writer.must_round(node) and node.dtype.is_half):
+            if not (self._must_round(node) and node.dtype.is_half):
                 return lane
         elif node.op in INDEX_MAPS:
             lane = self._follow(node, at)
-            if not self._writer.must_round(node):
+            if not self._must_round(node):
                 return lane
-        elif self._writer.is_exact and (node.op, node.dtype) == ("silu", DType.f16):
+        elif self._draft.is_tabulated(node):
             bits = f"as_type<ushort>(float16_t({self.value(node.inputs[0], at)}))"
-            lane = f"float({self._writer.input(silu_table())}[{bits}])"
+            lane = f"float({self.buffer(silu_table())}[{bits}])"
         else:
             operands = (self.value(x, self.code.broadcast_from(at, x.shape)) for x in node.inputs)
             lane = traits(node).formula.format(*operands)
-        lane = _rounded(lane, node.dtype) if self._writer.must_round(node) else lane
+        lane = _rounded(lane, node.dtype) if self._must_round(node) else lane
         return self._array(self.code.fresh("v"), at.lanes, lane)
 
     def _array(self, name: str, lanes: int, lane: str | None = None) -> str:
@@ -131,7 +135,7 @@ class Expressions:
         name, buffer = self.code.fresh("v"), self.buffer(node)
         if not _is_vector(node, at):
             return self._array(name, at.lanes, f"float({buffer}[{at.offset} + e])")
-        fetch = "kiln_fetch" if self._writer.is_aligned(node) else "kiln_fetch_packed"
+        fetch = "kiln_fetch" if self._draft.is_aligned(node) else "kiln_fetch_packed"
         self.code.line(f"float {name}[{at.lanes}]; {fetch}({name}, {buffer} + ({at.offset}));")
         return f"{name}[e]"
 
@@ -146,7 +150,7 @@ class Expressions:
             return lane_of(sources[0])
         name = self.code.fresh("v")
         result = self._array(name, at.lanes)
-        if self._only_picks(node, lambda x: _is_vector(x, at) and self._writer.is_aligned(x)):
+        if self._only_picks(node, lambda x: _is_vector(x, at) and self._draft.is_aligned(x)):
             # One load and no branch, so that it can be in flight together with others.
             self.code.line(f"kiln_fetch({name}, {self._picked(node, at)});")
             return result
@@ -157,19 +161,19 @@ class Expressions:
 
     def _only_picks(self, node: Node, suits: Callable[[Node], bool]) -> bool:
         """Whether each vector of a node is a whole vector of some stored operand that `suits`."""
-        if node in self._writer.stored:
+        if node in self._draft.stored:
             return suits(node)
         is_pick = node.op in ("concat", "slice")
         return is_pick and all(self._only_picks(x, suits) for x in node.inputs)
 
     def _picked(self, node: Node, at: Position) -> str:
-        """The address of such a vector."""
+        """Return the address of a vector that `_only_picks`."""
         buffer, row, pitch, column = self._place(node, at)
         return f"{buffer} + ({row} * {pitch} + {column})"
 
     def _place(self, node: Node, at: Position) -> tuple[str, ...]:
-        """Its buffer, row, row length and column. Each is chosen alone, so rows share the rest."""
-        if node in self._writer.stored:
+        """Return a picked vector's buffer, row, row length and column, each chosen on its own."""
+        if node in self._draft.stored:
             return self.buffer(node), at.row, str(at.shape[-1]), at.column
         types = (f"device {METAL_TYPES[node.dtype]}*", "kiln_index", "int", "int")
         found: tuple[str, ...] = ()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -49,7 +49,7 @@ def _only(reader: Reader, node: Node, at: Position, changes: dict[int, str]) -> 
 
 
 def chosen(index: str, options: tuple[int, ...]) -> str:
-    """A small table as an expression, since an indexed array would leave the registers."""
+    """Spell a small table as an expression, since an indexed array would leave the registers."""
     tests = "".join(f"{index} == {i} ? {n} : " for i, n in enumerate(options) if n != options[-1])
     return f"({tests}{options[-1]})"
 
@@ -142,8 +142,8 @@ def _interleave(reader: Reader, node: Node, at: Position) -> list[Source]:
     return _only(reader, node, at, changes)
 
 
-def lane_limit(node: Node, leaves: Container[Node] = ()) -> int:
-    """The number that a vector's lanes must divide, to stay neighbours in all that `node` reads."""
+def lane_limit(nodes: Iterable[Node], leaves: Container[Node] = ()) -> int:
+    """Return what a vector's lanes must divide, to stay neighbours in all that `nodes` read."""
 
     def read_by_vectors(value: Node) -> tuple[Node, ...]:
         if value in leaves or kind_of(value) is Kind.ANCHOR:
@@ -152,12 +152,12 @@ def lane_limit(node: Node, leaves: Container[Node] = ()) -> int:
             return tuple(x for x in value.inputs if x.shape[-1:] == value.shape[-1:])
         return value.inputs[:1] if traits(value).side_operands else value.inputs
 
-    values = ancestors([node], operands_of=read_by_vectors)
+    values = ancestors(nodes, operands_of=read_by_vectors)
     return math.gcd(*(math.gcd((x.shape or (1,))[-1], _own_limit(x)) for x in values))
 
 
 def _own_limit(node: Node) -> int:
-    """0 for an op that leaves the last axis in order."""
+    """Return the limit that one op sets; 0 if it leaves the last axis in order."""
     last, attrs = node.rank - 1, node.attrs
     match node.op:
         case "slice" if attrs["axis"] == last:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import ChainMap
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ _WORD = re.compile(r"\w+")
 
 
 def size(value: int) -> str:
-    """Marks a size that the kernel takes as an argument, so that it serves other sizes too."""
+    """Mark a size that the kernel takes as an argument, so that it serves other sizes too."""
     return f"${value}$"
 
 
@@ -137,3 +137,16 @@ class Snippet:
                 kept.append(text)
                 used.update(_WORD.findall(text))
         return "\n".join(reversed(kept))
+
+
+Place = Callable[[Snippet, Shape, int], Position]
+"""Where a template is, given the shape of a tensor and the lanes."""
+
+
+def in_row(row: str = "row", column: str = "column", shape: Shape | None = None) -> Place:
+    """Return the place at a row and a column, of the tensor itself or of it seen in `shape`."""
+    return lambda code, own, lanes: code.at_row(shape or own, row, column, lanes)
+
+
+def at_coords(*coords: str) -> Place:
+    return lambda code, shape, lanes: code.at_coords(shape, coords, lanes)

@@ -12,6 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_kiln.codegen.devices import Device
 from mlx_kiln.compiler.autodiff.resampler import BackwardObserver, Resampler
 from mlx_kiln.compiler.autodiff.singular_points import like_pytorch
 from mlx_kiln.errors import UnsupportedError
@@ -20,14 +21,13 @@ from mlx_kiln.ir.interpret import evaluate, stock_function
 from mlx_kiln.ir.taps import taps_of
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.executor import dispatch
-from mlx_kiln.settings import Settings
 
 
 class Gradient:
     """The pullback of a normalised graph."""
 
-    def __init__(self, graph: Graph, settings: Settings, observe: BackwardObserver) -> None:
-        self._graph, self._settings, self._observe = graph, settings, observe
+    def __init__(self, graph: Graph, device: Device, observe: BackwardObserver) -> None:
+        self._graph, self._device, self._observe = graph, device, observe
 
     def __call__(
         self, inputs: Sequence[mx.array], cotangents: Sequence[mx.array]
@@ -41,7 +41,7 @@ class Gradient:
             # Of an array that is returned twice, mx.vjp would keep only one cotangent.
             return [mx.contiguous(outputs[i]) for i in floats]
 
-        with targets.running_on(self._settings.machine.name):
+        with targets.running_on(self._device.name):
             try:
                 _, gradients = mx.vjp(float_outputs, list(inputs), [cotangents[i] for i in floats])
             except (ValueError, RuntimeError) as error:
@@ -56,7 +56,7 @@ class Gradient:
 
     def _function(self, node: Node) -> Callable[..., Any]:
         if by_axis := taps_of(node):
-            resampler = Resampler(node.inputs[0].type, by_axis, self._settings, self._observe)
+            resampler = Resampler(node.inputs[0].type, by_axis, self._device, self._observe)
             return lambda x, *tables: resampler(x)
         function = like_pytorch(node) or stock_function(node)
         if len(node.types) > 1 or node.dtype.is_float:

@@ -7,19 +7,19 @@ from functools import cached_property, partial
 
 import mlx.core as mx
 
-from mlx_kiln.codegen.lower import lower
+from mlx_kiln.codegen.devices import Device
+from mlx_kiln.codegen.emit.writer import emit
 from mlx_kiln.codegen.program import Program
+from mlx_kiln.codegen.scheduling import scheduled
 from mlx_kiln.compiler.autodiff.transforms import differentiable
 from mlx_kiln.compiler.checks import first_use
-from mlx_kiln.compiler.choice import CHOOSING
+from mlx_kiln.compiler.choice import Chooser
 from mlx_kiln.errors import UnsupportedError
 from mlx_kiln.ir import Builder, Graph, TensorType
 from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.taps import Taps, resampled
 from mlx_kiln.ir.types import TypeMismatchError
-from mlx_kiln.passes.pipeline import run_passes
 from mlx_kiln.runtime.executor import Executor, Function
-from mlx_kiln.settings import Settings
 
 BackwardObserver = Callable[[Graph, Program], None]
 
@@ -31,10 +31,10 @@ class Resampler:
         self,
         type_: TensorType,
         by_axis: Mapping[int, Taps],
-        settings: Settings,
+        device: Device,
         observe: BackwardObserver = lambda graph, program: None,
     ) -> None:
-        self._by_axis, self._settings, self._observe = by_axis, settings, observe
+        self._by_axis, self._device, self._observe = by_axis, device, observe
         x = input_node("x", type_)
         self.source = Graph((x,), (resampled(Builder(), x, by_axis),))
 
@@ -43,11 +43,11 @@ class Resampler:
 
     @cached_property
     def graph(self) -> Graph:
-        return run_passes(CHOOSING, self.source, self._settings)
+        return Chooser(self._device).steps(self.source)
 
     @cached_property
     def program(self) -> Program:
-        return lower(self.graph, self._settings)
+        return emit(scheduled(self.graph, self._device))
 
     @cached_property
     def adjoint(self) -> Resampler:
@@ -55,17 +55,19 @@ class Resampler:
             transposed = {axis: taps.transposed() for axis, taps in self._by_axis.items()}
         except TypeMismatchError as error:
             raise UnsupportedError(f"the gradient of a resize is too large: {error}") from error
-        adjoint = Resampler(self.source.outputs[0].type, transposed, self._settings)
+        adjoint = Resampler(self.source.outputs[0].type, transposed, self._device)
         self._observe(adjoint.graph, adjoint.program)
         return adjoint
 
     @cached_property
     def _run(self) -> Function:
         program = self.program
-        if first_use.needs_vetting(self._settings):
-            program = lower(first_use.vetted(self.graph, program, self._settings), self._settings)
+        if first_use.needs_vetting(self._device):
+            program = emit(
+                scheduled(first_use.vetted(self.graph, program, self._device), self._device)
+            )
         # So few launches gain nothing from an early start, and under mx.vjp the attempt is slow.
-        forward = partial(Executor(program, self._settings.machine.name), submitting=False)
+        forward = partial(Executor(program, self._device.name), submitting=False)
         return differentiable(
             forward, lambda _, cotangents: [self.adjoint(cotangents[0])], self.source.inputs
         )

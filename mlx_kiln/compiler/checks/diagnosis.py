@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from mlx_kiln.codegen.variant import BoundStep
+from mlx_kiln.codegen.step import body_of
 from mlx_kiln.compiler.checks.reference import deviation, reference, relative_error, tolerance
 from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.ir import Graph, Node
@@ -39,7 +39,7 @@ def _fingerprint(array: mx.array) -> mx.array:
 
 
 def first_overflow(compiled: Compiled, inputs: Sequence[mx.array]) -> str | None:
-    stepping = step_through(compiled.program, compiled.settings.machine.name, inputs)
+    stepping = step_through(compiled.program, compiled.solution.device.name, inputs)
     for number, done in enumerate(stepping, 1):
         for result, type_ in zip(done.results, done.step.node.types, strict=True):
             if not is_finite(result) and all(map(is_finite, done.operands)):
@@ -51,7 +51,7 @@ def first_overflow(compiled: Compiled, inputs: Sequence[mx.array]) -> str | None
 
 def first_departure(source: Graph, compiled: Compiled, inputs: Sequence[mx.array]) -> str | None:
     """The first step that is wrong in itself, or else the first that drifts for good."""
-    target = compiled.settings.machine.name
+    target = compiled.solution.device.name
     expected: dict[tuple[str, int], list[mx.array]] = defaultdict(list)
 
     def record(node: Node, value: mx.array) -> None:
@@ -60,14 +60,14 @@ def first_departure(source: Graph, compiled: Compiled, inputs: Sequence[mx.array
 
     with targets.running_on(target):
         reference(source, inputs, record)
-    allowed = tolerance(compiled.graph.nodes)
+    allowed = tolerance(compiled.solution.graph.nodes)
     drifting: dict[Node, str] = {}
     agreeing: list[Node] = []
     for number, done in enumerate(step_through(compiled.program, target, inputs), 1):
         node = done.step.node
         if node.choice:
             with targets.running_on(target):
-                alone = BoundStep(node, compiled.settings).body
+                alone = body_of(node)
                 error = deviation(alone, done.operands, done.results.copy, allowed)
             if error > allowed:
                 what = "The kernel" if done.step.launches else "MLX's own op"

@@ -4,43 +4,44 @@ from __future__ import annotations
 
 import hashlib
 
-from mlx_kiln.codegen.lower import lower
+from mlx_kiln.codegen.devices import DEVICES
+from mlx_kiln.codegen.emit.writer import emit
 from mlx_kiln.codegen.program import Program
+from mlx_kiln.codegen.scheduling import scheduled
 from mlx_kiln.codegen.variant import Example, Variant, all_variants
 from mlx_kiln.compiler.checks.first_use import measured_error
 from mlx_kiln.compiler.checks.reference import tolerance
-from mlx_kiln.compiler.choice import CHOOSING
+from mlx_kiln.compiler.choice import Chooser
 from mlx_kiln.compiler.excerpts import seeded_inputs
-from mlx_kiln.compiler.machines import machine
 from mlx_kiln.errors import KernelError
 from mlx_kiln.ir import DType, Graph
 from mlx_kiln.ir.parser import parse_graph
 from mlx_kiln.ir.types import to_numpy
-from mlx_kiln.passes.pipeline import run_passes
 from mlx_kiln.runtime.executor import Executor
-from mlx_kiln.settings import Kernels, Settings
 
 
 def examples() -> list[tuple[Variant, Example, DType]]:
-    """One that serves several variants comes once."""
+    """Return every example in each of its types. One that serves several variants comes once."""
     distinct = {x.name: (variant, x) for variant in all_variants() for x in variant.examples}
     return [(variant, x, dtype) for variant, x in distinct.values() for dtype in x.dtypes]
+
+
+def scheduled_example(
+    variant: Variant, example: Example, dtype: DType, target: str
+) -> tuple[Graph, Program]:
+    """Return an example's graph, and its schedules with the variant taken wherever it can run."""
+    graph = parse_graph(example.text.replace("FLOAT", dtype.name))
+    kernels = "generated" if variant.is_generated else "auto"
+    device = DEVICES[target].under(example.thresholds, kernels=kernels, numerics=example.numerics)
+    chooser = Chooser(device, pinned=dict.fromkeys(variant.ops, variant.name))
+    return graph, scheduled(chooser.steps(graph), device)
 
 
 def compile_example(
     variant: Variant, example: Example, dtype: DType, target: str
 ) -> tuple[Graph, Program]:
-    graph = parse_graph(example.text.replace("FLOAT", dtype.name))
-    kernels: Kernels = "generated" if variant.is_generated else "auto"
-    winners = dict.fromkeys(variant.ops, variant.name)
-    settings = Settings(
-        machine(target, example.thresholds),
-        "source",
-        kernels,
-        example.numerics,
-        winners=winners,
-    )
-    return graph, lower(run_passes(CHOOSING, graph, settings), settings)
+    graph, program = scheduled_example(variant, example, dtype, target)
+    return graph, emit(program)
 
 
 def examine(variant: Variant, example: Example, dtype: DType, target: str) -> tuple[bool, str]:

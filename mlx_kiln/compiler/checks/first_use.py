@@ -9,9 +9,11 @@ from functools import partial
 import mlx.core as mx
 
 from mlx_kiln._version import __version__
-from mlx_kiln.codegen.emit.writer import starts_buffer
-from mlx_kiln.codegen.lower import lower, moments_source
-from mlx_kiln.codegen.program import Lowered, Program
+from mlx_kiln.codegen.devices import Device
+from mlx_kiln.codegen.draft import starts_buffer
+from mlx_kiln.codegen.emit.writer import emit
+from mlx_kiln.codegen.program import Program, Schedule
+from mlx_kiln.codegen.scheduling import moments_source, scheduled
 from mlx_kiln.compiler.checks.miniature import miniatures
 from mlx_kiln.compiler.checks.reference import deviation, tolerance
 from mlx_kiln.compiler.excerpts import excerpt, seeded_inputs
@@ -20,7 +22,6 @@ from mlx_kiln.ir import Choice, Graph, Node
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.cache import cached
 from mlx_kiln.runtime.executor import Executor
-from mlx_kiln.settings import Settings
 
 UNTRIED_TARGETS = {"metal"}
 _MARGIN = 4
@@ -28,13 +29,13 @@ _MARGIN = 4
 _GROSS = 0.1
 
 
-def needs_vetting(settings: Settings) -> bool:
-    return settings.machine.name in UNTRIED_TARGETS & {*targets.available()}
+def needs_vetting(device: Device) -> bool:
+    return device.name in UNTRIED_TARGETS & {*targets.available()}
 
 
-def vetted(graph: Graph, program: Program, settings: Settings) -> Graph:
-    """The graph, with each step whose kernels fail their check left to stock MLX."""
-    device = targets.device_identity(settings.machine.name)
+def vetted(graph: Graph, program: Program, device: Device) -> Graph:
+    """Return the graph with each step whose kernels fail their check left to stock MLX."""
+    identity = targets.device_identity(device.name)
     steps = {step.node: step for step in program.steps}
     faults: dict[Node, str] = {}
     verdicts: dict[str, str] = {}
@@ -45,7 +46,7 @@ def vetted(graph: Graph, program: Program, settings: Settings) -> Graph:
         together = [steps[source], step] if source else [step]
         names = " + ".join(_kernel_names(together))
         if names not in verdicts:
-            verdicts[names] = _fault(together, settings, f"{__version__} {device} {names}")
+            verdicts[names] = _fault(together, device, f"{__version__} {identity} {names}")
             if verdicts[names]:
                 message = f"{names} {verdicts[names]}. MLX's own ops run in its place."
                 warnings.warn(f"{message} Please report `kiln doctor`.", FallbackWarning, 2)
@@ -54,12 +55,12 @@ def vetted(graph: Graph, program: Program, settings: Settings) -> Graph:
     return _falling_back(graph, faults) if faults else graph
 
 
-def _kernel_names(steps: Iterable[Lowered]) -> list[str]:
+def _kernel_names(steps: Iterable[Schedule]) -> list[str]:
     return list(dict.fromkeys(launch.kernel.name for step in steps for launch in step.launches))
 
 
-def trial_graph(together: list[Lowered], settings: Settings) -> Graph:
-    """The steps alone, as small as they can be made while their kernels stay the same."""
+def trial_graph(together: list[Schedule], device: Device) -> Graph:
+    """Return the steps alone, as small as they can be made while their kernels stay the same."""
     holders = {
         operand: holder
         for step in together
@@ -70,25 +71,27 @@ def trial_graph(together: list[Lowered], settings: Settings) -> Graph:
     aligned = {x: starts_buffer(holder) for x, holder in holders.items()}
     whole = excerpt(nodes, nodes[-1:], aligned)
     names = {*_kernel_names(together)}
-    same = (x for x in miniatures(whole) if names <= {*_kernel_names(lower(x, settings).steps)})
+    same = (
+        x for x in miniatures(whole) if names <= {*_kernel_names(emit(scheduled(x, device)).steps)}
+    )
     return next(same, whole)
 
 
-def _fault(together: list[Lowered], settings: Settings, key: str) -> str:
-    """Why the steps' kernels must not run; empty if they may."""
+def _fault(together: list[Schedule], device: Device, key: str) -> str:
+    """Return why the steps' kernels must not run; empty if they may."""
     try:
-        return cached("verdicts", key, partial(_verdict, together, settings)).decode()
+        return cached("verdicts", key, partial(_verdict, together, device)).decode()
     except (KernelError, RuntimeError, ValueError, MemoryError) as error:
         # Not remembered, since it may pass, as a failed allocation does.
         return f"could not be run and checked ({' '.join(str(error).split())[:300]})"
 
 
-def _verdict(together: list[Lowered], settings: Settings) -> bytes:
-    graph = trial_graph(together, settings)
+def _verdict(together: list[Schedule], device: Device) -> bytes:
+    graph = trial_graph(together, device)
     allowed = _MARGIN * tolerance((*graph.inputs, *graph.outputs))
 
     def error_of(lowered: Graph) -> float:
-        return measured_error(graph, lower(lowered, settings), settings.machine.name, allowed)
+        return measured_error(graph, emit(scheduled(lowered, device)), device.name, allowed)
 
     if (error := error_of(graph)) <= allowed:
         return b""
@@ -103,7 +106,7 @@ def _verdict(together: list[Lowered], settings: Settings) -> bytes:
 
 
 def measured_error(graph: Graph, program: Program, target: str, allowed: float) -> float:
-    """How far a program's results on seeded noise are from the yardstick for its graph."""
+    """Return how far a program's results on seeded noise are from the yardstick for its graph."""
     with targets.running_on(target):
         inputs = seeded_inputs(graph)
 

@@ -1,236 +1,178 @@
-"""When each buffer lives, where the executor waits for the device, and the peak that results.
-
-MLX frees a buffer only once the work that reads it has finished. So the executor submits a window
-of work at a time, and waits for the window before: at most two windows' dead buffers exist at once.
-Near a limit the windows shrink, until each call is waited for.
-"""
+"""The model of memory: when each buffer of a program lives, and the peak that results."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
-from mlx_kiln.codegen.kernel import MIN_ELEMENTS
+from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.kernels.attention.products import attends_in_place
-from mlx_kiln.codegen.program import Buffer, Lowered, Program, buffer_of
-from mlx_kiln.codegen.variant import work_of
+from mlx_kiln.codegen.program import Buffer, Program, Schedule, buffer_of
+from mlx_kiln.codegen.variant import variant_of
+from mlx_kiln.codegen.work import Work, traffic
 from mlx_kiln.compiler.memory.expansions import window_ends
+from mlx_kiln.compiler.memory.weights import WeightBytes, weight_bytes
+from mlx_kiln.compiler.memory.windows import Event, least_peak, paced
 from mlx_kiln.ir import Kind, Node, kind_of, traits
-from mlx_kiln.ir.graph import last_uses
+from mlx_kiln.ir.ops.fusion import anchor_of
 from mlx_kiln.ir.ops.movement import only_splits
-from mlx_kiln.ir.substitution import Substitution
 from mlx_kiln.ir.table import is_local, is_view
-from mlx_kiln.runtime.batches import Checkpoint, Waits
-from mlx_kiln.settings import Settings
+from mlx_kiln.runtime.batches import Waits
 
-_WINDOWS_IN_SPARE_MEMORY, _WINDOWS_IN_TIGHT_MEMORY = 3, 4
-_SLACKS_IN_A_WINDOW = 4
-"""With less slack than this share, the work between two waits would be too short to hide one."""
-_READING_IN_ORDER = ("launch", "conv")
-"""MLX copies a transposed operand of these."""
-_Value = TypeVar("_Value")
+_ARGUMENT_BYTES = 256
+"""For the sizes that each launch is passed."""
+_LIBRARY_ELEMENTS = 2**31 - 1
+"""The largest tensor that a library's convolution is trusted with."""
+
+
+@dataclass(frozen=True)
+class StepUse:
+    """What memory adds to a step's schedule."""
+
+    peak_bytes: int
+    """The most that is allocated, weights and inputs too, while it runs."""
+    launches: int
+    """Its calls that move data."""
+    copies: tuple[Work, ...]
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """The memory that a program takes."""
+    """The memory that a program takes under one limit. It refers to steps and calls by number."""
 
     weight_bytes: int
     loading_bytes: int
     """The most that is allocated while the first run repacks the weights."""
-    during: dict[Node, int]
-    """The most that is allocated, weights and inputs too, while each call runs."""
+    steps: tuple[StepUse, ...]
     waits: Waits
-    views: frozenset[Node]
-    """The calls that move no data."""
 
     @property
     def peak_bytes(self) -> int:
-        return max([self.loading_bytes, *self.during.values()])
-
-    def substituted(self, substitution: Substitution) -> Footprint:
-        def renamed(by_call: dict[Node, _Value]) -> dict[Node, _Value]:
-            return dict(zip(substitution.nodes(by_call), by_call.values(), strict=True))
-
-        waits = replace(self.waits, checkpoints=renamed(self.waits.checkpoints))
-        views = frozenset(substitution.nodes(self.views))
-        return replace(self, during=renamed(self.during), waits=waits, views=views)
+        return max([self.loading_bytes, *(step.peak_bytes for step in self.steps)])
 
 
-class Lifetimes:
+class Memory:
     """What each of a program's calls allocates, and which buffers it reads."""
 
-    def __init__(self, program: Program, settings: Settings) -> None:
-        self._settings = settings
-        self._page = max(1, settings.threshold("memory.page_bytes"))
+    def __init__(self, program: Program, device: Device) -> None:
+        self._program, self._device = program, device
         self._strided: set[Node] = set()
         self._owners: dict[Node, Buffer] = {}
-        self.views: set[Node] = set()
-        self.sizes: dict[Buffer, int] = {}
-        """Of the buffers that the program makes."""
-        self.scratch: dict[Node, int] = {}
-        """For each call that moves data."""
-        calls = program.calls
-        for node in calls:
-            self._place(node)
-        in_order = (x for node in calls if node.op in _READING_IN_ORDER for x in node.inputs)
-        self.views -= {x for x in in_order if x.op == "transpose"}
-        self.kept = {self.owner(node) for node in program.outputs}
-        weights = program.weights
-        self.weight_bytes = sum(weight.type.nbytes for weight in weights)
-        launches = (node.attrs["launch"] for node in calls if node.op == "launch")
-        arguments = [4 * max(MIN_ELEMENTS, len(launch.sizes)) for launch in launches]
-        given = [weight.type.nbytes for weight in weights] + [x.type.nbytes for x in program.inputs]
-        self.fixed_bytes = sum(map(self._allocation, (*given, *arguments)))
-        self.loading_bytes = held = self.fixed_bytes
-        for weight in reversed(weights):
-            self.loading_bytes = max(
-                self.loading_bytes, held + self._allocation(weight.making_bytes)
-            )
-            held -= self._allocation(weight.type.nbytes)
+        """For each call that is a view, the buffer that it lies in."""
+        self._sizes: dict[Buffer, int] = {}
+        self._scratch: dict[Node, int] = {}
+        """For each call that is no view."""
+        self._copied: set[Node] = set()
+        """The transposes that MLX copies for a call which reads in order."""
+        for step in program.steps:
+            for call, scratch in zip(step.calls, step.scratch, strict=True):
+                self._place(call, scratch)
 
-    def owner(self, node: Node) -> Buffer:
-        """The buffer that a value lies in."""
+    @cached_property
+    def weights(self) -> WeightBytes:
+        return weight_bytes(self._program, self._device)
+
+    @cached_property
+    def fixed_bytes(self) -> int:
+        """What is allocated throughout a run: the weights, the inputs and launches' arguments."""
+        allocation, program = self._device.allocation, self._program
+        arguments = allocation(_ARGUMENT_BYTES) * sum(x.op == "launch" for x in program.calls)
+        inputs = sum(allocation(x.type.nbytes) for x in program.inputs)
+        return self.weights.held + inputs + arguments
+
+    @property
+    def _loading_bytes(self) -> int:
+        return self.fixed_bytes + self.weights.loading - self.weights.held
+
+    def least_bytes(self, steps: Sequence[Schedule]) -> int:
+        """Return the peak of the program's steps in this order, if every call is waited for."""
+        events = self._events(steps, map(self._owner, self._program.outputs))
+        return max(self._loading_bytes, self.fixed_bytes + least_peak(events))
+
+    def footprint(self, steps: Sequence[Schedule], limit: float) -> Footprint:
+        """Return the memory of the steps in this order, with as many waits as `limit` needs."""
+        events = self._events(steps, map(self._owner, self._program.outputs))
+        forced = window_ends(steps, self._scratch)
+        during, waits = paced(events, self.fixed_bytes, forced, self._device.settings, limit)
+        peaks, uses = iter(during), []
+        for step in steps:
+            peak = max((next(peaks) for _ in step.calls), default=0)
+            moving = sum(x in self._scratch or x in self._copied for x in step.calls)
+            uses.append(StepUse(peak, moving, self.copies(step)))
+        return Footprint(self.weights.stored, self._loading_bytes, tuple(uses), waits)
+
+    def copies(self, step: Schedule) -> tuple[Work, ...]:
+        """Return the work of a step's reshapes and transposes that MLX has to copy for."""
+        copied = (x for x in step.calls if x in self._copied or (x in self._scratch and is_view(x)))
+        return tuple(Work(traffic(call)) for call in copied)
+
+    def scratch_bytes(self, step: Schedule) -> int:
+        """Return the most that one step holds at once, besides its operands and its results."""
+        outer = {*map(self._owner, (*step.operands, *step.results))}
+        return least_peak(self._events([step], outer, uncounted=outer))
+
+    def excess(self, step: Schedule) -> float:
+        """Return how many times too large a step is for one buffer, one launch or its scratch."""
+        node, variant, limit = anchor_of(step.node), variant_of(step.node), self._device.threshold
+        longest = max((2 * x.multiplies / max(1, x.launches) for x in step.work), default=0)
+        found = [longest / max(1, limit("launch.flops"))]
+        if kind_of(node) is not Kind.INDEX_MAP:
+            found += [x.nbytes / max(1, limit("memory.buffer_bytes")) for x in step.node.types]
+        if variant.scratch_limit:
+            found.append(self.scratch_bytes(step) / max(1, limit(variant.scratch_limit)))
+        if node.op == "conv" and not variant.is_generated:
+            found.append(max(node.size, node.inputs[0].size) / _LIBRARY_ELEMENTS)
+        return max(found)
+
+    def _events(
+        self, steps: Sequence[Schedule], kept: Iterable[Buffer], uncounted: Collection[Buffer] = ()
+    ) -> list[Event]:
+        """Return what each call allocates and frees. Buffers that are `kept` are never freed."""
+        sizes, needed, events = self._sizes, set(kept), []
+        for step in reversed(steps):
+            for call in reversed(step.calls):
+                made = [(call, i) for i in range(len(call.types))] * (call in self._scratch)
+                allocated = freed = self._scratch.get(call, 0)
+                for buffer in made:
+                    allocated += 0 if buffer in uncounted else sizes[buffer]
+                for buffer in (*made, *map(self._owner, call.inputs)):
+                    if buffer not in needed:
+                        needed.add(buffer)
+                        freed += sizes.get(buffer, 0)
+                events.append(Event(allocated, freed, bool(made)))
+        return events[::-1]
+
+    def _owner(self, node: Node) -> Buffer:
         return self._owners.get(node) or buffer_of(node)
 
-    def made_by(self, node: Node) -> list[Buffer]:
-        return [(node, index) for index in range(len(node.types)) if (node, index) in self.sizes]
+    def _place(self, call: Node, scratch: int) -> None:
+        strided = [x for x in call.inputs if x in self._strided]
+        if self._is_strided(call, any(x.size >= call.size for x in strided)):
+            self._strided.add(call)
+        if call.op in ("launch", "conv"):
+            self._copied.update(x for x in call.inputs if x.op == "transpose")
+        if is_view(call) and (call.op != "reshape" or not strided or only_splits(call)):
+            self._owners[call] = self._owner(call.inputs[0])
+            return
+        allocation = self._device.allocation
+        for index, type_ in enumerate(call.types):
+            self._sizes[call, index] = allocation(type_.nbytes)
+        self._scratch[call] = scratch and allocation(scratch)
+        if strided and not (is_local(call) or attends_in_place(call, self._device)):
+            self._scratch[call] += sum(allocation(x.type.nbytes) for x in strided)
 
-    def read_by(self, node: Node) -> set[Buffer]:
-        operands = () if node.op == "result" else node.inputs
-        return {buffer for buffer in map(self.owner, operands) if buffer in self.sizes}
-
-    def _allocation(self, size: int) -> int:
-        """A GPU's allocator rounds up, and any may hand out a cached buffer that is larger."""
-        if self._settings.machine.name != "host":
-            size += -size % self._page if size > self._page else size
-        return min(2 * size, size + 2 * self._page)
-
-    def _place(self, node: Node) -> None:
-        if self._is_strided(node):
-            self._strided.add(node)
-        if self._is_view(node):
-            self.views.add(node)
-            if node.op != "result":
-                self._owners[node] = self.owner(node.inputs[0])
-        elif not node.is_constant:
-            for index, type_ in enumerate(node.types):
-                self.sizes[node, index] = self._allocation(type_.nbytes)
-            copies = [x.type.nbytes for x in node.inputs if x in self._strided]
-            takes_strides = is_local(node) or attends_in_place(node, self._settings)
-            own = sum(work.scratch_bytes for work in work_of(node, self._settings))
-            self.scratch[node] = sum(
-                map(self._allocation, [own, *([] if takes_strides else copies)])
-            )
-
-    def _is_view(self, node: Node) -> bool:
-        if node.op == "reshape":
-            return node.inputs[0] not in self._strided or only_splits(node)
-        return node.op == "result" or is_view(node)
-
-    def _is_strided(self, node: Node) -> bool:
-        if node.op == "transpose" and node.rank == 2 and node.inputs[0].is_constant:
-            return False  # only a product is given one, and reads it as it lies
-        inherits = any(x in self._strided and x.size >= node.size for x in node.inputs)
-        match node.op:
+    def _is_strided(self, call: Node, inherits: bool) -> bool:
+        match call.op:
+            case "transpose" if call.rank == 2 and call.inputs[0].is_constant:
+                return False  # only a product is given one, and reads it as it lies
             case "reshape":
-                return inherits and only_splits(node)
+                return inherits and only_splits(call)
             case "slice":
-                leading = math.prod(node.shape[: node.attrs["axis"]])
-                return inherits or not leading == node.attrs["step"] == 1
+                leading = math.prod(call.shape[: call.attrs["axis"]])
+                return inherits or not leading == call.attrs["step"] == 1
             case "attention":
-                return not attends_in_place(node, self._settings)
-        keeps_order = inherits and kind_of(node) is Kind.ELEMENTWISE  # as MLX does
-        return keeps_order or traits(node).strided
-
-
-class _Allowance(NamedTuple):
-    """What a run may allocate at once."""
-
-    ceiling: float
-    windows: int = _WINDOWS_IN_SPARE_MEMORY
-    """How many windows share the room for dead buffers; 0 if there is room for them all."""
-    is_used_up: bool = False
-    """Whether the run takes all of it, and not only what two windows need."""
-
-
-def _allowance(program: Program, lives: Lifetimes, settings: Settings, limit: float) -> _Allowance:
-    """The lowest peak once the weights are loaded, and some slack for dead buffers."""
-    if not limit:
-        return _Allowance(0)
-    threshold = settings.threshold
-    least = max(footprint(program, settings, 0).during.values(), default=0)
-    live, window = least - lives.fixed_bytes, threshold("memory.window_bytes")
-    # These two shares are given for speed, where short steps would not hide a wait.
-    of_peak = least * threshold("memory.slack_percent") // 100
-    of_window = window * threshold("memory.window_percent") // 100
-    if 3 * live < 2 * of_window:  # such small tensors come and go in finer steps
-        of_window = 0
-    usual = max(live // 2, window // _SLACKS_IN_A_WINDOW)
-    slack = min(max(usual, of_peak, of_window), threshold("memory.slack_bytes"))
-    paced = math.inf if live <= threshold("memory.unpaced_bytes") else least + slack
-    ceiling = min(limit, paced)
-    if lives.fixed_bytes + sum((*lives.sizes.values(), *lives.scratch.values())) <= ceiling:
-        return _Allowance(ceiling, windows=0)
-    if limit <= paced or usual >= max(of_peak, of_window):
-        return _Allowance(ceiling)
-    windows = _WINDOWS_IN_TIGHT_MEMORY if of_window > of_peak else _WINDOWS_IN_SPARE_MEMORY
-    return _Allowance(ceiling, windows, is_used_up=True)
-
-
-def footprint(program: Program, settings: Settings, limit: float = math.inf) -> Footprint:
-    """A program's memory, waiting as far as `limit` needs. A limit of 0 gives the lowest peak.
-
-    With no limit too, it waits to keep within its `_allowance`.
-    """
-    lives = Lifetimes(program, settings)
-    calls = program.calls
-    dying = last_uses([(*lives.made_by(x), *lives.read_by(x)) for x in calls], lives.kept)
-    ceiling, windows, is_used_up = _allowance(program, lives, settings, limit)
-    window_bytes = settings.threshold("memory.window_bytes")
-    expansions = window_ends(program, lives.scratch)
-    during: dict[Node, int] = {}
-    ends: list[tuple[Node, bool, int]] = []
-    last: Node | None = None
-    live, window, dead, dead_before = lives.fixed_bytes, 0, 0, 0
-    for node, ending in zip(calls, dying, strict=True):
-        allocated = lives.scratch.get(node, 0) + sum(
-            lives.sizes[buffer] for buffer in lives.made_by(node)
-        )
-        spare = ceiling - live - allocated
-        is_full = window >= window_bytes or windows * dead >= spare
-        is_full |= node in expansions
-        if last and node in lives.scratch and (is_full or dead + dead_before > spare):
-            drains = dead > spare or not window_bytes or expansions.get(node, False)
-            ends.append((last, drains, window))
-            window, dead, dead_before = 0, 0, 0 if drains else dead
-        during[node] = live + allocated + dead + dead_before
-        freed = lives.scratch.get(node, 0) + sum(lives.sizes[buffer] for buffer in ending)
-        live, window, dead = live + allocated - freed, window + allocated, dead + freed
-        last = node if node in lives.scratch else last
-    if ends and is_used_up:  # the next window may then start before the last but one is freed
-        unused = max(0, int(ceiling) - max(during.values(), default=0))
-        during = {node: size + unused for node, size in during.items()}
-    own_peak = max(during.values(), default=0) - lives.fixed_bytes
-    next_windows = [*(size for _, _, size in ends), window][1:]
-    checkpoints = {
-        end: Checkpoint(drains, own_peak - size)
-        for (end, drains, _), size in zip(ends, next_windows, strict=True)
-    }
-    waits = Waits(checkpoints, at_start=lives.fixed_bytes + 2 * own_peak > ceiling)
-    return Footprint(lives.weight_bytes, lives.loading_bytes, during, waits, frozenset(lives.views))
-
-
-def scratch_bytes(step: Lowered, settings: Settings) -> int:
-    """The most that one step holds at once, besides its operands and its results."""
-    lives = Lifetimes(Program(step.operands, (step,), step.results), settings)
-    dying = last_uses([(*lives.made_by(x), *lives.read_by(x)) for x in step.calls], lives.kept)
-    most = held = 0
-    for call, ending in zip(step.calls, dying, strict=True):
-        held += sum(
-            lives.sizes[buffer] for buffer in lives.made_by(call) if buffer not in lives.kept
-        )
-        most = max(most, held + lives.scratch.get(call, 0))
-        held -= sum(lives.sizes[buffer] for buffer in ending)
-    return most
+                return not attends_in_place(call, self._device)
+        keeps_order = inherits and kind_of(call) is Kind.ELEMENTWISE  # as MLX does
+        return keeps_order or traits(call).strided

@@ -13,14 +13,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from mlx_kiln.codegen.variant import work_of
-from mlx_kiln.compiler.choice import Estimate, choose, estimate
-from mlx_kiln.compiler.contests import BEFORE_FUSION, contests, refusals
+from mlx_kiln.codegen.variant import variants_for, work_of
+from mlx_kiln.compiler.candidates import BEFORE_FUSION, refusals
+from mlx_kiln.compiler.choice import Chooser, Price
 from mlx_kiln.ir import OPS, Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.rows import all_rows
 from mlx_kiln.ir.table import is_view, multiplies
 from mlx_kiln.passes.splitting.sweeps import Sweep, Sweeps, divided
-from mlx_kiln.settings import Settings
 
 _MAX_STRIPS = 64
 _DOUBLINGS = _MAX_STRIPS.bit_length()
@@ -35,8 +34,6 @@ _WORTHWHILE = 0.93
 """Each rung needs at most this share of the memory of the one before."""
 _SHARPNESS = 4
 """Peaks are summed to this power, so that lowering one of several equal peaks counts."""
-_LIBRARY_ELEMENTS = 2**31 - 1
-"""The largest tensor that a library's convolution is trusted with."""
 
 
 @dataclass(frozen=True)
@@ -70,46 +67,31 @@ class _Cost(NamedTuple):
 class Ladder:
     """The rungs for one graph. Variants are taken to be those that the whole graph would get."""
 
-    def __init__(self, graph: Graph, settings: Settings, ranks: int) -> None:
-        self._graph, self._settings, self._ranks = graph, settings, ranks
-        self._estimates: dict[Node, Estimate] = {}
+    def __init__(self, graph: Graph, chooser: Chooser, ranks: int) -> None:
+        self._graph, self._device, self._ranks = graph, chooser.device, ranks
+        self._prices: dict[Node, Price] = {}
         self._scratch: dict[Node, int | None] = {}
-        self._in_library: set[Node] = set()
-        self._bands: dict[Node, float] = {}
-        for contest in contests(graph, settings, *BEFORE_FUSION):
-            variant, _ = choose(contest)
-            self._estimates[contest.node] = estimate(contest, variant)
-            if variant.scratch_limit:
-                room = max(1, settings.threshold(variant.scratch_limit))
-                self._bands[contest.node] = self._estimates[contest.node].scratch_bytes / room
-            if contest.node.op == "conv" and not variant.is_generated:
-                self._in_library.add(contest.node)
+        around = chooser.regions(graph)
+        for node in (x for x in graph.nodes if x.op in BEFORE_FUSION):
+            if (choice := chooser.choose(node, around)) and (region := around(node)):
+                self._prices[node] = chooser.price(region, variants_for(node.op)[choice.variant])
         self._costs: dict[tuple[tuple[Node, ...], float], _Cost] = {}
         self._computed = [node for node in graph.nodes if not node.is_constant]
 
     @cached_property
     def sweeps(self) -> Sweeps:
         # PyTorch's order of sums runs through each whole channel in turn.
-        return Sweeps(self._graph, ("group_norm",) if self._settings.is_exact else ())
-
-    @property
-    def has_oversize(self) -> bool:
-        return any(self._oversize(node) > 1 for node in self._computed)
+        return Sweeps(self._graph, ("group_norm",) if self._device.settings.is_exact else ())
 
     def _oversize(self, node: Node) -> float:
-        """How many times too large an op is for one buffer, one launch or its scratch."""
+        """Return how many times too large an op is for one buffer, one launch or its scratch."""
+        if node in self._prices:
+            return self._prices[node].excess
         if kind_of(node) in (Kind.INDEX_MAP, None):
             return 0
-        known, limit = self._estimates.get(node), self._settings.threshold
-        return max(
-            self._bands.get(node, 0),
-            node.type.nbytes / max(1, limit("memory.buffer_bytes")),
-            (known.longest_flops if known else 2 * multiplies(node))
-            / max(1, limit("launch.flops")),
-            max(node.size, node.inputs[0].size) / _LIBRARY_ELEMENTS
-            if node in self._in_library
-            else 0,
-        )
+        limit = self._device.threshold
+        by_bytes = node.type.nbytes / max(1, limit("memory.buffer_bytes"))
+        return max(by_bytes, 2 * multiplies(node) / max(1, limit("launch.flops")))
 
     def strip_counts(self, rung: Rung) -> dict[Node, int]:
         """For each sweep's target. A sweep far below the peak takes fewer than the rung would give.
@@ -150,7 +132,7 @@ class Ladder:
             for rung in rungs:
                 if rung.peak < _WORTHWHILE * last.peak:
                     yield (last := rung)
-            recomputed = self._one_more(min(rungs, key=_pressure)) if rungs else None
+            recomputed = self._one_more(min(rungs, key=_pressure)) if rungs and last.peaks else None
         # Estimates can be low, so the leanest comes again with no sweep counted as far below it.
         yield replace(last, held=(math.inf,) * len(last.held))
 
@@ -244,8 +226,8 @@ class Ladder:
         """What a share of an op allocates."""
         if node.op not in OPS or is_view(node):
             return 0
-        if node in self._estimates:
-            return share * (node.type.nbytes + self._estimates[node].scratch_bytes)
+        if node in self._prices:
+            return share * (node.type.nbytes + self._prices[node].scratch_bytes)
         if node not in self._scratch:
             self._scratch[node] = self._stock_scratch(node)
         scratch = self._scratch[node]
@@ -256,14 +238,14 @@ class Ladder:
         """None for a node that a generated kernel will do."""
         if kind_of(node) is Kind.ANCHOR:
             is_generated = any(
-                x.is_generated and not why for x, why in refusals(node, self._settings).items()
+                x.is_generated and not why for x, why in refusals(node, self._device).items()
             )
         else:
-            is_generated = self._settings.kernels != "stock" or node.op == "upsample"
-        return None if is_generated else sum(x.scratch_bytes for x in work_of(node, self._settings))
+            is_generated = self._device.settings.kernels != "stock" or node.op == "upsample"
+        return None if is_generated else sum(x.scratch_bytes for x in work_of(node, self._device))
 
     def _flops(self, node: Node) -> float:
-        return self._estimates[node].flops if node in self._estimates else 2 * multiplies(node)
+        return self._prices[node].flops if node in self._prices else 2 * multiplies(node)
 
 
 def _pressure(rung: Rung) -> float:

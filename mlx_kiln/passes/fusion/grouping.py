@@ -68,6 +68,8 @@ class Grouping:
 
     def reads(self, operands: tuple[Node, ...], chain: Container[Node] = ()) -> list[Node]:
         """The values that these operands come from, which neither float nor are in `chain`."""
+        if not chain and self.floating.keys().isdisjoint(operands):
+            return list(dict.fromkeys(operands))
         found, seen, stack = [], set(), list(reversed(operands))
         while stack:
             if (x := stack.pop()) in seen:
@@ -106,7 +108,7 @@ class Grouping:
             members = cluster.members
             readers = {user for member in members for user in self._graph.users[member]}
             is_private = all(x in members or x in self.floating for x in readers - {anchor})
-            is_stored = cluster.anchor or cluster.sealed or {*members} & {*self._graph.outputs}
+            is_stored = cluster.anchor or cluster.sealed or any(map(self._graph.is_output, members))
             if is_private and not is_stored and self._has_buffers_for(members, anchor):
                 for member in members:
                     self.floating[member] = 1
@@ -167,7 +169,7 @@ class Grouping:
             is_anchor = kind_of(user) is Kind.ANCHOR
             return Fusions.GATHER in self.fuses[user] if is_anchor else not _not_generated(user)
 
-        is_inner = node not in self._graph.outputs
+        is_inner = not self._graph.is_output(node)
         floats = is_local(node) and (
             kind_of(node) is Kind.INDEX_MAP
             or (_widens(node) and is_inner and all(map(is_in_kernel, self._graph.users[node])))
@@ -199,7 +201,7 @@ class Grouping:
             return False
 
         def is_only_broadcast(x: Node) -> bool:
-            return x not in self._graph.outputs and all(
+            return not self._graph.is_output(x) and all(
                 is_only_broadcast(user)
                 if user.op == "reshape"
                 else user.op == "mul" and user.size > x.size and not _not_generated(user)
@@ -263,7 +265,7 @@ class Grouping:
         maybe_stored = [
             member
             for member in members
-            if member in self._graph.outputs or not members.issuperset(self._graph.users[member])
+            if self._graph.is_output(member) or not members.issuperset(self._graph.users[member])
         ]
         buffers = len(read - members) + len(maybe_stored) + _SPARE_BUFFERS
         if len(members) <= _MAX_MEMBERS and buffers <= MAX_BUFFERS:

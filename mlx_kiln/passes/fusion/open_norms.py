@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
-from dataclasses import replace
 
 from mlx_kiln.ir import Builder, DType, Graph, Node
 from mlx_kiln.ir.table import is_local
@@ -19,7 +18,7 @@ def norm_prologues(graph: Graph) -> dict[Node, list[Node]]:
         ends: list[Node] = []
         for user in _followers(graph, chain):
             (chain if is_local(user) and len(chain) < _LONGEST_PROLOGUE else ends).append(user)
-        if [end.op for end in ends] == ["conv"] and not {*chain} & {*graph.outputs}:
+        if [end.op for end in ends] == ["conv"] and not any(map(graph.is_output, chain)):
             found.setdefault(ends[0], []).extend(chain)
     return found
 
@@ -36,7 +35,7 @@ def _followers(graph: Graph, growing: list[Node]) -> Iterator[Node]:
 def with_open_norms(graph: Graph, norms: Container[Node]) -> Graph:
     def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
         if node not in norms:
-            return replace(node, inputs=operands)
+            return node.reading(operands)
         build, (x, scale, shift) = Builder(), operands
         with build.standing_for(node.sources):
             factors = build.emit("norm_factors", x, build.cast(scale, DType.f32), **node.attrs)

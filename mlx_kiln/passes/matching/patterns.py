@@ -71,6 +71,11 @@ class Op:
         self.ops = (ops,) if isinstance(ops, str) else tuple(ops)
         self.operands = operands
         self.name = name
+        self._operand_ops = [x.ops for x in operands if type(x) is Op] if type(self) is Op else []
+
+    def may_match(self, node: Node) -> bool:
+        """Whether a node's operands have the ops that it asks for. It is a quick first test."""
+        return not any(map({x.op for x in node.inputs}.isdisjoint, self._operand_ops))
 
     def matches(self, node: Node, bound: Bindings) -> Iterator[Bindings]:
         if node.op not in self.ops or len(self.operands) not in (0, len(node.inputs)):

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from mlx_kiln.ir import Builder, Graph, Node
+from mlx_kiln.ir import Builder, DType, Graph, Node, Shape
 from mlx_kiln.ir.graph import ancestors, sources_of
 from mlx_kiln.passes.matching.patterns import Op
 from mlx_kiln.settings import Settings
@@ -27,6 +27,8 @@ class Context:
     fired: Counter[str] = field(default_factory=Counter)
     declined: list[tuple[str, tuple[str, ...], str]] = field(default_factory=list)
     """The rule, the source nodes, and the reason."""
+    kept_wide: dict[str, str] = field(default_factory=dict)
+    """The model's nodes that the pass has kept in float32, each with the reason."""
 
 
 Replacement = Callable[..., "Node | Declined | None"]
@@ -63,11 +65,12 @@ class Rewriter(Builder):
 
     def run(self) -> Graph:
         graph, outputs = self._graph, set(self._graph.outputs)
+        users, uses = graph.users, self._uses
 
         def rewritten(node: Node, operands: tuple[Node, ...]) -> Node:
-            self.consumers = graph.users[node]
-            new = self.rebuild(node, operands)
-            self._uses[new] += len(self.consumers) + (node in outputs)
+            self.consumers = consumers = users[node]
+            new = self.add(node) if operands == node.inputs else self.rebuild(node, operands)
+            uses[new] = uses.get(new, 0) + len(consumers) + (node in outputs)
             return new
 
         result = graph.mapped(rewritten)
@@ -85,12 +88,20 @@ class Rewriter(Builder):
     def absorb_between(self, root: Node, *leaves: Node) -> None:
         self.absorb(*ancestors([root], leaves))
 
+    def full(self, shape: Shape, value: float, dtype: DType) -> Node:
+        """Return a filled tensor. Layers share it, so it carries the names of none."""
+        with self.standing_for(()):
+            return super().full(shape, value, dtype)
+
     def improve(self, node: Node) -> Node:
-        for each in self._rules[node.op]:
+        for each in self._rules.get(node.op, ()):
+            if not each.pattern.may_match(node):
+                continue
             name = each.replacement.__name__
             for bound in each.pattern.matches(node, {}):
-                with self.standing_for(node.sources):
-                    outcome = each.replacement(self, node, **bound)
+                outer, self.sources = self.sources, node.sources
+                outcome = each.replacement(self, node, **bound)
+                self.sources = outer
                 if isinstance(outcome, Declined):
                     self._context.declined.append((name, node.sources, outcome.reason))
                     break

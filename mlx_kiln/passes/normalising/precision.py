@@ -98,7 +98,7 @@ def precision(graph: Graph, context: Context) -> Graph:
     build = _Retyper(half, DType.f32 if settings.precision == "mixed" else half) if half else None
     graph, widened = _retyped(graph, build.retype if build else Builder().rebuild, wide)
     for node in (node for node in widened if node.sources and kind_of(node) is not Kind.INDEX_MAP):
-        settings.kept_wide.update(dict.fromkeys(node.sources, wide[node]))
+        context.kept_wide.update(dict.fromkeys(node.sources, wide[node]))
     return _tidy(graph, context)
 
 

@@ -6,7 +6,6 @@ import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
-from importlib.metadata import version
 
 import mlx.core as mx
 
@@ -16,7 +15,7 @@ from mlx_kiln.runtime.targets import cuda, host, metal
 from mlx_kiln.runtime.targets.metal import Launcher
 
 _MODULES = {"metal": metal, "cuda": cuda, "host": host}
-MLX_VERSION = tuple(map(int, version("mlx").split(".")[:3]))
+MLX_VERSION: str = vars(mx)["__version__"]  # which its stubs lack
 # With the second on, MLX raises once a process has seen a few hundred shapes of convolution.
 _MLX_SETTINGS = {"MLX_ENABLE_TF32": 0, "MLX_ENABLE_CACHE_THRASHING_CHECK": 0}
 
@@ -39,7 +38,7 @@ def device_identity(target: str) -> str:
     """What a remembered timing or verdict holds for."""
     _require_available(target)
     device = "CPU" if target == "host" else mx.device_info().get("device_name")
-    return f"{target} on {device}, {platform.platform()}, MLX {version('mlx')}"
+    return f"{target} on {device}, {platform.platform()}, MLX {MLX_VERSION}"
 
 
 def launchers(target: str, launches: Sequence[Launch]) -> list[Launcher]:
@@ -49,18 +48,14 @@ def launchers(target: str, launches: Sequence[Launch]) -> list[Launcher]:
 
 
 def replays(target: str) -> bool:
-    """Whether batches go through `mx.compile`: only NVIDIA's GPUs are known to outrun Python.
-
-    MLX 0.32.1 aborts at exit if a second thread has called a compiled function.
-    """
-    return target == "cuda" and MLX_VERSION >= (0, 32, 2)
+    """Whether batches go through `mx.compile`: only NVIDIA's GPUs are known to outrun Python."""
+    return target == "cuda"
 
 
 @contextmanager
 def running_on(target: str) -> Iterator[None]:
     """Stock ops that are built and submitted in here run beside the kernels, in full float32."""
-    config = getattr(mx, "config", None)  # older MLX reads only the environment
-    exact = config.scoped_update(**_MLX_SETTINGS) if config else nullcontext()
+    exact = mx.config.scoped_update(**_MLX_SETTINGS)
     device = mx.cpu if target == "host" else mx.gpu
     with exact, nullcontext() if mx.default_device() == device else mx.stream(device):
         yield

@@ -12,7 +12,8 @@
 
   float v7[8]; kiln_fetch_packed(v7, in2 + (column));
   float gain[8]; KILN_EACH(e, 8) gain[e] = v7[e];
-  float shift[8]; KILN_EACH(e, 8) shift[e] = v7[e];
+  float v8[8]; kiln_fetch_packed(v8, in2 + (column));
+  float shift[8]; KILN_EACH(e, 8) shift[e] = v8[e];
   float centre[8];
   KILN_EACH(e, 8) {
     const kiln_index segment = kiln_index(image) * 9 + (column + e) / 8;
@@ -28,6 +29,6 @@
     float v6[8]; kiln_fetch(v6, in1 + (row * 72 + column));
     float x[8]; KILN_EACH(e, 8) x[e] = v6[e];
     float y[8]; KILN_EACH(e, 8) y[e] = (x[e] - centre[e]) * gain[e] + shift[e];
-    float v14[8]; KILN_EACH(e, 8) v14[e] = float(float16_t(y[e]));
-    kiln_put(out0 + (row * 72 + column), v14);
+    float v15[8]; KILN_EACH(e, 8) v15[e] = float(float16_t(y[e]));
+    kiln_put(out0 + (row * 72 + column), v15);
   }

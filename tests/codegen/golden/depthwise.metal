@@ -40,20 +40,20 @@
       float weights[3][8];
       KILN_EACH(dx, 3) {
         const int product = tap * 3 + dx;
-        float v7[8]; kiln_fetch_packed(v7, in1 + (product * 24 + column));
-        float weight[8]; KILN_EACH(e, 8) weight[e] = v7[e];
+        float v2[8]; kiln_fetch_packed(v2, in0 + (product * 24 + column));
+        float weight[8]; KILN_EACH(e, 8) weight[e] = v2[e];
         KILN_EACH(e, 8) weights[dx][e] = weight[e];
       }
       // Each element of the line is read once, for all the windows that cover it.
       KILN_EACH(along, 6) {
         const int outer_x = at_x * 1 - low_x + along;
         const int inner_x = metal::clamp(outer_x, 0, size_x - 1);
-        const kiln_index i0 = kiln_index(at_image);
-        const kiln_index i1 = i0 * size0 + inner_z;
-        const kiln_index i2 = i1 * size1 + inner_y;
-        const kiln_index i3 = i2 * size2 + inner_x;
-        float v4[8]; kiln_fetch_packed(v4, in0 + (i3 * 24 + column));
-        float x[8]; KILN_EACH(e, 8) x[e] = v4[e];
+        const kiln_index i3 = kiln_index(at_image);
+        const kiln_index i4 = i3 * size0 + inner_z;
+        const kiln_index i5 = i4 * size1 + inner_y;
+        const kiln_index i6 = i5 * size2 + inner_x;
+        float v7[8]; kiln_fetch_packed(v7, in1 + (i6 * 24 + column));
+        float x[8]; KILN_EACH(e, 8) x[e] = v7[e];
         KILN_EACH(e, 8) x[e] = inner_x == outer_x ? x[e] : 0.0f;
         KILN_EACH(i, 4) KILN_EACH(dx, 3) if (i * 1 + dx == along) {
           KILN_EACH(e, 8) sums[i][e] += weights[dx][e] * x[e];

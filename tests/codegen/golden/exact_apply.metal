@@ -11,7 +11,8 @@
 
   float v0[8]; kiln_fetch_packed(v0, in0 + (column));
   float gain[8]; KILN_EACH(e, 8) gain[e] = v0[e];
-  float shift[8]; KILN_EACH(e, 8) shift[e] = v0[e];
+  float v1[8]; kiln_fetch_packed(v1, in0 + (column));
+  float shift[8]; KILN_EACH(e, 8) shift[e] = v1[e];
   KILN_EACH(e, 8) {
     const kiln_index segment = first_row / positions * 2 + (column + e) / 4;
     gain[e] = in3[2 * segment + 1] * gain[e];
@@ -19,10 +20,10 @@
   }
   KILN_EACH(r, 4) {
     const kiln_index row = first_row + r;
-    float v5[8]; kiln_fetch(v5, in1 + (row * 8 + column));
-    float x[8]; KILN_EACH(e, 8) x[e] = v5[e];
+    float v6[8]; kiln_fetch(v6, in1 + (row * 8 + column));
+    float x[8]; KILN_EACH(e, 8) x[e] = v6[e];
     float y[8]; KILN_EACH(e, 8) y[e] = gain[e] * x[e] + shift[e];
-    float v10[8]; KILN_EACH(e, 8) v10[e] = float(float16_t(y[e]));
-    float v11[8]; KILN_EACH(e, 8) v11[e] = float(float16_t(float(in2[as_type<ushort>(float16_t(v10[e]))])));
-    kiln_put(out0 + (row * 8 + column), v11);
+    float v11[8]; KILN_EACH(e, 8) v11[e] = float(float16_t(y[e]));
+    float v12[8]; KILN_EACH(e, 8) v12[e] = float(float16_t(float(in2[as_type<ushort>(float16_t(v11[e]))])));
+    kiln_put(out0 + (row * 8 + column), v12);
   }

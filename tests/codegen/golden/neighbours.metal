@@ -26,12 +26,12 @@
     // Every thread takes the same number of turns, and ends at the first key that is not lower.
     int place = 0;
     for (int left = key_count; left > 1; left -= left / 2) {
-      if (in1[place + left / 2 - 1] < key) place += left / 2;
+      if (in2[place + left / 2 - 1] < key) place += left / 2;
     }
-    if (in1[place] == key) {
-      const kiln_index member = in2[place];
+    if (in2[place] == key) {
+      const kiln_index member = in3[place];
       found = int(member);
-      KILN_EACH(axis, 4) if (long(in0[member * 4 + axis]) != cell[axis]) found = -1;
+      KILN_EACH(axis, 4) if (long(in1[member * 4 + axis]) != cell[axis]) found = -1;
     }
   }
   out0[item] = found;

@@ -44,8 +44,9 @@
     float x[1]; KILN_EACH(e, 1) x[e] = v13[0];
     float v14[1]; KILN_EACH(e, 1) v14[e] = float(in1[column + e]);
     float gain[1]; KILN_EACH(e, 1) gain[e] = v14[0];
-    float shift[1]; KILN_EACH(e, 1) shift[e] = v14[0];
+    float v15[1]; KILN_EACH(e, 1) v15[e] = float(in1[column + e]);
+    float shift[1]; KILN_EACH(e, 1) shift[e] = v15[0];
     float y[1]; KILN_EACH(e, 1) y[e] = (x[e] - statistic[1]) * factor * gain[e] + shift[e];
-    float v21[1]; KILN_EACH(e, 1) v21[e] = float(float16_t(y[e] * kiln_sigmoid(y[e])));
-    KILN_EACH(e, 1) out0[row * 96 + column + e] = float16_t(v21[0]);
+    float v22[1]; KILN_EACH(e, 1) v22[e] = float(float16_t(y[e] * kiln_sigmoid(y[e])));
+    KILN_EACH(e, 1) out0[row * 96 + column + e] = float16_t(v22[0]);
   }

@@ -15,39 +15,39 @@
 
   int origin[1][3];
   KILN_EACH(i, 1) {
-    const int i16 = int(row % size0);
-    const kiln_index i17 = row / size0;
-    const int i18 = int(i17 % size1);
-    const kiln_index i19 = i17 / size1;
-    const int i20 = int(i19);
-    origin[i][0] = i20;
-    origin[i][1] = i18 * 2 - 0;
-    origin[i][2] = i16 * 2 - 0;
+    const int i0 = int(row % size0);
+    const kiln_index i1 = row / size0;
+    const int i2 = int(i1 % size1);
+    const kiln_index i3 = i1 / size1;
+    const int i4 = int(i3);
+    origin[i][0] = i4;
+    origin[i][1] = i2 * 2 - 0;
+    origin[i][2] = i0 * 2 - 0;
     const int c = column;
     for (int tap0 = 0; tap0 < 3; ++tap0)
     KILN_UNROLL for (int tap1 = 0; tap1 < 3; ++tap1)
     {
-      const int i0 = origin[i][1] + tap0 * 1;
-      const int i1 = origin[i][2] + tap1 * 1;
-      const int i2 = origin[i][0];
-      const kiln_index i3 = kiln_index(i2);
-      const int i6 = i0 - 1;
-      const int i7 = i1 - 1;
-      const int i8 = metal::clamp(i6, 0, (size2 - 1));
-      const int i9 = metal::clamp(i7, 0, (size3 - 1));
-      const kiln_index i10 = i3 * size2 + i8;
-      const kiln_index i11 = i10 * size3 + i9;
-      float v12[8];
-      if (i6 >= 0 && i6 <= (size2 - 1) && i7 >= 0 && i7 <= (size3 - 1)) {
-        float v13[8]; kiln_fetch_packed(v13, in0 + (i11 * 24 + c));
-        float v14[8]; kiln_fetch_packed(v14, in1 + (c));
-        float v15[8]; KILN_EACH(e, 8) v15[e] = v13[e] + v14[e];
-        KILN_EACH(e, 8) v12[e] = v15[e];
+      const int i6 = origin[i][1] + tap0 * 1;
+      const int i7 = origin[i][2] + tap1 * 1;
+      const int i8 = origin[i][0];
+      const kiln_index i9 = kiln_index(i8);
+      const int i12 = i6 - 1;
+      const int i13 = i7 - 1;
+      const int i14 = metal::clamp(i12, 0, (size2 - 1));
+      const int i15 = metal::clamp(i13, 0, (size3 - 1));
+      const kiln_index i16 = i9 * size2 + i14;
+      const kiln_index i17 = i16 * size3 + i15;
+      float v18[8];
+      if (i12 >= 0 && i12 <= (size2 - 1) && i13 >= 0 && i13 <= (size3 - 1)) {
+        float v19[8]; kiln_fetch_packed(v19, in0 + (i17 * 24 + c));
+        float v20[8]; kiln_fetch_packed(v20, in1 + (c));
+        float v21[8]; KILN_EACH(e, 8) v21[e] = v19[e] + v20[e];
+        KILN_EACH(e, 8) v18[e] = v21[e];
       }
       else {
-        KILN_EACH(e, 8) v12[e] = float(float16_t((-INFINITY)));
+        KILN_EACH(e, 8) v18[e] = float(float16_t((-INFINITY)));
       }
-      float x[8]; KILN_EACH(e, 8) x[e] = v12[e];
+      float x[8]; KILN_EACH(e, 8) x[e] = v18[e];
       KILN_EACH(e, 8) kiln_include(totals[e], x[e]);
     }
   }

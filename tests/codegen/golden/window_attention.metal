@@ -21,12 +21,12 @@
     const int query = metal::min(first_query + i * 64, queries - 1);
     KILN_EACH(part, 2) {
       const int column = first_column + part * 8;
-      const kiln_index i4 = kiln_index(window);
-      const kiln_index i5 = i4 * size0 + query;
-      const int i7 = 0 + head;
-      const kiln_index i8 = i5 * size1 + i7;
-      float v9[8]; kiln_fetch_packed(v9, in0 + (i8 * 16 + column));
-      float x[8]; KILN_EACH(e, 8) x[e] = v9[e];
+      const kiln_index i0 = kiln_index(window);
+      const kiln_index i1 = i0 * size0 + query;
+      const int i3 = 0 + head;
+      const kiln_index i4 = i1 * size1 + i3;
+      float v5[8]; kiln_fetch_packed(v5, in0 + (i4 * 16 + column));
+      float x[8]; KILN_EACH(e, 8) x[e] = v5[e];
       KILN_EACH(e, 8) q[i][part * 8 + e] = x[e] * 0.25f;
     }
     KILN_EACH(c, 16) sums[i][c] = 0.0f;
@@ -42,23 +42,23 @@
     for (int item = worker; item < 64; item += 64) {
       const int wanted = first_key + item / 2, column = item % 2 * 8;
       const int key = metal::min(wanted, keys - 1);
-      const kiln_index i10 = kiln_index(window);
-      const kiln_index i11 = i10 * size0 + key;
-      const int i13 = size2 + key_head;
-      const kiln_index i14 = i11 * size1 + i13;
-      float v15[8]; kiln_fetch_packed(v15, in0 + (i14 * 16 + column));
-      float x[8]; KILN_EACH(e, 8) x[e] = v15[e];
+      const kiln_index i6 = kiln_index(window);
+      const kiln_index i7 = i6 * size0 + key;
+      const int i9 = size2 + key_head;
+      const kiln_index i10 = i7 * size1 + i9;
+      float v11[8]; kiln_fetch_packed(v11, in0 + (i10 * 16 + column));
+      float x[8]; KILN_EACH(e, 8) x[e] = v11[e];
       KILN_EACH(e, 8) staged_keys[item * 8 + e] = wanted == key ? x[e] : 0.0f;
     }
     for (int item = worker; item < 64; item += 64) {
       const int wanted = first_key + item / 2, column = item % 2 * 8;
       const int key = metal::min(wanted, keys - 1);
-      const kiln_index i16 = kiln_index(window);
-      const kiln_index i17 = i16 * size0 + key;
-      const int i19 = size3 + key_head;
-      const kiln_index i20 = i17 * size1 + i19;
-      float v21[8]; kiln_fetch_packed(v21, in0 + (i20 * 16 + column));
-      float x[8]; KILN_EACH(e, 8) x[e] = v21[e];
+      const kiln_index i12 = kiln_index(window);
+      const kiln_index i13 = i12 * size0 + key;
+      const int i15 = size3 + key_head;
+      const kiln_index i16 = i13 * size1 + i15;
+      float v17[8]; kiln_fetch_packed(v17, in0 + (i16 * 16 + column));
+      float x[8]; KILN_EACH(e, 8) x[e] = v17[e];
       KILN_EACH(e, 8) staged_values[item * 8 + e] = wanted == key ? x[e] : 0.0f;
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -77,14 +77,14 @@
         KILN_EACH(j, 4) {
           const int query = metal::min(first_query + i * 64, queries - 1);
           const int key = metal::min(first_key + first + j, keys - 1);
-          const kiln_index i22 = kiln_index(window);
-          const kiln_index i25 = kiln_index(head);
-          const kiln_index i27 = i25 * size0 + key;
-          float v28[1]; KILN_EACH(e, 1) v28[e] = float(in1[i27 * 49 + query + e]);
-          const kiln_index i30 = i22 * size0 + key;
-          float v31[1]; KILN_EACH(e, 1) v31[e] = float(in2[i30 * 49 + query + e]);
-          float v32[1]; KILN_EACH(e, 1) v32[e] = v28[0] + v31[0];
-          float x[1]; KILN_EACH(e, 1) x[e] = v32[0];
+          const kiln_index i18 = kiln_index(window);
+          const kiln_index i21 = kiln_index(head);
+          const kiln_index i23 = i21 * size0 + key;
+          float v24[1]; KILN_EACH(e, 1) v24[e] = float(in1[i23 * 49 + query + e]);
+          const kiln_index i26 = i18 * size0 + key;
+          float v27[1]; KILN_EACH(e, 1) v27[e] = float(in2[i26 * 49 + query + e]);
+          float v28[1]; KILN_EACH(e, 1) v28[e] = v24[0] + v27[0];
+          float x[1]; KILN_EACH(e, 1) x[e] = v28[0];
           // In half, so low an entry would swamp the score, and any other term of the mask.
           x[0] = float(float16_t(x[0]));
           const bool is_swamped = x[0] < (-32768.0f) && metal::fabs(scores[i][j]) < 32768.0f;
@@ -116,10 +116,10 @@
     KILN_EACH(part, 2) {
       const int column = first_column + part * 8;
       float y[8]; KILN_EACH(e, 8) y[e] = !is_alive[i] ? 0.0f : sums[i][part * 8 + e] * factor;
-      const kiln_index i0 = kiln_index(window);
-      const kiln_index i1 = i0 * size0 + query;
-      const kiln_index i2 = i1 * size2 + head;
-      float v3[8]; KILN_EACH(e, 8) v3[e] = float(float16_t(y[e]));
-      kiln_put(out0 + (i2 * 16 + column), v3);
+      const kiln_index i29 = kiln_index(window);
+      const kiln_index i30 = i29 * size0 + query;
+      const kiln_index i31 = i30 * size2 + head;
+      float v32[8]; KILN_EACH(e, 8) v32[e] = float(float16_t(y[e]));
+      kiln_put(out0 + (i31 * 16 + column), v32);
     }
   }

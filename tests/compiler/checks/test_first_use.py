@@ -6,7 +6,7 @@ import pytest
 
 import mlx_kiln as kiln
 from mlx_kiln.codegen.emit import writer
-from mlx_kiln.codegen.lower import moments_source
+from mlx_kiln.codegen.scheduling import moments_source
 from mlx_kiln.compiler.checks import first_use, reference
 from mlx_kiln.errors import FallbackWarning
 from mlx_kiln.ir import DType
@@ -75,7 +75,9 @@ def trials(g, y):
     steps = {step.node: step for step in compiled.program.steps if step.launches}
     for node, step in steps.items():
         source = moments_source(node)
-        yield first_use.trial_graph([steps[source], step] if source else [step], compiled.settings)
+        yield first_use.trial_graph(
+            [steps[source], step] if source else [step], compiled.solution.device
+        )
 
 
 def test_a_large_step_is_checked_on_a_small_input():

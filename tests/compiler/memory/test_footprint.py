@@ -118,7 +118,7 @@ def assert_every_temporary_is_counted(node):
     work = [x for x in events if x["type"] == "primitive" and x["name"] not in VIEWS]
     sizes = [math.prod(shape) * dtype.size for x in work for _, shape, dtype in x["outputs"]]
     counted = node.type.nbytes + sum(
-        x.scratch_bytes for x in work_of(node, Options("metal").settings)
+        x.scratch_bytes for x in work_of(node, Options("metal").device)
     )
     assert sum(size for size in sizes if size > 4096) <= counted
 
@@ -198,7 +198,7 @@ def test_a_run_that_fits_its_slack_whole_never_waits():
         (stage,), _ = kiln.compile(graph, kernels="stock", thresholds=thresholds)._runner.planned(
             {}
         )
-        assert bool(stage.memory.waits.checkpoints) == waits
+        assert bool(stage.solution.memory.waits.checkpoints) == waits
 
 
 @pytest.mark.parametrize(

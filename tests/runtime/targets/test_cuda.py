@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from mlx_kiln.compiler import machines
+from mlx_kiln.codegen.devices.nvidia import Nvidia
 from mlx_kiln.compiler.checks.examples import compile_example, examples
 from mlx_kiln.runtime.targets.cuda import compile_source, complete_source
 
@@ -13,7 +13,7 @@ from mlx_kiln.runtime.targets.cuda import compile_source, complete_source
 @pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90a"])
 def test_every_family_compiles(architecture, monkeypatch):
-    monkeypatch.setattr(machines, "_is_hopper", lambda: architecture == "sm_90a")
+    monkeypatch.setattr(Nvidia, "is_hopper", architecture == "sm_90a")
     programs = (compile_example(*case, "cuda")[1] for case in examples())
     sources = {complete_source(launch) for program in programs for launch in program.launches}
     assert any("wgmma" in source for source in sources) == (architecture == "sm_90a")

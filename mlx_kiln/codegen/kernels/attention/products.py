@@ -6,22 +6,21 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from mlx_kiln.codegen.bounds import Bound
+from mlx_kiln.codegen.devices import Device
+from mlx_kiln.codegen.draft import starts_buffer
 from mlx_kiln.codegen.emit.index_maps import lane_limit
-from mlx_kiln.codegen.emit.writer import starts_buffer
 from mlx_kiln.codegen.kernels.attention.masks import plus_half_mask, with_tamed_mask
 from mlx_kiln.codegen.kernels.conv.implicit_gemm import ImplicitGemm
-from mlx_kiln.codegen.kernels.conv.tiles import suits_tensor_cores
 from mlx_kiln.codegen.kernels.norm.kernels import NormKernels
-from mlx_kiln.codegen.program import Lowered
-from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Stock, Variant, variant
+from mlx_kiln.codegen.step import BoundStep
+from mlx_kiln.codegen.variant import Example, Stock, Variant, variant
 from mlx_kiln.codegen.work import Unit, Work, traffic
 from mlx_kiln.ir import Builder, DType, Graph, Node
 from mlx_kiln.ir.dialect import inline
 from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.ops.attention import SWAP_HEADS_AND_TOKENS, has_untamed_mask
 from mlx_kiln.ir.table import multiplies
-from mlx_kiln.ir.types import ceil_div
-from mlx_kiln.settings import Settings
 
 _TINY_BYTES = 1024
 """With so few scores, rounding them to half would save nothing."""
@@ -31,13 +30,8 @@ _ONE_QUERY_HEADS, _MOST_SHARERS = (64, 96, 128), 32
 """That kernel's head sizes, and the most heads that may share their keys."""
 _LANES = 8
 """cuDNN reads halves in vectors of this many, and MLX copies an operand that is not so aligned."""
-_CUDNN_SCORE_PRODUCTS = 130
-"""The softmax of one score, in products, as fitted to cuDNN's times for heads of 40 to 72."""
 _STOCK_CHUNKS = 4
 """MLX may store every score, so even tuning tries it only up to this many chunks' worth."""
-_CUDNN_QUERIES, _MASKED_TILE_INSTRUCTIONS = 128, 1.5e6
-"""The least that cuDNN's kernel takes for so many masked queries of one head. It is fitted to the
-4 TFLOP/s measured at best for windows of 49 tokens."""
 _EXAMPLE = """graph(%q : FLOAT[2,37,4,72], %k : FLOAT[2,45,2,72], %v : FLOAT[2,45,2,72],
     %mask : FLOAT[2,1,37,45]) {
   %y = attention(%q, %k, %v, %mask) {scale=0.1, scores=FLOAT, masked_rows="nan"}
@@ -57,36 +51,35 @@ def _scores_fit(node: Node) -> Bound:
     )
 
 
-def _kernel_head(node: Node, settings: Settings) -> int | None:
-    """The head size of MLX's one-launch kernel that takes this attention, padded at most twice."""
+def _kernel_head(node: Node, device: Device) -> int | None:
+    """Return the head size of MLX's one-launch kernel for this attention, at most doubled."""
     head = max(node.inputs[0].shape[3], node.shape[3])
-    return next((n for n in settings.machine.attention_heads if head <= n <= 2 * head), None)
+    return next((n for n in device.attention_heads if head <= n <= 2 * head), None)
 
 
-def _streams(node: Node, settings: Settings) -> bool:
-    """Whether that kernel runs in this type, and so never stores the scores."""
-    target, (q, k, _, *masks) = settings.machine.name, node.inputs
-    if q.shape[1] > _FEW_QUERIES:
-        return target == "metal" or (target == "cuda" and node.dtype.is_half)
-    has_shape = q.shape[1] == 1 and q.shape[2] <= _MOST_SHARERS * k.shape[2]
-    has_head = _kernel_head(node, settings) in _ONE_QUERY_HEADS
-    return has_shape and has_head and (target == "metal" or (target == "cuda" and not masks))
+def _streams(node: Node, device: Device) -> bool:
+    """Whether MLX's one-launch kernel takes this attention, and so never stores the scores."""
+    q, k = node.inputs[:2]
+    is_one_query = q.shape[1] == 1 and q.shape[2] <= _MOST_SHARERS * k.shape[2]
+    has_head = _kernel_head(node, device) in _ONE_QUERY_HEADS
+    has_shape = q.shape[1] > _FEW_QUERIES or (is_one_query and has_head)
+    return has_shape and device.streams_attention(node)
 
 
-def _has_kernel_head(call: Node, settings: Settings) -> bool:
-    return _kernel_head(call, settings) == call.inputs[0].shape[3] == call.shape[3]
+def _has_kernel_head(call: Node, device: Device) -> bool:
+    return _kernel_head(call, device) == call.inputs[0].shape[3] == call.shape[3]
 
 
-def _is_one_launch(call: Node, settings: Settings) -> bool:
+def _is_one_launch(call: Node, device: Device) -> bool:
     is_uncast = call.attrs["scores"] is call.dtype
-    return is_uncast and _has_kernel_head(call, settings) and _streams(call, settings)
+    return is_uncast and _has_kernel_head(call, device) and _streams(call, device)
 
 
-def attends_in_place(call: Node, settings: Settings) -> bool:
+def attends_in_place(call: Node, device: Device) -> bool:
     """Whether MLX copies none of the queries, keys and values, and leaves its result in order."""
     if call.op != "attention" or call.shape[1] <= _FEW_QUERIES or has_untamed_mask(call):
         return False
-    return _is_one_launch(call, settings) and all(map(_has_whole_rows, call.inputs[:3]))
+    return _is_one_launch(call, device) and all(map(_has_whole_rows, call.inputs[:3]))
 
 
 def _has_whole_rows(x: Node) -> bool:
@@ -94,16 +87,16 @@ def _has_whole_rows(x: Node) -> bool:
     base = x
     while base.op in ("reshape", "slice"):
         base = base.inputs[0]
-    return starts_buffer(base) and base.op != "transpose" and not lane_limit(x, {base}) % _LANES
+    return starts_buffer(base) and base.op != "transpose" and not lane_limit([x], {base}) % _LANES
 
 
 class _Attention(Stock):
     ops = ("attention",)
 
-    def declines(self, node: Node, settings: Settings) -> str | None:
-        return Variant.declines(self, node, settings)
+    def declines(self, node: Node, device: Device) -> str | None:
+        return Variant.declines(self, node, device)
 
-    def prepare(self, build: Builder, node: Node, settings: Settings) -> Node:
+    def prepare(self, build: Builder, node: Node, device: Device) -> Node:
         if not node.dtype.is_half or _score_bytes(node) > _TINY_BYTES:
             return node
         wide = [build.cast(x, DType.f32) for x in node.inputs]
@@ -115,20 +108,20 @@ class FusedAttention(_Attention):
     name, summary = "fused", "MLX's one-launch kernel, with heads padded to a size that it has"
     examples = (Example("MLX's attention", _EXAMPLE),)
 
-    def declines(self, node: Node, settings: Settings) -> str | None:
-        if not _kernel_head(node, settings):
+    def declines(self, node: Node, device: Device) -> str | None:
+        if not _kernel_head(node, device):
             return "MLX has no one-launch kernel for this head size"
-        if not (_streams(node, settings) or _scores_fit(node).holds(settings)):
-            return f"here it stores the scores, and {_scores_fit(node).describe(settings)}"
-        return super().declines(node, settings)
+        if not (_streams(node, device) or _scores_fit(node).holds(device.settings)):
+            return f"here it stores the scores, and {_scores_fit(node).describe(device.settings)}"
+        return super().declines(node, device)
 
-    def prepare(self, build: Builder, node: Node, settings: Settings) -> Node:
-        head, streams = _kernel_head(node, settings) or 0, _streams(node, settings)
+    def prepare(self, build: Builder, node: Node, device: Device) -> Node:
+        head, streams = _kernel_head(node, device) or 0, _streams(node, device)
         padded = [build.pad(x, (0,) * 4, (0, 0, 0, head - x.shape[3])) for x in node.inputs[:3]]
         # That kernel's scores are float32 whatever its operands are.
         scores = node.dtype if streams else node.attrs["scores"]
         out = build.rebuild(node, [*padded, *node.inputs[3:]], scores=scores)
-        out = out if streams else super().prepare(build, out, settings)
+        out = out if streams else super().prepare(build, out, device)
         if out.op == "attention" and len(out.inputs) > 3:
             with build.standing_for(node.sources):
                 out = with_tamed_mask(build, out)
@@ -140,24 +133,26 @@ class WholeAttention(_Attention):
     name, summary = "whole", "two products around a softmax"
     examples: Sequence[Example] = (Example("attention by products", _EXAMPLE),)
 
-    def declines(self, node: Node, settings: Settings) -> str | None:
-        fits = _scores_fit(node).holds(settings)
-        return super().declines(node, settings) if fits else _scores_fit(node).describe(settings)
+    def declines(self, node: Node, device: Device) -> str | None:
+        fits = _scores_fit(node).holds(device.settings)
+        return (
+            super().declines(node, device) if fits else _scores_fit(node).describe(device.settings)
+        )
 
-    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
+    def bounds(self, node: Node, device: Device) -> list[Bound]:
         return [_scores_fit(node)]
 
-    def lower(self, step: BoundStep) -> list[Node]:
-        node, settings = step.node, step.settings
-        if not _scores_on_our_tile(node, settings) or node.shape[0] == 1:
-            return [_by_products(node, settings)]
+    def calls(self, step: BoundStep) -> list[Node]:
+        node, device = step.node, step.device
+        if not _scores_on_our_tile(node, device) or node.shape[0] == 1:
+            return [_by_products(node, device)]
         build = Builder()
         images = ([build.slice(x, 0, i, 1) for x in node.inputs] for i in range(node.shape[0]))
-        parts = (_by_products(build.rebuild(node, operands), settings) for operands in images)
+        parts = (_by_products(build.rebuild(node, operands), device) for operands in images)
         return [build.emit("concat", *parts, axis=0)]
 
-    def work(self, step: Lowered, settings: Settings) -> list[Work]:
-        return [*super().work(step, settings), *_head_copies(step.node, settings)]
+    def hidden_work(self, node: Node, device: Device) -> list[Work]:
+        return _head_copies(node, device)
 
 
 @variant
@@ -165,98 +160,86 @@ class ChunkedAttention(WholeAttention):
     name, summary = "chunked", "two products around a softmax, for some queries at a time"
     examples = ()
 
-    def declines(self, node: Node, settings: Settings) -> str | None:
-        fits = _scores_fit(node).holds(settings)
-        return "the scores fit at once" if fits else Variant.declines(self, node, settings)
+    def declines(self, node: Node, device: Device) -> str | None:
+        fits = _scores_fit(node).holds(device.settings)
+        return "the scores fit at once" if fits else Variant.declines(self, node, device)
 
-    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
-        return [replace(_scores_fit(node), relation=">")]
+    def bounds(self, node: Node, device: Device) -> list[Bound]:
+        return [_scores_fit(node)._replace(relation=">")]
 
 
 @variant
 class StockAttention(_Attention):
-    def declines(self, node: Node, settings: Settings) -> str | None:
-        room = _STOCK_CHUNKS * settings.threshold("attention.score_bytes")
+    def declines(self, node: Node, device: Device) -> str | None:
+        room = _STOCK_CHUNKS * device.threshold("attention.score_bytes")
         return "it may store every score" if _score_bytes(node) > room else None
 
-    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
+    def bounds(self, node: Node, device: Device) -> list[Bound]:
         return [_scores_fit(node)]
 
-    def call_work(self, call: Node, settings: Settings) -> list[Work]:
+    def call_work(self, call: Node, device: Device) -> list[Work]:
         wide, masks = call.attrs["scores"], call.inputs[3:]
-        copied = () if attends_in_place(call, settings) else (call, *call.inputs[:3])
+        copied = () if attends_in_place(call, device) else (call, *call.inputs[:3])
         copies = sum(x.size * wide.itemsize for x in copied)
         copies += sum(4 * mask.type.wide_bytes for mask in masks)
-        products = Work(traffic(call), multiplies(call), Unit.STOCK_MATMUL, wide)
+        plain = Work(traffic(call), multiplies(call), Unit.STOCK_MATMUL, wide)
+        products = device.attention_work(call, plain)
         untamed = masks if has_untamed_mask(call) else ()
         masking = [Work(9 * x.type.nbytes + 4 * call.type.nbytes, launches=9) for x in untamed]
-        if masks and settings.machine.name == "cuda":
-            tiles = math.prod(call.shape[::2]) * ceil_div(call.shape[1], _CUDNN_QUERIES)
-            products = replace(products, instructions=tiles * _MASKED_TILE_INSTRUCTIONS)
-        if settings.machine.name == "cuda":
-            each = call.inputs[0].shape[3] + call.shape[3]
-            products = replace(products, utilisation=each / (each + _CUDNN_SCORE_PRODUCTS))
-        if _is_one_launch(call, settings):
-            return [
-                replace(
-                    products, scratch_bytes=copies + settings.threshold("memory.workspace_bytes")
-                ),
-                *masking,
-            ]
+        if _is_one_launch(call, device):
+            scratch = copies + device.threshold("memory.workspace_bytes")
+            return [replace(products, scratch_bytes=scratch), *masking]
         scores = _score_bytes(call)
         products = replace(products, scratch_bytes=2 * (copies + scores))
-        # `host` chooses as Metal does.
-        if _has_kernel_head(call, settings) and settings.machine.name == "host":
+        if _has_kernel_head(call, device) and device.imitates_attention_kernel:
             return [products, *masking]
         products = replace(products, bytes_moved=traffic(call) + 2 * scores, launches=2)
         softmax = Work(2 * scores * (1 + len(masks)), launches=2 + len(masks))
-        return [products, softmax, *masking, *_head_copies(call, settings)]
+        return [products, softmax, *masking, *_head_copies(call, device)]
 
 
-def _head_copies(node: Node, settings: Settings) -> list[Work]:
-    """On CUDA, MLX copies each head's rows together before a product."""
-    gathers = settings.machine.name == "cuda" and node.shape[2] > 1
+def _head_copies(node: Node, device: Device) -> list[Work]:
+    """Return the copies by which MLX puts each head's rows together before a product."""
+    gathers = device.copies_heads and node.shape[2] > 1
     return [Work(2 * x.type.nbytes) for x in node.inputs[:3] if gathers]
 
 
-def _scores_on_our_tile(node: Node, settings: Settings) -> bool:
+def _scores_on_our_tile(node: Node, device: Device) -> bool:
     """Whether one head's float32 scores can come from half operands, as MLX's product's cannot."""
     q, *_ = node.inputs
-    is_plain = q.shape[2] == 1 and len(node.inputs) == 3 and settings.kernels != "stock"
-    return is_plain and node.attrs["scores"] is DType.f32 and suits_tensor_cores(node, settings)
+    is_plain = q.shape[2] == 1 and len(node.inputs) == 3 and device.settings.kernels != "stock"
+    return is_plain and node.attrs["scores"] is DType.f32 and device.suits_tensor_tile(node)
 
 
-def _scaled_scores(q: Node, k: Node, scale: float, settings: Settings) -> Node:
-    """One head's, in float32, as a linear layer whose weights are the keys."""
+def _scaled_scores(q: Node, k: Node, scale: float, device: Device) -> Node:
+    """Compute one head's scores in float32, as a linear layer whose weights are the keys."""
     build = Builder()
     operands = tuple(build.reshape(x, (x.size // x.shape[-1], x.shape[-1])) for x in (q, k))
     inputs = tuple(input_node(f"in{i}", x.type) for i, x in enumerate(operands))
     window = dict.fromkeys(("strides", "dilations", "low", "high"), ())
     sums = build.emit("conv", *inputs, **window, groups=1, dtype=DType.f32)
     body = Graph(inputs, (build.emit("mul", sums, build.scalar(scale, sums)),))
-    step = BoundStep(Node("fusion", operands, {"body": body}, sums.types), settings)
-    return ImplicitGemm().lower(step)[0]
+    return ImplicitGemm().calls(BoundStep.of(body, operands, device))[0]
 
 
-def _softmax(body: Graph, operands: tuple[Node, ...], settings: Settings) -> Node:
-    if settings.kernels == "stock":
+def _softmax(body: Graph, operands: tuple[Node, ...], device: Device) -> Node:
+    if device.settings.kernels == "stock":
         return inline(body, operands)[0]
-    step = BoundStep(Node("fusion", operands, {"body": body}, body.outputs[0].types), settings)
-    return NormKernels(step).one_kernel()[body.outputs[0]]
+    return NormKernels(BoundStep.of(body, operands, device)).one_kernel()[body.outputs[0]]
 
 
-def _by_products(node: Node, settings: Settings) -> Node:
+def _by_products(node: Node, device: Device) -> Node:
     build = Builder()
     wide = node.attrs["scores"]
     q, k, v, *masks = node.inputs
     (batch, queries, heads, _), (_, keys, shared, _) = q.shape, k.shape
-    scale, on_our_tile = node.attrs["scale"], _scores_on_our_tile(node, settings)
+    scale, on_our_tile = node.attrs["scale"], _scores_on_our_tile(node, device)
     if not on_our_tile:
         q, k = build.cast(q, wide), build.transpose(build.cast(k, wide), (0, 2, 3, 1))
         q = q if scale == 1 else build.emit("mul", q, build.scalar(scale, q))
     q = build.transpose(q, SWAP_HEADS_AND_TOKENS)
     v = build.transpose(v, SWAP_HEADS_AND_TOKENS)
-    chunk = max(1, settings.threshold("attention.score_bytes") * queries // _score_bytes(node))
+    chunk = max(1, device.threshold("attention.score_bytes") * queries // _score_bytes(node))
     parts = []
     for start in range(0, queries, chunk):
         count = min(chunk, queries - start)
@@ -266,11 +249,11 @@ def _by_products(node: Node, settings: Settings) -> Node:
         # Heads that share keys are stacked as more queries.
         stacked = (batch, shared, heads // shared * count)
         if on_our_tile:
-            scores = _scaled_scores(mine, k, scale, settings)
+            scores = _scaled_scores(mine, k, scale, device)
         else:
             scores = build.emit("matmul", build.reshape(mine, (*stacked, q.shape[3])), k)
         operands = (build.reshape(scores, (batch, heads, count, keys)), *own_masks)
-        weights = _softmax(_softmax_body(node, operands, settings), operands, settings)
+        weights = _softmax(_softmax_body(node, operands, device), operands, device)
         part = build.emit("matmul", build.reshape(weights, (*stacked, keys)), v)
         part = build.reshape(part, (batch, heads, count, v.shape[3]))
         if own_masks and node.attrs["masked_rows"] == "zero":
@@ -281,12 +264,12 @@ def _by_products(node: Node, settings: Settings) -> Node:
     return parts[0] if len(parts) == 1 else build.emit("concat", *parts, axis=1)
 
 
-def _softmax_body(node: Node, operands: tuple[Node, ...], settings: Settings) -> Graph:
+def _softmax_body(node: Node, operands: tuple[Node, ...], device: Device) -> Graph:
     build = Builder()
     inputs = tuple(input_node(f"in{i}", operand.type) for i, operand in enumerate(operands))
     scores = inputs[0]
     for mask in inputs[1:]:
-        if mask.dtype.is_half and not settings.is_exact:
+        if mask.dtype.is_half and not device.settings.is_exact:
             scores = plus_half_mask(build, build.cast(scores, DType.f32), mask)
             continue
         # Narrowed to half, a mask's lowest float32 would become infinite, and its row NaN.

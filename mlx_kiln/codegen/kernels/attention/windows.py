@@ -11,17 +11,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mlx_kiln.codegen.emit.snippet import Snippet
-from mlx_kiln.codegen.emit.writer import THREADS, KernelWriter
+from mlx_kiln.codegen.bounds import Bound
+from mlx_kiln.codegen.devices import Device
+from mlx_kiln.codegen.draft import THREADS, Draft
+from mlx_kiln.codegen.emit.snippet import at_coords
 from mlx_kiln.codegen.kernels.attention.repeated_masks import without_repeats
-from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Variant, variant
+from mlx_kiln.codegen.step import BoundStep
+from mlx_kiln.codegen.variant import Example, Variant, variant
 from mlx_kiln.codegen.work import Unit, Work, filled
 from mlx_kiln.ir import Builder, Node
 from mlx_kiln.ir.graph import ancestors, input_node
 from mlx_kiln.ir.ops.attention import swamping
 from mlx_kiln.ir.table import multiplies
 from mlx_kiln.ir.types import ceil_div
-from mlx_kiln.settings import Fusions, Settings
+from mlx_kiln.settings import Fusions
 
 _EXAMPLE = """graph(%qkv : FLOAT[4,49,6,16], %bias : FLOAT[1,2,49,49], %shift : FLOAT[4,1,49,49]) {
   %q = slice(%qkv) {axis=2, start=0, count=2, step=1}
@@ -57,51 +60,45 @@ class WindowAttention(Variant):
         Example("attention over small windows, with large heads", _LARGE_HEADS),
     )
 
-    def declines(self, node: Node, settings: Settings) -> str | None:
-        if _team(node) > 1 and not _suits_a_team(node, settings):
+    def declines(self, node: Node, device: Device) -> str | None:
+        if _team(node) > 1 and not _suits_a_team(node, device):
             return (
                 f"it takes heads of up to {_REGISTERS // 2}, and with few keys multiples of "
                 f"{_TEAM} up to {_TEAM * _REGISTERS // 2} that are too large for MLX's kernel"
             )
         if node.shape[1] < _LEAST_QUERIES:
             return f"it takes {_LEAST_QUERIES} queries or more"
-        if settings.is_exact:
+        if device.settings.is_exact:
             return "the bit-exact mode keeps MLX's order of sums"
-        return super().declines(node, settings)
+        return super().declines(node, device)
 
-    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
+    def bounds(self, node: Node, device: Device) -> list[Bound]:
         return [_few_keys(node)]
 
-    def prepare(self, build: Builder, node: Node, settings: Settings) -> Node:
+    def prepare(self, build: Builder, node: Node, device: Device) -> Node:
         return replace(node, inputs=(*node.inputs[:3], *map(without_repeats, node.inputs[3:])))
 
-    def lower(self, step: BoundStep) -> Sequence[Node]:
+    def calls(self, step: BoundStep) -> Sequence[Node]:
         step = _with_queries_last(step)
-        node, writer = step.anchor, KernelWriter(step)
+        node, draft = step.anchor, Draft(step)
         q, k, v, *masks = node.inputs
         (windows, queries, heads, width), depth = node.shape, q.shape[3]
         team = _team(node)
-        lanes = writer.lanes((q, k, v, node, *step.body.outputs), math.gcd(depth, width) // team)
+        lanes = draft.lanes((q, k, v, node, *step.body.outputs), math.gcd(depth, width) // team)
         floats = (depth + width) // team
         own = 2 if 2 * floats <= _REGISTERS and queries > 64 else 1
         blocks = ceil_div(queries * team, own * THREADS)
         threads = 32 * ceil_div(queries * team, own * blocks * 32)
 
-        def reading(x: Node, *coords: str) -> Snippet:
-            work = writer.expressions()
-            work.define("x", x, work.code.at_coords(x.shape, coords, lanes))
-            return work.code
-
-        epilogue = writer.expressions({node: "y"})
-        at = epilogue.code.at_coords(node.shape, ("window", "query", "head", "column"), lanes)
-        for output in step.body.outputs:
-            epilogue.store(output, at)
+        at_query = at_coords("window", "query", "head", "column")
+        at_key = at_coords("window", "key", "key_head", "column")
+        at_score = at_coords("window", "head", "query", "key")
         # For each score: its products, its share of the loads and of the update, and the softmax.
-        terms = sum(x in writer.stored for x in ancestors(masks))
+        terms = sum(x in draft.stored for x in ancestors(masks))
         spent = floats * (1 + 0.25 / own) + width / team / _RUN + 2 * math.log2(team)
         spent += _SCORE_INSTRUCTIONS + _MASK_INSTRUCTIONS * terms
         share = floats / spent * filled(queries * team, own * threads) * filled(k.shape[1], _RUN)
-        held = writer.launch(
+        held = draft.launch(
             "window_attention",
             windows * heads * blocks,
             {"queries": queries, "keys": k.shape[1], "blocks": blocks}
@@ -118,21 +115,15 @@ class WindowAttention(Variant):
             run=_RUN,
             scale=node.attrs["scale"],
             zeroes_dead_rows=masks and node.attrs["masked_rows"] == "zero",
-            read_query=reading(q, "window", "query", "head", "column"),
-            read_key=reading(k, "window", "key", "key_head", "column"),
-            read_value=reading(v, "window", "key", "key_head", "column"),
-            read_mask=masks and _mask_of(writer, masks[0]),
+            read_query=draft.read(q, lanes, at_query),
+            read_key=draft.read(k, lanes, at_key),
+            read_value=draft.read(v, lanes, at_key),
+            read_mask=masks and draft.read(masks[0], 1, at_score),
             half_mask=masks and masks[0].dtype.is_half and masks[0].dtype,
             swamping=masks and swamping(masks[0].dtype.mlx),
-            epilogue=epilogue.code,
+            epilogue=draft.epilogue(node, step.body.outputs, lanes, at_query),
         )
         return step.results(held)
-
-
-def _mask_of(writer: KernelWriter, mask: Node) -> Snippet:
-    work = writer.expressions()
-    work.define("x", mask, work.code.at_coords(mask.shape, ("window", "head", "query", "key"), 1))
-    return work.code
 
 
 def _few_keys(node: Node) -> Bound:
@@ -143,16 +134,16 @@ def _team(node: Node) -> int:
     return 1 if node.inputs[0].shape[3] + node.shape[3] <= _REGISTERS else _TEAM
 
 
-def _suits_a_team(node: Node, settings: Settings) -> bool:
+def _suits_a_team(node: Node, device: Device) -> bool:
     """Heads of middling size, and long runs of keys, are better on MLX's matrix tiles."""
     heads = (node.inputs[0].shape[3], node.shape[3])
     fits = sum(heads) <= _TEAM * _REGISTERS and not math.gcd(*heads) % _TEAM
-    is_large = max(heads) > max(settings.machine.attention_heads)
-    return fits and is_large and _few_keys(node).holds(settings)
+    is_large = max(heads) > max(device.attention_heads)
+    return fits and is_large and _few_keys(node).holds(device.settings)
 
 
 def _with_queries_last(step: BoundStep) -> BoundStep:
-    """Each term of the mask is stored transposed, so that neighbouring threads read neighbours."""
+    """Store each term of the mask transposed, so that neighbouring threads read neighbours."""
     build, (q, k, v, *masks) = Builder(), step.anchor.inputs
     terms = {*ancestors(masks)} & {*step.stored} - {
         *ancestors((q, k, v, *step.body.outputs), {step.anchor})

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
-from mlx_kiln.codegen.emit.snippet import Snippet
-from mlx_kiln.codegen.emit.writer import THREADS, KernelWriter
+from mlx_kiln.codegen.draft import THREADS, Draft
+from mlx_kiln.codegen.emit.snippet import at_coords, in_row
 from mlx_kiln.codegen.kernels.conv.epilogue import epilogue_of
 from mlx_kiln.codegen.kernels.conv.windows import axes_of, axis_sizes, coords_of
 from mlx_kiln.codegen.kernels.norm.kernels import Coverage
 from mlx_kiln.codegen.kernels.reduce.columns import partial_totals
-from mlx_kiln.codegen.variant import BoundStep, Held
+from mlx_kiln.codegen.step import BoundStep, Held
 from mlx_kiln.codegen.work import Unit, Work, filled
 from mlx_kiln.ir import Node
 from mlx_kiln.ir.table import multiplies
@@ -35,20 +35,16 @@ def slides(conv: Node) -> bool:
     return overlaps and conv.attrs["dilations"][-1] == 1 and conv.size // conv.shape[-1] < 2**30
 
 
-def weights_of(writer: KernelWriter, by_product: Node, lanes: int) -> Snippet:
-    """Defines `weight` at `product` and `column`."""
-    work = writer.expressions()
-    work.define(
-        "weight", by_product, work.code.at_row(by_product.shape, "product", "column", lanes)
-    )
-    return work.code
+def weights_of(draft: Draft, by_product: Node, lanes: int) -> str:
+    """Declare statements that define `weight` at `product` and `column`."""
+    return draft.read(by_product, lanes, in_row("product"), "weight")
 
 
-def by_lines(step: BoundStep, writer: KernelWriter, by_product: Node) -> Held:
-    """The launch. `by_product` is the weight, as [tap, channel]."""
+def by_lines(step: BoundStep, draft: Draft, by_product: Node) -> Held:
+    """Launch it. `by_product` is the weight, as [tap, channel]."""
     conv = step.anchor
     x, (depth, height, width) = conv.inputs[0], axes_of(conv)
-    lanes = writer.lanes((x, conv, *step.body.outputs))
+    lanes = draft.lanes((x, conv, *step.body.outputs))
     cover, columns = Coverage(lanes, THREADS // _DOWN, _DOWN), conv.shape[-1] // lanes
 
     # Without sums a block may span images, and so none is left part empty.
@@ -57,12 +53,10 @@ def by_lines(step: BoundStep, writer: KernelWriter, by_product: Node) -> Held:
     runs = planes * height.results * runs_across
     blocks = ceil_div(runs, _DOWN)
 
-    gather = writer.expressions()
-    inner = ["at_image", *coords_of(x, "inner")[1:]]
-    gather.define("x", x, gather.code.at_coords(x.shape, inner, lanes))
+    inner = at_coords("at_image", *coords_of(x, "inner")[1:])
     own = ["at_image", *coords_of(conv, "at")[1:-2], "at_x + i", "column"]
     strides, gaps = ((1, 1, *conv.attrs[key])[-3:] for key in ("strides", "dilations"))
-    return writer.launch(
+    return draft.launch(
         "depthwise",
         ceil_div(images * blocks * columns, cover.across),
         axis_sizes((depth, height, width))
@@ -80,15 +74,15 @@ def by_lines(step: BoundStep, writer: KernelWriter, by_product: Node) -> Held:
         width=width,
         strides=strides,
         gaps=gaps,
-        weights=weights_of(writer, by_product, lanes),
-        gather=gather.code,
-        epilogue=epilogue_of(writer, step, lanes, own),
-        partials=step.moments and partial_totals(writer, (images, blocks, conv.shape[-1]), lanes),
+        weights=weights_of(draft, by_product, lanes),
+        gather=draft.read(x, lanes, inner),
+        epilogue=epilogue_of(draft, step, lanes, own),
+        partials=step.moments and partial_totals(draft, (images, blocks, conv.shape[-1]), lanes),
     )
 
 
 def _arithmetic(conv: Node) -> Work:
-    """Beside the products, a line's elements take three instructions each, and its weights one."""
+    """Return the work. A line's elements take three more instructions each, its weights one."""
     *lines, taps = conv.inputs[1].shape[1:-1]
     line = (_OWN - 1) * conv.attrs["strides"][-1] + taps
     spent = math.prod(lines) * (_OWN * taps + 3 * line + taps) + _OWN * _RESULT_INSTRUCTIONS

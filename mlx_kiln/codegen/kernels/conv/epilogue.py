@@ -5,42 +5,43 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from mlx_kiln.codegen.draft import Draft
+from mlx_kiln.codegen.emit.expressions import Expressions
 from mlx_kiln.codegen.emit.index_maps import chosen
-from mlx_kiln.codegen.emit.snippet import Position, Snippet, size
-from mlx_kiln.codegen.emit.writer import KernelWriter
+from mlx_kiln.codegen.emit.snippet import Position, Snippet, at_coords, in_row, size
 from mlx_kiln.codegen.kernels.norm.kernels import Coverage, partials_type
-from mlx_kiln.codegen.variant import PARTIALS, BoundStep
+from mlx_kiln.codegen.step import PARTIALS, BoundStep
 from mlx_kiln.ir import Node
 from mlx_kiln.ir.graph import ancestors
 
 
 def woven_result(step: BoundStep) -> Node:
-    """The image into which the kernel writes the convolution's phases; if none, the convolution."""
+    """Return the image into which the kernel weaves its phases; if none, the convolution."""
     conv = step.anchor
     return next((user for user in step.body.users[conv] if user.op == "interleave"), conv)
 
 
 def halves_of(step: BoundStep) -> list[Node]:
-    """The halves of its channels that a gate combines, in order; none without a gate."""
+    """Return the halves of the channels that a gate combines, in order; none without a gate."""
     after = ancestors([step.anchor], operands_of=step.body.users.__getitem__)
     return sorted((x for x in after if x.op == "slice"), key=lambda half: half.attrs["start"])
 
 
 def sums_of(step: BoundStep) -> dict[str, int]:
-    """The arrays of sums that the epilogue is given, and how far past `column` each lies."""
+    """Return the arrays of sums that the epilogue is given, and how far past `column` each lies."""
     return {"y": 0, "z": step.anchor.shape[-1] // 2} if halves_of(step) else {"y": 0}
 
 
 def finishing(
-    writer: KernelWriter, step: BoundStep, cover: Coverage, blocks: int, coords: Sequence[str] = ()
+    draft: Draft, step: BoundStep, cover: Coverage, blocks: int, coords: Sequence[str] = ()
 ) -> dict[str, Any]:
-    """The context for a template's epilogue, and for moments from `blocks` threadgroups an image.
+    """Return the constants for a template's epilogue, and for moments in `blocks` an image.
 
     The epilogue is a loop's body, given the sums in `y`, at `coords` or else at `row` and `column`.
     Under a gate, `z` has those of the second half.
     """
     (images, *_, outputs), channels = step.anchor.shape, woven_result(step).shape[-1]
-    epilogue = epilogue_of(writer, step, cover.lanes, coords)
+    epilogue = epilogue_of(draft, step, cover.lanes, coords)
     unit = step.moments and cover.unit(step.moments)
     partials = unit and partials_type(images, channels // unit, blocks * outputs // channels)
     return {
@@ -49,46 +50,39 @@ def finishing(
         "channels": channels,
         "epilogue": epilogue,
         "unit": unit,
-        "partials": partials and writer.output(PARTIALS, partials),
+        "partials": partials and draft.output(PARTIALS, partials),
     }
 
 
-def epilogue_of(
-    writer: KernelWriter, step: BoundStep, lanes: int, coords: Sequence[str]
-) -> Snippet:
-    """Stores the results. For moments, it leaves the first of them in `x`."""
+def epilogue_of(draft: Draft, step: BoundStep, lanes: int, coords: Sequence[str]) -> str:
+    """Declare statements that store the results. For moments, they leave the first in `x`."""
     if halves := halves_of(step):
-        return _gated(writer, step, halves, lanes)
-    conv, result = step.anchor, woven_result(step)
-    work = writer.expressions({result: "y"})
-    if coords:
-        at = work.code.at_coords(conv.shape, coords, lanes)
-    else:
-        at = work.code.at_row(conv.shape, "row", "column", lanes)
-    if result is not conv:
-        at = _scattered(work.code, result, at)
-    for output in step.body.outputs:
-        work.store(output, at)
-    if step.moments:
-        work.define("x", step.body.outputs[0], at)
-    return work.code
+        return _gated(draft, step, halves, lanes)
+    conv, result, outputs = step.anchor, woven_result(step), step.body.outputs
+
+    def write(work: Expressions) -> None:
+        at = (at_coords(*coords) if coords else in_row())(work.code, conv.shape, lanes)
+        if result is not conv:
+            at = _scattered(work.code, result, at)
+        for output in outputs:
+            work.store(output, at)
+        if step.moments:
+            work.define("x", outputs[0], at)
+
+    return draft.fragment(write, (), outputs, {result: "y"})
 
 
-def _gated(writer: KernelWriter, step: BoundStep, halves: Sequence[Node], lanes: int) -> Snippet:
+def _gated(draft: Draft, step: BoundStep, halves: Sequence[Node], lanes: int) -> str:
     names = {half: f"half{index}" for index, half in enumerate(halves)}
-    work = writer.expressions(names)
-    for half, sums in zip(halves, sums_of(step), strict=True):
-        own = writer.expressions({step.anchor: sums})
-        own.define(names[half], half, own.code.at_row(half.shape, "row", "column", lanes))
-        work.code.line(str(own.code))
-    at = work.code.at_row(halves[0].shape, "row", "column", lanes)
-    for output in step.body.outputs:
-        work.store(output, at)
-    return work.code
+    reads = [
+        draft.read(half, lanes, name=names[half], given={step.anchor: sums})
+        for half, sums in zip(halves, sums_of(step), strict=True)
+    ]
+    return "\n".join([*reads, draft.store(step.body.outputs, halves[0].shape, lanes, given=names)])
 
 
 def _scattered(code: Snippet, woven: Node, at: Position) -> Position:
-    """The inverse of `interleave`: where a phase's result lies in the woven image."""
+    """Invert `interleave`: return where a phase's result lies in the woven image."""
     coords = [*at.coords[:-1], f"{at.column} % {woven.shape[-1]}"]
     phase = code.let("int", f"{at.column} / {woven.shape[-1]}")
     for axis, shifts in reversed(list(enumerate(woven.attrs["shifts"], 1))):

@@ -8,14 +8,18 @@ from __future__ import annotations
 import math
 from typing import Literal
 
+from mlx_kiln.codegen.bounds import Bound
+from mlx_kiln.codegen.devices import Device
+from mlx_kiln.codegen.draft import THREADS, Draft
 from mlx_kiln.codegen.emit.expressions import instructions
-from mlx_kiln.codegen.emit.writer import THREADS, KernelWriter
-from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Variant, variant
+from mlx_kiln.codegen.emit.snippet import in_row
+from mlx_kiln.codegen.step import BoundStep
+from mlx_kiln.codegen.variant import Example, Variant, variant
 from mlx_kiln.codegen.work import Work
 from mlx_kiln.ir import Node
 from mlx_kiln.ir.table import multiplies
 from mlx_kiln.ir.types import ceil_div
-from mlx_kiln.settings import Fusions, Settings
+from mlx_kiln.settings import Fusions
 
 _EXAMPLE = """graph(%x : FLOAT[5,1,1,328], %w : FLOAT[10,1,1,328], %bias : FLOAT[10]) {
   %sums = conv(%x, %w)
@@ -52,24 +56,21 @@ class FewRows(Variant):
     fuses = Fusions.GATHER | Fusions.EPILOGUE
     examples = (Example("linear layer on a few rows", _EXAMPLE),)
 
-    def declines(self, node: Node, settings: Settings) -> str | None:
+    def declines(self, node: Node, device: Device) -> str | None:
         if not is_small_layer(node) or node.size >= 2**31 - THREADS:
             return "it is for small linear layers"
-        return super().declines(node, settings)
+        return super().declines(node, device)
 
-    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
+    def bounds(self, node: Node, device: Device) -> list[Bound]:
         return [row_count(node, "<=")]
 
-    def lower(self, step: BoundStep) -> list[Node]:
-        conv, writer = step.anchor, KernelWriter(step)
+    def calls(self, step: BoundStep) -> list[Node]:
+        conv, draft = step.anchor, Draft(step)
         (x, weight), rows, outputs = conv.inputs, conv.shape[0], conv.shape[-1]
-        lanes, depth = writer.lanes(conv.inputs), x.shape[-1]
+        lanes, depth = draft.lanes(conv.inputs), x.shape[-1]
         team = min(_LARGEST_TEAM, 1 << (ceil_div(depth // lanes, 2) - 1).bit_length())
-        weights, gather = writer.expressions(), writer.expressions()
-        weights.define("weight", weight, weights.code.at_row(weight.shape, "column", "c", lanes))
-        gather.define("x", x, gather.code.at_row(x.shape, "row", "c", lanes))
         products = ceil_div(rows, _OWN_ROWS) * _OWN_ROWS * weight.size
-        held = writer.launch(
+        held = draft.launch(
             "few_rows",
             ceil_div(ceil_div(rows, _OWN_ROWS) * outputs, THREADS // team),
             {"rows": rows},
@@ -79,8 +80,8 @@ class FewRows(Variant):
             outputs=outputs,
             depth=depth,
             lanes=lanes,
-            weights=weights.code,
-            gather=gather.code,
-            epilogue=writer.epilogue(conv, step.body.outputs, 1),
+            weights=draft.read(weight, lanes, in_row("column", "c"), "weight"),
+            gather=draft.read(x, lanes, in_row("row", "c")),
+            epilogue=draft.epilogue(conv, step.body.outputs, 1),
         )
         return step.results(held)

@@ -5,19 +5,22 @@ It has no matrix tile to fill, which suits layers with too few channels for Wino
 
 from __future__ import annotations
 
+from mlx_kiln.codegen.devices import Device
+from mlx_kiln.codegen.draft import Draft
 from mlx_kiln.codegen.emit.expressions import instructions
-from mlx_kiln.codegen.emit.writer import KernelWriter
+from mlx_kiln.codegen.emit.snippet import at_coords
 from mlx_kiln.codegen.kernels.conv.epilogue import finishing
 from mlx_kiln.codegen.kernels.conv.phases import has_phases
 from mlx_kiln.codegen.kernels.conv.windows import axes_of, axis_sizes, coords_of, is_dense
 from mlx_kiln.codegen.kernels.norm.kernels import Coverage
 from mlx_kiln.codegen.kernels.norm.variants import TWO_PASSES
-from mlx_kiln.codegen.variant import BoundStep, Example, Variant, variant
+from mlx_kiln.codegen.step import BoundStep
+from mlx_kiln.codegen.variant import Example, Variant, variant
 from mlx_kiln.codegen.work import Unit, Work, filled
 from mlx_kiln.ir import Builder, DType, Node
 from mlx_kiln.ir.table import LEAVES, multiplies
 from mlx_kiln.ir.types import ceil_div
-from mlx_kiln.settings import Fusions, Settings
+from mlx_kiln.settings import Fusions
 
 _EXAMPLE = """graph(%x : FLOAT[2,3,9,19,40], %w : FLOAT[12,2,3,3,40], %in : FLOAT[40],
     %out : FLOAT[12]) {
@@ -45,17 +48,17 @@ class Halo(Variant):
     fuses = Fusions.GATHER | Fusions.GATHERED_PROLOGUE | Fusions.EPILOGUE | Fusions.MOMENTS
     examples = (Example("convolution with a halo, between two norms", _EXAMPLE, TWO_PASSES),)
 
-    def declines(self, node: Node, settings: Settings) -> str | None:
+    def declines(self, node: Node, device: Device) -> str | None:
         if not is_dense(node) or has_phases(node) or node.shape[-1] > _MOST_OUTPUTS:
             return f"it takes no stride, dilation, groups or phases, and {_MOST_OUTPUTS} outputs"
         if node.rank < 4 or not 1 < max(node.inputs[1].shape[-3:-1]) <= _MOST_TAPS:
             return f"it takes planes, and windows of 2 to {_MOST_TAPS} taps a side"
         if node.inputs[1].op not in LEAVES:
             return "it cannot repack weights that are computed"
-        return super().declines(node, settings)
+        return super().declines(node, device)
 
-    def lower(self, step: BoundStep) -> list[Node]:
-        conv, writer, threads = step.anchor, KernelWriter(step), 32 * _SIMDGROUPS
+    def calls(self, step: BoundStep) -> list[Node]:
+        conv, draft, threads = step.anchor, Draft(step), 32 * _SIMDGROUPS
         (x, weight), (depth, height, width) = conv.inputs, axes_of(conv)
         outputs, channels = conv.shape[-1], x.shape[-1]
         slices = min(_SIMDGROUPS, _power_above(ceil_div(outputs, _OWN_OUTPUTS)))
@@ -66,25 +69,21 @@ class Halo(Variant):
         chunk = next(n for n in (32, 16) if pixels * (n + 4) <= _STAGED_FLOATS)
         chunk = min(chunk, max(4, _power_above(channels)))
         lanes, out_lanes = (
-            writer.lanes((x,), chunk),
-            writer.lanes((conv, *step.body.outputs), columns),
+            draft.lanes((x,), chunk),
+            draft.lanes((conv, *step.body.outputs), columns),
         )
         cover = Coverage(out_lanes, columns // out_lanes, threads // (columns // out_lanes))
         tiles = ceil_div(height.results, _HEIGHT), ceil_div(width.results, _WIDTH)
         blocks = depth.results * tiles[0] * tiles[1]
         threadgroups = conv.shape[0] * blocks * column_tiles
 
-        gather = writer.expressions()
-        gather.define(
-            "x", x, gather.code.at_coords(x.shape, coords_of(x, "inner", "inner_c"), lanes)
-        )
         share = filled(height.results, _HEIGHT) * filled(width.results, _WIDTH)
         share *= filled(outputs, columns) * filled(channels, 4 * _SIMDGROUPS // slices)
         staged = threadgroups * depth.taps * pixels * channels
         # Staging and summing take turns, and few outputs leave the sums waiting for their loads.
         summing = multiplies(conv) * (1 + 2 / own_outputs)
         share *= multiplies(conv) / (summing + staged * instructions(x))
-        held = writer.launch(
+        held = draft.launch(
             "halo",
             threadgroups,
             axis_sizes((depth, height, width))
@@ -105,9 +104,9 @@ class Halo(Variant):
             fours=ceil_div(channels, 4),
             chunk=chunk,
             lanes=lanes,
-            gather=gather.code,
-            weights=writer.input(_repacked(step.stored[weight], columns, own_outputs)),
-            **finishing(writer, step, cover, blocks, coords_of(conv, "at")),
+            gather=draft.read(x, lanes, at_coords(*coords_of(x, "inner", "inner_c"))),
+            weights=draft.input(_repacked(step.stored[weight], columns, own_outputs)),
+            **finishing(draft, step, cover, blocks, coords_of(conv, "at")),
         )
         return step.results(held)
 
@@ -117,7 +116,7 @@ def _power_above(count: int) -> int:
 
 
 def _repacked(weight: Node, columns: int, own_outputs: int) -> Node:
-    """In float32, as [slice, depth tap, four channels, x tap, y tap, channel, output]."""
+    """Repack in float32, as [slice, depth tap, four channels, x tap, y tap, channel, output]."""
     build, (outputs, *window, channels) = Builder(), weight.shape
     spare = (-outputs % columns, *(0,) * len(window), -channels % 4)
     padded = build.pad(build.cast(weight, DType.f32), (0,) * weight.rank, spare)

@@ -4,36 +4,27 @@ from __future__ import annotations
 
 import math
 
-from mlx_kiln.codegen.emit.writer import KernelWriter
+from mlx_kiln.codegen.bounds import Bound
+from mlx_kiln.codegen.devices import Device
+from mlx_kiln.codegen.devices.tiles import GROUP_MULTIPLE, has_whole_groups
+from mlx_kiln.codegen.draft import Draft
+from mlx_kiln.codegen.emit.snippet import at_coords
 from mlx_kiln.codegen.kernels.conv.epilogue import epilogue_of, finishing, sums_of, woven_result
 from mlx_kiln.codegen.kernels.conv.few_rows import is_small_layer, row_count
-from mlx_kiln.codegen.kernels.conv.phases import BY_PHASES, by_phases, has_phases
-from mlx_kiln.codegen.kernels.conv.staging import staged_weights, staged_windows
-from mlx_kiln.codegen.kernels.conv.tiles import (
-    least_staging,
-    most_splits,
-    staging_instructions,
-    takes_hopper,
-    tile_for,
-    utilisation,
-)
-from mlx_kiln.codegen.kernels.conv.windows import (
-    GROUP_MULTIPLE,
-    has_whole_groups,
-    is_dense,
-    is_one_tap,
-    window_origin,
-)
+from mlx_kiln.codegen.kernels.conv.phases import BY_PHASES, by_phases, has_phases, phase_outline
+from mlx_kiln.codegen.kernels.conv.staging import Staging, least_instructions
+from mlx_kiln.codegen.kernels.conv.windows import is_dense, is_one_tap, window_origin
 from mlx_kiln.codegen.kernels.norm.kernels import Coverage
 from mlx_kiln.codegen.kernels.norm.variants import TWO_PASSES
 from mlx_kiln.codegen.kernels.reduce.columns import partial_totals
-from mlx_kiln.codegen.variant import PARTIALS, Bound, BoundStep, Example, Held, Variant, variant
-from mlx_kiln.codegen.work import Work
+from mlx_kiln.codegen.step import PARTIALS, BoundStep, Held
+from mlx_kiln.codegen.variant import Example, Variant, variant
+from mlx_kiln.codegen.work import Unit, Work
 from mlx_kiln.ir import Builder, Node
 from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.table import multiplies
 from mlx_kiln.ir.types import ceil_div
-from mlx_kiln.settings import Fusions, Settings
+from mlx_kiln.settings import Fusions
 
 _EXAMPLE = """graph(%x : FLOAT[2,9,7,24], %w : FLOAT[72,3,3,24], %bias : FLOAT[72]) {
   %large = upsample(%x) {factors=[1, 2, 1, 1]}
@@ -90,17 +81,17 @@ class ImplicitGemm(Variant):
         reads_once = is_one_tap(node) and node.shape[-1] <= _PROLOGUE_OUTPUTS
         return self.fuses | Fusions.GATHERED_PROLOGUE if reads_once else self.fuses
 
-    def declines(self, node: Node, settings: Settings) -> str | None:
+    def declines(self, node: Node, device: Device) -> str | None:
         if node.attrs["groups"] > 1 and not has_whole_groups(node):
             return f"it takes groups whose inputs and outputs are multiples of {GROUP_MULTIPLE}"
-        return super().declines(node, settings)
+        return super().declines(node, device)
 
-    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
+    def bounds(self, node: Node, device: Device) -> list[Bound]:
         return [row_count(node, ">")] if is_small_layer(node) else []
 
-    def prepare(self, build: Builder, node: Node, settings: Settings) -> Node:
+    def prepare(self, build: Builder, node: Node, device: Device) -> Node:
         x, weight = node.inputs
-        if settings.is_exact or not weight.is_constant:
+        if device.settings.is_exact or not weight.is_constant:
             return node
         if has_phases(node):
             phases = by_phases(build, node)
@@ -109,72 +100,83 @@ class ImplicitGemm(Variant):
         # With few output channels the gather is the whole cost, and a block's windows overlap.
         few = Bound(node.shape[-1], "output channels", "<=", "conv.few_outputs")
         overlaps = max(weight.shape[1:-1], default=1) > 1
-        if few.holds(settings) and x.shape[-1] >= _WIDE_INPUT and is_dense(node) and overlaps:
+        if (
+            few.holds(device.settings)
+            and x.shape[-1] >= _WIDE_INPUT
+            and is_dense(node)
+            and overlaps
+        ):
             blocks = by_phases(build, node, block=(2,) * (node.rank - 2))
-            return blocks.woven(build, f"by blocks, as {few.describe(settings)}")
+            return blocks.woven(build, f"by blocks, as {few.describe(device.settings)}")
         is_plain = {*node.attrs["dilations"], node.attrs["groups"]} == {1}
-        if takes_hopper(node, settings) and overlaps and is_plain:
-            return _widened(build, node, settings)
+        if overlaps and is_plain and _gains_by_width(node, device):
+            return _widened(build, node, device)
         return node
 
-    def lower(self, step: BoundStep) -> list[Node]:
-        return step.results(_Kernel(step).lower())
+    def calls(self, step: BoundStep) -> list[Node]:
+        return step.results(_Kernel(step).launches())
 
 
-def _widened(build: Builder, conv: Node, settings: Settings) -> Node:
-    """By blocks, if the loads that a wider tile saves are worth its products with zero."""
+def _gains_by_width(conv: Node, device: Device) -> bool:
+    """Whether its tile is bound by its loads, as one on tensor units is."""
+    return device.tile(conv).unit is Unit.TENSOR_TILE
+
+
+def _widened(build: Builder, conv: Node, device: Device) -> Node:
+    """Rewrite by blocks, if the loads that a wider tile saves are worth its products with zero."""
 
     def time(conv: Node) -> float:
-        return multiplies(conv) / utilisation(conv, settings, least_staging(conv))
+        return multiplies(conv) / device.tile_share(
+            conv, least_instructions(conv, device.tile(conv))
+        )
 
     fitting = (
         x for x in _BLOCKS if len(x) <= conv.rank - 2 and math.prod(x) * conv.shape[-1] <= 128
     )
-    best = min(
-        (by_phases(build, conv, block=x) for x in fitting), key=lambda x: time(x.conv), default=None
-    )
-    if best is None or _BLOCK_GAIN * time(best.conv) > time(conv):
+    times = {block: time(phase_outline(conv, block=block)) for block in fitting}
+    best = min(times, key=times.__getitem__, default=None)
+    if best is None or _BLOCK_GAIN * times[best] > time(conv):
         return conv
-    return best.woven(build, "by blocks, which fill a wider tile")
+    return by_phases(build, conv, block=best).woven(build, "by blocks, which fill a wider tile")
 
 
 class _Kernel:
-    """A row of the product is an output position, and a column an output channel."""
+    """One step's launches. A row of the product is an output position, and a column a channel."""
 
     def __init__(self, step: BoundStep) -> None:
         self._step, self._conv = step, step.anchor
         self._x, self._weight = self._conv.inputs
         self._depth = self._weight.size // self._conv.shape[-1]
-        self._tile = tile_for(self._conv, step.settings)
+        self._tile = step.device.tile(self._conv)
         self._results = (woven_result(step), *step.body.outputs)
 
-    def lower(self) -> Held:
+    def launches(self) -> Held:
         steps = ceil_div(self._depth, self._tile.depth)
-        splits = 1 if self._step.moments else most_splits(self._conv, self._step.settings)
+        splits = 1 if self._step.moments else self._step.device.splits(self._conv)
         own_steps = ceil_div(steps, splits)
         if own_steps == steps:
             return self._product(self._depth)
         return self._merged(self._product(own_steps * self._tile.depth)[PARTIALS])
 
     def _product(self, own_depth: int) -> Held:
-        """A threadgroup sums `own_depth` products. If that is not all, it stores its bare sums."""
-        step, conv, tile, writer = self._step, self._conv, self._tile, KernelWriter(self._step)
+        """Launch threadgroups that sum `own_depth` products, and store bare sums if not all."""
+        step, conv, tile, draft = self._step, self._conv, self._tile, Draft(self._step)
         splits, outputs = ceil_div(self._depth, own_depth), conv.shape[-1]
         images = conv.shape[0] if step.moments else 1  # a tile's moments belong to one image
         rows = conv.size // outputs // images
         blocks, tiles = ceil_div(rows, tile.rows), ceil_div(outputs, tile.columns)
         sums = ("y",) if splits > 1 else tuple(sums_of(step))
         width = tile.columns // len(sums)  # under a gate, a tile has these columns of each half
-        lanes = writer.lanes(self._results, width)
+        lanes = draft.lanes(self._results, width)
         cover = Coverage(lanes, width // lanes, tile.threads // (width // lanes))
         if splits == 1:
-            finish = finishing(writer, step, cover, blocks)
+            finish = finishing(draft, step, cover, blocks)
         else:
-            store = partial_totals(writer, (splits, rows, outputs), lanes)
+            store = partial_totals(draft, (splits, rows, outputs), lanes)
             finish = {"cover": cover, "outputs": outputs, "epilogue": store, "unit": 0}
-        staging = staging_instructions(self._x, tile, writer)
-        share = utilisation(conv, step.settings, staging, splits)
-        return writer.launch(
+        staging = Staging(self._x, tile, draft)
+        share = step.device.tile_share(conv, staging.instructions(), splits)
+        return draft.launch(
             "conv",
             splits * images * blocks * tiles,
             {"rows": rows, "blocks": blocks},
@@ -193,27 +195,25 @@ class _Kernel:
             own_depth=own_depth,
             splits=splits,
             sum_names=sums,
-            origin=window_origin(writer, conv, tile.lanes),
-            gather=staged_windows(conv, tile, writer),
-            weights=staged_weights(self._weight, tile, writer),
+            origin=window_origin(draft, conv, tile.lanes),
+            gather=staging.windows(conv),
+            weights=Staging(self._weight, tile, draft).weights(),
             **finish,
         )
 
     def _merged(self, partials: Node) -> Held:
         sums = input_node("sums", partials.type)
-        writer = KernelWriter(self._step, {sums: partials})
-        lanes, reads = writer.lanes(self._results), {}
+        draft = Draft(self._step, {sums: partials})
+        lanes, reads = draft.lanes(self._results), {}
         for name, start in sums_of(self._step).items():
-            read, column = writer.expressions(), f"{start} + column" if start else "column"
-            at = read.code.at_coords(sums.shape, ("split", "int(row)", column), lanes)
-            read.define("x", sums, at)
-            reads[name] = read.code
-        return writer.launch_each(
+            column = f"{start} + column" if start else "column"
+            reads[name] = draft.read(sums, lanes, at_coords("split", "int(row)", column))
+        return draft.launch_each(
             "merge_splits",
             self._conv.size // lanes // len(reads),
             {"splits": sums.shape[0]},
             columns=sums.shape[-1] // lanes // len(reads),
             lanes=lanes,
             reads=reads,
-            epilogue=epilogue_of(writer, self._step, lanes, ()),
+            epilogue=epilogue_of(draft, self._step, lanes, ()),
         )

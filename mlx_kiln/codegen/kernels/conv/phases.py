@@ -12,18 +12,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import lru_cache, reduce
 
 import numpy as np
 
-from mlx_kiln.ir import Array, Builder, DType, Node, Shape
-from mlx_kiln.ir.graph import sources_of
+from mlx_kiln.ir import Array, Builder, DType, Node, Shape, TensorType
+from mlx_kiln.ir.graph import input_node, sources_of
 from mlx_kiln.ir.ops.movement import phase_length
 
 BY_PHASES = "by phases on the small image"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Axis:
     merging: Array
     """[phase, merged tap, tap]: one where the tap falls on that small pixel."""
@@ -34,7 +34,7 @@ class _Axis:
 
 
 def _upsample_before(conv: Node) -> Node | None:
-    """The spatial upsample that a convolution reads: all of it, or the rows of one strip."""
+    """Return the spatial upsample that a convolution reads, whole or as one strip."""
     x = conv.inputs[0]
     if x.op == "slice" and x.attrs["step"] == 1 and 0 < (axis := x.attrs["axis"]) < x.rank - 1:
         before, after = x.attrs["start"], x.inputs[0].shape[axis] - x.attrs["start"] - x.shape[axis]
@@ -52,24 +52,31 @@ def has_phases(conv: Node) -> bool:
     return bool(is_real and conv.inputs[1].is_constant and _upsample_before(conv))
 
 
-def _axis(conv: Node, axis: int, aligned: bool, block: int) -> _Axis:
-    (x, weight), upsample = conv.inputs, _upsample_before(conv)
-    factor = upsample.attrs["factors"][axis] if upsample else 1
-    small = (upsample or x).shape[axis] // factor
-    stride, gap, low = (conv.attrs[key][axis - 1] for key in ("strides", "dilations", "low"))
-    if upsample and x.op == "slice" and x.attrs["axis"] == axis:
-        low -= x.attrs["start"]
-    period = factor // math.gcd(factor, stride) * (block if weight.shape[axis] > 1 else 1)
+def _axes(conv: Node, aligned: bool, block: Shape) -> list[_Axis]:
+    (x, weight), upsample, found = conv.inputs, _upsample_before(conv), []
+    for axis, outputs in enumerate((1,) * (conv.rank - 2 - len(block)) + block, 1):
+        factor = upsample.attrs["factors"][axis] if upsample else 1
+        stride, gap, low = (conv.attrs[key][axis - 1] for key in ("strides", "dilations", "low"))
+        if upsample and x.op == "slice" and x.attrs["axis"] == axis:
+            low -= x.attrs["start"]
+        window = (weight.shape[axis], stride, gap, low)
+        sizes = ((upsample or x).shape[axis] // factor, conv.shape[axis])
+        found.append(_axis(factor, window, sizes, aligned and axis >= conv.rank - 3, outputs))
+    return found
+
+
+@lru_cache(1024)
+def _axis(factor: int, window: Shape, sizes: Shape, aligned: bool, block: int) -> _Axis:
+    (given_taps, stride, gap, low), (small, results) = window, sizes
+    period = factor // math.gcd(factor, stride) * (block if given_taps > 1 else 1)
     small_stride = period * stride // factor
-    reads = (
-        np.arange(period)[:, None] * stride - low + np.arange(weight.shape[axis]) * gap
-    ) // factor
+    reads = (np.arange(period)[:, None] * stride - low + np.arange(given_taps) * gap) // factor
     first = int(reads[0, 0])
     shifts = reads[:, 0] - first if small_stride == 1 and not aligned else np.zeros(period, int)
     merged = reads - first - shifts[:, None]
     taps = int(merged.max()) + 1
     whole_shifts = tuple(map(int, shifts))
-    count = phase_length(whole_shifts, conv.shape[axis])
+    count = phase_length(whole_shifts, results)
     high = max(0, (count - 1) * small_stride + taps - small + first)
     merging = merged[:, None, :] == np.arange(taps)[:, None]
     return _Axis(merging, whole_shifts, small_stride, -first, high)
@@ -86,7 +93,7 @@ class Phases:
     def woven(
         self, build: Builder, how: str, prepare: Callable[[Node], Node] = lambda x: x
     ) -> Node:
-        """The original's result. `how` opens the reason for its choice."""
+        """Weave the phases into the original's result. `how` opens the reason for its choice."""
         original = self.original
         assert original.choice is not None
         choice = replace(original.choice, reason=f"{how}; {original.choice.reason}")
@@ -96,15 +103,11 @@ class Phases:
 
 
 def by_phases(build: Builder, conv: Node, *, aligned: bool = False, block: Shape = ()) -> Phases:
-    """A convolution by its phases. If `aligned`, they share one window in height and width.
+    """Rewrite a convolution by its phases. If `aligned`, they share a window in height and width.
 
     `block` is the outputs that share one along each of the last axes.
     """
-    weight, block = conv.inputs[1], (1,) * (conv.rank - 1 - len(block)) + block
-    axes = [
-        _axis(conv, axis, aligned and axis >= conv.rank - 3, block[axis])
-        for axis in range(1, conv.rank - 1)
-    ]
+    weight, axes = conv.inputs[1], _axes(conv, aligned, block)
     outputs, channels, groups = weight.shape[0], weight.shape[-1], conv.attrs["groups"]
     # One product, since a table of taps would take many times the weight's size to apply.
     shares = reduce(np.kron, (along.merging.reshape(-1, along.merging.shape[2]) for along in axes))
@@ -112,24 +115,39 @@ def by_phases(build: Builder, conv: Node, *, aligned: bool = False, block: Shape
     merged = build.emit("matmul", build.constant(shares, DType.f32), taps)
     pairs = [n for along in axes for n in along.merging.shape[:2]]
     split = (groups, outputs // groups, *pairs, channels)
-    last, phases = len(split) - 1, math.prod(pairs[::2])
+    last = len(split) - 1
     phases_first = (0, *range(2, last, 2), *range(1, last, 2), last)
     merged = build.transpose(build.reshape(merged, split), phases_first)
-    stacked = (outputs * phases, *pairs[1::2], channels)
+    stacked = build.cast(build.reshape(merged, _stacked_shape(weight, axes)), weight.dtype)
+    return Phases(_on_phases(build, conv, axes, stacked), tuple(x.shifts for x in axes), conv)
+
+
+def phase_outline(conv: Node, *, aligned: bool = False, block: Shape = ()) -> Node:
+    """Return the convolution that `by_phases` would make, with a stand-in for its weight."""
+    weight, axes = conv.inputs[1], _axes(conv, aligned, block)
+    stand_in = input_node("", TensorType(weight.dtype, _stacked_shape(weight, axes)))
+    return _on_phases(Builder(), conv, axes, stand_in)
+
+
+def _stacked_shape(weight: Node, axes: list[_Axis]) -> Shape:
+    phases, taps = zip(*(along.merging.shape[:2] for along in axes), strict=True)
+    return (weight.shape[0] * math.prod(phases), *taps, weight.shape[-1])
+
+
+def _on_phases(build: Builder, conv: Node, axes: list[_Axis], weight: Node) -> Node:
     upsample = _upsample_before(conv)
     image = upsample.inputs[0] if upsample else conv.inputs[0]
     for axis, along in enumerate(axes, 1):
         if along.low < 0:  # a strip that starts further in
             image = build.slice(image, axis, -along.low, image.shape[axis] + along.low)
-    small = build.emit(
+    return build.emit(
         "conv",
         image,
-        build.cast(build.reshape(merged, stacked), weight.dtype),
+        weight,
         strides=tuple(along.stride for along in axes),
         dilations=(1,) * len(axes),
         low=tuple(max(0, along.low) for along in axes),
         high=tuple(along.high for along in axes),
-        groups=groups,
+        groups=conv.attrs["groups"],
         dtype=conv.dtype,
     )
-    return Phases(small, tuple(along.shifts for along in axes), conv)

@@ -5,21 +5,87 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from mlx_kiln.codegen.devices.tiles import Tile
+from mlx_kiln.codegen.draft import Draft
 from mlx_kiln.codegen.emit.expressions import Expressions
-from mlx_kiln.codegen.emit.index_maps import lane_limit
-from mlx_kiln.codegen.emit.snippet import Position, Snippet
-from mlx_kiln.codegen.emit.writer import KernelWriter
-from mlx_kiln.codegen.kernels.conv.tiles import Tile, is_copied
+from mlx_kiln.codegen.emit.index_maps import INDEX_MAPS, lane_limit
+from mlx_kiln.codegen.emit.snippet import Position
+from mlx_kiln.codegen.kernel import MIN_ELEMENTS
 from mlx_kiln.codegen.kernels.conv.windows import Loader, into_registers, is_one_tap, window_gather
-from mlx_kiln.ir import Node
+from mlx_kiln.ir import Kind, Node, kind_of
 from mlx_kiln.ir.graph import ancestors
+from mlx_kiln.ir.ops.movement import fill_of
+
+
+class Staging:
+    """How a tile reads one operand."""
+
+    def __init__(self, operand: Node, tile: Tile, draft: Draft) -> None:
+        self._operand, self._tile, self._draft = operand, tile, draft
+        self._computed = list(ancestors([operand], draft.stored))
+        self._neighbours = lane_limit([operand], draft.stored)
+        self._leaves = [x for x in ancestors([operand]) if x in draft.stored]
+        self._is_copied = tile.can_copy and self._is_copyable()
+        self._lanes = math.gcd(tile.lanes, self._neighbours)
+        self._load: Loader = into_registers if self._lanes == tile.lanes else _into_part
+        if self._is_copied:
+            self._load = Expressions.point
+
+    def _is_copyable(self) -> bool:
+        """Whether whole copies and zeros can stage the operand, with no arithmetic."""
+        maps = self._computed
+        return (
+            all(x.op in INDEX_MAPS and x.op != "broadcast" and not fill_of(x) for x in maps)
+            and all(x.size >= MIN_ELEMENTS for x in self._leaves)
+            and self._neighbours % self._tile.lanes == 0
+        )
+
+    def instructions(self) -> float:
+        """Estimate those for each element: the prologue's, and a gather's by short vectors."""
+        prologue = sum(kind_of(node) is Kind.ELEMENTWISE for node in self._computed)
+        gathering = self._tile.can_copy * _through_registers(self._lanes)
+        return 0 if self._is_copied else 2 * prologue + gathering
+
+    def windows(self, conv: Node) -> Staged:
+        """Declare the reads of row `i` of a convolution's first operand."""
+        x, lanes = self._operand, self._lanes
+        if self._load is not into_registers or not is_one_tap(conv) or conv.attrs["groups"] > 1:
+            return self._staged(window_gather(self._draft, conv, lanes, self._load, "live"))
+
+        def write(work: Expressions) -> None:
+            # With no branch around a prologue, the loads of all rows can be in flight together.
+            pixel = (f"origin[i][{axis}]" for axis in range(x.rank - 1))
+            channel = f"metal::min(k, {x.shape[-1] - lanes})"
+            lane = work.value(x, work.code.at_coords(x.shape, [*pixel, channel], lanes))
+            work.code.line(f"KILN_EACH(e, {lanes}) staged[e] = live ? {lane} : 0.0f;")
+
+        return self._staged(self._draft.fragment(write, [x]))
+
+    def weights(self) -> Staged:
+        """Declare the reads of the weights of output `o`."""
+        weight, lanes = self._operand, self._lanes
+
+        def write(work: Expressions) -> None:
+            coords = ("o", "k" if lanes == self._tile.lanes else "product")
+            shape = (weight.shape[0], weight.size // weight.shape[0])
+            at = Position(shape, coords, "kiln_index(o)", lanes)
+            with work.code.block("if (live)"):
+                is_stored = weight in self._draft.stored  # then its offset needs no coordinates
+                self._load(work, weight, at if is_stored else work.code.reshaped(at, weight.shape))
+
+        return self._staged(self._draft.fragment(write, [weight]))
+
+    def _staged(self, code: str) -> Staged:
+        draft, floats = self._draft, [x for x in self._leaves if x.dtype.is_float]
+        views = [draft.input(x) for x in floats if self._is_copied and not draft.is_aligned(x)]
+        return Staged(code, self._tile.lanes // self._lanes, self._is_copied, views)
 
 
 @dataclass(frozen=True)
 class Staged:
     """Aims `source` at a thread's piece of an operand if it `is_copied`, or else fills `staged`."""
 
-    code: Snippet
+    code: str
     parts: int
     """The vectors that make up a piece. With several, `code` reads the one numbered `part`."""
     is_copied: bool
@@ -27,47 +93,16 @@ class Staged:
     """The buffers that are copied from, and that may not be aligned."""
 
 
-def staged_windows(conv: Node, tile: Tile, writer: KernelWriter) -> Staged:
-    """Row `i` of the first operand."""
-    x = conv.inputs[0]
-    lanes, load = _reading(x, tile, writer)
-    if load is not into_registers or not is_one_tap(conv) or conv.attrs["groups"] > 1:
-        return _staged(window_gather(writer, conv, lanes, load, "live"), x, tile, writer)
-    # With no branch around a prologue, the loads of all rows can be in flight together.
-    work = writer.expressions()
-    pixel = (f"origin[i][{axis}]" for axis in range(x.rank - 1))
-    at = work.code.at_coords(x.shape, [*pixel, f"metal::min(k, {x.shape[-1] - lanes})"], lanes)
-    work.code.line(f"KILN_EACH(e, {lanes}) staged[e] = live ? {work.value(x, at)} : 0.0f;")
-    return _staged(work.code, x, tile, writer)
+def least_instructions(conv: Node, tile: Tile) -> float:
+    """Estimate those for each element of a stored operand, on a tile that `can_copy`."""
+    lanes = math.gcd(tile.lanes, conv.inputs[0].shape[-1])
+    return _through_registers(lanes) if lanes < tile.lanes else 0
 
 
-def staged_weights(weight: Node, tile: Tile, writer: KernelWriter) -> Staged:
-    """Those of output `o`."""
-    work, outputs = writer.expressions(), weight.shape[0]
-    lanes, load = _reading(weight, tile, writer)
-    coords = ("o", "k" if lanes == tile.lanes else "product")
-    flat = Position((outputs, weight.size // outputs), coords, "kiln_index(o)", lanes)
-    with work.code.block("if (live)"):
-        is_stored = weight in writer.stored  # then its offset needs no coordinates
-        load(work, weight, flat if is_stored else work.code.reshaped(flat, weight.shape))
-    return _staged(work.code, weight, tile, writer)
-
-
-def _reading(operand: Node, tile: Tile, writer: KernelWriter) -> tuple[int, Loader]:
-    """The lanes of each load, and what writes it."""
-    if is_copied(operand, tile, writer):
-        return tile.lanes, Expressions.point
-    lanes = math.gcd(tile.lanes, lane_limit(operand, writer.stored))
-    return lanes, into_registers if lanes == tile.lanes else _into_part
+def _through_registers(lanes: int) -> float:
+    return 2 + 16 / lanes
 
 
 def _into_part(work: Expressions, operand: Node, at: Position) -> None:
     lane = work.value(operand, at)
     work.code.line(f"KILN_EACH(e, {at.lanes}) staged[part * {at.lanes} + e] = {lane};")
-
-
-def _staged(code: Snippet, operand: Node, tile: Tile, writer: KernelWriter) -> Staged:
-    copies = is_copied(operand, tile, writer)
-    leaves = (x for x in ancestors([operand]) if x in writer.stored and x.dtype.is_float)
-    views = [writer.input(writer.stored[x]) for x in leaves if copies and not writer.is_aligned(x)]
-    return Staged(code, tile.lanes // _reading(operand, tile, writer)[0], copies, views)

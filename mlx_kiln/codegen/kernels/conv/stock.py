@@ -5,18 +5,18 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from mlx_kiln.codegen.kernels.conv import routes
-from mlx_kiln.codegen.kernels.conv.phases import BY_PHASES, by_phases, has_phases
-from mlx_kiln.codegen.kernels.conv.tiles import suits_tensor_cores
-from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Stock, variant
+from mlx_kiln.codegen.bounds import Bound
+from mlx_kiln.codegen.devices import Device
+from mlx_kiln.codegen.kernels.conv.phases import BY_PHASES, by_phases, has_phases, phase_outline
+from mlx_kiln.codegen.step import BoundStep
+from mlx_kiln.codegen.variant import Example, Stock, variant
 from mlx_kiln.codegen.work import Work
-from mlx_kiln.ir import Builder, Graph, Kind, Node, kind_of
+from mlx_kiln.ir import Builder, Graph, Node
 from mlx_kiln.ir.dialect import inline
 from mlx_kiln.ir.graph import input_node
-from mlx_kiln.ir.ops.conv import has_winograd_form
+from mlx_kiln.ir.ops.conv import WINOGRAD_POSITIONS, has_winograd_form
 from mlx_kiln.ir.ops.movement import copies_behind
 from mlx_kiln.ir.types import ceil_div
-from mlx_kiln.settings import Settings
 
 _UNEQUAL = """graph(%x : FLOAT[1,5,6,7,16], %w : FLOAT[16,2,2,2,16], %wave : FLOAT[1,40,16],
     %each : FLOAT[16,4,1]) {
@@ -37,35 +37,22 @@ class StockConv(Stock):
     ops = ("conv",)
     examples = (Example("MLX's convolution, with unequal padding", _UNEQUAL),)
 
-    def declines(self, node: Node, settings: Settings) -> str | None:
+    def declines(self, node: Node, device: Device) -> str | None:
         if node.inputs[0].op == "gather_rows":
             return "it would store a row for each tap"
-        is_winograd = (
-            settings.machine.name != "cuda" and node.rank == 4 and routes.takes_winograd(node)
-        )
+        is_winograd = node.rank == 4 and device.takes_stock_winograd(node)
         return "MLX would take Winograd's route" if is_winograd and not has_phases(node) else None
 
-    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
-        """Beside our tensor-core tile, a call to cuDNN pays only for deep and large layers."""
-        x, weight = node.inputs
-        if not suits_tensor_cores(node, settings) or node.attrs["groups"] > 1:
-            return []
-        depth = math.prod(weight.shape[1:])
-        deep = Bound(depth, "products a result", ">", "conv.generated_depth")
-        # A view may be unfit for tensor cores, and a new number of rows must need no new kernel.
-        if kind_of(x) is Kind.INDEX_MAP or not weight.is_constant or x.rank < 4:
-            return [deep]
-        # Too few results to occupy the device take as long as enough would.
-        flops = 2 * depth * max(node.size, settings.threshold("conv.wave_results"))
-        return [deep, Bound(flops, "operations", ">", "conv.generated_flops")]
+    def bounds(self, node: Node, device: Device) -> list[Bound]:
+        return device.stock_conv_bounds(node)
 
-    def prepare(self, build: Builder, node: Node, settings: Settings) -> Node:
-        if has_phases(node) and not settings.is_exact:
+    def prepare(self, build: Builder, node: Node, device: Device) -> Node:
+        if has_phases(node) and not device.settings.is_exact:
             return by_phases(build, node).woven(build, BY_PHASES, partial(_for_mlx, build))
         return _for_mlx(build, node)
 
-    def call_work(self, call: Node, settings: Settings) -> list[Work]:
-        return routes.route(call, settings)
+    def call_work(self, call: Node, device: Device) -> list[Work]:
+        return device.conv_work(call)
 
 
 @variant
@@ -76,13 +63,14 @@ class StockWinograd(Stock):
     route is a convolution for each tap, and only if the depth is not padded.
     """
 
-    name, ops, summary = "winograd", ("conv",), "MLX's Winograd needs a fifth of the multiplies"
+    name, ops, summary = "winograd", ("conv",), "in the form for which MLX has Winograd's route"
     examples = (Example("MLX's Winograd", _WINOGRAD),)
+    is_frugal = False
 
-    def declines(self, node: Node, settings: Settings) -> str | None:
-        if settings.machine.name == "cuda":
+    def declines(self, node: Node, device: Device) -> str | None:
+        if not device.has_stock_winograd:
             return "it is MLX's route on Metal"
-        conv = _as_planes_see_it(node, settings)
+        conv = _as_planes_see_it(node, device)
         if "upsample" in copies_behind(conv.inputs[0]):
             return "it would store the upsampled image"
         has_form = conv.size and has_winograd_form(
@@ -92,27 +80,30 @@ class StockWinograd(Stock):
         )
         return None if has_form else "this is no plain 3x3 layer with channels in 32s"
 
-    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
-        conv = _as_planes_see_it(node, settings)
-        return [
-            Bound(
-                _stacked_channels(conv) + conv.shape[-1], "channels", ">=", "conv.winograd_channels"
-            ),
-            Bound(_positions(conv), "positions", ">=", "conv.winograd_positions"),
-        ]
+    def bounds(self, node: Node, device: Device) -> list[Bound]:
+        conv = _as_planes_see_it(node, device)
+        return winograd_bounds(_stacked_channels(conv) + conv.shape[-1], _positions(conv))
 
-    def prepare(self, build: Builder, node: Node, settings: Settings) -> Node:
-        if has_phases(node) and not settings.is_exact:
+    def prepare(self, build: Builder, node: Node, device: Device) -> Node:
+        if has_phases(node) and not device.settings.is_exact:
             phases = by_phases(build, node, aligned=True)
             return phases.woven(build, BY_PHASES, partial(_for_mlx, build))
         return _for_mlx(build, node)
 
-    def lower(self, step: BoundStep) -> list[Node]:
-        return [_by_planes(step.node, step.settings) if step.node.rank == 5 else step.node]
+    def calls(self, step: BoundStep) -> list[Node]:
+        return [_by_planes(step.node, step.device) if step.node.rank == 5 else step.node]
+
+
+def winograd_bounds(channels: int, positions: int) -> list[Bound]:
+    """Return the bounds that confine both Winograds, MLX's and ours."""
+    return [
+        Bound(channels, "channels", ">=", "conv.winograd_channels"),
+        Bound(positions, "positions", ">=", "conv.winograd_positions"),
+    ]
 
 
 def _for_mlx(build: Builder, conv: Node) -> Node:
-    """With the casts that the meaning would make, which can fuse or fold out here.
+    """Spell out the casts that the op's meaning would make, so that they can fuse or fold.
 
     Unequal padding is rounded up and the spare results cut off, which saves a padded copy.
     """
@@ -128,9 +119,9 @@ def _for_mlx(build: Builder, conv: Node) -> Node:
     return y
 
 
-def _as_planes_see_it(conv: Node, settings: Settings) -> Node:
-    is_phased = has_phases(conv) and not settings.is_exact
-    return by_phases(Builder(), conv, aligned=True).conv if is_phased else conv
+def _as_planes_see_it(conv: Node, device: Device) -> Node:
+    is_phased = has_phases(conv) and not device.settings.is_exact
+    return phase_outline(conv, aligned=True) if is_phased else conv
 
 
 def _stacked_channels(conv: Node) -> int:
@@ -141,8 +132,8 @@ def _positions(conv: Node) -> int:
     return math.prod((*conv.shape[:-3], *conv.inputs[0].shape[-3:-1]))
 
 
-def _by_planes(conv: Node, settings: Settings) -> Node:
-    """A 3-D convolution as 2-D ones, each on a run of planes, which bounds their scratch."""
+def _by_planes(conv: Node, device: Device) -> Node:
+    """Build a 3-D convolution from 2-D ones, each on a run of planes, to bound their scratch."""
     build = Builder()
     x, weight = (input_node(f"in{i}", operand.type) for i, operand in enumerate(conv.inputs))
     (batch, _, height, width, channels), (outputs, taps, *window, _) = x.shape, weight.shape
@@ -151,7 +142,7 @@ def _by_planes(conv: Node, settings: Settings) -> Node:
     )
     planar = {key: conv.attrs[key][1:] for key in ("strides", "dilations", "low", "high")}
     parts, planes = [], conv.shape[1]
-    runs = _runs(conv, settings)
+    runs = _runs(conv, device)
     for run in range(runs):
         start, stop = run * planes // runs, (run + 1) * planes // runs
         first, count = start - conv.attrs["low"][0], stop - start
@@ -164,19 +155,20 @@ def _by_planes(conv: Node, settings: Settings) -> Node:
     return inline(Graph((x, weight), (result,)), conv.inputs)[0]
 
 
-def _runs(conv: Node, settings: Settings) -> int:
-    """As many as keep a run within its bytes, while each still has enough positions."""
+def _runs(conv: Node, device: Device) -> int:
+    """Return how many runs keep each within its bytes, yet large enough for Winograd."""
     x, weight = conv.inputs
     planes = conv.shape[1]
     plane_bytes = max(weight.shape[1] * x.type.nbytes // x.shape[1], conv.type.nbytes // planes)
     plane_positions = _positions(conv) // planes
-    least = max(1, ceil_div(settings.threshold("conv.winograd_positions"), plane_positions))
-    most = max(1, settings.threshold("conv.plane_bytes") // plane_bytes)
+    reaches = _positions(conv) >= WINOGRAD_POSITIONS
+    least = ceil_div(WINOGRAD_POSITIONS, plane_positions) if reaches else 1
+    most = max(1, device.threshold("conv.plane_bytes") // plane_bytes)
     return max(1, min(ceil_div(planes, most), planes // least))
 
 
 def _planes(build: Builder, x: Node, first: int, count: int) -> Node:
-    """Those that lie outside the volume are zeros."""
+    """Cut out some planes. Those that lie outside the volume are zeros."""
     start, stop = max(first, 0), min(first + count, x.shape[1])
     if start >= stop:
         return build.full((x.shape[0], count, *x.shape[2:]), 0, x.dtype)

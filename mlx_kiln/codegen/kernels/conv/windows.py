@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from mlx_kiln.codegen.draft import Draft
 from mlx_kiln.codegen.emit.expressions import Expressions
 from mlx_kiln.codegen.emit.snippet import Position, Snippet, size
-from mlx_kiln.codegen.emit.writer import KernelWriter
 from mlx_kiln.ir import Node
 
 Loader = Callable[[Expressions, Node, Position], None]
 """Writes the load of an operand at a position."""
-
-GROUP_MULTIPLE = 8
-"""The narrowest tile, and the most channels that one stages at once."""
 
 
 @dataclass(frozen=True)
@@ -29,14 +25,14 @@ class Axis:
 
 
 def axes_of(conv: Node) -> list[Axis]:
-    """Depth, height and width, which templates call z, y and x."""
+    """Return the depth, height and width, which templates call z, y and x."""
     x, weight = conv.inputs
     own = map(Axis, x.shape[1:-1], conv.shape[1:-1], weight.shape[1:-1], conv.attrs["low"])
     return [*[Axis()] * (5 - conv.rank), *own]
 
 
 def axis_sizes(axes: Iterable[Axis]) -> dict[str, int]:
-    """The arguments `size_z`, `results_z`, `low_z` and so on."""
+    """Return the arguments `size_z`, `results_z`, `low_z` and so on."""
     return {
         f"{field}_{name}": getattr(axis, field)
         for name, axis in zip("zyx", axes, strict=True)
@@ -45,24 +41,13 @@ def axis_sizes(axes: Iterable[Axis]) -> dict[str, int]:
 
 
 def coords_of(x: Node, stem: str, channel: str = "column") -> list[str]:
-    """A template's names for a position in an image: `image`, then `STEM_y` and so on."""
+    """Return a template's names for a position in an image: `image`, then `STEM_y` and so on."""
     return ["image", *(f"{stem}_{name}" for name in "zyx"[5 - x.rank :]), channel]
 
 
 def is_dense(conv: Node) -> bool:
     """Whether it has no stride, no dilation and one group."""
     return {*conv.attrs["strides"], *conv.attrs["dilations"], conv.attrs["groups"]} == {1}
-
-
-def has_whole_groups(conv: Node) -> bool:
-    """Whether it has several groups, and each can have matrix tiles to itself."""
-    groups, (outputs, *_, inputs) = conv.attrs["groups"], conv.inputs[1].shape
-    return bool(groups > 1 and outputs and not math.gcd(outputs // groups, inputs) % GROUP_MULTIPLE)
-
-
-def widest_in_a_group(conv: Node, widths: Iterable[int]) -> int:
-    """Of these widths of tile, the greatest that never lies across two groups."""
-    return max(width for width in widths if not conv.shape[-1] // conv.attrs["groups"] % width)
 
 
 def is_one_tap(conv: Node) -> bool:
@@ -75,33 +60,38 @@ def into_registers(work: Expressions, operand: Node, at: Position) -> None:
     work.code.line(f"KILN_EACH(e, {at.lanes}) staged[e] = {work.value(operand, at)};")
 
 
-def window_origin(writer: KernelWriter, conv: Node, lanes: int) -> Snippet:
-    """Where the window of a thread's `i`-th `row` starts, worked out before the main loop."""
-    code = writer.expressions().code
-    at = code.at_row(conv.shape, "row", "0", lanes)
-    code.line(f"origin[i][0] = {at.coords[0]};")
-    steps = zip(conv.attrs["strides"], conv.attrs.get("low", (0,) * (conv.rank - 2)), strict=True)
-    for axis, (stride, low) in enumerate(steps, 1):
-        code.line(f"origin[i][{axis}] = {at.coords[axis]} * {stride} - {low};")
-    return code
+def window_origin(draft: Draft, conv: Node, lanes: int) -> str:
+    """Declare statements that set `origin[i]` to where the window of a thread's `row` starts."""
+
+    def write(work: Expressions) -> None:
+        at = work.code.at_row(conv.shape, "row", "0", lanes)
+        work.code.line(f"origin[i][0] = {at.coords[0]};")
+        lows = conv.attrs.get("low", (0,) * (conv.rank - 2))
+        for axis, (stride, low) in enumerate(zip(conv.attrs["strides"], lows, strict=True), 1):
+            work.code.line(f"origin[i][{axis}] = {at.coords[axis]} * {stride} - {low};")
+
+    return draft.fragment(write)
 
 
 def window_taps(code: Snippet, conv: Node) -> list[str]:
-    """The image and the position that lie under the taps `tap0`, `tap1` and so on."""
+    """Return the image and the position that lie under the taps `tap0`, `tap1` and so on."""
     gaps = enumerate(conv.attrs["dilations"], 1)
     along = (code.let("int", f"origin[i][{axis}] + tap{axis - 1} * {gap}") for axis, gap in gaps)
     return ["origin[i][0]", *along]
 
 
 def window_gather(
-    writer: KernelWriter, conv: Node, lanes: int, load: Loader, condition: str = "true"
-) -> Snippet:
-    """Stages channel `c` under those taps, unless that is padding."""
-    work, x = writer.expressions(), conv.inputs[0]
-    coords, tests = window_taps(work.code, conv), [condition]
-    for axis in range(1, conv.rank - 1):
-        if conv.attrs["low"][axis - 1] or conv.attrs["high"][axis - 1]:
-            tests.append(f"uint({coords[axis]}) < uint({size(x.shape[axis])})")
-    with work.code.block(f"if ({' && '.join(tests)})"):
-        load(work, x, work.code.at_coords(x.shape, [*coords, "c"], lanes))
-    return work.code
+    draft: Draft, conv: Node, lanes: int, load: Loader, condition: str = "true"
+) -> str:
+    """Declare statements that stage channel `c` under those taps, unless that is padding."""
+    x = conv.inputs[0]
+
+    def write(work: Expressions) -> None:
+        coords, tests = window_taps(work.code, conv), [condition]
+        for axis in range(1, conv.rank - 1):
+            if conv.attrs["low"][axis - 1] or conv.attrs["high"][axis - 1]:
+                tests.append(f"uint({coords[axis]}) < uint({size(x.shape[axis])})")
+        with work.code.block(f"if ({' && '.join(tests)})"):
+            load(work, x, work.code.at_coords(x.shape, [*coords, "c"], lanes))
+
+    return draft.fragment(write, [x])

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 
-from mlx_kiln.codegen.emit.writer import KernelWriter
-from mlx_kiln.codegen.variant import BoundStep, Example, Variant, variant
+from mlx_kiln.codegen.devices import Device
+from mlx_kiln.codegen.draft import Draft
+from mlx_kiln.codegen.step import BoundStep
+from mlx_kiln.codegen.variant import Example, Variant, variant
 from mlx_kiln.ir import Node
 from mlx_kiln.ir.ops.fusion import CHAIN
-from mlx_kiln.settings import Fusions, Settings
+from mlx_kiln.settings import Fusions
 
 _EXAMPLE = """graph(%x : FLOAT[33,40], %row : FLOAT[40]) {
   %gated = gelu(%x)
@@ -24,19 +26,16 @@ class Chain(Variant):
     fuses = Fusions.GATHER | Fusions.PROLOGUE | Fusions.EPILOGUE
     examples = (Example("elementwise", _EXAMPLE),)
 
-    def declines(self, node: Node, settings: Settings) -> None:
+    def declines(self, node: Node, device: Device) -> None:
         """Only what the emitter can write is fused in the first place."""
 
-    def lower(self, step: BoundStep) -> list[Node]:
-        writer = KernelWriter(step)
+    def calls(self, step: BoundStep) -> list[Node]:
+        draft = Draft(step)
         shape = step.body.outputs[0].shape or (1,)
-        lanes = writer.lanes(step.body.outputs)
-        work = writer.expressions()
-        at = work.code.at_row(shape, "row", "column", lanes)
-        for output in step.body.outputs:
-            work.store(output, at)
+        lanes = draft.lanes(step.body.outputs)
+        work = draft.store(step.body.outputs, shape, lanes)
         vectors = math.prod(shape) // lanes
-        held = writer.launch_each(
-            "elementwise", vectors, {}, columns=shape[-1] // lanes, lanes=lanes, work=work.code
+        held = draft.launch_each(
+            "elementwise", vectors, {}, columns=shape[-1] // lanes, lanes=lanes, work=work
         )
         return step.results(held)

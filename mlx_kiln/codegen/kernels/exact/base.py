@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.variant import Example, Variant
 from mlx_kiln.ir import DType, Node
-from mlx_kiln.settings import Fusions, Numerics, Settings
+from mlx_kiln.settings import Fusions, Numerics
 
 _BLOCK = """graph(%x : FLOAT[1,64,64,4], %w : FLOAT[8,3,3,4], %affine : FLOAT[8]) {
   %sums = conv(%x, %w)
@@ -31,6 +32,6 @@ class ExactVariant(Variant):
     is_exact = True
     fuses = Fusions.GATHER | Fusions.EPILOGUE
 
-    def declines(self, node: Node, settings: Settings) -> str | None:
+    def declines(self, node: Node, device: Device) -> str | None:
         is_half = node.inputs[0].dtype is DType.f16 and all(x.size for x in node.inputs)
         return None if is_half else "PyTorch's order is only kept in float16"

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 
-from mlx_kiln.codegen.emit.snippet import Snippet, size
-from mlx_kiln.codegen.emit.writer import KernelWriter
+from mlx_kiln.codegen.draft import Draft
+from mlx_kiln.codegen.emit.expressions import Expressions
+from mlx_kiln.codegen.emit.snippet import at_coords, size
 from mlx_kiln.codegen.kernels.conv.windows import into_registers
 from mlx_kiln.codegen.kernels.exact.base import BLOCK_EXAMPLES, ExactVariant
-from mlx_kiln.codegen.variant import BoundStep, variant
+from mlx_kiln.codegen.step import BoundStep
+from mlx_kiln.codegen.variant import variant
 from mlx_kiln.codegen.work import Work
 from mlx_kiln.ir import Node, Shape
 from mlx_kiln.ir.table import multiplies
@@ -27,22 +29,22 @@ class OrderedConv(ExactVariant):
     name, ops, summary = "torch_order", ("conv",), "four partial sums, in PyTorch's order"
     examples = BLOCK_EXAMPLES
 
-    def lower(self, step: BoundStep) -> list[Node]:
+    def calls(self, step: BoundStep) -> list[Node]:
         conv = step.anchor
-        writer = KernelWriter(step)
+        draft = Draft(step)
         weight, groups = conv.inputs[1], conv.attrs["groups"]
         taps, channels, outputs = (
             math.prod(weight.shape[1:-1]),
             weight.shape[-1],
             weight.shape[0] // groups,
         )
-        lanes = 4 if taps in _VECTOR_WINDOWS and writer.lanes(conv.inputs, 4) == 4 else 1
+        lanes = 4 if taps in _VECTOR_WINDOWS and draft.lanes(conv.inputs, 4) == 4 else 1
         columns = next((width for width in (16, 32) if outputs <= width), 64)
         rows, tiles = conv.size // conv.shape[-1], ceil_div(outputs, columns)
         blocks = ceil_div(rows, _TILE_ROWS)
-        out_lanes = writer.lanes((conv, *step.body.outputs), math.gcd(_OWN, outputs))
-        epilogue = writer.epilogue(conv, step.body.outputs, out_lanes)
-        held = writer.launch(
+        out_lanes = draft.lanes((conv, *step.body.outputs), math.gcd(_OWN, outputs))
+        epilogue = draft.epilogue(conv, step.body.outputs, out_lanes)
+        held = draft.launch(
             "exact_conv",
             blocks * groups * tiles,
             {"last_block": blocks - 1, "last_rows": (rows - 1) % _TILE_ROWS + 1},
@@ -59,34 +61,37 @@ class OrderedConv(ExactVariant):
             depth=lanes * taps if lanes > 1 else _SCALAR_DEPTH,
             lanes=lanes,
             out_lanes=out_lanes,
-            gather=_gather(writer, conv, lanes),
-            weights=_weights(writer, weight, lanes),
+            gather=_gather(draft, conv, lanes),
+            weights=_weights(draft, weight, lanes),
             epilogue=epilogue,
         )
         return step.results(held)
 
 
 def _taps(window: Shape) -> list[str]:
-    """Along each axis, for tap number `tap`."""
+    """Spell where tap number `tap` lies along each axis."""
     return [f"tap / {math.prod(window[axis + 1 :])} % {n}" for axis, n in enumerate(window)]
 
 
-def _gather(writer: KernelWriter, conv: Node, lanes: int) -> Snippet:
-    work, (x, weight) = writer.expressions(), conv.inputs
-    at = work.code.at_row(conv.shape, "row", "0", lanes)
-    coords, tests = [at.coords[0]], ["true"]
-    for axis, tap in enumerate(_taps(weight.shape[1:-1]), 1):
-        stride, low, gap = (conv.attrs[key][axis - 1] for key in ("strides", "low", "dilations"))
-        coords.append(work.code.let("int", f"{at.coords[axis]} * {stride} - {low} + {tap} * {gap}"))
-        tests.append(f"uint({coords[-1]}) < uint({size(x.shape[axis])})")
-    with work.code.block(f"if ({' && '.join(tests)})"):
-        source = work.code.at_coords(x.shape, [*coords, f"group * {weight.shape[-1]} + c"], lanes)
-        into_registers(work, x, source)
-    return work.code
+def _gather(draft: Draft, conv: Node, lanes: int) -> str:
+    x, weight = conv.inputs
+
+    def write(work: Expressions) -> None:
+        code, at = work.code, work.code.at_row(conv.shape, "row", "0", lanes)
+        coords, tests = [at.coords[0]], ["true"]
+        for axis, tap in enumerate(_taps(weight.shape[1:-1]), 1):
+            stride, low, gap = (conv.attrs[x][axis - 1] for x in ("strides", "low", "dilations"))
+            coords.append(code.let("int", f"{at.coords[axis]} * {stride} - {low} + {tap} * {gap}"))
+            tests.append(f"uint({coords[-1]}) < uint({size(x.shape[axis])})")
+        with code.block(f"if ({' && '.join(tests)})"):
+            channel = f"group * {weight.shape[-1]} + c"
+            into_registers(work, x, code.at_coords(x.shape, [*coords, channel], lanes))
+
+    return draft.fragment(write, [x])
 
 
-def _weights(writer: KernelWriter, weight: Node, lanes: int) -> Snippet:
-    work = writer.expressions()
-    at = work.code.at_coords(weight.shape, ["o", *_taps(weight.shape[1:-1]), "c"], lanes)
-    into_registers(work, weight, at)
-    return work.code
+def _weights(draft: Draft, weight: Node, lanes: int) -> str:
+    place = at_coords("o", *_taps(weight.shape[1:-1]), "c")
+    return draft.fragment(
+        lambda work: into_registers(work, weight, place(work.code, weight.shape, lanes)), [weight]
+    )

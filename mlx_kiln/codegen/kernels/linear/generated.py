@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from mlx_kiln.codegen.bounds import Bound
+from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.kernels.conv.few_rows import FewRows
 from mlx_kiln.codegen.kernels.conv.implicit_gemm import ImplicitGemm
-from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Variant, variant
+from mlx_kiln.codegen.step import BoundStep
+from mlx_kiln.codegen.variant import Example, Variant, variant
 from mlx_kiln.ir import Builder, Node, TensorType
 from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.table import LEAVES
-from mlx_kiln.settings import Fusions, Settings
+from mlx_kiln.settings import Fusions
 
 _EXAMPLE = """graph(%x : FLOAT[3,ROWS,40], %w : FLOAT[40,72], %bias : FLOAT[72]) {
   %sums = matmul(%x, %w)
@@ -30,7 +33,7 @@ _GATED = """graph(%x : FLOAT[3,45,40], %w : FLOAT[40,80], %bias : FLOAT[80]) {
 
 
 def _as_convolution(build: Builder, x: Node, weight: Node) -> Node:
-    """The product with a weight that is [outputs, ..., inputs], as a list of rows."""
+    """Build the product with a weight that is [outputs, ..., inputs], on a list of rows."""
     one, none = weight.shape[1:-1], (0,) * (weight.rank - 2)
     rows = build.reshape(x, (x.size // x.shape[-1], *one, x.shape[-1]))
     window = {"strides": one, "dilations": one, "low": none, "high": none}
@@ -38,7 +41,7 @@ def _as_convolution(build: Builder, x: Node, weight: Node) -> Node:
 
 
 def _stand_in(product: Node) -> Node:
-    """A dense convolution of the same sizes."""
+    """Return a dense convolution of the same sizes."""
     x, weight = product.inputs[:2]
     inputs, outputs = weight.shape
     swapped = input_node("", TensorType(weight.dtype, (outputs, 1, inputs)))
@@ -51,22 +54,22 @@ class _Linear(Variant):
     margin = 1.1
     kernel: Variant
 
-    def declines(self, node: Node, settings: Settings) -> str | None:
+    def declines(self, node: Node, device: Device) -> str | None:
         x, weight = node.inputs[:2]
         is_matrix = weight.op in LEAVES and weight.rank == 2 and weight.size > 1
         if not is_matrix or x is weight or not node.dtype.is_float:
             return "it is for linear layers with stored weights"
-        if settings.is_exact:
+        if device.settings.is_exact:
             return "the bit-exact mode keeps MLX's order of sums"
-        return super().declines(node, settings) or self.kernel.declines(_stand_in(node), settings)
+        return super().declines(node, device) or self.kernel.declines(_stand_in(node), device)
 
-    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
-        return list(self.kernel.bounds(_stand_in(node), settings))
+    def bounds(self, node: Node, device: Device) -> list[Bound]:
+        return list(self.kernel.bounds(_stand_in(node), device))
 
-    def lower(self, step: BoundStep) -> Sequence[Node]:
+    def calls(self, step: BoundStep) -> Sequence[Node]:
         build, product = Builder(), step.anchor
         stored = build.transpose(step.stored[product.inputs[1]], (1, 0))
-        # As images of one position, its tile may suit its rows: see `hopper.has_any_rows`.
+        # As images of one position, its tile may suit its rows: see `has_any_rows`.
         (outputs, inputs), window = stored.shape, (1, 1) if product.rank > 2 else ()
         swapped = input_node("swapped", TensorType(stored.dtype, (outputs, *window, inputs)))
 
@@ -76,7 +79,7 @@ class _Linear(Variant):
             y = build.reshape(_as_convolution(build, operands[0], swapped), node.shape)
             return build.emit("add", y, operands[2]) if operands[2:] else y
 
-        return self.kernel.lower(step.rewritten(rebuild, {swapped: stored}))
+        return self.kernel.calls(step.rewritten(rebuild, {swapped: stored}))
 
 
 @variant
@@ -88,13 +91,6 @@ class TiledLinear(_Linear):
         Example("linear layer, with its epilogue", _EXAMPLE.replace("ROWS", "45")),
         Example("linear layer, with a gate", _GATED),
     )
-
-    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
-        """The cost model weighs it against cuBLAS, unless the user has set a depth."""
-        shallow = Bound(node.inputs[1].shape[0], "products a result", "<=", "conv.generated_depth")
-        machine = settings.machine
-        is_set = machine.name == "cuda" and shallow.threshold in machine.overridden
-        return super().bounds(node, settings) + [shallow] * is_set
 
 
 @variant

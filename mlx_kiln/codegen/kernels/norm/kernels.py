@@ -8,9 +8,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from mlx_kiln.codegen.emit.snippet import Snippet
-from mlx_kiln.codegen.emit.writer import THREADS, KernelWriter
-from mlx_kiln.codegen.variant import PARTIALS, BoundStep, Held
+from mlx_kiln.codegen.draft import THREADS, Draft
+from mlx_kiln.codegen.emit.snippet import in_row
+from mlx_kiln.codegen.step import PARTIALS, BoundStep, Held
 from mlx_kiln.ir import DType, Node, TensorType, traits
 from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.types import ceil_div
@@ -35,16 +35,14 @@ class Coverage:
     down: int
 
     def unit(self, group_channels: int) -> int:
-        """The most neighbouring channels that always share both a thread and a group."""
+        """Return the most neighbouring channels that always share both a thread and a group."""
         return math.gcd(self.lanes, group_channels)
 
 
-def affine_of(writer: KernelWriter, norm: Node, lanes: int) -> Snippet:
-    """Defines `gain` and `shift` at `column`, as far as the norm has them."""
-    work = writer.expressions()
-    for name, vector in zip(("gain", "shift"), norm.inputs[1:], strict=False):
-        work.define(name, vector, work.code.at_row(vector.shape, "0", "column", lanes))
-    return work.code
+def affine_of(draft: Draft, norm: Node, lanes: int) -> str:
+    """Declare statements that define `gain` and `shift` at `column`, if the norm has them."""
+    vectors = zip(("gain", "shift"), norm.inputs[1:], strict=False)
+    return "\n".join(draft.read(vector, lanes, in_row("0"), name) for name, vector in vectors)
 
 
 class NormKernels:
@@ -52,7 +50,7 @@ class NormKernels:
 
     def __init__(self, step: BoundStep) -> None:
         body, norm = step.body, step.anchor
-        self._step, self._body, self._norm, self._settings = step, body, norm, step.settings
+        self._step, self._body, self._norm, self._device = step, body, norm, step.device
         self._stored: dict[Node, Node] = {}
         self._eps = norm.attrs["eps"] if "eps" in traits(norm).attributes else None
         self._x = norm.inputs[0]
@@ -66,8 +64,8 @@ class NormKernels:
         self._early = [out for out in body.outputs if out not in self._late]
 
     def one_kernel(self) -> Held:
-        writer = self._writer()
-        lanes = writer.lanes((*self._norm.inputs, *self._body.outputs))
+        draft = self._draft()
+        lanes = draft.lanes((*self._norm.inputs, *self._body.outputs))
         bundle = 1 if lanes % self._width else lanes // self._width
         width, groups = self._width * bundle, self._groups // bundle
         lanes = math.gcd(lanes, width)
@@ -76,7 +74,7 @@ class NormKernels:
         segments, own = self._images * groups, ceil_div(vectors, team)
         # A group's size is an argument of the launch, and so cannot size an array.
         keeps = "groups" not in self._norm.attrs and own <= _VECTORS_A_THREAD
-        return writer.launch(
+        return draft.launch(
             "normalise",
             ceil_div(segments, THREADS // team),
             {"images": self._images, "rows": self._rows},
@@ -90,14 +88,14 @@ class NormKernels:
             in_flight=min(_LOADS_IN_FLIGHT, _FLOATS_IN_FLIGHT // lanes),
             team=team,
             kept=keeps and own,
-            prologue=self._read(writer, lanes, self._early),
-            operand=self._read(writer, lanes, []),
-            affine=affine_of(writer, self._norm, lanes),
-            epilogue=writer.epilogue(self._norm, self._late, lanes),
+            prologue=draft.read(self._x, lanes, stores=self._early),
+            operand=draft.read(self._x, lanes),
+            affine=affine_of(draft, self._norm, lanes),
+            epilogue=draft.epilogue(self._norm, self._late, lanes),
         )
 
     def two_passes(self, partials: Node | None) -> Held:
-        """The first pass is left out if the kernel that wrote the operand gave its `partials`."""
+        """Launch both passes, or only the second if the operand came with its `partials`."""
         results: Held = {}
         if partials is None:
             results = self._gather_partials()
@@ -110,15 +108,13 @@ class NormKernels:
         return results | self._apply(self._finish(partials))
 
     def _gather_partials(self) -> Held:
-        writer = self._writer()
-        cover, tiles = self._cover(writer.lanes((self._x, *self._early)))
-        wanted = ceil_div(
-            max(1, self._settings.threshold("group_norm.blocks")), self._images * tiles
-        )
+        draft = self._draft()
+        cover, tiles = self._cover(draft.lanes((self._x, *self._early)))
+        wanted = ceil_div(max(1, self._device.threshold("group_norm.blocks")), self._images * tiles)
         steps = min(_MAX_STEPS, max(_VECTORS_A_THREAD, ceil_div(self._rows, wanted * cover.down)))
         blocks = ceil_div(self._rows, steps * cover.down)
         unit = cover.unit(self._width)
-        return writer.launch(
+        return draft.launch(
             "partial_moments",
             self._images * blocks * tiles,
             {"rows": self._rows, "blocks": blocks, "steps": steps},
@@ -127,18 +123,18 @@ class NormKernels:
             cover=cover,
             tiles=tiles,
             unit=unit,
-            prologue=self._read(writer, cover.lanes, self._early),
-            partials=writer.output(
+            prologue=draft.read(self._x, cover.lanes, stores=self._early),
+            partials=draft.output(
                 PARTIALS, partials_type(self._images, self._channels // unit, blocks)
             ),
         )
 
     def _finish(self, partials: Node) -> Node:
-        writer = self._writer()
+        draft = self._draft()
         segments = self._images * self._groups
         is_norm = self._norm.op == "group_norm"
         statistics = TensorType(DType.f32, (segments, 2)) if is_norm else self._norm.type
-        return writer.launch(
+        return draft.launch(
             "finish_moments",
             segments,
             {"count": partials.size // 3 // segments, "segments": segments},
@@ -146,18 +142,18 @@ class NormKernels:
             op=self._norm.op,
             groups=self._groups,
             width=self._width,
-            affine=self._norm.op == "norm_factors" and affine_of(writer, self._norm, 1),
+            affine=self._norm.op == "norm_factors" and affine_of(draft, self._norm, 1),
             eps=self._eps,
-            partials=writer.input(partials),
-            statistics=writer.output("statistics", statistics),
+            partials=draft.input(partials),
+            statistics=draft.output("statistics", statistics),
         )["statistics"]
 
     def _apply(self, statistics: Node) -> Held:
-        writer = self._writer()
-        cover, tiles = self._cover(writer.lanes((*self._norm.inputs, *self._late)))
-        steps = min(_MAX_STEPS, max(1, self._settings.threshold("group_norm.apply_steps")))
+        draft = self._draft()
+        cover, tiles = self._cover(draft.lanes((*self._norm.inputs, *self._late)))
+        steps = min(_MAX_STEPS, max(1, self._device.threshold("group_norm.apply_steps")))
         blocks = ceil_div(self._rows, steps * cover.down)
-        return writer.launch(
+        return draft.launch(
             "apply_moments",
             self._images * blocks * tiles,
             {"rows": self._rows, "blocks": blocks},
@@ -166,25 +162,17 @@ class NormKernels:
             cover=cover,
             tiles=tiles,
             steps=steps,
-            statistics=writer.input(statistics),
-            operand=self._read(writer, cover.lanes, []),
-            affine=affine_of(writer, self._norm, cover.lanes),
-            epilogue=writer.epilogue(self._norm, self._late, cover.lanes),
+            statistics=draft.input(statistics),
+            operand=draft.read(self._x, cover.lanes),
+            affine=affine_of(draft, self._norm, cover.lanes),
+            epilogue=draft.epilogue(self._norm, self._late, cover.lanes),
         )
 
-    def _writer(self) -> KernelWriter:
-        return KernelWriter(self._step, self._stored)
+    def _draft(self) -> Draft:
+        return Draft(self._step, self._stored)
 
     def _cover(self, lanes: int) -> tuple[Coverage, int]:
         columns = self._channels // lanes
         tiles = ceil_div(columns, THREADS)
         across = ceil_div(columns, tiles)
         return Coverage(lanes, across, THREADS // across), tiles
-
-    def _read(self, writer: KernelWriter, lanes: int, outputs: list[Node]) -> Snippet:
-        work = writer.expressions()
-        at = work.code.at_row(self._x.shape, "row", "column", lanes)
-        work.define("x", self._x, at)
-        for output in outputs:
-            work.store(output, at)
-        return work.code

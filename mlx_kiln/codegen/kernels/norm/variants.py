@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import Literal
 
-from mlx_kiln.codegen.emit.writer import KernelWriter
+from mlx_kiln.codegen.bounds import Bound
+from mlx_kiln.codegen.devices import Device
+from mlx_kiln.codegen.draft import Draft
 from mlx_kiln.codegen.kernels.norm.kernels import NormKernels
-from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Variant, variant
+from mlx_kiln.codegen.step import BoundStep
+from mlx_kiln.codegen.variant import Example, Variant, variant
 from mlx_kiln.ir import Node
 from mlx_kiln.ir.ops.fusion import anchor_of
-from mlx_kiln.settings import Fusions, Settings
+from mlx_kiln.settings import Fusions
 
 GROUP_NORM_EXAMPLE = """graph(%x : FLOAT[2,19,21,96], %affine : FLOAT[96]) {
   %normal = group_norm(%x, %affine, %affine) {groups=32, eps=1e-05}
@@ -40,12 +43,12 @@ _SECTOR_BYTES = 32
 """The least that a GPU reads from memory at once."""
 
 
-def group_size(norm: Node, relation: Literal["<=", ">"], settings: Settings) -> Bound:
-    """A narrow group counts as all that its one team reads, which is a sector of every row."""
+def group_size(norm: Node, relation: Literal["<=", ">"], device: Device) -> Bound:
+    """Return a bound on a group's size. A narrow one counts as a whole sector of every row."""
     name, width = "group_norm.fused_elements", max(1, norm.shape[-1] // norm.attrs["groups"])
     elements = norm.size // max(1, norm.shape[0] * norm.attrs["groups"])
     read = elements // width * min(norm.shape[-1], _SECTOR_BYTES // norm.dtype.itemsize)
-    if name not in settings.machine.overridden and elements <= settings.threshold(name) < read:
+    if name not in device.settings.overridden and elements <= device.threshold(name) < read:
         return Bound(read, "elements read for a narrow group", relation, name)
     return Bound(elements, "elements a group", relation, name)
 
@@ -60,10 +63,10 @@ class FusedNorm(Variant):
         Example("layer norm and softmax", _ROWS),
     )
 
-    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
-        return [group_size(node, "<=", settings)] if node.op == "group_norm" else []
+    def bounds(self, node: Node, device: Device) -> list[Bound]:
+        return [group_size(node, "<=", device)] if node.op == "group_norm" else []
 
-    def lower(self, step: BoundStep) -> list[Node]:
+    def calls(self, step: BoundStep) -> list[Node]:
         return step.results(NormKernels(step).one_kernel())
 
 
@@ -74,10 +77,10 @@ class TwoPassNorm(Variant):
     fuses = FusedNorm.fuses
     examples = (Example("group norm, two passes", GROUP_NORM_EXAMPLE),)
 
-    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
-        return [group_size(node, ">", settings)] if node.op == "group_norm" else []
+    def bounds(self, node: Node, device: Device) -> list[Bound]:
+        return [group_size(node, ">", device)] if node.op == "group_norm" else []
 
-    def lower(self, step: BoundStep) -> list[Node]:
+    def calls(self, step: BoundStep) -> list[Node]:
         return step.results(NormKernels(step).two_passes(step.partials))
 
 
@@ -99,7 +102,7 @@ class GivenMoments(Variant):
         norm = anchor_of(step)
         return Fusions.MOMENTS, norm.inputs[0].shape[-1] // norm.attrs["groups"]
 
-    def lower(self, step: BoundStep) -> list[Node]:
+    def calls(self, step: BoundStep) -> list[Node]:
         return step.results(NormKernels(step).two_passes(step.partials))
 
 
@@ -109,11 +112,11 @@ class MergedMoments(Variant):
     summary = "the strips' statistics make the whole image's"
     examples = Statistics.examples
 
-    def lower(self, step: BoundStep) -> list[Node]:
-        node, writer = step.node, KernelWriter(step)
+    def calls(self, step: BoundStep) -> list[Node]:
+        node, draft = step.anchor, Draft(step)
         parts, scale = node.inputs
         count, images, groups, _ = parts.shape
-        held = writer.launch_each(
+        held = draft.launch_each(
             "merge_moments",
             images * scale.size,
             {"count": count, "images": images},
@@ -121,8 +124,8 @@ class MergedMoments(Variant):
             eps=node.attrs["eps"],
             groups=groups,
             channels=scale.size,
-            parts=writer.input(parts),
-            scale=writer.input(scale),
-            factors=writer.output_of(node),
+            parts=draft.input(parts),
+            scale=draft.input(scale),
+            factors=draft.output(node, node.type),
         )
         return list(held.values())

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import re
 
-from mlx_kiln.codegen.emit.writer import KernelWriter
-from mlx_kiln.codegen.variant import BoundStep, Example, Stock, Variant, variant
+from mlx_kiln.codegen.devices import Device
+from mlx_kiln.codegen.draft import Draft
+from mlx_kiln.codegen.step import BoundStep
+from mlx_kiln.codegen.variant import Example, Stock, Variant, variant
 from mlx_kiln.ir import Node
 from mlx_kiln.ir.ops.packed import WORD_BITS
-from mlx_kiln.settings import Settings
 
 _WORDS = ", ".join(str(0x9E3779B9 * n % 2**WORD_BITS) for n in range(1, 16))
 _EXAMPLE = f"""graph(%scales : FLOAT[3,3], %zeros : FLOAT[3,3]) {{
@@ -25,15 +26,15 @@ class Unpack(Variant):
     name, ops, summary = "one_pass", ("unpack",), _SUMMARY
     examples = (Example("a packed weight", _EXAMPLE),)
 
-    def declines(self, node: Node, settings: Settings) -> str | None:
+    def declines(self, node: Node, device: Device) -> str | None:
         return None if node.size else "no kernel is generated for empty tensors"
 
-    def lower(self, step: BoundStep) -> list[Node]:
-        weight, writer = step.anchor, KernelWriter(step)
-        words, scales, zeros = (writer.input(x) for x in step.node.inputs)
+    def calls(self, step: BoundStep) -> list[Node]:
+        weight, draft = step.anchor, Draft(step)
+        words, scales, zeros = (draft.input(x) for x in weight.inputs)
         bits = weight.attrs["bits"]
-        lanes = writer.lanes([weight], widest=WORD_BITS // bits)
-        held = writer.launch_each(
+        lanes = draft.lanes([weight], widest=WORD_BITS // bits)
+        held = draft.launch_each(
             "unpack",
             weight.size // lanes,
             {},
@@ -45,7 +46,7 @@ class Unpack(Variant):
             zeros=zeros,
             has_zeros=weight.inputs[2].rank > 0,
             block=_block_offset(weight),
-            epilogue=writer.epilogue(weight, step.body.outputs, lanes),
+            epilogue=draft.epilogue(weight, step.body.outputs, lanes),
         )
         return step.results(held)
 
@@ -56,7 +57,7 @@ class StockUnpack(Stock):
 
 
 def _block_offset(weight: Node) -> str:
-    """Where the scale of lane `e` lies. The first axis' size is left out: a gather's varies."""
+    """Spell where lane `e`'s scale lies, without the first axis' size, which may vary."""
     shape, counts, terms = weight.shape, weight.inputs[1].shape, []
     for axis, block in enumerate(weight.attrs["blocks"]):
         if counts[axis] > 1:

@@ -7,15 +7,17 @@ from __future__ import annotations
 
 import math
 
-from mlx_kiln.codegen.emit.snippet import Snippet, size
-from mlx_kiln.codegen.emit.writer import THREADS, KernelWriter
+from mlx_kiln.codegen.devices import Device
+from mlx_kiln.codegen.draft import THREADS, Draft
+from mlx_kiln.codegen.emit.snippet import in_row, size
 from mlx_kiln.codegen.kernels.norm.kernels import Coverage
-from mlx_kiln.codegen.variant import PARTIALS, BoundStep, Example, Held, Variant, variant
+from mlx_kiln.codegen.step import PARTIALS, BoundStep, Held
+from mlx_kiln.codegen.variant import Example, Variant, variant
 from mlx_kiln.ir import DType, Node, TensorType
 from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.ops.fusion import anchor_of
 from mlx_kiln.ir.types import ceil_div
-from mlx_kiln.settings import Fusions, Settings
+from mlx_kiln.settings import Fusions
 
 _EXAMPLE = """graph(%x : FLOAT[2,37,35,24], %small : FLOAT[3,5,20]) {
   %gated = silu(%x)
@@ -41,10 +43,10 @@ whose rounding errors may add up."""
 class Reduction(Variant):
     """What generated reductions have in common."""
 
-    def declines(self, node: Node, settings: Settings) -> str | None:
-        if settings.is_exact:
+    def declines(self, node: Node, device: Device) -> str | None:
+        if device.settings.is_exact:
             return "the bit-exact mode keeps MLX's order of sums"
-        return super().declines(node, settings) if node.dtype.is_float else "it takes floats"
+        return super().declines(node, device) if node.dtype.is_float else "it takes floats"
 
 
 @variant
@@ -53,7 +55,7 @@ class Columns(Reduction):
     fuses = Fusions.GATHER | Fusions.PROLOGUE | Fusions.EPILOGUE
     examples = (Example("reductions, with prologue and epilogue", _EXAMPLE),)
 
-    def declines(self, node: Node, settings: Settings) -> str | None:
+    def declines(self, node: Node, device: Device) -> str | None:
         reduced = _reduced_axes(node)
         if not reduced or reduced[-1] == node.rank - 1:
             return "it keeps the last axis"
@@ -62,10 +64,10 @@ class Columns(Reduction):
         rows = node.inputs[0].size // max(1, node.size)
         if max(rows, node.size) >= 2**31:
             return "it counts rows in 32 bits"
-        return super().declines(node, settings)
+        return super().declines(node, device)
 
-    def lower(self, step: BoundStep) -> list[Node]:
-        return step.results(_Launches(step).lower())
+    def calls(self, step: BoundStep) -> list[Node]:
+        return step.results(_Launches(step).launches())
 
 
 @variant
@@ -88,16 +90,15 @@ def _reduced_axes(reduce: Node) -> list[int]:
 
 
 def _early(outputs: tuple[Node, ...], reduce: Node) -> list[Node]:
-    """The results of the prologue. Some of the epilogue's may not depend on the totals either."""
+    """Return the prologue's results, which are told from the epilogue's by their size."""
     return [output for output in outputs if output.size != reduce.size]
 
 
-def partial_totals(writer: KernelWriter, shape: tuple[int, int, int], lanes: int) -> Snippet:
-    """Stores `y` at `row` and `column` of the totals, which are [images, blocks, channels]."""
-    code, buffer = writer.expressions().code, writer.output(PARTIALS, TensorType(DType.f32, shape))
-    to = f"{buffer} + (row * {shape[-1]} + column)"
-    code.line(f"kiln_put({to}, y);" if lanes > 1 else f"*({to}) = y[0];")
-    return code
+def partial_totals(draft: Draft, shape: tuple[int, int, int], lanes: int) -> str:
+    """Store `y` at `row` and `column` of the totals, which are [images, blocks, channels]."""
+    to = f"{draft.output(PARTIALS, TensorType(DType.f32, shape))} + (row * {shape[-1]} + column)"
+    line = f"kiln_put({to}, y);" if lanes > 1 else f"*({to}) = y[0];"
+    return draft.fragment(lambda work: work.code.line(line))
 
 
 class _Launches:
@@ -111,7 +112,7 @@ class _Launches:
         self._early = _early(step.body.outputs, self._reduce)
         self._late = [output for output in step.body.outputs if output not in self._early]
 
-    def lower(self) -> Held:
+    def launches(self) -> Held:
         given = self._step.partials
         held: Held = {PARTIALS: given} if given else self._launch(self._x)
         if partials := held.pop(PARTIALS, None):
@@ -119,9 +120,9 @@ class _Launches:
         return held
 
     def _launch(self, x: Node, partials: Node | None = None) -> Held:
-        writer = KernelWriter(self._step, {x: partials} if partials else {})
+        draft = Draft(self._step, {x: partials} if partials else {})
         early, images, channels = [] if partials else self._early, self._images, self._channels
-        lanes = writer.lanes((x, self._reduce, *early, *self._late))
+        lanes = draft.lanes((x, self._reduce, *early, *self._late))
         rows, columns = x.size // images // channels, channels // lanes
         down = min(THREADS // _LEAST_ACROSS, 1 << (ceil_div(rows, _LEAST_STEPS) - 1).bit_length())
         cover, steps = Coverage(lanes, THREADS // down, down), ceil_div(rows, down)
@@ -129,13 +130,9 @@ class _Launches:
             steps = self._steps(steps, ceil_div(images * columns, cover.across))
         blocks = ceil_div(rows, steps * down)
 
-        read = writer.expressions()
-        at = read.code.at_row((images * rows, channels), "row", "column", lanes)
-        read.define("x", x, at)
-        for output in early:
-            read.store(output, at)
+        rows_in, totals = in_row(shape=(images * rows, channels)), in_row(shape=(images, channels))
         is_mean = self._reduce.attrs["how"] == "mean" and blocks == 1
-        return writer.launch(
+        return draft.launch(
             "reduce",
             ceil_div(images * blocks * columns, cover.across),
             {"images": images, "rows": rows, "blocks": blocks, "steps": steps},
@@ -144,20 +141,13 @@ class _Launches:
             cover=cover,
             columns=columns,
             count=is_mean and size(self._x.size // self._reduce.size),
-            prologue=read.code,
-            epilogue=self._epilogue(writer, lanes)
+            prologue=draft.read(x, lanes, rows_in, stores=early),
+            epilogue=draft.epilogue(self._reduce, self._late, lanes, totals)
             if blocks == 1
-            else partial_totals(writer, (images, blocks, channels), lanes),
+            else partial_totals(draft, (images, blocks, channels), lanes),
         )
 
     def _steps(self, steps: int, threadgroups: int) -> int:
-        """Rows to a thread: all `steps` of them, unless blocks are needed to fill the device."""
-        enough = max(1, self._step.settings.threshold("group_norm.blocks") // 4)
+        """Return a thread's rows: all `steps`, unless blocks are needed to fill the device."""
+        enough = max(1, self._step.device.threshold("group_norm.blocks") // 4)
         return min(steps, _MOST_STEPS, max(_FEW_STEPS, steps * threadgroups // enough))
-
-    def _epilogue(self, writer: KernelWriter, lanes: int) -> Snippet:
-        work = writer.expressions({self._reduce: "y"})
-        at = work.code.at_row((self._images, self._channels), "row", "column", lanes)
-        for output in self._late:
-            work.store(output, at)
-        return work.code

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 
+from mlx_kiln.codegen.draft import Draft
 from mlx_kiln.codegen.emit.expressions import instructions
-from mlx_kiln.codegen.emit.writer import KernelWriter
+from mlx_kiln.codegen.emit.snippet import Position, Snippet
 from mlx_kiln.codegen.kernels.conv.windows import window_origin, window_taps
 from mlx_kiln.codegen.kernels.reduce.columns import Reduction
-from mlx_kiln.codegen.variant import BoundStep, Example, variant
+from mlx_kiln.codegen.step import BoundStep
+from mlx_kiln.codegen.variant import Example, variant
 from mlx_kiln.codegen.work import Work
-from mlx_kiln.ir import Node
+from mlx_kiln.ir import Node, Shape
 from mlx_kiln.settings import Fusions
 
 _EXAMPLE = """graph(%x : FLOAT[2,11,9,24], %bias : FLOAT[24]) {
@@ -34,13 +36,15 @@ class Pool(Reduction):
         overlap = math.prod(node.attrs["window"]) / math.prod(node.attrs["strides"])
         return self.fuses | Fusions.GATHERED_PROLOGUE if overlap <= _MOST_READS else self.fuses
 
-    def lower(self, step: BoundStep) -> list[Node]:
-        pool, writer = step.anchor, KernelWriter(step)
+    def calls(self, step: BoundStep) -> list[Node]:
+        pool, draft = step.anchor, Draft(step)
         (x,), count = pool.inputs, math.prod(pool.attrs["window"])
-        lanes, gather = writer.lanes((x, pool, *step.body.outputs)), writer.expressions()
-        coords = [*window_taps(gather.code, pool), "c"]
-        gather.define("x", x, gather.code.at_coords(x.shape, coords, lanes))
-        held = writer.launch_each(
+        lanes = draft.lanes((x, pool, *step.body.outputs))
+
+        def under_taps(code: Snippet, shape: Shape, lanes: int) -> Position:
+            return code.at_coords(shape, [*window_taps(code, pool), "c"], lanes)
+
+        held = draft.launch_each(
             "pool",
             pool.size // lanes,
             {},
@@ -51,8 +55,8 @@ class Pool(Reduction):
             how=pool.attrs["how"],
             window=pool.attrs["window"],
             count=count,
-            origin=window_origin(writer, pool, lanes),
-            gather=gather.code,
-            epilogue=writer.epilogue(pool, step.body.outputs, lanes),
+            origin=window_origin(draft, pool, lanes),
+            gather=draft.read(x, lanes, under_taps),
+            epilogue=draft.epilogue(pool, step.body.outputs, lanes),
         )
         return step.results(held)

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from mlx_kiln.codegen.bounds import Bound
+from mlx_kiln.codegen.devices import Device
+from mlx_kiln.codegen.draft import Draft
+from mlx_kiln.codegen.emit.expressions import Expressions
 from mlx_kiln.codegen.emit.index_maps import moved
-from mlx_kiln.codegen.emit.snippet import Snippet, size
-from mlx_kiln.codegen.emit.writer import KernelWriter
-from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Held, Variant, variant
+from mlx_kiln.codegen.emit.snippet import size
+from mlx_kiln.codegen.step import BoundStep, Held
+from mlx_kiln.codegen.variant import Example, Variant, variant
 from mlx_kiln.ir import DType, Node, TensorType
 from mlx_kiln.ir.types import with_size
-from mlx_kiln.settings import Fusions, Settings
+from mlx_kiln.settings import Fusions
 
 _UNROLLED_TAPS = 12
 _OWN_ROWS, _OWN_SUMS = 8, 32
@@ -48,14 +52,14 @@ class FusedResample(Variant):
     fuses = Fusions.GATHER | Fusions.EPILOGUE
     examples = (Example("resampling, fused", _EXAMPLE),)
 
-    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
+    def bounds(self, node: Node, device: Device) -> list[Bound]:
         taps = math.prod(indices.shape[0] for indices in node.inputs[1::2])
         return [
             Bound(max(node.size, node.inputs[0].size), "elements", "<=", "resize.fused_elements"),
             Bound(taps, "taps a result", "<=", "resize.fused_taps"),
         ]
 
-    def lower(self, step: BoundStep) -> list[Node]:
+    def calls(self, step: BoundStep) -> list[Node]:
         return step.results(_Kernels(step).one_kernel())
 
 
@@ -64,12 +68,12 @@ class SeparableResample(FusedResample):
     name, summary = "separable", "a launch for each axis"
     examples = (Example("resampling, separable", _EXAMPLE),)
 
-    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
+    def bounds(self, node: Node, device: Device) -> list[Bound]:
         """It takes over where either bound of the one launch fails."""
-        beyond = [replace(bound, relation=">") for bound in super().bounds(node, settings)]
-        return [bound for bound in beyond if bound.holds(settings)] or beyond
+        beyond = [bound._replace(relation=">") for bound in super().bounds(node, device)]
+        return [bound for bound in beyond if bound.holds(device.settings)] or beyond
 
-    def lower(self, step: BoundStep) -> list[Node]:
+    def calls(self, step: BoundStep) -> list[Node]:
         return step.results(_Kernels(step).separable())
 
 
@@ -102,14 +106,14 @@ class _Kernels:
     def _gather(
         self, x: Node, axes: list[_Axis], y: Node, outputs: Sequence[Node], *, streaming: bool
     ) -> Held:
-        """A `streaming` thread takes several rows, which share their tables or their reads."""
-        writer = KernelWriter(self._step, self._stored)
+        """Launch one gather. A `streaming` thread takes several rows, which share their reads."""
+        draft = Draft(self._step, self._stored)
         across = any(axis.index == y.rank - 1 for axis in axes)
-        lanes = 1 if across else writer.lanes((x, y, *outputs))
+        lanes = 1 if across else draft.lanes((x, y, *outputs))
         own_rows = min(_OWN_ROWS, _OWN_SUMS // lanes) if streaming else 1
         unrolled = streaming and axes[0].taps <= _UNROLLED_TAPS
-        epilogue = writer.epilogue(y, outputs, lanes)
-        return writer.launch_by_rows(
+        epilogue = draft.epilogue(y, outputs, lanes)
+        return draft.launch_by_rows(
             "resample",
             y,
             own_rows,
@@ -117,29 +121,30 @@ class _Kernels:
             unrolled=unrolled,
             taps=[axis.taps if unrolled else size(axis.taps) for axis in axes],
             terms=[
-                _term(writer, x, y, axes[: depth + 1], lanes, axis is axes[-1])
+                _term(draft, x, y, axes[: depth + 1], lanes, axis is axes[-1])
                 for depth, axis in enumerate(axes)
             ],
             epilogue=epilogue,
         )
 
 
-def _term(
-    writer: KernelWriter, x: Node, y: Node, axes: list[_Axis], lanes: int, innermost: bool
-) -> Snippet:
-    """The weight of the last of these axes' current tap; for the `innermost`, also its element."""
-    work = writer.expressions()
-    at = work.code.at_row(y.shape, "row", "column", lanes)
+def _term(draft: Draft, x: Node, y: Node, axes: list[_Axis], lanes: int, innermost: bool) -> str:
+    """Declare the weight of the last axis' current tap, and if `innermost` also its element."""
 
-    def looked_up(table: Node, depth: int) -> str:
-        if table.scalar is not None:
-            return work.value(table, at)
-        axis = axes[depth]
-        stride = at.extent(axis.index, axis.outputs)
-        return f"{work.buffer(table)}[tap{depth} * {stride} + {at.coords[axis.index]}]"
+    def write(work: Expressions) -> None:
+        at = work.code.at_row(y.shape, "row", "column", lanes)
 
-    work.code.line(f"const float weight = {looked_up(axes[-1].weights, len(axes) - 1)};")
-    if innermost:
-        read = {axis.index: f"int({looked_up(axis.indices, d)})" for d, axis in enumerate(axes)}
-        work.define("x", x, moved(work.code, x, at, read))
-    return work.code
+        def looked_up(table: Node, depth: int) -> str:
+            if table.scalar is not None:
+                return work.value(table, at)
+            axis = axes[depth]
+            stride = at.extent(axis.index, axis.outputs)
+            return f"{work.buffer(table)}[tap{depth} * {stride} + {at.coords[axis.index]}]"
+
+        work.code.line(f"const float weight = {looked_up(axes[-1].weights, len(axes) - 1)};")
+        if innermost:
+            read = {axis.index: f"int({looked_up(axis.indices, d)})" for d, axis in enumerate(axes)}
+            work.define("x", x, moved(work.code, x, at, read))
+
+    gathered = [*(axis.indices for axis in axes), x] * innermost
+    return draft.fragment(write, [axes[-1].weights, *gathered])

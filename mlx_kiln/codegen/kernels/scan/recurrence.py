@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
+from mlx_kiln.codegen.bounds import Bound
+from mlx_kiln.codegen.devices import Device
+from mlx_kiln.codegen.draft import THREADS, Draft
 from mlx_kiln.codegen.emit.expressions import literal
-from mlx_kiln.codegen.emit.writer import THREADS, KernelWriter
-from mlx_kiln.codegen.variant import Bound, BoundStep, Example, Stock, Variant, variant
+from mlx_kiln.codegen.step import BoundStep
+from mlx_kiln.codegen.variant import Example, Stock, Variant, variant
 from mlx_kiln.codegen.work import Unit, Work, traffic
 from mlx_kiln.ir import Builder, Node, TensorType, traits
 from mlx_kiln.ir.ops.recurrence import ACTIVATIONS, GATES, OPS_A_STEP, optional_operands
 from mlx_kiln.ir.types import ceil_div, with_size
-from mlx_kiln.settings import Settings
 
 _MOST_UNITS = 2048
 """Three floats for each must fit in 32 KB of threadgroup memory."""
@@ -41,7 +41,7 @@ def _example(name: str, cell: str, states: int, optional: str, activations: str)
 
 
 def _step_size(node: Node) -> Bound:
-    """Above it, a few launches on the whole GPU beat a step on one core."""
+    """Return the bound above which a few launches on the whole GPU beat a step on one core."""
     _, rows, columns = node.inputs[1].shape
     return Bound(rows * columns, "recurrent weights", "<=", "scan.weights")
 
@@ -64,18 +64,18 @@ class Scan(Variant):
         _example("scan, GRU", "gru", 1, "%running : FLOAT[5,2]", "HardSigmoid Softsign"),
     )
 
-    def declines(self, node: Node, settings: Settings) -> str | None:
+    def declines(self, node: Node, device: Device) -> str | None:
         if node.shape[-1] > _MOST_UNITS:
             return f"a state of over {_MOST_UNITS} units does not fit in threadgroup memory"
-        return super().declines(node, settings)
+        return super().declines(node, device)
 
-    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
+    def bounds(self, node: Node, device: Device) -> list[Bound]:
         return [_step_size(node)]
 
-    def lower(self, step: BoundStep) -> list[Node]:
+    def calls(self, step: BoundStep) -> list[Node]:
         """A long sequence takes several launches, each from the last rows of the one before."""
         build, steps = Builder(), step.node.inputs[0].shape[0]
-        most = max(1, step.settings.threshold("launch.flops") // _step_flops(step.node))
+        most = max(1, step.device.threshold("launch.flops") // _step_flops(step.node))
         state, state_row, parts = step.node.inputs[2], 0, []
         for first in range(0, steps, most):
             turns = min(most, steps - first)
@@ -88,10 +88,10 @@ class Scan(Variant):
 class StockSteps(Stock):
     ops, summary = ("recur",), "MLX's own ops for each step"
 
-    def bounds(self, node: Node, settings: Settings) -> list[Bound]:
-        return [replace(_step_size(node), relation=">")]
+    def bounds(self, node: Node, device: Device) -> list[Bound]:
+        return [_step_size(node)._replace(relation=">")]
 
-    def call_work(self, call: Node, settings: Settings) -> list[Work]:
+    def call_work(self, call: Node, device: Device) -> list[Work]:
         x, weight = call.inputs[:2]
         steps, scratch = x.shape[0], traits(call).scratch(call)
         return [
@@ -100,20 +100,20 @@ class StockSteps(Stock):
                 _multiplies(call, steps),
                 Unit.STOCK_MATMUL,
                 launches=OPS_A_STEP * steps * weight.shape[0],
-                scratch_bytes=scratch + settings.threshold("memory.workspace_bytes"),
+                scratch_bytes=scratch + device.threshold("memory.workspace_bytes"),
             )
         ]
 
 
 def _step_flops(node: Node) -> int:
-    """What the whole GPU could do in the time of one step, which leaves most of it idle."""
+    """Return what the whole GPU could do in the time of one step, which leaves most of it idle."""
     _, ways, batch, size = node.shape
     padded = node.inputs[1].shape[2] * ceil_div(size, THREADS) * THREADS
     return (2 * padded * _CORE_SLOWNESS + _LATENCY_FLOPS) * ceil_div(ways * batch, _CORES)
 
 
 def _launch(step: BoundStep, state: Node, state_row: int, first: int, turns: int) -> Node:
-    node, writer = step.node, KernelWriter(step)
+    node, draft = step.node, Draft(step)
     (x, weight, initial, *rest), cell = node.inputs, node.attrs["cell"]
     vectors, running = optional_operands(rest)
     _, ways, batch, size = node.shape
@@ -121,15 +121,15 @@ def _launch(step: BoundStep, state: Node, state_row: int, first: int, turns: int
     result = TensorType(node.dtype, with_size(node.shape, 0, turns + initial.shape[0]))
     operands = {"x": x, "weight": weight, "state": state, "vectors": vectors, "running": running}
     sizes = {"steps": x.shape[0], "batch": batch, "first_turn": first, "turns": turns}
-    context: dict[str, Any] = {key: y and writer.input(y) for key, y in operands.items()}
+    context: dict[str, Any] = {key: y and draft.input(y) for key, y in operands.items()}
     busy = 2 * _multiplies(node, 1) / _step_flops(node)
-    return writer.launch(
+    return draft.launch(
         "scan",
         ways * batch,
         {**sizes, "state_row": state_row},
         threads=threads,
         arithmetic=Work(0, _multiplies(node, turns), utilisation=busy),
-        y=writer.output("y", result),
+        y=draft.output("y", result),
         size=size,
         ways=ways,
         gates=GATES[cell],
@@ -138,19 +138,20 @@ def _launch(step: BoundStep, state: Node, state_row: int, first: int, turns: int
         is_coupled=cell == "coupled_lstm",
         resets_first=cell == "gru" and vectors is None,
         is_backward=_by_direction(["true" if b else "false" for b in node.attrs["backwards"]]),
-        activated=partial(_activated, node),
+        activations=_activations(node),
         **context,
     )["y"]
 
 
-def _activated(node: Node, index: int, x: str) -> str:
-    """The expression for one of a cell's activations."""
+def _activations(node: Node) -> list[str]:
+    """Spell each of a cell's activations, with `{0}` for its operand."""
     functions = zip(*(node.attrs[key] for key in ("activations", "alphas", "betas")), strict=True)
     texts = [
-        ACTIVATIONS[name].formula.format(x=x, a=literal(alpha), b=literal(beta))
+        ACTIVATIONS[name].formula.format(x="{0}", a=literal(alpha), b=literal(beta))
         for name, alpha, beta in functions
     ]
-    return _by_direction(texts[index :: len(texts) // node.shape[1]])
+    count = len(texts) // node.shape[1]
+    return [_by_direction(texts[index::count]) for index in range(count)]
 
 
 def _by_direction(texts: list[str]) -> str:

@@ -23,10 +23,10 @@ for (int k = 0; k < {{ size }}; ++k) {
 %% macro gate(name, function, total)
 const float {{ name }}_sum = {{ total }};
 %% if clip is none
-const float {{ name }} = {{ activated(function, name ~ "_sum") }};
+const float {{ name }} = {{ activations[function].format(name ~ "_sum") }};
 %% else
 const float {{ name }}_clipped = kiln_minimum(kiln_maximum({{ name }}_sum, {{ (-clip) | literal }}), {{ clip | literal }});
-const float {{ name }} = {{ activated(function, name ~ "_clipped") }};
+const float {{ name }} = {{ activations[function].format(name ~ "_clipped") }};
 %% endif
 %% endmacro
 
@@ -92,7 +92,7 @@ for (int turn = 0; turn < turns; ++turn) {
     {{ gate("fresh", 1, given(3) ~ " + sums[3]") | trim }}
     const float kept = keep * memory[r] + admit * fresh;
     {{ lstm_gate("show", 1, "kept") | trim }}
-    const float after = show * ({{ activated(2, "kept") }});
+    const float after = show * ({{ activations[2].format("kept") }});
     memory[r] = goes ? kept : memory[r];
     %% endif
     hidden[{{ size }} - now + unit] = goes ? after : before;

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from mlx_kiln.codegen.emit.writer import KernelWriter
-from mlx_kiln.codegen.variant import BoundStep, Example, Variant, variant
+from mlx_kiln.codegen.devices import Device
+from mlx_kiln.codegen.draft import Draft
+from mlx_kiln.codegen.step import BoundStep
+from mlx_kiln.codegen.variant import Example, Variant, variant
 from mlx_kiln.ir import Node
 from mlx_kiln.ir.ops import cells
-from mlx_kiln.settings import Settings
 
 # The cells are noise, rounded to whole numbers, so most have neighbours and some repeat.
 _EXAMPLE = """graph(%places : f32[200,4], %dice : f32[200,1], %x : FLOAT[200,24],
@@ -37,18 +38,18 @@ class SortedKeys(Variant):
     summary = "one kernel, where MLX would store every step in int64"
     examples = (Example("sparse maps, convolution and pooling", _EXAMPLE),)
 
-    def declines(self, node: Node, settings: Settings) -> None:
+    def declines(self, node: Node, device: Device) -> None:
         """Unlike generated arithmetic, these kernels take integers."""
 
-    def lower(self, step: BoundStep) -> list[Node]:
-        node, writer = step.node, KernelWriter(step)
-        held = writer.launch_each(
+    def calls(self, step: BoundStep) -> list[Node]:
+        node, draft = step.anchor, Draft(step)
+        held = draft.launch_each(
             node.op,
             node.types[-1].size,
             {"key_count": node.inputs[2].size} if node.op == "neighbours" else {},
             headers=("cells.h",),
-            operands=[writer.input(operand) for operand in node.inputs],
-            results=[writer.output(str(index), type_) for index, type_ in enumerate(node.types)],
+            operands=[draft.input(operand) for operand in node.inputs],
+            results=[draft.output(str(index), type_) for index, type_ in enumerate(node.types)],
             cells=cells,
             **node.attrs,
         )

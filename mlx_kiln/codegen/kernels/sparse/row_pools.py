@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from mlx_kiln.codegen.emit.writer import KernelWriter
+from mlx_kiln.codegen.draft import Draft
+from mlx_kiln.codegen.emit.expressions import Expressions
 from mlx_kiln.codegen.kernels.sparse.cells import SortedKeys
-from mlx_kiln.codegen.variant import BoundStep, Variant, variant
+from mlx_kiln.codegen.step import BoundStep
+from mlx_kiln.codegen.variant import Variant, variant
 from mlx_kiln.ir import Node
 from mlx_kiln.settings import Fusions
 
@@ -16,32 +18,32 @@ class GatherReduce(Variant):
     fuses = Fusions.GATHER | Fusions.EPILOGUE
     examples = SortedKeys.examples
 
-    def lower(self, step: BoundStep) -> list[Node]:
+    def calls(self, step: BoundStep) -> list[Node]:
         pool = step.anchor
-        writer = KernelWriter(step)
+        draft = Draft(step)
         x, table, last = pool.inputs
         by_runs = pool.op == "pool_runs"
-        lanes = writer.lanes((x, *step.body.outputs))
+        lanes = draft.lanes((x, *step.body.outputs))
 
-        read = writer.expressions()
-        read.define("x", x, read.code.at_row(x.shape, "source", "column", lanes))
-        if not by_runs:
-            entry = read.code.at_coords(table.shape, ("int(row)", "tap"), 1)
-            read.define("weight", last, read.code.broadcast_from(entry, last.shape))
+        def read(work: Expressions) -> None:
+            work.define("x", x, work.code.at_row(x.shape, "source", "column", lanes))
+            if not by_runs:
+                entry = work.code.at_coords(table.shape, ("int(row)", "tap"), 1)
+                work.define("weight", last, work.code.broadcast_from(entry, last.shape))
 
-        epilogue = writer.epilogue(pool, step.body.outputs, lanes)
+        epilogue = draft.epilogue(pool, step.body.outputs, lanes)
 
-        held = writer.launch_each(
+        held = draft.launch_each(
             "pool_rows",
             pool.size // lanes,
             {},
             columns=pool.shape[1] // lanes,
             lanes=lanes,
             how=pool.attrs["how"],
-            table=read.buffer(table),
+            table=draft.input(table),
             taps=None if by_runs else table.shape[1],
-            bounds=by_runs and read.buffer(last),
-            read=read.code,
+            bounds=by_runs and draft.input(last),
+            read=draft.fragment(read, [x] if by_runs else [x, last]),
             epilogue=epilogue,
         )
         return step.results(held)

@@ -6,7 +6,7 @@ third axis is not transformed, since that doubles the error in half: the product
 
 from __future__ import annotations
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -36,4 +36,4 @@ class TiledAxis(Axis):
 
 
 def tiled_axes(conv: Node) -> list[TiledAxis]:
-    return [TiledAxis(*astuple(axis)) for axis in axes_of(conv)]
+    return [TiledAxis(x.size, x.results, x.taps, x.low) for x in axes_of(conv)]

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 
 import numpy as np
 
-from mlx_kiln.codegen.emit.writer import KernelWriter
+from mlx_kiln.codegen.draft import Draft
 from mlx_kiln.codegen.kernels.winograd.ranges import HEADROOM, WEIGHT_SUM
-from mlx_kiln.codegen.kernels.winograd.tiling import FINITE_POINTS, POINTS, TiledAxis, tiled_axes
-from mlx_kiln.codegen.variant import BoundStep
+from mlx_kiln.codegen.kernels.winograd.tiling import FINITE_POINTS, POINTS, tiled_axes
+from mlx_kiln.codegen.step import BoundStep
 from mlx_kiln.ir import Array, Builder, DType, Node, TensorType
 
 
@@ -28,13 +28,13 @@ def weights_at_points(step: BoundStep, dtype: DType) -> PointWeights:
     """Transform the weights. A large layer's, at four times the size, are made at each call."""
     build, weight = Builder(), step.stored[step.anchor.inputs[1]]
     depth, *planar = tiled_axes(step.anchor)
-    shares = reduce(np.kron, map(_shares, planar))
+    shares = _planar_shares(*(axis.taps for axis in planar))
     (points, taps), outputs, channels = shares.shape, weight.shape[0], weight.shape[-1]
     split = build.reshape(weight, (outputs, depth.taps, taps, channels))
     by_tap = build.reshape(build.transpose(split, (2, 1, 3, 0)), (taps, weight.size // taps))
     flat = build.emit("matmul", build.constant(shares, DType.f32), build.cast(by_tap, DType.f32))
     type_ = TensorType(dtype, (points, 1, depth.taps * channels, outputs))
-    is_kept = type_.nbytes <= step.settings.threshold("conv.resident_bytes")
+    is_kept = type_.nbytes <= step.device.threshold("conv.resident_bytes")
     if not dtype.is_half:
         kept = build.reshape(flat, type_.shape)
         return PointWeights(kept if is_kept else _made_each_time(step, by_tap, shares, type_))
@@ -51,13 +51,18 @@ def weights_at_points(step: BoundStep, dtype: DType) -> PointWeights:
     return PointWeights(values, balance, scales)
 
 
-def _shares(axis: TiledAxis) -> Array:
+@cache
+def _planar_shares(*taps: int) -> Array:
+    return reduce(np.kron, map(_shares, taps))
+
+
+def _shares(taps: int) -> Array:
     """[point, tap]. It takes every scale, which leaves the kernels' transforms fewer multiplies."""
-    if axis.taps == 1:
+    if taps == 1:
         return np.ones((1, 1))
     gaps = FINITE_POINTS[:, None] - FINITE_POINTS + np.eye(POINTS - 1)
-    finite = np.vander(FINITE_POINTS, axis.taps, increasing=True) / gaps.prod(1, keepdims=True)
-    return np.vstack([finite, np.eye(axis.taps)[-1]])
+    finite = np.vander(FINITE_POINTS, taps, increasing=True) / gaps.prod(1, keepdims=True)
+    return np.vstack([finite, np.eye(taps)[-1]])
 
 
 def _divisors(build: Builder, weights: Node) -> Node:
@@ -75,17 +80,17 @@ def _made_each_time(
     balance: Node | None = None,
     divisors: Node | None = None,
 ) -> Node:
-    writer = KernelWriter(step)
-    return writer.launch_each(
+    draft = Draft(step)
+    return draft.launch_each(
         "winograd_weights",
         by_tap.shape[1],
         {"count": by_tap.shape[1]},
         shares=shares.tolist(),
         outputs=type_.shape[-1],
         dtype=type_.dtype,
-        by_tap=writer.input(by_tap),
+        by_tap=draft.input(by_tap),
         channels=step.anchor.inputs[1].shape[-1],
-        balance=balance and writer.input(balance),
-        divisors=divisors and writer.input(divisors),
-        points=writer.output("points", type_),
+        balance=balance and draft.input(balance),
+        divisors=divisors and draft.input(divisors),
+        points=draft.output("points", type_),
     )["points"]

@@ -1,0 +1,134 @@
+"""Schedules are values with no text, and they describe exactly what is then emitted."""
+
+import dataclasses
+import re
+
+import pytest
+
+import mlx_kiln as kiln
+from mlx_kiln.codegen.emit import writer
+from mlx_kiln.codegen.kernel import Kernel
+from mlx_kiln.compiler import progress
+from mlx_kiln.compiler.checks.examples import examples, scheduled_example
+from mlx_kiln.compiler.choice import Chooser
+from mlx_kiln.compiler.options import Options
+from tests.runtime.networks import shallow, smallest_limit
+
+
+@pytest.mark.parametrize("target", ["metal", "cuda"])
+@pytest.mark.parametrize("case", examples(), ids=lambda case: f"{case[1].name}-{case[2]}")
+def test_a_schedules_buffers_and_launches_are_those_that_it_emits(case, target):
+    _, program = scheduled_example(*case, target)
+    for schedule, emitted in zip(program.steps, writer.emit(program).steps, strict=True):
+        assert [x.op for x in schedule.calls] == [x.op for x in emitted.calls]
+        types = ([call.types[i] for call, i in each.buffers] for each in (schedule, emitted))
+        assert next(types) == next(types)
+        planned = [call for call in schedule.calls if call.op == "launch"]
+        assert sum(not work.is_stock for work in schedule.work) == len(emitted.launches)
+        for call, launch in zip(planned, emitted.launches, strict=True):
+            dispatch, kernel = call.attrs["dispatch"], launch.kernel
+            assert not any(isinstance(x, Kernel) for x in call.attrs.values())
+            assert (launch.operands, launch.results) == (
+                tuple(x.type for x in call.inputs),
+                call.types,
+            )
+            assert launch.threads == dispatch.threadgroups * dispatch.threads
+            # The text uses every buffer that was paid for, and no other.
+            used = set(re.findall(r"\b(?:in|out)\d+\b", kernel.body))
+            assert used == {*kernel.inputs, *kernel.outputs}
+
+
+def test_only_the_winners_are_written(monkeypatch):
+    written, write = [], writer._Writer._written
+
+    def noting(*arguments):
+        written.append(write(*arguments))
+        return written[-1]
+
+    monkeypatch.setattr(writer._Writer, "_written", noting)
+    graph, _, _ = shallow(31, 33)
+    limit = smallest_limit(graph, target="metal")
+    assert not written
+    plan = kiln.compile(graph, "metal", memory_limit=limit).plan()
+    assert {x.kernel.name for x in written} == {name for x in plan.steps for name in x.kernels}
+    assert len(written) < sum(step.launches for step in plan.steps)  # strips repeat
+
+
+def test_settings_cannot_be_changed():
+    settings = Options(thresholds={"conv.few_rows": 3}).settings
+    with pytest.raises(TypeError):
+        settings.thresholds["conv.few_rows"] = 4
+    with pytest.raises(TypeError):
+        settings.wide_names["node"] = "reason"
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        settings.kernels = "stock"
+
+
+def test_fitting_does_not_speak_for_the_user():
+    graph, _, _ = shallow(31, 33)
+    model = kiln.compile(graph, "metal", memory_limit=smallest_limit(graph, target="metal"))
+    (stage,), _ = model._runner.planned({})
+    assert not stage.solution.device.settings.overridden
+    assert not any("kernels=" in step.reason for step in model.plan().steps)
+
+
+def residual_chain(blocks):
+    import onnx.parser
+
+    block = "c{0} = Conv<pads=[1,1,1,1]>(x{0}, w) s{0} = Relu(c{0}) x{1} = Add(s{0}, x{0}) "
+    nodes = "".join(block.format(i, i + 1) for i in range(blocks))
+    return onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["" : 20]> chain (float[1,8,H,W] x0) => (float[1,8,H,W] y)'
+        f"<float[8,8,3,3] w = {{{', '.join(['0.5'] * 576)}}}> {{ {nodes} y = Neg(x{blocks}) }}"
+    )
+
+
+@pytest.fixture
+def priced(monkeypatch):
+    """The regions that are scheduled to be priced."""
+    regions, program = [], Chooser._program
+
+    def noting(chooser, graph, region, variant):
+        regions.append(region)
+        return program(chooser, graph, region, variant)
+
+    monkeypatch.setattr(Chooser, "_program", noting)
+    return regions
+
+
+def test_the_work_of_choosing_does_not_grow_with_a_chain(priced):
+    def priced_nodes(blocks):
+        priced.clear()
+        kiln.compile(residual_chain(blocks), "metal").plan((1, 8, 8, 8))
+        return sum(len(region.nodes) for region in priced)
+
+    assert priced_nodes(40) == priced_nodes(4) > 0
+
+
+def test_a_near_size_reuses_decisions_and_kernels_and_a_far_one_does_not(priced):
+    def kernels(*shape):
+        return {name for step in model.plan(shape).steps for name in step.kernels}
+
+    model = kiln.compile(residual_chain(3), "metal")
+    first = kernels(1, 8, 64, 64)
+    priced.clear()
+    assert kernels(1, 8, 96, 80) == first
+    assert not priced
+    kernels(1, 8, 640, 640)
+    assert priced
+
+
+def test_long_planning_shows_its_progress(monkeypatch, capsys):
+    graph, _, _ = shallow(31, 33)
+    limit = smallest_limit(graph, target="metal")
+    for quiet, is_shown in ((1e9, False), (0, True)):
+        capsys.readouterr()
+        monkeypatch.setattr(progress, "QUIET_SECONDS", quiet)
+        kiln.compile(graph, "metal", memory_limit=limit).plan()
+        assert ("strips, to fit in memory" in capsys.readouterr().err) == is_shown
+
+
+def test_a_limit_too_small_for_a_graph_with_no_work_is_an_input_error():
+    graph, _, _ = shallow(31, 33)
+    identity = dataclasses.replace(graph, outputs=graph.inputs)
+    assert smallest_limit(identity) >= graph.inputs[0].type.nbytes
