@@ -56,10 +56,9 @@ def dtype_for(array: Any, owner: torch.nn.Module) -> torch.dtype:
     if isinstance(array, torch.Tensor):
         return array.dtype
     is_numpy = isinstance(array, np.ndarray)
+    native = np.empty(0, array.dtype.newbyteorder("=")) if is_numpy else array
     try:
-        dtype = TORCH_TYPES[
-            DType.of(np.empty(0, array.dtype.newbyteorder("=")) if is_numpy else array)
-        ]
+        dtype = TORCH_TYPES[DType.of(native)]
     except KeyError:
         raise InputError(f"an argument holds {array.dtype}, and not real numbers") from None
     if not is_numpy or dtype is not torch.float64:
@@ -88,9 +87,11 @@ def as_tensor(array: Value, owner: torch.nn.Module) -> torch.Tensor:
 
 def with_tensors(value: Any, owner: torch.nn.Module) -> Any:
     """With a tensor in place of each MLX array."""
-    return Copier(lambda x: as_tensor(x, owner) if isinstance(x, mx.array) else x, is_plain_object)(
-        value
-    )
+
+    def converted(x: Any) -> Any:
+        return as_tensor(x, owner) if isinstance(x, mx.array) else x
+
+    return Copier(converted, is_plain_object)(value)
 
 
 def as_array(tensor: torch.Tensor) -> mx.array:
@@ -122,30 +123,24 @@ def call_with_arrays(
     # Outside inference mode, tensors count their writes.
     with torch.inference_mode(False), torch.set_grad_enabled(is_differentiated):
         copier = Copier(inward, is_plain_object)
-        arguments = copier([positional, named])
-        pairs = [(old, new) for old, new in copier.pairs() if not isinstance(old, tuple)]
-        versions = {id(new): new._version for old, new in pairs if is_array(old)}
-        result = function(*arguments[0], **arguments[1])
-    written = [
-        (old, new) for old, new in pairs if is_array(old) and new._version != versions[id(new)]
+        positional, named = copier((positional, named))
+        originals = {id(tensor): array for array, tensor in copier.pairs() if is_array(array)}
+        inputs = [(tensor, tensor._version) for array, tensor in copier.pairs() if is_array(array)]
+        result = function(*positional, **named)
+    written = [tensor for tensor, version in inputs if tensor._version != version]
+    containers = [
+        (x, twin) for x, twin in copier.pairs() if not (is_array(x) or isinstance(x, tuple))
     ]
-    containers = [(old, new) for old, new in pairs if not is_array(old)]
-    ends = arrays_in([result, [new for _, new in containers]])
-    tensors = [x for x in ends if isinstance(x, torch.Tensor) and id(x) not in versions]
-    tensors += [new for _, new in written]
-    converted = dict(zip(map(id, tensors), _attached(leaves, tensors), strict=True))
-    for old, new in written:
-        old[...] = converted[id(new)]
-    outward = Copier(lambda x: converted.get(id(x), x), is_plain_object)
-    for old, new in pairs:
-        outward.take_as(
-            new,
-            mx.array(old)
-            if isinstance(old, np.ndarray) and any(x is new for x in arrays_in(result))
-            else old,
-        )
-    for old, new in containers:
-        refill(old, {key: outward(value) for key, value in entries(new).items()})
+    kept = (x for x in arrays_in([twin for _, twin in containers]) if id(x) not in originals)
+    tensors = [x for x in arrays_in([result, written, list(kept)]) if torch.is_tensor(x)]
+    arrays = dict(zip(map(id, tensors), _attached(leaves, tensors), strict=True))
+    for tensor in written:
+        originals[id(tensor)][...] = arrays[id(tensor)]
+    outward = Copier(lambda x: arrays.get(id(x), originals.get(id(x), x)), is_plain_object)
+    for container, twin in containers:
+        outward.take_as(twin, container)
+    for container, twin in containers:
+        refill(container, {key: outward(value) for key, value in entries(twin).items()})
     return outward(result)
 
 
@@ -170,7 +165,10 @@ def _attached(
             if seed.is_floating_point()
         ]
         inputs = [leaf for _, leaf in leaves]
-        found = pulled_back(tensors, inputs, seeds, keeps_graph=True)
+        # MLX gives zeros for a result that is not read, and zero times an infinite slope is NaN.
+        pairs = zip(cotangents, seeds, strict=True)
+        read = [x if x.any() or _raises_when_traced(mx.async_eval, [g]) else None for g, x in pairs]
+        found = pulled_back(tensors, inputs, read, keeps_graph=True)
         gradients = [
             torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)
         ]

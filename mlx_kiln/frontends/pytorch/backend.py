@@ -21,8 +21,8 @@ from torch._dynamo.exc import TorchRuntimeError
 from torch._guards import CompileContext
 
 from mlx_kiln.errors import FallbackWarning, InputError, UnsupportedError
-from mlx_kiln.frontends.pytorch.gradients import needs_gradient, recomputing
-from mlx_kiln.frontends.pytorch.lowering import Function, lowered
+from mlx_kiln.frontends.pytorch.gradients import ends_without_gradient, needs_gradient, recomputing
+from mlx_kiln.frontends.pytorch.lowering import Function, first_line, lowered
 from mlx_kiln.frontends.pytorch.partition import Partition, is_pure
 from mlx_kiln.frontends.pytorch.scalars import Scalars
 from mlx_kiln.frontends.pytorch.segments import Planner
@@ -67,9 +67,8 @@ def compiled_function(function: Function, planner: Planner) -> Function:
         return function(*positional, **named)
 
     code = call.__code__.replace(co_name=f"call_{next(_serials)}")
-    own = FunctionType(
-        code, {"__name__": __name__, "__builtins__": __builtins__}, closure=call.__closure__
-    )
+    names = {"__name__": __name__, "__builtins__": __builtins__}
+    own = FunctionType(code, names, closure=call.__closure__)
     traced = torch.compile(own, backend=lambda module, _: compiled_graph(module, planner))
 
     def checked(*positional: Any, **named: Any) -> Any:
@@ -78,14 +77,15 @@ def compiled_function(function: Function, planner: Planner) -> Function:
                 return traced(*positional, **named)
         except TorchRuntimeError as error:  # an op refused its operands while Dynamo traced it
             found = _CAUSE.search(str(error))
-            raise InputError(
-                f"the module refuses these arguments: {found[1] if found else error}"
-            ) from error
+            cause = found[1] if found else error
+            raise InputError(f"the module refuses these arguments: {cause}") from error
 
     return checked
 
 
 class _Specialiser:
+    """Lowers one of Dynamo's graphs for each set of sizes that it is called with."""
+
     def __init__(self, module: fx.GraphModule, planner: Planner) -> None:
         self._module, self._planner = module, planner
         placeholders = module.graph.find_nodes(op="placeholder")
@@ -131,14 +131,12 @@ class _Specialiser:
             function = lowered(module, arguments, compiler)
             if not self._trains:
                 return function
-            if is_pure(graphs[0]):
+            if is_pure(graphs[0]) and not ends_without_gradient(module.graph):
                 return recomputing(function, module)
             return lowered(module, arguments, compiler, trains=True)
         except Exception as error:  # tracing may raise anything, and the graph is still right
-            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            warnings.warn(
-                f"PyTorch runs a graph uncompiled: {cause}", FallbackWarning, stacklevel=1
-            )
+            message = f"PyTorch runs a graph uncompiled: {first_line(error)}"
+            warnings.warn(message, FallbackWarning, stacklevel=1)
             return module.forward
 
 

@@ -31,22 +31,17 @@ def is_taken_apart(op: Any) -> bool:
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """PyTorch's way to core ATen, for the ops that have no converter."""
-    settled: dict[Any, Callable[..., Any]] = {
-        aten._assert_tensor_metadata.default: lambda *_, **__: None
-    }  # by tracing
-    fused = {
+    table = {
+        op: function
+        for op, function in core_aten_decompositions().items()
+        if not (op_name(op) in CONVERTERS or _KEPT.search(op_name(op)) or _is_composite(op))
+    }
+    return table | {
+        aten._assert_tensor_metadata.default: lambda *_, **__: None,  # tracing has checked it
+        torch.ops.prims.convert_element_type.default: lambda x, to: aten._to_copy(x, dtype=to),
         aten._native_multi_head_attention.default: _multi_head_attention,
         aten._transformer_encoder_layer_fwd.default: _encoder_layer,
     }
-    return (
-        settled
-        | fused
-        | {
-            op: function
-            for op, function in core_aten_decompositions().items()
-            if not (op_name(op) in CONVERTERS or _KEPT.search(op_name(op)) or _is_composite(op))
-        }
-    )
 
 
 @cache
@@ -68,10 +63,8 @@ def overload_named(name: str) -> Any:
 
 
 def _is_composite(op: Any) -> bool:
-    name = op.name()
-    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
-        name, _COMPOSITE
-    )
+    is_registered = torch._C._dispatch_has_kernel(name := op.name())
+    return is_registered and torch._C._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE)
 
 
 def _kept_whole(*positional: Any, **named: Any) -> Any:

@@ -15,7 +15,7 @@ from torch.export.graph_signature import InputKind
 from mlx_kiln.errors import KilnError, UnsupportedError
 from mlx_kiln.frontends.pytorch.containers import Copier, entries, is_plain_object
 from mlx_kiln.frontends.pytorch.importer import Importer, results_of
-from mlx_kiln.frontends.pytorch.lowering import lowered
+from mlx_kiln.frontends.pytorch.lowering import first_line, lowered
 from mlx_kiln.frontends.pytorch.partition import Partition
 from mlx_kiln.frontends.pytorch.segments import Planner
 from mlx_kiln.frontends.pytorch.snapshots import snapshot_of
@@ -134,7 +134,7 @@ def exported(original: Any, call: Call, weights: Mapping[str, torch.Tensor]) -> 
     except KilnError:
         raise
     except Exception as error:  # the module's own code may raise anything
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise UnsupportedError(f"PyTorch cannot export this call as one graph: {cause}") from error
     by_node = dict(zip(graphs[0].graph.find_nodes(op="placeholder"), tensors, strict=True))
     names = {id(tensor): name for name, tensor in reversed(list(weights.items()))}

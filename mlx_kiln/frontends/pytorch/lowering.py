@@ -43,3 +43,8 @@ def lowered(
             keep_inference_input_mutations=True,
         )
     return function
+
+
+def first_line(error: Exception) -> str:
+    """PyTorch's errors from tracing go on for pages."""
+    return f"{type(error).__name__}: {error}".strip().partition("\n")[0]

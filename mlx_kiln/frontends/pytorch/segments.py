@@ -51,6 +51,8 @@ class Segment:
         self, graph: Graph, weights: Mapping[int, str], layouts: Sequence[Layout], planner: Planner
     ) -> None:
         self._graph, self._weights, self._layouts, self._planner = graph, weights, layouts, planner
+        self._names = list(graph.input_types)
+        self._others = [i for i in range(len(graph.inputs)) if i not in weights]
         self._plans: dict[_Key, Any] = {}
         self._changes = Counter[int]()
         """By position: how often it has changed since a plan was last used twice."""
@@ -75,9 +77,7 @@ class Segment:
             self._restless |= {i for i, count in self._changes.items() if count >= _RESTLESS}
             key = tuple(pair for pair in key if pair[0] not in self._restless)
             plans = self._plans.get(key) or self._planned(key, earlier)
-        constants = dict(key)
-        operands = enumerate(zip(self._graph.input_types, tensors, strict=True))
-        return plans, {name: tensor for i, (name, tensor) in operands if i not in constants}
+        return plans, {self._names[i]: tensors[i] for i in (*self._others, *self._restless)}
 
     def _planned(self, key: _Key, earlier: Any) -> Any:
         values = list(self._graph.inputs)

@@ -2,7 +2,7 @@
 
 A snapshot is a copy-on-write clone, so it takes no memory. Any write to the weight, even through
 `.data`, moves the weight to new memory, and its address shows that. Memory that PyTorch does not
-own alone, such as a NumPy array's or a mapped file's, is copied, and compared on each call.
+own alone, such as a NumPy array's, is copied, and compared on each call.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from contextlib import suppress
 
 import torch
 
+from mlx_kiln.frontends.pytorch.mapped_files import take_from_file
 from mlx_kiln.frontends.pytorch.tensors import address_of, to_numpy, type_of
 from mlx_kiln.ir import Array, Constant
 from mlx_kiln.ir.constant import VECTOR
@@ -28,6 +29,7 @@ class Snapshot:
     """One weight's values at one time."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
+        take_from_file(tensor)
         self._values = [_clone(tensor)]
         self._place = _place(self._values[0])
         self._constants: dict[str, Constant] = {}

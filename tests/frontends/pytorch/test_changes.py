@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import mlx_kiln as kiln
+from mlx_kiln.frontends.pytorch import snapshots
 from mlx_kiln.torch_backend import backend
 from tests.frontends.pytorch.modules import Applying, assert_same, noise, stock
 from tests.support import assert_close
@@ -90,6 +91,20 @@ def test_every_write_to_a_weight_is_followed_with_one_plan(stored, tmp_path, cou
         for _ in range(2):
             assert_same(model(x), module(x), 1e-4)
     assert counts["plans"] == 1
+
+
+def test_a_weight_from_a_file_is_never_compared_and_its_views_still_write_to_it(
+    tmp_path, monkeypatch
+):
+    module, x = nn.Linear(4, 4), noise(2, 4)
+    save_file(module.state_dict(), tmp_path / "layer.safetensors")
+    module.load_state_dict(load_file(tmp_path / "layer.safetensors"), assign=True)
+    model, view, compared = stock(module), module.bias.detach(), []
+    model(x)
+    monkeypatch.setattr(snapshots, "_are_identical", lambda x, _: compared.append(x.shape))
+    view += 1
+    assert_same(model(x), x @ module.weight.T + view)
+    assert compared == [view.shape]
 
 
 def test_two_models_both_see_a_write():

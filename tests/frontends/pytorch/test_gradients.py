@@ -83,6 +83,19 @@ def test_an_input_that_was_computed_from_another_and_a_result_that_is_not_read()
         call(x, x.exp())[0].mul_(2).sum().backward()
         gradients.append(x.grad)
     assert_same(*gradients)
+    model = stock(module)
+    assert mx.grad(lambda x: model(x, x)[0].sum())(mx.array([[0.0, 2.0]])).tolist() == [[0, 4]]
+
+
+def test_a_module_that_turns_gradients_off_leaves_them_off():
+    def function(_, x):
+        y = x.exp()
+        torch.set_grad_enabled(False)
+        return y
+
+    with torch.enable_grad():
+        assert stock(Applying(function))(noise(2).requires_grad_()).requires_grad
+        assert not torch.is_grad_enabled()
 
 
 def test_a_call_with_gradients_has_the_plan_of_one_without():

@@ -24,7 +24,7 @@ def linear(b: Builder, out: Result, x: Node, weight: Node, bias: Node | None) ->
     return plus(b, matmul(b, out, x, b.move_axis(weight, 0, -1)), bias)
 
 
-@converter("addmm baddbmm")
+@converter("addmm addmv baddbmm")
 def add_product(
     b: Builder, out: Result, added: Node, x: Node, y: Node, beta: float, alpha: float
 ) -> Node:

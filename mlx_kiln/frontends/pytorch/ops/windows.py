@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from mlx_kiln.frontends.building.basics import scaled, widen
+from mlx_kiln.frontends.building.basics import reduced, scaled, widen
 from mlx_kiln.frontends.building.convolutions import biased, convolve, convolve_transposed
 from mlx_kiln.frontends.building.pools import average, places_of_maxima, pool, summed_windows
 from mlx_kiln.frontends.building.windows import Slide
@@ -67,6 +67,16 @@ def max_pool(
     if out.count == 1:
         return [y]
     return [y, b.transpose(places_of_maxima(b, x, path, ceil_mode), (1, 0))]
+
+
+@converter("adaptive_max_pool2d", rank=2)
+@converter("adaptive_max_pool3d", rank=3)
+def adaptive_max_pool(b: Builder, out: Result, x: Node, sizes: Shape, *, rank: int) -> list[Node]:
+    pairs = list(zip(x.shape[-rank:], out.shape[-rank:], strict=True))
+    if out.count == 1 and all(m == 1 for _, m in pairs):
+        return [reduced(b, x, "max", *range(x.rank - rank, x.rank))]
+    require(not any(n % m for n, m in pairs), "its windows differ in size")
+    return max_pool(b, out, x, tuple(n // m for n, m in pairs), (), (0,), (1,), False, rank=rank)
 
 
 @converter("avg_pool2d", rank=2)
