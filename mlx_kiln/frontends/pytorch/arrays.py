@@ -165,10 +165,11 @@ def _attached(
             if seed.is_floating_point()
         ]
         inputs = [leaf for _, leaf in leaves]
-        # MLX gives zeros for a result that is not read, and zero times an infinite slope is NaN.
-        pairs = zip(cotangents, seeds, strict=True)
-        read = [x if x.any() or _raises_when_traced(mx.async_eval, [g]) else None for g, x in pairs]
-        found = pulled_back(tensors, inputs, read, keeps_graph=True)
+        found = pulled_back(tensors, inputs, seeds, keeps_graph=True)
+        if any(g is not None and g.isnan().any() for g in found):
+            # MLX gives zeros for a result that is not read, and they may meet an infinite slope.
+            read = [seed if seed.any() else None for seed in seeds]
+            found = pulled_back(tensors, inputs, read, keeps_graph=True)
         gradients = [
             torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)
         ]

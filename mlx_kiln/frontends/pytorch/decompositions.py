@@ -125,7 +125,7 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     mask, mask_type = (*rest[15:], None, None)[:2]
 
     def attended(x: Tensor) -> Tensor:
-        arguments = (*attention, mask, False, False, mask_type)
+        arguments: tuple[Any, ...] = (*attention, mask, False, False, mask_type)
         return _multi_head_attention(x, x, x, width, heads, *arguments)[0]
 
     def fed_forward(x: Tensor) -> Tensor:

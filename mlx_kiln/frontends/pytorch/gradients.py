@@ -21,7 +21,7 @@ def needs_gradient(graph: fx.Graph) -> bool:
 
 
 def ends_without_gradient(graph: fx.Graph) -> bool:
-    """Whether it turns gradients off for the code after it, which an autograd function would undo."""
+    """Whether it turns gradients off for the code after it, as an autograd function cannot."""
     switches = graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
     return bool(switches) and not switches[-1].args[0]
 

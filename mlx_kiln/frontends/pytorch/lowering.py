@@ -33,7 +33,8 @@ def lowered(
     if not trains:
         examples = [x.detach() if isinstance(x, torch.Tensor) else x for x in examples]
     whole = nullcontext() if trains else _override_composite_implicit_decomp(composites())
-    with compile_lock, whole:
+    # Tracing leaves the gradient mode as the graph does.
+    with compile_lock, whole, torch.set_grad_enabled(torch.is_grad_enabled()):
         function: Function = aot_module_simplified(
             module,
             examples,
