@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import compress, repeat
 from types import CellType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType
 from types import SimpleNamespace as Namespace
 from typing import Any, NamedTuple
@@ -42,11 +43,14 @@ def arrays_within(roots: Iterable[Any]) -> list[mx.array]:
     """The arrays that some objects lead to, nearest first, once for each holder. No code runs."""
     seen: dict[int, Any] = {}
     arrays: list[mx.array] = []
-    level = list(roots)
+    level, holds_data = list(roots), dict[type, bool]()
     while level and len(seen) < _MOST_OBJECTS:
-        arrays += [x for x in level if type(x) is mx.array]
-        kinds = set(filter(_holds_data, set(map(type, level))))
-        new = {id(x): x for x in level if type(x) in kinds and id(x) not in seen}
+        # It runs on every call, so the loops are left to C. What is not tracked holds no array.
+        kinds = list(map(type, level := list(filter(gc.is_tracked, level))))
+        arrays += compress(level, map(operator.is_, kinds, repeat(mx.array)))
+        holds_data |= {kind: _holds_data(kind) for kind in set(kinds) - holds_data.keys()}
+        holders = compress(level, map(holds_data.__getitem__, kinds))
+        new = {key: x for x in holders if (key := id(x)) not in seen}
         seen |= new
         short = [x for x in new.values() if type(x) not in _CONTAINERS or len(x) <= _LONGEST]
         level = gc.get_referents(*short)
@@ -192,7 +196,8 @@ class Original:
 
 
 def _joined(path: str | None, key: Any) -> str | None:
-    return None if path is None else f"{path}.{key}".lstrip(".")
+    name = key if isinstance(key, str | int) else type(key).__name__  # whose text may be code
+    return None if path is None else f"{path}.{name}".lstrip(".")
 
 
 def _overwrite(values: tuple[Any, ...], index: int, array: mx.array) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -75,10 +75,10 @@ class Outline:
         op = self.ops[index]
         return op.name != LEAF or not op.results[0][0]
 
-    def number(self, tape: Tape, index: int) -> bytes | tuple[Any, ...]:
-        """A scalar's bits, or an offset, in any tape with this structure."""
+    def number(self, tape: Tape, index: int) -> Hashable:
+        """An offset, or a scalar as text, which tells -0.0 from 0.0 and equates NaNs."""
         name = self.names[index]
-        return tape.offsets[name] if name in tape.offsets else bytes(tape.leaves[name])
+        return tape.offsets[name] if name in tape.offsets else repr(tape.leaves[name].item())
 
     def array(self, tape: Tape, index: int) -> mx.array:
         """What a plan takes for a given op: a leaf, a range, or where a slice starts."""
