@@ -82,6 +82,19 @@ class Program:
         weights = dict.fromkeys(x.constant for x in read if x.op == "constant" and x not in given)
         return sorted(weights, key=lambda weight: -weight.making_bytes)
 
+    @cached_property
+    def views(self) -> set[Constant]:
+        """The weights that stay in a module's memory. Only a product reads one transposed."""
+        others = (x for call in self.calls if call.op != "matmul" for x in call.inputs)
+        copied = {x.constant for x in others if x.is_constant and x.constant.is_transposed}
+        return {weight for weight in self.weights if weight.is_borrowed} - copied
+
+    @cached_property
+    def held(self) -> list[Constant]:
+        """The weights that take memory: a module's own, and then those that are loaded."""
+        originals = dict.fromkeys(x for weight in self.weights for x in weight.shared)
+        return [*originals, *(weight for weight in self.weights if weight not in self.views)]
+
     def renamed(self, values: Renaming, steps: Renaming = tuple) -> Program:
         """Return the same program on other nodes: those of its `values`, and of its `steps`."""
         new = (

@@ -11,6 +11,7 @@ from typing import TypeVar
 from mlx_kiln.codegen.bounds import Bound
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.program import Schedule
+from mlx_kiln.codegen.shared_weights import making_their_copies, reorders_a_weight
 from mlx_kiln.codegen.step import BoundStep
 from mlx_kiln.codegen.work import Unit, Work, traffic
 from mlx_kiln.ir import Builder, DType, Node, traits
@@ -96,8 +97,10 @@ class Variant(ABC):
     ) -> Schedule:
         """Return how it would run a step whose operands are held by these values."""
         results = tuple(self.calls(BoundStep(node.reading(operands), device, partials)))
-        made = ancestors(results, {*operands, partials} if partials else {*operands})
-        calls = tuple([x for x in made if x.op not in ("constant", "result")])
+        given = {*operands, partials} if partials else {*operands}
+        if any(x.is_constant and x.constant.shared for x in operands):
+            results = making_their_copies(results, given)
+        calls = tuple([x for x in ancestors(results, given) if x.op not in ("constant", "result")])
         works = [work_of(call, device) for call in calls]
         work = (*(each for own in works for each in own), *self.hidden_work(node, device))
         scratch = tuple([sum([each.scratch_bytes for each in own]) for own in works])
@@ -169,7 +172,7 @@ def variant_of(step: Node) -> Variant:
 def work_of(call: Node, device: Device) -> list[Work]:
     """Return the work of a launch or a stock op; none for a view."""
     if call.op == "launch":
-        return [call.attrs["work"]]
+        return [call.attrs["work"], *(Work(2 * x.type.nbytes) for x in reorders_a_weight(call))]
     if is_view(call):
         return []
     stock = variants_for(call.op)["stock"]

@@ -117,7 +117,13 @@ def _outline(constant: Constant) -> tuple[object, ...]:
     is_table = constant.is_known and not (constant.name or constant.lineage)
     is_tiny = type_.size <= (1 if type_.dtype.is_float else SMALL)
     values = _digest(constant) if is_table or is_tiny else ""
-    traits = constant.is_known, constant.is_borrowed, constant.steps, constant.making_bytes
+    sharing = (
+        constant.is_borrowed,
+        constant.is_transposed,
+        constant.is_remade,
+        bool(constant.shared),
+    )
+    traits = constant.is_known, sharing, constant.steps, constant.making_bytes
     return str(type_), bool(constant.name), type(constant).__name__, traits, values
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,9 +16,10 @@ from mlx_kiln.ir.constant import SMALL, Constant, Lineage
 from mlx_kiln.ir.dialect import MAX_FOLDED
 from mlx_kiln.ir.graph import Node, constant_node
 from mlx_kiln.ir.interpret import stock_function
+from mlx_kiln.ir.sharing import note_sharing
 from mlx_kiln.ir.sliding import windows_of_sum
 from mlx_kiln.ir.table import Kind, infer_types, kind_of, traits
-from mlx_kiln.ir.types import DType, Shape
+from mlx_kiln.ir.types import DType, Shape, TensorType
 
 _NEVER_FOLDED = ("fusion", "result", "launch", "user_kernel")
 _LONGEST_RECIPE = 100
@@ -139,6 +141,8 @@ def _applied(bare: Node, *operands: Constant) -> Constant:
     recipe = (bare.op, operands, tuple(bare.attrs.items()))
     if known := Constant.by_recipe(recipe):
         return known
+    if simpler := _view_of_a_shared_weight(bare, operands[0]):
+        return simpler
     lineage = Lineage(partial(_applied, bare), operands)
     if bare.op == "reshape" and (view := operands[0].reshaped(bare.shape)):
         view.lineage = lineage if operands[0].name else None
@@ -158,10 +162,31 @@ def _applied(bare: Node, *operands: Constant) -> Constant:
     moves = kind_of(node) is Kind.INDEX_MAP and node.op != "pad"
     if rule := (lambda *bounds: max(bounds)) if moves else traits(node).magnitude:
         value.bounding = lambda: rule(*(operand.bound for operand in operands))
-    value.is_borrowed = node.op in ("reshape", "transpose") and operands[0].is_borrowed
+    note_sharing(value, node.op, operands)
     own = 0 if node.op == "reshape" else node.type.nbytes
     value.making_bytes = own + sum(operand.making_bytes for operand in operands)
     return Constant.of(value.numpy(), value.name) if value.steps > _LONGEST_RECIPE else value
+
+
+def last_step(constant: Constant) -> tuple[Node, tuple[Constant, ...]]:
+    """The op that was folded into a constant, as a node without operands, and its operands."""
+    assert constant.lineage and isinstance(constant.lineage.derive, partial)
+    return constant.lineage.derive.args[0], constant.lineage.operands
+
+
+def _view_of_a_shared_weight(view: Node, weight: Constant) -> Constant | None:
+    """Join transposes, and put a cast last, so that a view stays in the module's own memory."""
+    if view.op not in ("reshape", "transpose") or not (weight.is_transposed or weight.is_remade):
+        return None
+    (earlier, (source, *_)), shape = last_step(weight), view.shape
+    if earlier.op == "cast":
+        narrow = _applied(replace(view, types=(TensorType(source.type.dtype, shape),)), source)
+        return _applied(replace(earlier, types=view.types), narrow)
+    if earlier.op != "transpose" or view.op != "transpose":
+        return None
+    perm = tuple(earlier.attrs["perm"][axis] for axis in view.attrs["perm"])
+    is_idle = perm == tuple(range(len(perm)))
+    return source if is_idle else _applied(replace(view, attrs={"perm": perm}), source)
 
 
 def _is_foldable(node: Node) -> bool:

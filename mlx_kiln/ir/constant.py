@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 import mlx.core as mx
 import numpy as np
 
+from mlx_kiln.ir.buffers import is_aligned
 from mlx_kiln.ir.facts import note_read
 from mlx_kiln.ir.types import Array, DType, Shape, TensorType, to_mlx, to_numpy
 
@@ -18,8 +19,6 @@ SMALL = 64
 computed at once."""
 VECTOR = 2**14
 """Up to this many, it is cheap to keep at hand, and to read while planning."""
-_ALIGNMENT = 16
-"""In bytes. Kernels read a weight in vectors of up to this size."""
 
 _interned: WeakValueDictionary[Hashable, Constant] = WeakValueDictionary()
 
@@ -50,6 +49,12 @@ class Constant:
         self.lineage: Lineage | None = None
         self.is_borrowed = False
         """Whether `make` gives a view of an array that the user's module holds too."""
+        self.is_transposed = False
+        """Whether that view's elements are out of order."""
+        self.originals: tuple[Constant, ...] = ()
+        """The borrowed weights that it is derived from."""
+        self.is_remade = False
+        """Whether each run makes it again, since keeping it would double a module's weight."""
         self.steps = 1
         """How many calls `make` makes in all, since a recipe keeps no intermediate value."""
         self.making_bytes = type_.nbytes
@@ -151,12 +156,21 @@ class Constant:
         """At least `largest`, and quicker to find for a recipe, whose operands are only read."""
         return self.bounding() if self.bounding else self.largest
 
-    @cached_property
+    @property
+    def shared(self) -> tuple[Constant, ...]:
+        """The borrowed weights that it is, or is derived from."""
+        return self.originals or (self,) * self.is_borrowed
+
+    @property
     def resident(self) -> mx.array:
-        """The value in MLX's memory, where it stays for as long as a plan refers to it."""
+        """The value in MLX's memory. Unless it is remade, it stays while a plan refers to it."""
+        return self.make() if self.is_remade else self._resident
+
+    @cached_property
+    def _resident(self) -> mx.array:
         with mx.stream(mx.cpu if self.type.dtype is DType.f64 else mx.default_device()):
             array = self.make()
-            if not (self.is_borrowed and _is_aligned(array := mx.contiguous(array))):
+            if not (self.is_borrowed and is_aligned(array := mx.contiguous(array))):
                 array = copied(array)
         mx.eval(array)
         return array
@@ -170,10 +184,3 @@ def copied(array: mx.array) -> mx.array:
     """The array at the start of a buffer of its own, on the device. Padding by nothing copies."""
     with mx.stream(mx.cpu if array.dtype == mx.float64 else mx.default_device()):
         return mx.pad(array.flatten(), (0, 0)).reshape(array.shape)
-
-
-def _is_aligned(array: mx.array) -> bool:
-    """CUDA is not asked: that would move the buffer, and there a misaligned read is an error."""
-    if mx.cuda.is_available():
-        return True
-    return not np.asarray(array.view(mx.uint8, stream=mx.cpu)).ctypes.data % _ALIGNMENT

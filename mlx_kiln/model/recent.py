@@ -19,7 +19,7 @@ _Value = TypeVar("_Value")
 
 
 class Recent(Generic[_Key, _Value]):
-    """A model's weights are free, as its plans share them. Tables for one shape are not."""
+    """An LRU cache of plans, limited to 512 MiB, not counting the weights that they share."""
 
     def __init__(self, stages_of: Callable[[_Value], Iterable[Compiled]]) -> None:
         self._stages_of = stages_of
@@ -47,8 +47,8 @@ class Recent(Generic[_Key, _Value]):
 
     def _bytes(self) -> int:
         programs = [x.program for value in self._values.values() for x in self._stages_of(value)]
-        weights = {weight for program in programs for weight in program.weights}
-        shared = max((sum(x.type.nbytes for x in each.weights) for each in programs), default=0)
+        weights = {weight for program in programs for weight in program.held}
+        shared = max((sum(x.type.nbytes for x in each.held) for each in programs), default=0)
         objects = sum(len(each.calls) for each in programs) * _BYTES_A_CALL
         tables = sum(weight.type.nbytes for weight in weights) - shared
         return tables + objects + len(self._values) * _LEAST_BYTES

@@ -49,7 +49,7 @@ class Plan:
     @staticmethod
     def of(stages: Sequence[Compiled], waiting: tuple[str, ...]) -> Plan:
         solutions = [stage.solution for stage in stages]
-        weight_bytes = sum(x.memory.weight_bytes for x in solutions)
+        weight_bytes = sum(x.type.nbytes for x in {y for x in solutions for y in x.program.held})
         steps = []
         for solution in solutions:
             others = weight_bytes - solution.memory.weight_bytes  # they stay between runs

@@ -113,16 +113,8 @@ def _lies_in_a_weight(node: Node) -> bool:
 
 def _loaded(program: Program) -> dict[Constant, mx.array]:
     """MLX's product reads a transposed view as it is, so a module's linear weights need no copy."""
-    in_order = {
-        x.constant
-        for call in program.calls
-        for x in call.inputs
-        if x.is_constant and call.op != "matmul"
-    }
-    return {
-        weight: weight.resident if weight in in_order or not weight.is_borrowed else _seen(weight)
-        for weight in program.weights
-    }
+    views = {weight: _seen(weight) for weight in program.views if weight.is_transposed}
+    return views | {weight: weight.resident for weight in program.weights if weight not in views}
 
 
 def _seen(weight: Constant) -> mx.array:

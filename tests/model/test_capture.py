@@ -15,7 +15,16 @@ import pytest
 import mlx_kiln as kiln
 from mlx_kiln.frontends.mlx.tape import Tape
 from mlx_kiln.model.setup import Setup
-from tests.frontends.mlx.modules import Block, assert_same, checked, mlp, normal, ops_of, seeded
+from tests.frontends.mlx.modules import (
+    Block,
+    assert_same,
+    checked,
+    held_bytes,
+    mlp,
+    normal,
+    ops_of,
+    seeded,
+)
 
 X, ROWS = normal(1, 4, 8), normal(3, 64)
 mx.eval(ZEROS := mx.zeros_like(X))
@@ -288,12 +297,6 @@ def test_weights_that_are_still_on_disk_are_loaded_and_unused_ones_are_not(tmp_p
     before = held_bytes()
     checked(lambda x: module.used(x), ROWS, **STOCK)
     assert counts.runs == 1 and held_bytes() - before < 2**20
-
-
-def held_bytes():
-    gc.collect()
-    mx.synchronize()
-    return mx.get_active_memory()
 
 
 def test_a_dropped_argument_and_an_old_checkpoint_are_not_held():

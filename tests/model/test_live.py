@@ -1,7 +1,6 @@
 """A compiled MLX module or function: how it is called, and how it follows its original."""
 
 import copy
-import gc
 import pickle
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,6 +18,7 @@ from tests.frontends.mlx.modules import (
     Decoder,
     assert_same,
     checked,
+    held_bytes,
     mlp,
     normal,
     ops_of,
@@ -240,18 +240,13 @@ def test_weights_are_shared_and_old_ones_are_let_go():
         def __call__(self, x):
             return self.inner(x, x, x)
 
-    def held():
-        gc.collect()
-        mx.synchronize()
-        return mx.get_active_memory()
-
     module, x = Attention(), normal(1, 4, 512)
     mx.eval(module.parameters(), x)
-    before, compiled = held(), checked(module, x)
+    before, compiled = held_bytes(), checked(module, x)
     mx.eval(compiled(x[:, :3]))
     module.update(tree_map(mx.negative, module.parameters()))
     mx.eval(compiled(x))
-    assert held() - before < module.inner.key_proj.weight.nbytes / 4
+    assert held_bytes() - before < module.inner.key_proj.weight.nbytes / 4
 
 
 def test_an_argument_that_is_assigned_to_changes_as_it_would():

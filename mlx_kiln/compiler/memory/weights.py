@@ -18,9 +18,9 @@ class WeightBytes(NamedTuple):
 
 
 def weight_bytes(program: Program, device: Device) -> WeightBytes:
-    sizes = [weight.type.nbytes for weight in program.weights]
+    sizes = [weight.type.nbytes for weight in program.held]
     held = loading = 0
-    for weight, size in zip(program.weights, sizes, strict=True):
+    for weight, size in zip(program.held, sizes, strict=True):
         held += device.allocation(size)
         loading = max(loading, held + device.allocation(weight.making_bytes))
     return WeightBytes(sum(sizes), held, loading)

@@ -62,7 +62,7 @@ def _is_mild(factor: Constant, *weights: Constant) -> bool:
 
 def would_copy_a_shared_weight(layer: Node, settings: Settings) -> bool:
     """Whether rewriting a layer's weight would double memory that it shares with a module."""
-    return layer.inputs[1].constant.is_borrowed and settings.precision == "source"
+    return bool(layer.inputs[1].constant.shared) and settings.precision == "source"
 
 
 def _scaled(build: Rewriter, node: Node, factor: Node) -> Node | None:

@@ -1,5 +1,7 @@
 """Small MLX modules, seeded, and the comparison of a compiled call with the original's."""
 
+import gc
+
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map
@@ -41,6 +43,12 @@ def checked(function, *arrays, tolerance=2e-5, **options):
     compiled = kiln.compile(function, **options)
     assert_same(compiled(*arrays), function(*arrays), tolerance)
     return compiled
+
+
+def held_bytes():
+    gc.collect()
+    mx.synchronize()
+    return mx.get_active_memory()
 
 
 def ops_of(compiled):

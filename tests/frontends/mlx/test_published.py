@@ -4,7 +4,6 @@ They need `pip install --no-deps mflux mlx-vlm mlx-audio`, and SciPy. mlx-gen al
 `mflux`, so Wan's tests need a run of their own, with that package first on the path.
 """
 
-import gc
 from collections import Counter
 from dataclasses import replace
 
@@ -14,7 +13,7 @@ import torch
 
 import mlx_kiln as kiln
 from benchmarks.workloads import WORKLOADS
-from tests.frontends.mlx.modules import assert_same, checked, normal, ops_of, seeded
+from tests.frontends.mlx.modules import assert_same, checked, held_bytes, normal, ops_of, seeded
 
 pytestmark = pytest.mark.slow
 
@@ -109,25 +108,20 @@ def test_wan_needs_few_plans_for_clips_of_any_length(entry, clears, counts):
 
 
 def test_flux_transformer_has_one_copy_of_its_weights_and_few_plans(counts):
-    def held():
-        gc.collect()
-        mx.synchronize()
-        return mx.get_active_memory()
-
     variant = from_package("mflux.models.common.config", "ModelConfig").dev()
     config = from_package("mflux.models.common.config.config", "Config")
     flux = from_package("mflux.models.flux.model.flux_transformer.transformer", "Transformer")
     transformer = flux(variant, 1, 1)
     transformer.set_dtype(mx.bfloat16)
     mx.eval(transformer.parameters())
-    plain, compiled = held(), kiln.compile(transformer)
+    plain, compiled = held_bytes(), kiln.compile(transformer)
     for guidance in (3.5, 1.0):
         settings = config(variant, 3, 32, 32, guidance)
         prompt = [normal(*shape, dtype=mx.bfloat16) for shape in ((1, 2, 4096), (1, 768))]
         for t in range(3):
             arguments = t, settings, normal(1, 4, 64, seed=t), *prompt
             assert_same(compiled(*arguments), transformer(*arguments), 2e-2)
-    assert len(counts.plans) <= 2 and counts.runs == 6 and held() <= 1.1 * plain
+    assert len(counts.plans) <= 2 and counts.runs == 6 and held_bytes() <= 1.1 * plain
 
 
 def test_mimi_step_by_step(counts):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ import numpy as np
 
 from mlx_kiln.codegen.kernel import SIZES, Launch
 from mlx_kiln.errors import KernelError
+from mlx_kiln.ir.buffers import byte_offset
 from mlx_kiln.ir.tracing import reading_values
 from mlx_kiln.runtime.targets.host.binary import MAX_THREADS, Binary, Bytes, Memory
 from mlx_kiln.runtime.targets.host.source import complete_source
@@ -22,10 +22,6 @@ from mlx_kiln.settings import MAX_BUFFERS
 MAX_GRID = 2**31 - 1
 
 _NO_TRACING = 'target="host" cannot run under mx.compile or mx.vmap, since it reads its operands'
-_DLPACK_BYTE_OFFSET_FIELD = 40
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 _binaries: dict[str, Binary] = {}
 _order_checked: set[Launch] = set()
@@ -133,14 +129,7 @@ def _input(name: str, array: mx.array) -> Memory:
     """As on Metal, a strided array is copied and a contiguous slice is read where it lies."""
     if not _view(array).c_contiguous:
         array = mx.contiguous(array)
-    return Memory(name, array.itemsize, _bytes_of(array), start=_byte_offset(array))
-
-
-def _byte_offset(array: mx.array) -> int:
-    """Only DLPack tells where a slice starts in its buffer."""
-    capsule = array.__dlpack__()
-    tensor = _capsule_pointer(capsule, b"dltensor")
-    return ctypes.c_uint64.from_address(tensor + _DLPACK_BYTE_OFFSET_FIELD).value
+    return Memory(name, array.itemsize, _bytes_of(array), start=byte_offset(array))
 
 
 def _bytes_of(array: mx.array) -> Bytes:
