@@ -1,11 +1,15 @@
 """Timing, memory and error measures that every benchmark shares."""
 
+import contextlib
 import copy
+import fcntl
 import gc
 import statistics
+import tempfile
 import time
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -27,6 +31,15 @@ class Timing:
         return f"{self.median:.3g} ({self.low:.3g} to {self.high:.3g})"
 
 
+@contextlib.contextmanager
+def turn():
+    """Wait until no other benchmark is being timed, so that several can compile side by side."""
+    with Path(tempfile.gettempdir(), "kiln-benchmark.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@turn()
 def _time(call, repeats):
     call(), call()
     samples = []
