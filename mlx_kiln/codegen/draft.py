@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mlx_kiln.codegen.emit.exact_silu import silu_table
 from mlx_kiln.codegen.emit.index_maps import lane_limit
-from mlx_kiln.codegen.emit.snippet import Place, in_row
+from mlx_kiln.codegen.emit.snippet import Place, Size, in_row
 from mlx_kiln.codegen.step import BoundStep, Held
 from mlx_kiln.codegen.work import Work
 from mlx_kiln.ir import DType, Node, Shape, TensorType
-from mlx_kiln.ir.graph import ancestors, result_node
+from mlx_kiln.ir.graph import ancestors, input_node, result_node
 from mlx_kiln.ir.types import ceil_div
 
 if TYPE_CHECKING:
@@ -60,21 +60,31 @@ def starts_buffer(holder: Node) -> bool:
         holder = holder.inputs[0]
     if holder.op == "input":  # an excerpt of a graph says what its inputs were
         return "aligned" in holder.attrs
-    return holder.op in ("launch", "constant", "conv", "matmul", "quantised_matmul")
+    return holder.op in ("launch", "constant", "concat", "conv", "matmul", "quantised_matmul")
 
 
 class Draft:
     """Gathers one launch of a step. `held` has the values that its earlier launches stored.
 
     A method that declares a fragment returns a marker, for the template to put where it belongs.
+    A kernel that is bound by memory `shares_widths`: it takes its channel counts as arguments.
     """
 
-    def __init__(self, step: BoundStep, held: Mapping[Node, Node] | None = None) -> None:
+    def __init__(
+        self,
+        step: BoundStep,
+        held: Mapping[Node, Node] | None = None,
+        *,
+        shares_widths: bool = False,
+    ) -> None:
+        self.shares_widths = shares_widths
         self.body, self.settings = step.body, step.device.settings
         self.stored = {**step.stored, **(held or {})}
         """For each value that is in memory, the node that holds it there."""
         self.inputs: dict[Node, str] = {}
         self.outputs: dict[Node | str, TensorType] = {}
+        self.strips: dict[Node, list[tuple[Node, int, int]]] = {}
+        """For a concat that joins a strip to its halo: each buffer, its first row, and its rows."""
         self._fragments: list[Fragment] = []
         self._seldom_read: set[Node] = set()
 
@@ -83,6 +93,10 @@ class Draft:
         tensors = (*self.body.inputs, *self.body.outputs)
         wish = 8 if any(tensor.dtype.is_half for tensor in tensors) else 4
         return math.gcd(wish, widest, lane_limit(values, self.stored))
+
+    def width(self, value: int, role: str) -> Size | int:
+        """Return a channel count for the template: an argument, if the kernel `shares_widths`."""
+        return Size(value, role) if self.shares_widths else value
 
     def is_aligned(self, value: Node) -> bool:
         return starts_buffer(self.stored.get(value, value))
@@ -113,12 +127,30 @@ class Draft:
         for x in ancestors((*reads, *stores), known, lambda x: () if x in stored else x.inputs):
             if x in stored:
                 self.input(x)
+            elif x.op == "concat" and x not in self.strips:
+                self._note_strips(x)
             elif self.is_tabulated(x):
                 self.input(silu_table())
         for x in stores:
             self.output(x, x.type)
         self._fragments.append(Fragment(write, known))
         return f"@{len(self._fragments) - 1}@"
+
+    def _note_strips(self, concat: Node) -> None:
+        """Give every strip's halo three buffers, so that the first and the last share the text."""
+        axis, strips = concat.attrs["axis"], []
+        for part in concat.inputs:
+            is_cut = part.op == "slice" and (part.attrs["axis"], part.attrs["step"]) == (axis, 1)
+            buffer, start = (part.inputs[0], part.attrs["start"]) if is_cut else (part, 0)
+            strips.append((buffer, start, part.shape[axis]))
+        has_halo = axis < concat.rank - 1 and any(x not in self.stored for x in concat.inputs)
+        if has_halo and all(buffer in self.stored for buffer, _, _ in strips):
+            if len(strips) == 2:
+                spare = input_node("spare", strips[-1][0].type)
+                self.stored[spare] = self.stored[strips[-1][0]]
+                self.seldom_read(spare)
+                strips.append((spare, 0, 0))
+            self.strips[concat] = strips
 
     def is_tabulated(self, node: Node) -> bool:
         return node.op == "silu" and node.dtype is DType.f16 and self.settings.is_exact

@@ -52,7 +52,7 @@ class Expressions:
     """Writes one fragment. `given` has what the template computes, such as the anchor's result."""
 
     def __init__(self, draft: Draft, given: Mapping[Node, str], names: Iterator[int]) -> None:
-        self.code = Snippet(names)
+        self.code = Snippet(names, draft.shares_widths)
         self._draft, self._given = draft, given
         is_smooth = all(traits(node).smooth for node in draft.body.nodes)
         self._rounds_all = draft.settings.is_exact or not is_smooth
@@ -60,6 +60,9 @@ class Expressions:
     def buffer(self, node: Node) -> str:
         """Return the name of a stored value, which the draft must have declared."""
         return self._draft.inputs[node]
+
+    def strips_of(self, concat: Node) -> list[tuple[Node, int, int]]:
+        return self._draft.strips.get(concat, [])
 
     def _must_round(self, node: Node) -> bool:
         if node.op == "cast":
@@ -174,7 +177,7 @@ class Expressions:
     def _place(self, node: Node, at: Position) -> tuple[str, ...]:
         """Return a picked vector's buffer, row, row length and column, each chosen on its own."""
         if node in self._draft.stored:
-            return self.buffer(node), at.row, str(at.shape[-1]), at.column
+            return self.buffer(node), at.row, at.pitch, at.column
         types = (f"device {METAL_TYPES[node.dtype]}*", "kiln_index", "int", "int")
         found: tuple[str, ...] = ()
         for source in reversed(INDEX_MAPS[node.op](self, node, at)):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
-from mlx_kiln.codegen.emit.snippet import Position, Snippet
+from mlx_kiln.codegen.emit.snippet import Position, Size, Snippet
 from mlx_kiln.ir import Kind, Node, kind_of, traits
 from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.ops.movement import inverse
@@ -26,6 +26,8 @@ class Reader(Protocol):
     code: Snippet
 
     def buffer(self, node: Node) -> str: ...
+
+    def strips_of(self, concat: Node) -> list[tuple[Node, int, int]]: ...
 
 
 IndexMap = Callable[[Reader, Node, Position], list[Source]]
@@ -74,7 +76,7 @@ def _transpose(reader: Reader, node: Node, at: Position) -> list[Source]:
 def _slice(reader: Reader, node: Node, at: Position) -> list[Source]:
     axis, step = node.attrs["axis"], node.attrs["step"]
     along = at.coords[axis] if step == 1 else f"{at.coords[axis]} * {step}"
-    return _only(reader, node, at, {axis: f"{at.extent(axis, node.attrs['start'])} + {along}"})
+    return _only(reader, node, at, {axis: f"{Size(node.attrs['start'], 'start')} + {along}"})
 
 
 @_index_map
@@ -100,14 +102,21 @@ def _gather_rows(reader: Reader, node: Node, at: Position) -> list[Source]:
 
 @_index_map
 def _concat(reader: Reader, node: Node, at: Position) -> list[Source]:
-    axis, start, sources = node.attrs["axis"], 0, []
-    for part in node.inputs:
-        along = f"{at.coords[axis]} - {at.extent(axis, start)}" if start else at.coords[axis]
-        start += part.shape[axis]
-        condition = f"{at.coords[axis]} < {at.extent(axis, start)}"
-        where = moved(reader.code, part, at, {axis: along})
-        sources.append(Source(part, where, condition if start < node.shape[axis] else ""))
-    return sources
+    axis, code, edge, sources = node.attrs["axis"], reader.code, 0, []
+    strips = reader.strips_of(node)
+    for index, (part, start, count) in enumerate(
+        strips or ((x, 0, x.shape[axis]) for x in node.inputs)
+    ):
+        along = at.coords[axis]
+        if index or strips:
+            along += f" - {code.extent(node.shape, axis, edge - start, f'shift{index}')}"
+        edge += count
+        condition = f"{at.coords[axis]} < {code.extent(node.shape, axis, edge, f'edge{index}')}"
+        where = moved(code, part, at, {axis: along})
+        if axis == node.rank - 1:  # parts may be equally wide by chance
+            where = replace(where, pitch=code.extent(part.shape, axis, count, f"part{index}"))
+        sources.append(Source(part, where, condition))
+    return [*sources[:-1], Source(sources[-1].operand, sources[-1].at)]
 
 
 @_index_map
@@ -117,7 +126,7 @@ def _pad(reader: Reader, node: Node, at: Position) -> list[Source]:
     for axis, (low, high) in enumerate(zip(node.attrs["low"], node.attrs["high"], strict=True)):
         if low or high:
             shifted = reader.code.let("int", f"{at.coords[axis]} - {low}")
-            last = f"({at.extent(axis, x.shape[axis])} - 1)"
+            last = f"({reader.code.extent(x.shape, axis, x.shape[axis])} - 1)"
             tests.append(f"{shifted} >= 0 && {shifted} <= {last}")
             changes[axis] = (
                 f"{last} - metal::abs({last} - metal::abs({shifted}))"

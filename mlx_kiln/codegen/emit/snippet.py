@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -11,13 +12,43 @@ from dataclasses import dataclass
 from mlx_kiln.ir import Shape
 from mlx_kiln.ir.ops.movement import regroupings
 
-SIZE_MARK = re.compile(r"\$(\d+)\$")
+SIZE_MARK = re.compile(r"\$(-?\d+) ([^$]*)\$")
 _WORD = re.compile(r"\w+")
 
 
-def size(value: int) -> str:
-    """Mark a size that the kernel takes as an argument, so that it serves other sizes too."""
-    return f"${value}$"
+@dataclass(frozen=True)
+class Size:
+    """A size that a kernel takes as an argument, so that its text serves other sizes too.
+
+    It prints as a mark, which the writer turns into an argument. Two marks share one only if their
+    roles are equal too, so the text does not depend on which sizes happen to coincide.
+    """
+
+    value: int
+    role: str
+
+    def __str__(self) -> str:
+        return f"${self.value} {self.role}$"
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"the text cannot depend on the argument {self.role}")
+
+    def __mul__(self, other: Size | int) -> Size:
+        return self._with(operator.mul, "*", other)
+
+    __rmul__ = __mul__
+
+    def __floordiv__(self, other: Size | int) -> Size:
+        return self._with(operator.floordiv, "/", other)
+
+    def _with(self, apply: Callable[[int, int], int], sign: str, other: Size | int) -> Size:
+        value, role = (other.value, other.role) if isinstance(other, Size) else (other, other)
+        return self if role == 1 else Size(apply(self.value, value), f"{self.role}{sign}{role}")
+
+
+def length(shape: Shape, axis: int) -> Size:
+    """Return the length of a tensor's axis, as an argument."""
+    return Size(shape[axis], f"axis{axis - len(shape)}")
 
 
 @dataclass(frozen=True)
@@ -29,6 +60,8 @@ class Position:
     row: str
     """The index over all axes but the last."""
     lanes: int
+    pitch: str
+    """The length of the last axis."""
 
     @property
     def column(self) -> str:
@@ -36,19 +69,25 @@ class Position:
 
     @property
     def offset(self) -> str:
-        return self.column if self.row == "0" else f"{self.row} * {self.shape[-1]} + {self.column}"
-
-    def extent(self, axis: int, value: int) -> str:
-        """A length along an axis. Channel counts are constants; other sizes are arguments."""
-        return str(value) if axis == len(self.shape) - 1 or value <= 1 else size(value)
+        return self.column if self.row == "0" else f"{self.row} * {self.pitch} + {self.column}"
 
 
 class Snippet:
-    def __init__(self, names: Iterator[int]) -> None:
-        self._names = names
+    """Statements in order. If it `shares_widths`, channel counts are arguments too."""
+
+    def __init__(self, names: Iterator[int], shares_widths: bool) -> None:
+        self._names, self._shares_widths = names, shares_widths
         self._lines: list[tuple[str | None, str]] = []
         self.known: ChainMap[Hashable, str] = ChainMap()
         """What is already computed, and still in scope."""
+
+    def extent(self, shape: Shape, axis: int, value: int, role: str = "") -> str:
+        """Spell a distance along an axis: as an argument, unless it is a fixed channel count."""
+        is_fixed = axis == len(shape) - 1 and (shape[-1] == 1 or not self._shares_widths)
+        return str(value if is_fixed else Size(value, f"{role}axis{axis - len(shape)}"))
+
+    def pitch(self, shape: Shape) -> str:
+        return self.extent(shape, len(shape) - 1, shape[-1])
 
     def fresh(self, stem: str) -> str:
         return f"{stem}{next(self._names)}"
@@ -80,11 +119,11 @@ class Snippet:
             for n, coord in zip(shape, coords or ("0",), strict=True)
         )
         row = "0"
-        for n, coord in zip(shape[:-1], named, strict=False):
-            if n > 1:
-                wide = f"kiln_index({coord})" if row == "0" else f"{row} * {size(n)} + {coord}"
-                row = self.let("kiln_index", wide)
-        return Position(shape, named, row, lanes if shape[-1] > 1 else 1)
+        for axis, coord in enumerate(named[:-1]):
+            if shape[axis] > 1:
+                rows = f"{row} * {length(shape, axis)} + {coord}"
+                row = self.let("kiln_index", f"kiln_index({coord})" if row == "0" else rows)
+        return Position(shape, named, row, lanes if shape[-1] > 1 else 1, self.pitch(shape))
 
     def at_row(self, shape: Shape, row: str, column: str, lanes: int) -> Position:
         shape = shape or (1,)
@@ -92,38 +131,38 @@ class Snippet:
         axes = [axis for axis, n in enumerate(shape[:-1]) if n > 1]
         rest = row = self.let("kiln_index", row) if axes else "0"
         for axis in reversed(axes):
-            length = size(shape[axis])
-            remainder = rest if axis == axes[0] else f"{rest} % {length}"
+            remainder = rest if axis == axes[0] else f"{rest} % {length(shape, axis)}"
             coords[axis] = self.let("int", f"int({remainder})")
-            rest = self.let("kiln_index", f"{rest} / {length}")
-        return Position(shape, tuple(coords), row, lanes)
+            rest = self.let("kiln_index", f"{rest} / {length(shape, axis)}")
+        return Position(shape, tuple(coords), row, lanes, self.pitch(shape))
 
     def reshaped(self, at: Position, shape: Shape) -> Position:
         shape = shape or (1,)
         if shape == at.shape:
             return at
         if shape[-1] == at.shape[-1] and (coords := self._split(at, shape)):
-            return Position(shape, coords, at.row, at.lanes)
+            return Position(shape, coords, at.row, at.lanes, at.pitch)
         if shape[-1] == at.shape[-1]:
             return self.at_row(shape, at.row, at.column, at.lanes)
+        # These divisors stay constants, as a thread may have several to divide by.
         flat = self.let("kiln_index", at.offset)
         return self.at_row(shape, f"{flat} / {shape[-1]}", f"int({flat} % {shape[-1]})", at.lanes)
 
     def _split(self, at: Position, shape: Shape) -> tuple[str, ...] | None:
-        """The coordinates in a shape that merges no axes. Each then depends on only one of `at`."""
+        """Return the coordinates in a shape that merges no axes; None if it merges some."""
         coords = ["0"] * (len(shape) - 1)
         for source, result in regroupings(at.shape[:-1], shape[:-1]):
             if len(source) > 1:
                 return None
             rest = at.coords[source[0]]
             for axis in reversed(result[1:]):
-                coords[axis] = self.let("int", f"{rest} % {size(shape[axis])}")
-                rest = self.let("int", f"{rest} / {size(shape[axis])}")
+                coords[axis] = self.let("int", f"{rest} % {length(shape, axis)}")
+                rest = self.let("int", f"{rest} / {length(shape, axis)}")
             coords[result[0]] = rest
         return (*coords, at.column)
 
     def broadcast_from(self, at: Position, shape: Shape) -> Position:
-        """Where an operand of this shape is read."""
+        """Return where an operand of this shape is read."""
         shape = shape or (1,)
         if shape == at.shape:
             return at

@@ -66,9 +66,11 @@ class _Writer:
     def _written(self, call: Node, dispatch: Dispatch) -> Launch:
         draft, templates = dispatch.draft, _templates()
         fragments, names = [], itertools.count()
-        for write, given in dispatch.fragments:
+        for number, (write, given) in enumerate(dispatch.fragments):
             write(work := Expressions(draft, given, names))
-            fragments.append(str(work.code))
+            fragments.append(
+                SIZE_MARK.sub(rf"$\1 {number}\2$", str(work.code))
+            )  # a scope for roles
         context = {**dispatch.constants, "threads": dispatch.threads, "types": METAL_TYPES}
         if dispatch.source:
             frame = templates.from_string(dispatch.source).render(context)

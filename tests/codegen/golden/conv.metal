@@ -3,6 +3,10 @@
   const int size0 = kiln_sizes[2];
   const int size1 = kiln_sizes[3];
   const int size2 = kiln_sizes[4];
+  const int size3 = kiln_sizes[5];
+  const int size4 = kiln_sizes[6];
+  const int size5 = kiln_sizes[7];
+  const int size6 = kiln_sizes[8];
 
   const int worker = int(thread_position_in_threadgroup.x);
   const int job = int(threadgroup_position_in_grid.x);
@@ -27,8 +31,8 @@
     const kiln_index i11 = i9 / size1;
     const int i12 = int(i11);
     origin[i][0] = i12;
-    origin[i][1] = i10 * 1 - 1;
-    origin[i][2] = i8 * 1 - 1;
+    origin[i][1] = i10 * 1 - size2;
+    origin[i][2] = i8 * 1 - size3;
   }
   int k = stage_lane;
 
@@ -47,19 +51,19 @@
       float staged[4]; KILN_EACH(e, 4) staged[e] = 0.0f;
       const int i14 = origin[i][1] + tap0 * 1;
       const int i15 = origin[i][2] + tap1 * 1;
-      if (live && uint(i14) < uint(size1) && uint(i15) < uint(size0)) {
+      if (live && uint(i14) < uint(size4) && uint(i15) < uint(size5)) {
         const int i16 = origin[i][0];
         const kiln_index i17 = kiln_index(i16);
         const int i20 = int(uint(i14) / 2u);
-        const kiln_index i21 = i17 * size2 + i20;
-        const kiln_index i22 = i21 * size0 + i15;
+        const kiln_index i21 = i17 * size6 + i20;
+        const kiln_index i22 = i21 * size5 + i15;
         float v23[4]; kiln_fetch_packed(v23, in1 + (i22 * 24 + c));
         KILN_EACH(e, 4) staged[e] = v23[e];
       }
       KILN_EACH(e, 4) tile[(stage_row + i * 16) * 36 + stage_lane + e] = staged[e];
     }
     KILN_EACH(i, 4) {
-      const int o = metal::min(first_column + stage_row + i * 16, 71);
+      const int o = metal::min(first_column + stage_row + i * 16, 72 - 1);
       float staged[4]; KILN_EACH(e, 4) staged[e] = 0.0f;
       if (live) {
         float v24[4]; kiln_fetch_packed(v24, in2 + (kiln_index(o) * 216 + k));

@@ -16,6 +16,8 @@
   const int size1 = kiln_sizes[15];
   const int size2 = kiln_sizes[16];
   const int size3 = kiln_sizes[17];
+  const int size4 = kiln_sizes[18];
+  const int size5 = kiln_sizes[19];
   const int worker = int(thread_position_in_threadgroup.x);
   const kiln_index item = kiln_index(threadgroup_position_in_grid.x) * 16 + worker % 16;
   const kiln_index series = item / 3, image = series / blocks;
@@ -65,9 +67,9 @@
       float y[8]; KILN_EACH(e, 8) y[e] = sums[i][e];
       const int i8 = at_x + i;
       const kiln_index i9 = kiln_index(at_image);
-      const kiln_index i10 = i9 * size0 + at_z;
-      const kiln_index i11 = i10 * size3 + at_y;
-      const kiln_index i12 = i11 * size2 + i8;
+      const kiln_index i10 = i9 * size3 + at_z;
+      const kiln_index i11 = i10 * size4 + at_y;
+      const kiln_index i12 = i11 * size5 + i8;
       float v13[8]; KILN_EACH(e, 8) v13[e] = float(float16_t(y[e]));
       kiln_put(out0 + (i12 * 24 + column), v13);
     }

@@ -2,6 +2,8 @@
   const int last_rows = kiln_sizes[1];
   const int size0 = kiln_sizes[2];
   const int size1 = kiln_sizes[3];
+  const int size2 = kiln_sizes[4];
+  const int size3 = kiln_sizes[5];
 
   threadgroup float16_t left[2304];
   threadgroup float16_t right[576];
@@ -30,7 +32,7 @@
       const int i7 = int(i6);
       const int i9 = i7 * 1 - 1 + tap / 3 % 3 * 1;
       const int i10 = i5 * 1 - 1 + tap / 1 % 3 * 1;
-      if (true && uint(i9) < uint(size0) && uint(i10) < uint(size0)) {
+      if (true && uint(i9) < uint(size1) && uint(i10) < uint(size0)) {
         const int i11 = group * 4 + c;
         const kiln_index i12 = kiln_index(i9);
         const kiln_index i13 = i12 * size0 + i10;
@@ -46,8 +48,8 @@
       const int i15 = tap / 3 % 3;
       const int i16 = tap / 1 % 3;
       const kiln_index i17 = kiln_index(o);
-      const kiln_index i18 = i17 * size1 + i15;
-      const kiln_index i19 = i18 * size1 + i16;
+      const kiln_index i18 = i17 * size2 + i15;
+      const kiln_index i19 = i18 * size3 + i16;
       float v20[4]; kiln_fetch_packed(v20, in1 + (i19 * 4 + c));
       KILN_EACH(e, 4) staged[e] = v20[e];
       KILN_EACH(e, 4) right[(slot + e * 9) * 16 + worker % 16] = float16_t(staged[e]);

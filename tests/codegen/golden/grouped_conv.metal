@@ -5,6 +5,11 @@
   const int size1 = kiln_sizes[4];
   const int size2 = kiln_sizes[5];
   const int size3 = kiln_sizes[6];
+  const int size4 = kiln_sizes[7];
+  const int size5 = kiln_sizes[8];
+  const int size6 = kiln_sizes[9];
+  const int size7 = kiln_sizes[10];
+  const int size8 = kiln_sizes[11];
   const int worker = int(thread_position_in_threadgroup.x);
   const int job = int(threadgroup_position_in_grid.x);
   if (job == last_group && worker > last_thread) return;
@@ -22,13 +27,13 @@
     const kiln_index i1 = row / size0;
     const int i2 = int(i1 % size1);
     const kiln_index i3 = i1 / size1;
-    const int i4 = int(i3 % size1);
-    const kiln_index i5 = i3 / size1;
+    const int i4 = int(i3 % size2);
+    const kiln_index i5 = i3 / size2;
     const int i6 = int(i5);
     origin[i][0] = i6;
-    origin[i][1] = i4 * 1 - 0;
-    origin[i][2] = i2 * 1 - 0;
-    origin[i][3] = i0 * 1 - 0;
+    origin[i][1] = i4 * 1 - size3;
+    origin[i][2] = i2 * 1 - size4;
+    origin[i][3] = i0 * 1 - size5;
     KILN_EACH(e, 4) sums[i][e] = 0.0f;
   }
   const int first_input = column / 4 * 6;
@@ -47,9 +52,9 @@
       if (true) {
         const int i14 = origin[i][0];
         const kiln_index i15 = kiln_index(i14);
-        const kiln_index i16 = i15 * size1 + i11;
-        const kiln_index i17 = i16 * size2 + i12;
-        const kiln_index i18 = i17 * size3 + i13;
+        const kiln_index i16 = i15 * size6 + i11;
+        const kiln_index i17 = i16 * size7 + i12;
+        const kiln_index i18 = i17 * size8 + i13;
         float v19[1]; KILN_EACH(e, 1) v19[e] = float(in1[i18 * 24 + c + e]);
         KILN_EACH(e, 1) staged[e] = v19[0];
       }

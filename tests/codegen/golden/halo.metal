@@ -14,6 +14,11 @@
   const int size1 = kiln_sizes[13];
   const int size2 = kiln_sizes[14];
   const int size3 = kiln_sizes[15];
+  const int size4 = kiln_sizes[16];
+  const int size5 = kiln_sizes[17];
+  const int size6 = kiln_sizes[18];
+  const int size7 = kiln_sizes[19];
+  const int size8 = kiln_sizes[20];
   const int worker = int(thread_position_in_threadgroup.x);
   const int job = int(threadgroup_position_in_grid.x);
   const int image = job / 1 / blocks;
@@ -49,13 +54,13 @@
         const kiln_index i2 = i1 * size1 + inner_y;
         const kiln_index i3 = i2 * size2 + inner_x;
         float v4[8]; kiln_fetch_packed(v4, in0 + (i3 * 40 + inner_c));
-        const int i5 = 0 + 0;
+        const int i5 = size3 + 0;
         const kiln_index i6 = kiln_index(i5);
-        const kiln_index i7 = i6 * size3 + image;
+        const kiln_index i7 = i6 * size4 + image;
         float v8[8]; kiln_fetch(v8, in1 + (i7 * 40 + inner_c));
-        const int i9 = 1 + 0;
+        const int i9 = size5 + 0;
         const kiln_index i10 = kiln_index(i9);
-        const kiln_index i11 = i10 * size3 + image;
+        const kiln_index i11 = i10 * size4 + image;
         float v12[8]; kiln_fetch(v12, in1 + (i11 * 40 + inner_c));
         float v13[8]; kiln_fetch_packed(v13, in2 + (inner_c));
         float v14[8]; KILN_EACH(e, 8) v14[e] = v13[e];
@@ -101,9 +106,9 @@
       KILN_EACH(s, 2) y[e] += tile[(pixel * 2 + s) * 12 + column - first_column + e];
     }
     const kiln_index i16 = kiln_index(image);
-    const kiln_index i17 = i16 * size0 + at_z;
-    const kiln_index i18 = i17 * size1 + at_y;
-    const kiln_index i19 = i18 * size2 + at_x;
+    const kiln_index i17 = i16 * size6 + at_z;
+    const kiln_index i18 = i17 * size7 + at_y;
+    const kiln_index i19 = i18 * size8 + at_x;
     float v20[4]; KILN_EACH(e, 4) v20[e] = float(float16_t(y[e]));
     kiln_put(out0 + (i19 * 12 + column), v20);
     float x[4]; KILN_EACH(e, 4) x[e] = v20[e];

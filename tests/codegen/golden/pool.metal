@@ -4,6 +4,8 @@
   const int size1 = kiln_sizes[3];
   const int size2 = kiln_sizes[4];
   const int size3 = kiln_sizes[5];
+  const int size4 = kiln_sizes[6];
+  const int size5 = kiln_sizes[7];
   const int worker = int(thread_position_in_threadgroup.x);
   const int job = int(threadgroup_position_in_grid.x);
   if (job == last_group && worker > last_thread) return;
@@ -21,8 +23,8 @@
     const kiln_index i3 = i1 / size1;
     const int i4 = int(i3);
     origin[i][0] = i4;
-    origin[i][1] = i2 * 2 - 0;
-    origin[i][2] = i0 * 2 - 0;
+    origin[i][1] = i2 * 2 - size2;
+    origin[i][2] = i0 * 2 - size3;
     const int c = column;
     for (int tap0 = 0; tap0 < 3; ++tap0)
     KILN_UNROLL for (int tap1 = 0; tap1 < 3; ++tap1)
@@ -33,12 +35,12 @@
       const kiln_index i9 = kiln_index(i8);
       const int i12 = i6 - 1;
       const int i13 = i7 - 1;
-      const int i14 = metal::clamp(i12, 0, (size2 - 1));
-      const int i15 = metal::clamp(i13, 0, (size3 - 1));
-      const kiln_index i16 = i9 * size2 + i14;
-      const kiln_index i17 = i16 * size3 + i15;
+      const int i14 = metal::clamp(i12, 0, (size4 - 1));
+      const int i15 = metal::clamp(i13, 0, (size5 - 1));
+      const kiln_index i16 = i9 * size4 + i14;
+      const kiln_index i17 = i16 * size5 + i15;
       float v18[8];
-      if (i12 >= 0 && i12 <= (size2 - 1) && i13 >= 0 && i13 <= (size3 - 1)) {
+      if (i12 >= 0 && i12 <= (size4 - 1) && i13 >= 0 && i13 <= (size5 - 1)) {
         float v19[8]; kiln_fetch_packed(v19, in0 + (i17 * 24 + c));
         float v20[8]; kiln_fetch_packed(v20, in1 + (c));
         float v21[8]; KILN_EACH(e, 8) v21[e] = v19[e] + v20[e];

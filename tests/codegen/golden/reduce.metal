@@ -2,11 +2,14 @@
   const int rows = kiln_sizes[1];
   const int blocks = kiln_sizes[2];
   const int steps = kiln_sizes[3];
+  const int size0 = kiln_sizes[4];
+  const int size1 = kiln_sizes[5];
+  const int size2 = kiln_sizes[6];
   const int worker = int(thread_position_in_threadgroup.x);
   const kiln_index item = kiln_index(threadgroup_position_in_grid.x) * 8 + worker % 8;
-  const kiln_index series = item / 3, image = series / blocks;
+  const kiln_index series = item / size0, image = series / blocks;
   const int block = int(series - image * blocks);
-  const int column = int(item % 3) * 8;
+  const int column = int(item % size0) * 8;
   const int thread_row = worker / 8;
 
   const int first_row = block * steps * 32;
@@ -18,10 +21,10 @@
   _Pragma("clang loop unroll_count(4)")
   for (int r = thread_row; r < block_rows; r += 32) {
     const kiln_index row = image * rows + first_row + r;
-    float v6[8]; kiln_fetch_packed(v6, in0 + (row * 24 + column));
+    float v6[8]; kiln_fetch_packed(v6, in0 + (row * size1 + column));
     float v7[8]; KILN_EACH(e, 8) v7[e] = float(float16_t(v6[e] * kiln_sigmoid(v6[e])));
     float x[8]; KILN_EACH(e, 8) x[e] = v7[e];
-    kiln_put(out0 + (row * 24 + column), v7);
+    kiln_put(out0 + (row * size1 + column), v7);
     KILN_EACH(e, 8) kiln_include(totals[e], x[e]);
   }
 
@@ -44,5 +47,5 @@
   if (image < images && thread_row == 0) {
     float y[8]; KILN_EACH(e, 8) y[e] = totals[e][0];
     const kiln_index row = series;
-    kiln_put(out1 + (row * 24 + column), y);
+    kiln_put(out1 + (row * size2 + column), y);
   }

@@ -5,6 +5,10 @@
   const int size1 = kiln_sizes[4];
   const int size2 = kiln_sizes[5];
   const int size3 = kiln_sizes[6];
+  const int size4 = kiln_sizes[7];
+  const int size5 = kiln_sizes[8];
+  const int size6 = kiln_sizes[9];
+  const int size7 = kiln_sizes[10];
 
   const int worker = int(thread_position_in_threadgroup.x);
   const int job = int(threadgroup_position_in_grid.x);
@@ -20,20 +24,20 @@
   for (int tap0 = 0; tap0 < size0; ++tap0) {
     float sum1[1][4];
     KILN_EACH(r, 1) KILN_EACH(e, 4) sum1[r][e] = -0.0f;
-    for (int tap1 = 0; tap1 < size0; ++tap1) {
+    for (int tap1 = 0; tap1 < size1; ++tap1) {
       KILN_EACH(r, 1) {
         const kiln_index row = first_row + metal::min(r, rows - 1);
-        const int i13 = int(row % size0);
-        const kiln_index i14 = row / size0;
-        const int i15 = int(i14 % size1);
-        const kiln_index i16 = i14 / size1;
+        const int i13 = int(row % size2);
+        const kiln_index i14 = row / size2;
+        const int i15 = int(i14 % size3);
+        const kiln_index i16 = i14 / size3;
         const int i17 = int(i16);
-        const float weight = in1[tap1 * size0 + i13];
-        const int i19 = int(in2[tap0 * size1 + i15]);
-        const int i20 = int(in3[tap1 * size0 + i13]);
+        const float weight = in1[tap1 * size2 + i13];
+        const int i19 = int(in2[tap0 * size3 + i15]);
+        const int i20 = int(in3[tap1 * size2 + i13]);
         const kiln_index i21 = kiln_index(i17);
-        const kiln_index i22 = i21 * size2 + i19;
-        const kiln_index i23 = i22 * size3 + i20;
+        const kiln_index i22 = i21 * size4 + i19;
+        const kiln_index i23 = i22 * size5 + i20;
         float v24[4]; kiln_fetch_packed(v24, in4 + (i23 * 12 + column));
         float x[4]; KILN_EACH(e, 4) x[e] = v24[e];
         KILN_EACH(e, 4) sum1[r][e] += weight * x[e];
@@ -41,9 +45,9 @@
     }
     KILN_EACH(r, 1) {
       const kiln_index row = first_row + metal::min(r, rows - 1);
-      const kiln_index i8 = row / size0;
-      const int i9 = int(i8 % size1);
-      const float weight = in0[tap0 * size1 + i9];
+      const kiln_index i8 = row / size6;
+      const int i9 = int(i8 % size7);
+      const float weight = in0[tap0 * size7 + i9];
       KILN_EACH(e, 4) sum0[r][e] += weight * sum1[r][e];
     }
   }

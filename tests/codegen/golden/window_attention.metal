@@ -7,6 +7,19 @@
   const int size1 = kiln_sizes[6];
   const int size2 = kiln_sizes[7];
   const int size3 = kiln_sizes[8];
+  const int size4 = kiln_sizes[9];
+  const int size5 = kiln_sizes[10];
+  const int size6 = kiln_sizes[11];
+  const int size7 = kiln_sizes[12];
+  const int size8 = kiln_sizes[13];
+  const int size9 = kiln_sizes[14];
+  const int size10 = kiln_sizes[15];
+  const int size11 = kiln_sizes[16];
+  const int size12 = kiln_sizes[17];
+  const int size13 = kiln_sizes[18];
+  const int size14 = kiln_sizes[19];
+  const int size15 = kiln_sizes[20];
+  const int size16 = kiln_sizes[21];
   const int worker = int(thread_position_in_threadgroup.x);
   const int job = int(threadgroup_position_in_grid.x);
   const int head = job / blocks % heads, window = job / blocks / heads;
@@ -23,9 +36,9 @@
       const int column = first_column + part * 8;
       const kiln_index i0 = kiln_index(window);
       const kiln_index i1 = i0 * size0 + query;
-      const int i3 = 0 + head;
-      const kiln_index i4 = i1 * size1 + i3;
-      float v5[8]; kiln_fetch_packed(v5, in0 + (i4 * 16 + column));
+      const int i3 = size1 + head;
+      const kiln_index i4 = i1 * size2 + i3;
+      float v5[8]; kiln_fetch_packed(v5, in0 + (i4 * size3 + column));
       float x[8]; KILN_EACH(e, 8) x[e] = v5[e];
       KILN_EACH(e, 8) q[i][part * 8 + e] = x[e] * 0.25f;
     }
@@ -43,10 +56,10 @@
       const int wanted = first_key + item / 2, column = item % 2 * 8;
       const int key = metal::min(wanted, keys - 1);
       const kiln_index i6 = kiln_index(window);
-      const kiln_index i7 = i6 * size0 + key;
-      const int i9 = size2 + key_head;
-      const kiln_index i10 = i7 * size1 + i9;
-      float v11[8]; kiln_fetch_packed(v11, in0 + (i10 * 16 + column));
+      const kiln_index i7 = i6 * size4 + key;
+      const int i9 = size5 + key_head;
+      const kiln_index i10 = i7 * size6 + i9;
+      float v11[8]; kiln_fetch_packed(v11, in0 + (i10 * size7 + column));
       float x[8]; KILN_EACH(e, 8) x[e] = v11[e];
       KILN_EACH(e, 8) staged_keys[item * 8 + e] = wanted == key ? x[e] : 0.0f;
     }
@@ -54,10 +67,10 @@
       const int wanted = first_key + item / 2, column = item % 2 * 8;
       const int key = metal::min(wanted, keys - 1);
       const kiln_index i12 = kiln_index(window);
-      const kiln_index i13 = i12 * size0 + key;
-      const int i15 = size3 + key_head;
-      const kiln_index i16 = i13 * size1 + i15;
-      float v17[8]; kiln_fetch_packed(v17, in0 + (i16 * 16 + column));
+      const kiln_index i13 = i12 * size8 + key;
+      const int i15 = size9 + key_head;
+      const kiln_index i16 = i13 * size10 + i15;
+      float v17[8]; kiln_fetch_packed(v17, in0 + (i16 * size11 + column));
       float x[8]; KILN_EACH(e, 8) x[e] = v17[e];
       KILN_EACH(e, 8) staged_values[item * 8 + e] = wanted == key ? x[e] : 0.0f;
     }
@@ -79,10 +92,10 @@
           const int key = metal::min(first_key + first + j, keys - 1);
           const kiln_index i18 = kiln_index(window);
           const kiln_index i21 = kiln_index(head);
-          const kiln_index i23 = i21 * size0 + key;
-          float v24[1]; KILN_EACH(e, 1) v24[e] = float(in1[i23 * 49 + query + e]);
-          const kiln_index i26 = i18 * size0 + key;
-          float v27[1]; KILN_EACH(e, 1) v27[e] = float(in2[i26 * 49 + query + e]);
+          const kiln_index i23 = i21 * size12 + key;
+          float v24[1]; KILN_EACH(e, 1) v24[e] = float(in1[i23 * size13 + query + e]);
+          const kiln_index i26 = i18 * size12 + key;
+          float v27[1]; KILN_EACH(e, 1) v27[e] = float(in2[i26 * size13 + query + e]);
           float v28[1]; KILN_EACH(e, 1) v28[e] = v24[0] + v27[0];
           float x[1]; KILN_EACH(e, 1) x[e] = v28[0];
           // In half, so low an entry would swamp the score, and any other term of the mask.
@@ -117,9 +130,9 @@
       const int column = first_column + part * 8;
       float y[8]; KILN_EACH(e, 8) y[e] = !is_alive[i] ? 0.0f : sums[i][part * 8 + e] * factor;
       const kiln_index i29 = kiln_index(window);
-      const kiln_index i30 = i29 * size0 + query;
-      const kiln_index i31 = i30 * size2 + head;
+      const kiln_index i30 = i29 * size14 + query;
+      const kiln_index i31 = i30 * size15 + head;
       float v32[8]; KILN_EACH(e, 8) v32[e] = float(float16_t(y[e]));
-      kiln_put(out0 + (i31 * 16 + column), v32);
+      kiln_put(out0 + (i31 * size16 + column), v32);
     }
   }

@@ -16,19 +16,28 @@
   const int size0 = kiln_sizes[15];
   const int size1 = kiln_sizes[16];
   const int size2 = kiln_sizes[17];
+  const int size3 = kiln_sizes[18];
+  const int size4 = kiln_sizes[19];
+  const int size5 = kiln_sizes[20];
+  const int size6 = kiln_sizes[21];
+  const int size7 = kiln_sizes[22];
+  const int size8 = kiln_sizes[23];
+  const int size9 = kiln_sizes[24];
+  const int size10 = kiln_sizes[25];
+  const int size11 = kiln_sizes[26];
 
   // A team of threads has all the channels of a walk: up to `steps` tiles of one row, in one plane.
   // Each keeps the columns that neighbouring tiles share. Padding is read from the edge and then
   // zeroed, so that no branch keeps the loads apart.
-  const int worker = int(thread_position_in_threadgroup.x), member = worker % 12;
-  const int item = int(threadgroup_position_in_grid.x) * 21 + worker / 12;
+  const int worker = int(thread_position_in_threadgroup.x), member = worker % size0;
+  const int item = int(threadgroup_position_in_grid.x) * size1 + worker / size0;
   const int plane = item % 1, walk = item / 1;
   const int tile_row = walk / walks_across, first_tile = walk % walks_across * steps;
   const int image = metal::min(tile_row / tiles_down, images - 1);
   const int top = tile_row % tiles_down * 4 - low_y;
   const int first_row = (tile_row * tiles_across + first_tile) * 1 + plane;
   const int tiles_left = metal::min(tiles_across - first_tile, (rows - first_row + 1 - 1) / 1);
-  const int count = worker < 252 ? metal::min(steps, tiles_left) : 0;
+  const int count = worker < size2 ? metal::min(steps, tiles_left) : 0;
 
   // A tile's range is known only once all its channels are read. So the usual one is tried, and the
   // team goes again if that was wrong. Waiting for each tile's would stall every walk.
@@ -36,7 +45,7 @@
   KILN_EACH(turn, 4) peaks[turn * 256 + worker] = 0.0f;
   _Pragma("clang loop unroll_count(1)")
   for (bool is_retry = false;; is_retry = true) {
-    for (int column = member * 2; count > 0 && column < 24; column += 24) {
+    for (int column = member * 2; count > 0 && column < size3; column += size4) {
       float tile[6][6][2], column_peaks[6];
       for (int turn = 0; turn < count; ++turn) {
         const int row = first_row + turn * 1;
@@ -44,7 +53,7 @@
         float shrink = kiln_inverse(KILN_USUAL_RANGE);
         if (is_retry) {
           float peak = 0.0f;
-          for (int part = 0; part < 12; part += 4) {
+          for (int part = 0; part < size0; part += size5) {
             kiln_widen(peak, peaks[turn * 256 + worker - member + part]);
           }
           const float range = kiln_range(peak);
@@ -59,17 +68,17 @@
             const int inner_x = metal::clamp(left + 0 + j, 0, size_x - 1);
             const bool inside = inner_y == top + i && inner_x == left + 0 + j;
             const kiln_index i0 = kiln_index(image);
-            const kiln_index i1 = i0 * size0 + inner_y;
-            const kiln_index i2 = i1 * size1 + inner_x;
-            float v3[2]; kiln_fetch_packed(v3, in0 + (i2 * 24 + column));
-            const int i4 = 0 + 0;
+            const kiln_index i1 = i0 * size6 + inner_y;
+            const kiln_index i2 = i1 * size7 + inner_x;
+            float v3[2]; kiln_fetch_packed(v3, in0 + (i2 * size8 + column));
+            const int i4 = size9 + 0;
             const kiln_index i5 = kiln_index(i4);
-            const kiln_index i6 = i5 * size2 + image;
-            float v7[2]; kiln_fetch(v7, in1 + (i6 * 24 + column));
-            const int i8 = 1 + 0;
+            const kiln_index i6 = i5 * size10 + image;
+            float v7[2]; kiln_fetch(v7, in1 + (i6 * size8 + column));
+            const int i8 = size11 + 0;
             const kiln_index i9 = kiln_index(i8);
-            const kiln_index i10 = i9 * size2 + image;
-            float v11[2]; kiln_fetch(v11, in1 + (i10 * 24 + column));
+            const kiln_index i10 = i9 * size10 + image;
+            float v11[2]; kiln_fetch(v11, in1 + (i10 * size8 + column));
             float v12[2]; kiln_fetch_packed(v12, in2 + (column));
             float v13[2]; KILN_EACH(e, 2) v13[e] = v12[e];
             float v14[2]; KILN_EACH(e, 2) v14[e] = (v3[e] - v7[e]) * v11[e] + v13[e];
@@ -90,17 +99,17 @@
           const int inner_x = metal::clamp(left + 2 + j, 0, size_x - 1);
           const bool inside = inner_y == top + i && inner_x == left + 2 + j;
           const kiln_index i0 = kiln_index(image);
-          const kiln_index i1 = i0 * size0 + inner_y;
-          const kiln_index i2 = i1 * size1 + inner_x;
-          float v3[2]; kiln_fetch_packed(v3, in0 + (i2 * 24 + column));
-          const int i4 = 0 + 0;
+          const kiln_index i1 = i0 * size6 + inner_y;
+          const kiln_index i2 = i1 * size7 + inner_x;
+          float v3[2]; kiln_fetch_packed(v3, in0 + (i2 * size8 + column));
+          const int i4 = size9 + 0;
           const kiln_index i5 = kiln_index(i4);
-          const kiln_index i6 = i5 * size2 + image;
-          float v7[2]; kiln_fetch(v7, in1 + (i6 * 24 + column));
-          const int i8 = 1 + 0;
+          const kiln_index i6 = i5 * size10 + image;
+          float v7[2]; kiln_fetch(v7, in1 + (i6 * size8 + column));
+          const int i8 = size11 + 0;
           const kiln_index i9 = kiln_index(i8);
-          const kiln_index i10 = i9 * size2 + image;
-          float v11[2]; kiln_fetch(v11, in1 + (i10 * 24 + column));
+          const kiln_index i10 = i9 * size10 + image;
+          float v11[2]; kiln_fetch(v11, in1 + (i10 * size8 + column));
           float v12[2]; kiln_fetch_packed(v12, in2 + (column));
           float v13[2]; KILN_EACH(e, 2) v13[e] = v12[e];
           float v14[2]; KILN_EACH(e, 2) v14[e] = (v3[e] - v7[e]) * v11[e] + v13[e];
@@ -130,7 +139,7 @@
             KILN_EACH(k, 6) points[k][e] = line[k];
           }
           KILN_EACH(j, 6) {
-            const kiln_index at = (kiln_index(i * 6 + j) * rows + row) * 24 + column;
+            const kiln_index at = (kiln_index(i * 6 + j) * rows + row) * size3 + column;
             kiln_put(out0 + at, points[j]);
           }
         }
@@ -140,7 +149,7 @@
 
     KILN_EACH(turn, 4) {
       float peak = peaks[turn * 256 + worker];
-      for (int reach = 1; reach < 4; reach *= 2) {
+      for (int reach = 1; reach < size5; reach *= 2) {
         kiln_widen(peak, metal::simd_shuffle_xor(peak, ushort(reach)));
       }
       peaks[turn * 256 + worker] = peak;
@@ -149,7 +158,7 @@
     bool is_usual = true;
     for (int turn = 0; turn < count; ++turn) {
       float peak = 0.0f;
-      for (int part = 0; part < 12; part += 4) {
+      for (int part = 0; part < size0; part += size5) {
         kiln_widen(peak, peaks[turn * 256 + worker - member + part]);
       }
       const float range = kiln_range(peak);

@@ -15,16 +15,21 @@
   const int steps = kiln_sizes[14];
   const int size0 = kiln_sizes[15];
   const int size1 = kiln_sizes[16];
+  const int size2 = kiln_sizes[17];
+  const int size3 = kiln_sizes[18];
+  const int size4 = kiln_sizes[19];
+  const int size5 = kiln_sizes[20];
+  const int size6 = kiln_sizes[21];
   const int worker = int(thread_position_in_threadgroup.x);
   const int job = int(threadgroup_position_in_grid.x);
-  const int image = job / 1 / blocks;
-  const int block = job / 1 % blocks;
-  const int first_column = job % 1 * 24;
+  const int image = job / size0 / blocks;
+  const int block = job / size0 % blocks;
+  const int first_column = job % size0 * 24;
   const int column = first_column + worker % 12 * 2;
   const int thread_row = worker / 12;
 
   const int tiles = tiles_down * tiles_across;
-  const bool active = column < 24 && thread_row < 21;
+  const bool active = column < size1 && thread_row < 21;
   const int first_piece = block * steps * 21;
   const int block_pieces = active ? metal::min(steps * 21, pieces - first_piece) : 0;
   float scale[2];
@@ -39,7 +44,7 @@
 
     float tile[6][6][2];
     KILN_EACH(i, 6) KILN_EACH(j, 6) {
-      const kiln_index at = (kiln_index(i * 6 + j) * rows + stored_row) * 24 + column;
+      const kiln_index at = (kiln_index(i * 6 + j) * rows + stored_row) * size1 + column;
       kiln_fetch(tile[i][j], in3 + at);
     }
     float range = in2[row];
@@ -62,11 +67,11 @@
         const int at_y = top + i, at_x = left + j;
         float y[2]; KILN_EACH(e, 2) y[e] = tile[i][j][e] * grow[e];
         const kiln_index i0 = kiln_index(image);
-        const kiln_index i1 = i0 * size0 + at_y;
-        const kiln_index i2 = i1 * size1 + at_x;
-        float v3[2]; kiln_fetch_packed(v3, in0 + (i2 * 24 + column));
+        const kiln_index i1 = i0 * size2 + at_y;
+        const kiln_index i2 = i1 * size3 + at_x;
+        float v3[2]; kiln_fetch_packed(v3, in0 + (i2 * size4 + column));
         float v4[2]; KILN_EACH(e, 2) v4[e] = float(float16_t(y[e] + v3[e]));
-        kiln_put(out0 + (i2 * 24 + column), v4);
+        kiln_put(out0 + (i2 * size4 + column), v4);
         float x[2]; KILN_EACH(e, 2) x[e] = v4[e];
         KILN_EACH(u, 1) kiln_add_around<2>(around[u], x, u * 2, count == 0.0f);
         count += 2.0f;
@@ -77,11 +82,11 @@
         if (at_y >= results_y || at_x >= results_x) continue;
         float y[2]; KILN_EACH(e, 2) y[e] = tile[i][j][e] * grow[e];
         const kiln_index i0 = kiln_index(image);
-        const kiln_index i1 = i0 * size0 + at_y;
-        const kiln_index i2 = i1 * size1 + at_x;
-        float v3[2]; kiln_fetch_packed(v3, in0 + (i2 * 24 + column));
+        const kiln_index i1 = i0 * size2 + at_y;
+        const kiln_index i2 = i1 * size3 + at_x;
+        float v3[2]; kiln_fetch_packed(v3, in0 + (i2 * size4 + column));
         float v4[2]; KILN_EACH(e, 2) v4[e] = float(float16_t(y[e] + v3[e]));
-        kiln_put(out0 + (i2 * 24 + column), v4);
+        kiln_put(out0 + (i2 * size4 + column), v4);
         float x[2]; KILN_EACH(e, 2) x[e] = v4[e];
         KILN_EACH(u, 1) kiln_add_around<2>(around[u], x, u * 2, count == 0.0f);
         count += 2.0f;
@@ -107,9 +112,9 @@
   }
 
   if (active && thread_row == 0) {
-    const int part = block * 1 + column / 24;
+    const int part = block * 1 + column / size5;
     KILN_EACH(u, 1) {
-      const kiln_index series = kiln_index(image) * 12 + column % 24 / 2 + u;
+      const kiln_index series = kiln_index(image) * size6 + column % size5 / 2 + u;
       KILN_EACH(f, 3) out1[(series * blocks * 1 + part) * 3 + f] = moments[u][f];
     }
   }

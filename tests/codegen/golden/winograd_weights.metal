@@ -1,14 +1,16 @@
   const int last_group = kiln_sizes[0];
   const int last_thread = kiln_sizes[1];
   const int count = kiln_sizes[2];
+  const int size0 = kiln_sizes[3];
+  const int size1 = kiln_sizes[4];
   const int worker = int(thread_position_in_threadgroup.x);
   const int job = int(threadgroup_position_in_grid.x);
   if (job == last_group && worker > last_thread) return;
   const kiln_index item = kiln_index(job) * 256 + worker;
   float taps[6];
   KILN_EACH(t, 6) taps[t] = float(in0[t * kiln_index(count) + item]);
-  const float factor = metal::precise::divide(1.0f, in2[item % 10]);
-  const float restored = metal::precise::divide(1.0f, in1[item / 10 % 16]);
+  const float factor = metal::precise::divide(1.0f, in2[item % size0]);
+  const float restored = metal::precise::divide(1.0f, in1[item / size0 % size1]);
   KILN_EACH(t, 6) taps[t] *= restored;
   out0[0 * kiln_index(count) + item] = float16_t(factor * (1.0f * taps[0] + 0.0f * taps[1] + 0.0f * taps[2] + 0.0f * taps[3] + 0.0f * taps[4] + 0.0f * taps[5]));
   out0[1 * kiln_index(count) + item] = float16_t(factor * ((-0.6230769f) * taps[0] + (-0.41538462f) * taps[1] + (-0.2769231f) * taps[2] + (-0.0f) * taps[3] + (-0.0f) * taps[4] + (-0.0f) * taps[5]));

@@ -80,7 +80,7 @@ class WindowAttention(Variant):
 
     def calls(self, step: BoundStep) -> Sequence[Node]:
         step = _with_queries_last(step)
-        node, draft = step.anchor, Draft(step)
+        node, draft = step.anchor, Draft(step, shares_widths=True)
         q, k, v, *masks = node.inputs
         (windows, queries, heads, width), depth = node.shape, q.shape[3]
         team = _team(node)

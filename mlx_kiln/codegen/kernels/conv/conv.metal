@@ -7,13 +7,13 @@
 {# Under a gate, the tile has `width` columns of each half, and `outputs` is those of one half. #}
 %% set width, is_gated = cover.across * cover.lanes, sum_names | length > 1
 %% macro is_live(product)
-{{ "true" if splits * own_depth == depth and depth % tile.depth == 0 else "%s < %d" % (product, depth) -}}
+{{ "%s < %s" % (product, depth) if has_ragged_depth else "true" -}}
 %% endmacro
-{# The channel and the taps of one of a window's products. #}
+{# The channel and the taps of one of a window's products. Without `in_channels`, it has one tap. #}
 %% macro locate(product)
-const int c = int(uint({{ product }}) % {{ in_channels }}u){{ " + first_column / %d * %d" % (group_outputs, in_channels) if group_outputs }};
+const int c = {{ "int(uint(%s) %% %du)" % (product, in_channels) if in_channels else product }}{{ " + first_column / %d * %d" % (group_outputs, in_channels) if group_outputs }};
 %% for taps in window
-const int tap{{ loop.index0 }} = int(uint({{ product }}) / {{ tap_products[loop.index0] }}u % {{ taps }}u);
+const int tap{{ loop.index0 }} = {{ "int(uint(%s) / %du %% %du)" % (product, tap_products[loop.index0], taps) if in_channels else 0 }};
 %% endfor
 %% endmacro
 {# An operand with shorter vectors than `tile.lanes` is read in parts, each of which finds its own tap. #}
@@ -46,7 +46,7 @@ KILN_EACH(i, {{ own_columns }}) {
   %% endif
   %% set place = "stage_row + i * %d" % down
   %% set o = "first_column + " ~ ("(%s) %% %d" % (place, width) if is_gated else place)
-  const int o = {{ "metal::min(%s, %d)" % (o, outputs - 1) if outputs % width else o }}{{ " + (%s) / %d * %d" % (place, width, outputs) if is_gated }};
+  const int o = {{ "metal::min(%s, %s - 1)" % (o, outputs) if has_ragged_columns else o }}{{ " + (%s) / %d * %s" % (place, width, outputs) if is_gated }};
   {{ caller(weights, "%d + stage_row + i * %d" % (tile.rows, down)) | trim }}
 }
 k += {{ tile.depth }};
@@ -66,7 +66,7 @@ KILN_EACH(i, {{ own_rows }}) {
 %% if splits > 1
 // Here an "image" is one share of the products, for all the rows.
 %% endif
-int k = stage_lane{{ " + image * %d" % own_depth if splits > 1 }};
+int k = stage_lane{{ " + image * %s" % own_depth if splits > 1 }};
 %% include "tile_%s.metal" % tile.name
 threadgroup_barrier(mem_flags::mem_threadgroup);
 
@@ -89,5 +89,5 @@ for (int r = thread_row; r < (has_column ? block_rows : 0); r += {{ cover.down }
 {{ reductions.start_moments(cover, unit) | trim }}
 {{ reductions.end_run(cover, unit) | trim }}
 threadgroup_barrier(mem_flags::mem_threadgroup);
-{{ reductions.store_moments(partials, cover, unit, threads, "tile", "has_column", outputs, channels) | trim }}
+{{ reductions.store_moments(partials, cover, unit, threads, "tile", "has_column", phases, channels) | trim }}
 %% endif

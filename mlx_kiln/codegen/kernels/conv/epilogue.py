@@ -8,7 +8,7 @@ from typing import Any
 from mlx_kiln.codegen.draft import Draft
 from mlx_kiln.codegen.emit.expressions import Expressions
 from mlx_kiln.codegen.emit.index_maps import chosen
-from mlx_kiln.codegen.emit.snippet import Position, Snippet, at_coords, in_row, size
+from mlx_kiln.codegen.emit.snippet import Position, Snippet, at_coords, in_row, length
 from mlx_kiln.codegen.kernels.norm.kernels import Coverage, partials_type
 from mlx_kiln.codegen.step import PARTIALS, BoundStep
 from mlx_kiln.ir import Node
@@ -46,8 +46,9 @@ def finishing(
     partials = unit and partials_type(images, channels // unit, blocks * outputs // channels)
     return {
         "cover": cover,
-        "outputs": outputs // len(sums_of(step)),
-        "channels": channels,
+        "outputs": draft.width(outputs // len(sums_of(step)), "outputs"),
+        "channels": draft.width(channels, "channels"),
+        "phases": outputs // channels,
         "epilogue": epilogue,
         "unit": unit,
         "partials": partials and draft.output(PARTIALS, partials),
@@ -83,13 +84,13 @@ def _gated(draft: Draft, step: BoundStep, halves: Sequence[Node], lanes: int) ->
 
 def _scattered(code: Snippet, woven: Node, at: Position) -> Position:
     """Invert `interleave`: return where a phase's result lies in the woven image."""
-    coords = [*at.coords[:-1], f"{at.column} % {woven.shape[-1]}"]
-    phase = code.let("int", f"{at.column} / {woven.shape[-1]}")
+    coords = [*at.coords[:-1], f"{at.column} % {code.pitch(woven.shape)}"]
+    phase = code.let("int", f"{at.column} / {code.pitch(woven.shape)}")
     for axis, shifts in reversed(list(enumerate(woven.attrs["shifts"], 1))):
         period = len(shifts)
         along = code.let("int", f"{phase} % {period}")
         phase = code.let("int", f"{phase} / {period}")
         place = f"({at.coords[axis]} - {chosen(along, shifts)}) * {period} + {along}"
         coords[axis] = code.let("int", place)
-        code.line(f"if (uint({coords[axis]}) >= uint({size(woven.shape[axis])})) continue;")
+        code.line(f"if (uint({coords[axis]}) >= uint({length(woven.shape, axis)})) continue;")
     return code.at_coords(woven.shape, coords, at.lanes)

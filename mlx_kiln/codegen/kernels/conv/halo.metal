@@ -77,5 +77,5 @@ for (int pixel = thread_row; pixel < (active ? {{ tile_height * tile_width }} : 
 {{ reductions.start_moments(cover, unit) | trim }}
 {{ reductions.end_run(cover, unit) | trim }}
 threadgroup_barrier(mem_flags::mem_threadgroup);
-{{ reductions.store_moments(partials, cover, unit, threads, "tile", "active", outputs, channels) | trim }}
+{{ reductions.store_moments(partials, cover, unit, threads, "tile", "active", phases, channels) | trim }}
 %% endif

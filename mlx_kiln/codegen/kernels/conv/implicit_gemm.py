@@ -8,7 +8,7 @@ from mlx_kiln.codegen.bounds import Bound
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.devices.tiles import GROUP_MULTIPLE, has_whole_groups
 from mlx_kiln.codegen.draft import Draft
-from mlx_kiln.codegen.emit.snippet import at_coords
+from mlx_kiln.codegen.emit.snippet import Size, at_coords
 from mlx_kiln.codegen.kernels.conv.epilogue import epilogue_of, finishing, sums_of, woven_result
 from mlx_kiln.codegen.kernels.conv.few_rows import is_small_layer, row_count
 from mlx_kiln.codegen.kernels.conv.phases import BY_PHASES, by_phases, has_phases, phase_outline
@@ -160,7 +160,10 @@ class _Kernel:
 
     def _product(self, own_depth: int) -> Held:
         """Launch threadgroups that sum `own_depth` products, and store bare sums if not all."""
-        step, conv, tile, draft = self._step, self._conv, self._tile, Draft(self._step)
+        step, conv, tile = self._step, self._conv, self._tile
+        # A single tap divides by no channel count. A tile on tensor units has no slot to spare.
+        is_pointwise = self._depth == self._weight.shape[-1] and conv.attrs["groups"] == 1
+        draft = Draft(step, shares_widths=is_pointwise and tile.unit is not Unit.TENSOR_TILE)
         splits, outputs = ceil_div(self._depth, own_depth), conv.shape[-1]
         images = conv.shape[0] if step.moments else 1  # a tile's moments belong to one image
         rows = conv.size // outputs // images
@@ -173,7 +176,12 @@ class _Kernel:
             finish = finishing(draft, step, cover, blocks)
         else:
             store = partial_totals(draft, (splits, rows, outputs), lanes)
-            finish = {"cover": cover, "outputs": outputs, "epilogue": store, "unit": 0}
+            finish = {
+                "cover": cover,
+                "outputs": draft.width(outputs, "outputs"),
+                "epilogue": store,
+                "unit": 0,
+            }
         staging = Staging(self._x, tile, draft)
         share = step.device.tile_share(conv, staging.instructions(), splits)
         return draft.launch(
@@ -185,14 +193,20 @@ class _Kernel:
             shared_bytes=tile.shared_bytes,
             arithmetic=Work(0, multiplies(conv), tile.unit, self._x.dtype, share),
             tile=tile,
-            tiles=tiles,
+            tiles=draft.width(tiles, "tiles"),
             dtype=self._x.dtype,
             window=self._weight.shape[1:-1],
-            tap_products=[math.prod(self._weight.shape[a:]) for a in range(2, conv.rank)],
-            in_channels=self._weight.shape[-1],
+            tap_products=[
+                not is_pointwise and math.prod(self._weight.shape[axis:])
+                for axis in range(2, conv.rank)
+            ],
+            in_channels=not is_pointwise and self._weight.shape[-1],
             group_outputs=conv.attrs["groups"] > 1 and outputs // conv.attrs["groups"],
-            depth=self._depth,
-            own_depth=own_depth,
+            depth=draft.width(self._depth, "depth"),
+            own_depth=draft.width(own_depth, "own_depth"),
+            step_depth=min(tile.depth, self._depth),
+            has_ragged_depth=splits * own_depth != self._depth or self._depth % tile.depth > 0,
+            has_ragged_columns=outputs // len(sums) % width > 0,
             splits=splits,
             sum_names=sums,
             origin=window_origin(draft, conv, tile.lanes),
@@ -203,7 +217,7 @@ class _Kernel:
 
     def _merged(self, partials: Node) -> Held:
         sums = input_node("sums", partials.type)
-        draft = Draft(self._step, {sums: partials})
+        draft = Draft(self._step, {sums: partials}, shares_widths=True)
         lanes, reads = draft.lanes(self._results), {}
         for name, start in sums_of(self._step).items():
             column = f"{start} + column" if start else "column"
@@ -212,7 +226,7 @@ class _Kernel:
             "merge_splits",
             self._conv.size // lanes // len(reads),
             {"splits": sums.shape[0]},
-            columns=sums.shape[-1] // lanes // len(reads),
+            columns=Size(sums.shape[-1] // lanes // len(reads), "columns"),
             lanes=lanes,
             reads=reads,
             epilogue=epilogue_of(draft, self._step, lanes, ()),

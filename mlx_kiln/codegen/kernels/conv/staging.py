@@ -55,7 +55,7 @@ class Staging:
         def write(work: Expressions) -> None:
             # With no branch around a prologue, the loads of all rows can be in flight together.
             pixel = (f"origin[i][{axis}]" for axis in range(x.rank - 1))
-            channel = f"metal::min(k, {x.shape[-1] - lanes})"
+            channel = f"metal::min(k, {work.code.pitch(x.shape)} - {lanes})"
             lane = work.value(x, work.code.at_coords(x.shape, [*pixel, channel], lanes))
             work.code.line(f"KILN_EACH(e, {lanes}) staged[e] = live ? {lane} : 0.0f;")
 
@@ -68,7 +68,7 @@ class Staging:
         def write(work: Expressions) -> None:
             coords = ("o", "k" if lanes == self._tile.lanes else "product")
             shape = (weight.shape[0], weight.size // weight.shape[0])
-            at = Position(shape, coords, "kiln_index(o)", lanes)
+            at = Position(shape, coords, "kiln_index(o)", lanes, work.code.pitch(shape))
             with work.code.block("if (live)"):
                 is_stored = weight in self._draft.stored  # then its offset needs no coordinates
                 self._load(work, weight, at if is_stored else work.code.reshaped(at, weight.shape))

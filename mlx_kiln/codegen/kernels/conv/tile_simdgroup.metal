@@ -16,7 +16,7 @@ for (int done = 0; done < {{ own_depth }}; done += {{ tile.depth }}) {
   KILN_EACH(e, {{ tile.lanes }}) tile[({{ row }}) * {{ pitch }} + stage_lane + e] = staged[e];
   %% endcall
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  for (int inner = 0; inner < {{ [tile.depth, depth] | min }}; inner += 8) {
+  for (int inner = 0; inner < {{ step_depth }}; inner += 8) {
     metal::simdgroup_matrix<float, 8, 8> left[{{ high }}], right[{{ wide }}];
     KILN_EACH(m, {{ high }}) metal::simdgroup_load(left[m], tile + (part_row + 8 * m) * {{ pitch }} + inner, {{ pitch }});
     KILN_EACH(n, {{ wide }}) metal::simdgroup_load(right[n], tile + ({{ tile.rows }} + part_column + 8 * n) * {{ pitch }} + inner, {{ pitch }}, ulong2(0, 0), true);

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mlx_kiln.codegen.draft import Draft
 from mlx_kiln.codegen.emit.expressions import Expressions
-from mlx_kiln.codegen.emit.snippet import Position, Snippet, size
+from mlx_kiln.codegen.emit.snippet import Position, Size, Snippet, length
 from mlx_kiln.ir import Node
 
 Loader = Callable[[Expressions, Node, Position], None]
@@ -68,7 +68,8 @@ def window_origin(draft: Draft, conv: Node, lanes: int) -> str:
         work.code.line(f"origin[i][0] = {at.coords[0]};")
         lows = conv.attrs.get("low", (0,) * (conv.rank - 2))
         for axis, (stride, low) in enumerate(zip(conv.attrs["strides"], lows, strict=True), 1):
-            work.code.line(f"origin[i][{axis}] = {at.coords[axis]} * {stride} - {low};")
+            first = Size(low, f"low{axis}")  # which differs among a layer's strips
+            work.code.line(f"origin[i][{axis}] = {at.coords[axis]} * {stride} - {first};")
 
     return draft.fragment(write)
 
@@ -88,9 +89,11 @@ def window_gather(
 
     def write(work: Expressions) -> None:
         coords, tests = window_taps(work.code, conv), [condition]
-        for axis in range(1, conv.rank - 1):
-            if conv.attrs["low"][axis - 1] or conv.attrs["high"][axis - 1]:
-                tests.append(f"uint({coords[axis]}) < uint({size(x.shape[axis])})")
+        pads = list(map(max, conv.attrs["low"], conv.attrs["high"]))
+        for axis, pad in enumerate(pads, 1):
+            # An inner strip has no padding, and tests for it as its neighbours do.
+            if pad or (any(pads) and conv.inputs[1].shape[axis] > 1):
+                tests.append(f"uint({coords[axis]}) < uint({length(x.shape, axis)})")
         with work.code.block(f"if ({' && '.join(tests)})"):
             load(work, x, work.code.at_coords(x.shape, [*coords, "c"], lanes))
 

@@ -6,6 +6,7 @@ import math
 
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.draft import Draft
+from mlx_kiln.codegen.emit.snippet import Size
 from mlx_kiln.codegen.step import BoundStep
 from mlx_kiln.codegen.variant import Example, Variant, variant
 from mlx_kiln.ir import Node
@@ -30,12 +31,17 @@ class Chain(Variant):
         """Only what the emitter can write is fused in the first place."""
 
     def calls(self, step: BoundStep) -> list[Node]:
-        draft = Draft(step)
+        draft = Draft(step, shares_widths=True)
         shape = step.body.outputs[0].shape or (1,)
         lanes = draft.lanes(step.body.outputs)
         work = draft.store(step.body.outputs, shape, lanes)
         vectors = math.prod(shape) // lanes
         held = draft.launch_each(
-            "elementwise", vectors, {}, columns=shape[-1] // lanes, lanes=lanes, work=work
+            "elementwise",
+            vectors,
+            {},
+            columns=Size(shape[-1] // lanes, "columns"),
+            lanes=lanes,
+            work=work,
         )
         return step.results(held)

@@ -6,7 +6,7 @@ import math
 
 from mlx_kiln.codegen.draft import Draft
 from mlx_kiln.codegen.emit.expressions import Expressions
-from mlx_kiln.codegen.emit.snippet import at_coords, size
+from mlx_kiln.codegen.emit.snippet import at_coords, length
 from mlx_kiln.codegen.kernels.conv.windows import into_registers
 from mlx_kiln.codegen.kernels.exact.base import BLOCK_EXAMPLES, ExactVariant
 from mlx_kiln.codegen.step import BoundStep
@@ -82,7 +82,7 @@ def _gather(draft: Draft, conv: Node, lanes: int) -> str:
         for axis, tap in enumerate(_taps(weight.shape[1:-1]), 1):
             stride, low, gap = (conv.attrs[x][axis - 1] for x in ("strides", "low", "dilations"))
             coords.append(code.let("int", f"{at.coords[axis]} * {stride} - {low} + {tap} * {gap}"))
-            tests.append(f"uint({coords[-1]}) < uint({size(x.shape[axis])})")
+            tests.append(f"uint({coords[-1]}) < uint({length(x.shape, axis)})")
         with code.block(f"if ({' && '.join(tests)})"):
             channel = f"group * {weight.shape[-1]} + c"
             into_registers(work, x, code.at_coords(x.shape, [*coords, channel], lanes))

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 
 from mlx_kiln.codegen.draft import THREADS, Draft
-from mlx_kiln.codegen.emit.snippet import in_row
+from mlx_kiln.codegen.emit.snippet import Size, in_row
 from mlx_kiln.codegen.step import PARTIALS, BoundStep, Held
 from mlx_kiln.ir import DType, Node, TensorType, traits
 from mlx_kiln.ir.graph import ancestors
@@ -33,6 +33,11 @@ class Coverage:
     lanes: int
     across: int
     down: int
+
+    def as_arguments(self) -> dict[str, Size | int]:
+        """Return it for a template whose text is to serve any number of channels."""
+        across, down = Size(self.across, "across"), Size(self.down, "down")
+        return {"lanes": self.lanes, "across": across, "down": down}
 
     def unit(self, group_channels: int) -> int:
         """Return the most neighbouring channels that always share both a thread and a group."""
@@ -82,7 +87,7 @@ class NormKernels:
             op=self._norm.op,
             eps=self._eps,
             groups=groups,
-            width=width,
+            width=width if "groups" in self._norm.attrs else Size(width, "width"),
             bundle=bundle,
             lanes=lanes,
             in_flight=min(_LOADS_IN_FLIGHT, _FLOATS_IN_FLIGHT // lanes),
@@ -119,9 +124,9 @@ class NormKernels:
             self._images * blocks * tiles,
             {"rows": self._rows, "blocks": blocks, "steps": steps},
             headers=("moments.h",),
-            channels=self._channels,
-            cover=cover,
-            tiles=tiles,
+            channels=Size(self._channels, "channels"),
+            cover=cover.as_arguments(),
+            tiles=Size(tiles, "tiles"),
             unit=unit,
             prologue=draft.read(self._x, cover.lanes, stores=self._early),
             partials=draft.output(
@@ -141,7 +146,7 @@ class NormKernels:
             headers=("moments.h",),
             op=self._norm.op,
             groups=self._groups,
-            width=self._width,
+            width=Size(self._width, "width"),
             affine=self._norm.op == "norm_factors" and affine_of(draft, self._norm, 1),
             eps=self._eps,
             partials=draft.input(partials),
@@ -157,10 +162,10 @@ class NormKernels:
             "apply_moments",
             self._images * blocks * tiles,
             {"rows": self._rows, "blocks": blocks},
-            channels=self._channels,
+            channels=Size(self._channels, "channels"),
             groups=self._groups,
-            cover=cover,
-            tiles=tiles,
+            cover=cover.as_arguments(),
+            tiles=Size(tiles, "tiles"),
             steps=steps,
             statistics=draft.input(statistics),
             operand=draft.read(self._x, cover.lanes),
@@ -169,7 +174,7 @@ class NormKernels:
         )
 
     def _draft(self) -> Draft:
-        return Draft(self._step, self._stored)
+        return Draft(self._step, self._stored, shares_widths=True)
 
     def _cover(self, lanes: int) -> tuple[Coverage, int]:
         columns = self._channels // lanes

@@ -11,15 +11,19 @@ KILN_EACH(own, {{ kept }}) if (worker % {{ team }} + own * {{ team }} < vectors)
 _Pragma("clang loop unroll_count({{ in_flight }})")
 for (kiln_index item = worker % {{ team }}; item < vectors; item += {{ team }}) {
 %% endif
+  %% if op == "group_norm"
   const kiln_index row = image * rows + item / {{ width // lanes }};
-  const int column = first_column + int(item % {{ width // lanes }}) * {{ lanes }};
+  const int column = int(segment % {{ groups }}) * {{ width }} + int(item % {{ width // lanes }}) * {{ lanes }};
+  %% else
+  const kiln_index row = segment;
+  const int column = int(item) * {{ lanes }};
+  %% endif
   {{ caller() | trim }}
 }
 %% endmacro
 const int worker = int(thread_position_in_threadgroup.x);
 const kiln_index segment = kiln_index(threadgroup_position_in_grid.x) * {{ threads // team }} + worker / {{ team }};
 const kiln_index image = segment / {{ groups }};
-const int first_column = int(segment % {{ groups }}) * {{ width }};
 const kiln_index vectors = image < images ? kiln_index(rows) * {{ width // lanes }} : 0;
 
 %% if bundle > 1

@@ -90,12 +90,11 @@ const int column = first_column + worker % {{ cover.across }} * {{ cover.lanes }
 const int thread_row = worker / {{ cover.across }};
 %% endmacro
 
-{# Merges a convolution's moments, and writes them. Each phase among its `outputs` is a part. #}
-%% macro store_moments(partials, cover, unit, threads, scratch, active, outputs, channels)
-%% set phases = outputs // channels
+{# Merges a convolution's moments, and writes them. Each of its `phases` is a part. #}
+%% macro store_moments(partials, cover, unit, threads, scratch, active, phases, channels)
 {{ merge_columns(cover, unit, threads, scratch) }}
 if ({{ active }} && thread_row == 0) {
   const int part = block * {{ phases }} + column / {{ channels }};
-  {{ write_moments(partials, cover, unit, channels, "column %% %d" % channels, "part", "blocks * %d" % phases) | trim }}
+  {{ write_moments(partials, cover, unit, channels, "column %% %s" % channels, "part", "blocks * %d" % phases) | trim }}
 }
 %% endmacro

@@ -7,6 +7,7 @@ from typing import Literal
 from mlx_kiln.codegen.bounds import Bound
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.draft import Draft
+from mlx_kiln.codegen.emit.snippet import Size
 from mlx_kiln.codegen.kernels.norm.kernels import NormKernels
 from mlx_kiln.codegen.step import BoundStep
 from mlx_kiln.codegen.variant import Example, Variant, variant
@@ -123,7 +124,7 @@ class MergedMoments(Variant):
             headers=("moments.h",),
             eps=node.attrs["eps"],
             groups=groups,
-            channels=scale.size,
+            channels=Size(scale.size, "channels"),
             parts=draft.input(parts),
             scale=draft.input(scale),
             factors=draft.output(node, node.type),

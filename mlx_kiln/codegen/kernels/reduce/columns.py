@@ -9,7 +9,7 @@ import math
 
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.draft import THREADS, Draft
-from mlx_kiln.codegen.emit.snippet import in_row, size
+from mlx_kiln.codegen.emit.snippet import Size, in_row
 from mlx_kiln.codegen.kernels.norm.kernels import Coverage
 from mlx_kiln.codegen.step import PARTIALS, BoundStep, Held
 from mlx_kiln.codegen.variant import Example, Variant, variant
@@ -96,7 +96,8 @@ def _early(outputs: tuple[Node, ...], reduce: Node) -> list[Node]:
 
 def partial_totals(draft: Draft, shape: tuple[int, int, int], lanes: int) -> str:
     """Store `y` at `row` and `column` of the totals, which are [images, blocks, channels]."""
-    to = f"{draft.output(PARTIALS, TensorType(DType.f32, shape))} + (row * {shape[-1]} + column)"
+    pitch = draft.width(shape[-1], "channels")
+    to = f"{draft.output(PARTIALS, TensorType(DType.f32, shape))} + (row * {pitch} + column)"
     line = f"kiln_put({to}, y);" if lanes > 1 else f"*({to}) = y[0];"
     return draft.fragment(lambda work: work.code.line(line))
 
@@ -120,7 +121,7 @@ class _Launches:
         return held
 
     def _launch(self, x: Node, partials: Node | None = None) -> Held:
-        draft = Draft(self._step, {x: partials} if partials else {})
+        draft = Draft(self._step, {x: partials} if partials else {}, shares_widths=True)
         early, images, channels = [] if partials else self._early, self._images, self._channels
         lanes = draft.lanes((x, self._reduce, *early, *self._late))
         rows, columns = x.size // images // channels, channels // lanes
@@ -139,8 +140,8 @@ class _Launches:
             headers=("totals.h",),
             how=self._reduce.attrs["how"],
             cover=cover,
-            columns=columns,
-            count=is_mean and size(self._x.size // self._reduce.size),
+            columns=Size(columns, "columns"),
+            count=Size(self._x.size // self._reduce.size, "count") if is_mean else None,
             prologue=draft.read(x, lanes, rows_in, stores=early),
             epilogue=draft.epilogue(self._reduce, self._late, lanes, totals)
             if blocks == 1

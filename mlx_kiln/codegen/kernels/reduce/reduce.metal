@@ -12,7 +12,7 @@ for (int r = thread_row; r < block_rows; r += {{ cover.down }}) {
 }
 
 %% call totals.finish(cover, threads)
-%% if count
+%% if count is not none
 KILN_EACH(e, {{ cover.lanes }}) y[e] = metal::precise::divide(y[e], float({{ count }}));
 %% endif
 {{ epilogue }}

@@ -11,7 +11,7 @@ from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.draft import Draft
 from mlx_kiln.codegen.emit.expressions import Expressions
 from mlx_kiln.codegen.emit.index_maps import moved
-from mlx_kiln.codegen.emit.snippet import size
+from mlx_kiln.codegen.emit.snippet import Size
 from mlx_kiln.codegen.step import BoundStep, Held
 from mlx_kiln.codegen.variant import Example, Variant, variant
 from mlx_kiln.ir import DType, Node, TensorType
@@ -119,7 +119,7 @@ class _Kernels:
             own_rows,
             lanes,
             unrolled=unrolled,
-            taps=[axis.taps if unrolled else size(axis.taps) for axis in axes],
+            taps=[axis.taps if unrolled else Size(axis.taps, f"taps{axis.index}") for axis in axes],
             terms=[
                 _term(draft, x, y, axes[: depth + 1], lanes, axis is axes[-1])
                 for depth, axis in enumerate(axes)
@@ -138,7 +138,7 @@ def _term(draft: Draft, x: Node, y: Node, axes: list[_Axis], lanes: int, innermo
             if table.scalar is not None:
                 return work.value(table, at)
             axis = axes[depth]
-            stride = at.extent(axis.index, axis.outputs)
+            stride = work.code.extent(y.shape, axis.index, axis.outputs)
             return f"{work.buffer(table)}[tap{depth} * {stride} + {at.coords[axis.index]}]"
 
         work.code.line(f"const float weight = {looked_up(axes[-1].weights, len(axes) - 1)};")

@@ -10,7 +10,7 @@ from mlx_kiln.codegen.bounds import Bound
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.draft import THREADS, Draft
 from mlx_kiln.codegen.emit.expressions import instructions
-from mlx_kiln.codegen.emit.snippet import at_coords
+from mlx_kiln.codegen.emit.snippet import Size, at_coords
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
 from mlx_kiln.codegen.kernels.conv.epilogue import finishing, woven_result
 from mlx_kiln.codegen.kernels.conv.phases import BY_PHASES, by_phases, has_phases, phase_outline
@@ -160,7 +160,11 @@ class _Launches:
 
     def _input_transform(self, weights: PointWeights) -> Held:
         """Launch it. It writes the `points`, and for float16 scratch each row's range."""
-        x, draft, (depth, height, width) = self._x, Draft(self._step), self._axes
+        x, draft, (depth, height, width) = (
+            self._x,
+            Draft(self._step, shares_widths=True),
+            self._axes,
+        )
         lanes = draft.lanes((x,), _LANES)
         gather = draft.read(x, lanes, at_coords(*coords_of(x, "inner")))
         sizes, context = self._shared()
@@ -181,9 +185,10 @@ class _Launches:
             threads=ceil_div(team.count * team.size, _SIMD) * _SIMD,
             headers=self._headers(),
             arithmetic=Work(0, instructions=read * (instructions(x) + _POINT_INSTRUCTIONS)),
-            channels=x.shape[-1],
+            channels=Size(x.shape[-1], "channels"),
             lanes=lanes,
-            team=team,
+            team={key: Size(value, key) for key, value in vars(team).items()},
+            most_threads=THREADS,
             most_steps=_MOST_STEPS,
             dtype=weights.values.dtype,
             headroom=HEADROOM,
@@ -192,7 +197,7 @@ class _Launches:
         )
 
     def _output_transform(self, products: Node, tiles: Held, weights: PointWeights) -> Held:
-        step, conv, draft = self._step, self._conv, Draft(self._step)
+        step, conv, draft = self._step, self._conv, Draft(self._step, shares_widths=True)
         result, images, outputs = woven_result(step), conv.shape[0], conv.shape[-1]
         lanes = draft.lanes((result, *step.body.outputs), _LANES)
         column_tiles = ceil_div(outputs // lanes, _ACROSS)
@@ -214,11 +219,11 @@ class _Launches:
             images * blocks * column_tiles,
             {**sizes, "rows": self._rows, "pieces": pieces, "blocks": blocks, "steps": steps},
             headers=(*self._headers(), *["moments.h"] * bool(step.moments)),
-            column_tiles=column_tiles,
+            column_tiles=Size(column_tiles, "column_tiles"),
             ways=self._ways,
             products=draft.input(products),
             is_vector=lanes > 1 and products.size >= MIN_ELEMENTS,
-            inputs=self._x.shape[-1],
+            inputs=Size(self._x.shape[-1], "inputs"),
             **finish,
             **context,
         )

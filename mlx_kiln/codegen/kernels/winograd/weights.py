@@ -8,6 +8,7 @@ from functools import cache, reduce
 import numpy as np
 
 from mlx_kiln.codegen.draft import Draft
+from mlx_kiln.codegen.emit.snippet import Size
 from mlx_kiln.codegen.kernels.winograd.ranges import HEADROOM, WEIGHT_SUM
 from mlx_kiln.codegen.kernels.winograd.tiling import FINITE_POINTS, POINTS, tiled_axes
 from mlx_kiln.codegen.step import BoundStep
@@ -86,10 +87,10 @@ def _made_each_time(
         by_tap.shape[1],
         {"count": by_tap.shape[1]},
         shares=shares.tolist(),
-        outputs=type_.shape[-1],
+        outputs=Size(type_.shape[-1], "outputs"),
         dtype=type_.dtype,
         by_tap=draft.input(by_tap),
-        channels=step.anchor.inputs[1].shape[-1],
+        channels=Size(step.anchor.inputs[1].shape[-1], "channels"),
         balance=balance and draft.input(balance),
         divisors=divisors and draft.input(divisors),
         points=draft.output("points", type_),

@@ -23,7 +23,7 @@ KILN_EACH(i, {{ height.points }}) KILN_EACH(j, {{ stop - first }}) {
 %% macro find_range()
 float peak = 0.0f;
 for (int part = 0; part < {{ team.size }}; part += {{ team.shuffled }}) {
-  kiln_widen(peak, peaks[turn * {{ threads }} + worker - member + part]);
+  kiln_widen(peak, peaks[turn * {{ most_threads }} + worker - member + part]);
 }
 const float range = kiln_range(peak);
 %% endmacro
@@ -51,9 +51,9 @@ for (int column = member * {{ lanes }}; count > 0 && column < {{ channels }}; co
     {{ read(shared, width.points) | trim }}
     %% if ranges
     if (!is_retry) {
-      float peak = peaks[turn * {{ threads }} + worker];
+      float peak = peaks[turn * {{ most_threads }} + worker];
       KILN_EACH(j, {{ width.points }}) kiln_widen(peak, column_peaks[j] * {{ (2 ** ranges.usual / headroom) | literal }});
-      peaks[turn * {{ threads }} + worker] = peak;
+      peaks[turn * {{ most_threads }} + worker] = peak;
     }
     %% if shared
     KILN_EACH(j, {{ shared }}) column_peaks[j] = column_peaks[{{ width.tile }} + j];
@@ -93,19 +93,19 @@ const int count = worker < {{ team.count * team.size }} ? metal::min(steps, tile
 %% if ranges
 // A tile's range is known only once all its channels are read. So the usual one is tried, and the
 // team goes again if that was wrong. Waiting for each tile's would stall every walk.
-threadgroup float peaks[{{ most_steps * threads }}];
-KILN_EACH(turn, {{ most_steps }}) peaks[turn * {{ threads }} + worker] = 0.0f;
+threadgroup float peaks[{{ most_steps * most_threads }}];
+KILN_EACH(turn, {{ most_steps }}) peaks[turn * {{ most_threads }} + worker] = 0.0f;
 _Pragma("clang loop unroll_count(1)")
 for (bool is_retry = false;; is_retry = true) {
   {{ transform_tiles() | trim }}
   if (is_retry) break;
 
   KILN_EACH(turn, {{ most_steps }}) {
-    float peak = peaks[turn * {{ threads }} + worker];
+    float peak = peaks[turn * {{ most_threads }} + worker];
     for (int reach = 1; reach < {{ team.shuffled }}; reach *= 2) {
       kiln_widen(peak, metal::simd_shuffle_xor(peak, ushort(reach)));
     }
-    peaks[turn * {{ threads }} + worker] = peak;
+    peaks[turn * {{ most_threads }} + worker] = peak;
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
   bool is_usual = true;

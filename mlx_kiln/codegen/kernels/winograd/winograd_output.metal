@@ -99,5 +99,5 @@ for (int r = thread_row; r < block_pieces; r += {{ cover.down }}) {
 %% if unit
 
 threadgroup float scratch[{{ 3 * threads * lanes // unit }}];
-{{ reductions.store_moments(partials, cover, unit, threads, "scratch", "active", outputs, channels) | trim }}
+{{ reductions.store_moments(partials, cover, unit, threads, "scratch", "active", phases, channels) | trim }}
 %% endif
