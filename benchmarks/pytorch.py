@@ -81,30 +81,30 @@ def in_a_new_process(function, *arguments):
 
 
 @torch.no_grad()
-def timings(name, small):
+def warm_calls(name, small):
     model, inputs, export = built(name, small)
     arrays = [measure.to_mlx(x) for x in inputs.values()]
     with tempfile.TemporaryDirectory() as folder:
         imported = kiln.compile(export(Path(folder, "model.onnx")))
         yield "The ONNX file, on MLX arrays, ms", measure.time_mlx(lambda: imported(*arrays))
     reference = measure.in_float32(model, inputs)
+    least = precisions.LEAST_PSNR[str(WORKLOADS[name].dtype).removeprefix("torch.")]
     routes = {
         "torch.compile": torch.compile(model, backend=backend),
         "kiln.compile": kiln.compile(model),
     }
     for route, compiled in routes.items():
         call = partial(compiled, *inputs.values())
-        if (
-            not measure.psnr(call(), reference)
-            >= precisions.LEAST_PSNR[str(WORKLOADS[name].dtype).removeprefix("torch.")]
-        ):
+        if not measure.psnr(call(), reference) >= least:
             sys.exit(f"{name}: the result of {route} does not match PyTorch's in float32")
         yield f"`{route}`, on tensors, ms", measure.time_torch(call)
+
+
+def timings(name, small):
+    yield from warm_calls(name, small)
     for who, is_ours in (("Our", True), ("Inductor's", False)):
-        yield (
-            f"{who} first result, s",
-            f"{in_a_new_process(first_result, name, small, is_ours):.1f}",
-        )
+        seconds = in_a_new_process(first_result, name, small, is_ours)
+        yield f"{who} first result, s", f"{seconds:.1f}"
 
 
 def main():

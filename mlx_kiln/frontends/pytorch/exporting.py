@@ -25,6 +25,8 @@ from mlx_kiln.frontends.tracing.forms import PLAIN, Form, taken_apart
 from mlx_kiln.ir import Constant, Graph, TensorType
 from mlx_kiln.ir.graph import constant_node, input_node
 
+_LITERAL = "lifted_tensor"
+"""Part of the name that an export gives a tensor which the code makes from numbers."""
 _WRITE = torch.ops.aten.copy_.default
 
 
@@ -63,7 +65,7 @@ class Export:
         }
         names = dict(self.weights) | {x: node.attrs["name"] for x, node in inputs.items()}
         written = (x.args[0] for x in self.module.graph.nodes if x.target is _WRITE)
-        for name in (*self.changed_arguments, *(names[x] for x in written if x in names)):
+        for name in (*self.changed_arguments, *(names.get(x, x.name) for x in written)):
             raise UnsupportedError(f"a call changes {name!r}, as a cache or training does")
         for name in self.changed_attributes[:1]:
             warnings.warn(f"the module changes {name!r}, which its trace does not", stacklevel=2)
@@ -137,9 +139,20 @@ def exported(original: Any, call: Call, weights: Mapping[str, torch.Tensor]) -> 
         cause = first_line(error)
         raise UnsupportedError(f"PyTorch cannot export this call as one graph: {cause}") from error
     by_node = dict(zip(graphs[0].graph.find_nodes(op="placeholder"), tensors, strict=True))
+    for spec, node in zip(specs, list(by_node), strict=False):
+        if _LITERAL in str(spec.target) and not any(x.target is _WRITE for x in node.users):
+            _make_constant(graphs[0], node, by_node.pop(node))
     names = {id(tensor): name for name, tensor in reversed(list(weights.items()))}
     own = {node: names[id(x)] for node, x in by_node.items() if id(x) in names}
     return Export(call, graphs[0], by_node, own, *seen)
+
+
+def _make_constant(module: fx.GraphModule, placeholder: fx.Node, value: torch.Tensor) -> None:
+    """Make an input a constant, as in Dynamo's graph, so that tables made from it are folded."""
+    module.register_buffer(placeholder.name, value)
+    with module.graph.inserting_after(module.graph.find_nodes(op="placeholder")[-1]):
+        placeholder.replace_all_uses_with(module.graph.get_attr(placeholder.name))
+    module.graph.erase_node(placeholder)
 
 
 def _holds_tensors(value: Any) -> bool:

@@ -175,3 +175,11 @@ def test_calibration_finds_what_overflows():
     calibration = stock(module, precision="float16").calibrate({"input": x})
     assert "0/linear" in calibration.reasons and isinstance(calibration.model, nn.Module)
     assert_close(np.array(calibration.model(x)), module(x).detach(), 1e-3)
+
+
+def test_a_table_made_from_numbers_is_folded_in_a_plan_and_in_a_file(tmp_path):
+    module = Applying(lambda _, x: x * torch.tensor([1.0, 2.0, 3.0]).lgamma())
+    model, x = stock(module), noise(3)
+    assert len(model.plan(x).steps) == 1 and model.left_to_pytorch == {}
+    model.save(tmp_path / "table.kiln")
+    assert_close(kiln.compile(tmp_path / "table.kiln")(x), module(x), 1e-6)

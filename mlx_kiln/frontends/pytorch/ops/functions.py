@@ -101,8 +101,8 @@ def relu(b: Builder, out: Result, x: Node) -> Node:
 
 @converter("leaky_relu")
 def leaky_relu(b: Builder, out: Result, x: Node, slope: float) -> Node:
-    x, factor = for_arithmetic(b, out.dtype, x, slope)
-    return where(b, apply(b, "less", 0, x), x, b.emit("mul", x, factor))
+    below = b.emit("mul", *for_arithmetic(b, out.dtype, x, slope))
+    return where(b, apply(b, "less", 0, x), x, b.cast(below, x.dtype))
 
 
 @converter("elu")
