@@ -10,6 +10,7 @@ from functools import partial
 from mlx_kiln.codegen.bounds import Bound
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.kernels.conv.epilogue import woven_result
+from mlx_kiln.codegen.kernels.conv.windows import is_one_tap
 from mlx_kiln.codegen.kernels.linear.stock import suits_tensor_tile
 from mlx_kiln.codegen.kernels.norm.variants import group_size
 from mlx_kiln.codegen.program import Program
@@ -22,7 +23,9 @@ from mlx_kiln.compiler.memory.footprint import Memory
 from mlx_kiln.compiler.precedents import Precedents, Ruling, layer_and_sizes
 from mlx_kiln.ir import Builder, Choice, Graph, Node
 from mlx_kiln.ir.ops.fusion import anchor_of, anchor_source, op_of
+from mlx_kiln.ir.row_regions import ROW_NORMS
 from mlx_kiln.passes.fusion.fuse import fuse
+from mlx_kiln.passes.fusion.grouping import LARGE
 from mlx_kiln.passes.fusion.open_norms import norm_prologues, with_open_norms
 from mlx_kiln.passes.fusion.regions import Region, Regions
 from mlx_kiln.passes.matching.rewriter import Context
@@ -212,13 +215,12 @@ class Chooser:
             return variant_of(node).prepare(build, node, device)
 
         graph = graph.mapped(rebuild)
-        # A small norm is one launch as it is, and its statistics alone would be two.
         norms = {
             node
             for conv, prologue in (norm_prologues(graph) if "conv" in ops else {}).items()
             if Fusions.GATHERED_PROLOGUE in variant_of(conv).fusions(conv)
             for node in prologue
-            if node.op == "group_norm" and group_size(node, ">", device).holds(device.settings)
+            if _is_worth_opening(node, conv, device)
         }
         return with_open_norms(graph, norms) if norms else graph
 
@@ -260,6 +262,15 @@ class Chooser:
             is_alike = len({(y.shape[0], y.size, y.shape[-1]) for y in (result, x) if y.rank}) == 1
             if is_alike and wanted[0] in variant_of(source).fusions(anchor_of(source)):
                 yield taker, source, wanted[1]
+
+
+def _is_worth_opening(norm: Node, conv: Node, device: Device) -> bool:
+    """Whether a convolution that can apply a norm as it reads had better do so."""
+    if norm.op == "group_norm":  # a small one is one launch, and its statistics alone would be two
+        return group_size(norm, ">", device).holds(device.settings)
+    # A matrix tile would apply it again for each tile of outputs.
+    is_large = norm.size >= LARGE and norm.shape[-1] <= device.threshold("rows.elements")
+    return norm.op in ROW_NORMS and is_large and not is_one_tap(conv)
 
 
 def _is_contested_late(step: Node) -> bool:

@@ -29,6 +29,7 @@ SHARED = {
     "group_norm.vector_positions": Threshold(4096, "modelled: fewer would leave threads idle"),
     "resize.fused_elements": Threshold(2**20, "modelled: below this, a launch costs most"),
     "resize.fused_taps": Threshold(4096, "modelled: longer loops leave few threads busy"),
+    "rows.elements": Threshold(16384, "modelled: a longer row needs more than one threadgroup"),
     "scan.weights": Threshold(2**20, "modelled: one core reads these in a dozen launches' time"),
     "packed.resident_percent": Threshold(115, "chosen: biases fit, but for float32 blocks of 32"),
     "packed.expanded_bytes": Threshold(256 * MiB, "modelled: one window"),

@@ -8,13 +8,14 @@ A value is an array of floats, one for each lane, and is passed around as the ex
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
 from mlx_kiln.codegen.draft import Draft
 from mlx_kiln.codegen.emit.exact_silu import silu_table
-from mlx_kiln.codegen.emit.index_maps import INDEX_MAPS, Source, lane_limit
+from mlx_kiln.codegen.emit.index_maps import INDEX_MAPS, Source, keeps_lanes, lane_limit
+from mlx_kiln.codegen.emit.shuffles import Runs
 from mlx_kiln.codegen.emit.snippet import Position, Snippet
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
 from mlx_kiln.ir import DType, Kind, Node, kind_of, traits
@@ -71,11 +72,10 @@ class Expressions:
 
     def define(self, name: str, node: Node, at: Position) -> None:
         """Declare the array `name`, and fill it with a node's value."""
-        self._array(name, at.lanes, self.value(node, self._in_shape_of(node, at)))
+        self._array(name, at.lanes, self._vector(node, at))
 
     def store(self, node: Node, at: Position) -> None:
-        at = self._in_shape_of(node, at)
-        lane, buffer = self.value(node, at), f"out{list(self._draft.outputs).index(node)}"
+        lane, buffer = self._vector(node, at), f"out{list(self._draft.outputs).index(node)}"
         if _is_vector(node, at) and lane.endswith("[e]"):
             self.code.line(f"kiln_put({buffer} + ({at.offset}), {lane.removesuffix('[e]')});")
         else:
@@ -102,22 +102,46 @@ class Expressions:
 
         self._branch(INDEX_MAPS[node.op](self, node, at), follow)
 
-    def _in_shape_of(self, node: Node, at: Position) -> Position:
-        is_whole = not lane_limit([node], self._draft.stored) % at.lanes
-        assert is_whole, f"{at.lanes} lanes of {node} are not neighbours in all that it reads"
-        return self.code.reshaped(at, node.shape)
+    def is_stored(self, node: Node) -> bool:
+        return node in self._draft.stored
+
+    def is_known(self, node: Node) -> bool:
+        """Whether a value is stored or given, and so is not computed from its operands."""
+        return node in self._draft.stored or node in self._given
+
+    def scalar(self, node: Node, operands: Iterable[str]) -> str:
+        """Name one element of an elementwise node, given those of its operands."""
+        lane = traits(node).formula.format(*operands)
+        return self.code.let(
+            "float", _rounded(lane, node.dtype) if self._must_round(node) else lane
+        )
+
+    def _vector(self, node: Node, at: Position) -> str:
+        """Return a node's value at a position in any shape of the same size."""
+        if (node.shape or (1,))[-1] % at.lanes:
+            return self._shuffled(node, at)
+        return self.value(node, self.code.reshaped(at, node.shape))
+
+    def _shuffled(self, node: Node, at: Position) -> str:
+        name = self.code.fresh("v")
+        self.code.line(
+            f"const float {name}[{at.lanes}] = {{{', '.join(Runs(self, at).of(node))}}};"
+        )
+        return f"{name}[e]"
 
     def _compute(self, node: Node, at: Position) -> str:
         if node.scalar is not None:
             return literal(node.scalar)
         if node in self._draft.stored:
-            return self._load(node, at)
+            return self.load(node, at)
         if node in self._given:
-            lane = f"{self._given[node]}[e]"
+            lane = f"{self._given[node]}[{'e' if at.lanes > 1 else 0}]"
             if not (self._must_round(node) and node.dtype.is_half):
                 return lane
         elif node.op in INDEX_MAPS:
-            lane = self._follow(node, at)
+            lane = (
+                self._follow(node, at) if keeps_lanes(node, at.lanes) else self._shuffled(node, at)
+            )
             if not self._must_round(node):
                 return lane
         elif self._draft.is_tabulated(node):
@@ -134,7 +158,7 @@ class Expressions:
         self.code.line(f"float {name}[{lanes}];{fill}")
         return f"{name}[e]" if lanes > 1 else f"{name}[0]"
 
-    def _load(self, node: Node, at: Position) -> str:
+    def load(self, node: Node, at: Position) -> str:
         name, buffer = self.code.fresh("v"), self.buffer(node)
         if not _is_vector(node, at):
             return self._array(name, at.lanes, f"float({buffer}[{at.offset} + e])")
@@ -153,7 +177,8 @@ class Expressions:
             return lane_of(sources[0])
         name = self.code.fresh("v")
         result = self._array(name, at.lanes)
-        if self._only_picks(node, lambda x: _is_vector(x, at) and self._draft.is_aligned(x)):
+        picks = self._only_picks(node, lambda x: _is_vector(x, at) and self._draft.is_aligned(x))
+        if picks and not lane_limit([node], self._draft.stored) % at.lanes:
             # One load and no branch, so that it can be in flight together with others.
             self.code.line(f"kiln_fetch({name}, {self._picked(node, at)});")
             return result

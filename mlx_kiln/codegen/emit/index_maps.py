@@ -165,6 +165,14 @@ def lane_limit(nodes: Iterable[Node], leaves: Container[Node] = ()) -> int:
     return math.gcd(*(math.gcd((x.shape or (1,))[-1], _own_limit(x)) for x in values))
 
 
+def keeps_lanes(node: Node, lanes: int) -> bool:
+    """Whether a node, if it is an index map, takes a vector of so many lanes from one place."""
+    if lanes == 1 or node.op == "broadcast" or node.op not in INDEX_MAPS:
+        return True
+    data = node.inputs[:1] if traits(node).side_operands else node.inputs
+    return math.gcd(_own_limit(node), *((x.shape or (1,))[-1] for x in data)) % lanes == 0
+
+
 def _own_limit(node: Node) -> int:
     """Return the limit that one op sets; 0 if it leaves the last axis in order."""
     last, attrs = node.rank - 1, node.attrs

@@ -1,6 +1,6 @@
 """Shrinks a few steps to a size at which they are quick to check, keeping their kernels' text.
 
-Kernels take all sizes but the channels as arguments, so only those are shrunk. Equal sizes stay
+Many kernels have their channel counts in their text, so only other sizes are shrunk. Equal sizes stay
 equal, and what the ops make of the new sizes is learnt as they are rebuilt.
 """
 
@@ -14,7 +14,8 @@ from itertools import combinations, permutations, product
 from mlx_kiln.ir import Builder, Graph, Node, Shape, TensorType
 from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.ops.fusion import anchor_of, inner_nodes
-from mlx_kiln.ir.types import with_size
+from mlx_kiln.ir.row_regions import routes_of
+from mlx_kiln.ir.types import require, with_size
 
 _SMALL = 16
 
@@ -117,6 +118,7 @@ class _Shrinker(Builder):
         given = {inner: _resized(inner, new[x].shape) for inner, x in pairs if x in new}
         anchor = anchor_of(node)
         small = self.graph(body, given, [] if anchor is node else [anchor])
+        require("by_rows" not in node.attrs or routes_of(small), "its rows no longer agree")
         for x, inner in zip(node.inputs, small.inputs, strict=True):
             new.setdefault(x, _resized(x, inner.shape))
         return self.rebuild(node, [new[x] for x in node.inputs], body=small)

@@ -14,6 +14,8 @@ from mlx_kiln.ir.types import DType, TensorType, require
 
 CHAIN = "elementwise"
 """What stands for the op of a fusion that has no anchor."""
+ROWS = "rows"
+"""The same for a row region, which may have several."""
 
 
 def _fusion_type(*operands: TensorType, body: Graph, **_: int) -> tuple[TensorType, ...]:
@@ -23,8 +25,13 @@ def _fusion_type(*operands: TensorType, body: Graph, **_: int) -> tuple[TensorTy
 
 
 @op("fusion", _fusion_type)
-def fusion(*operands: mx.array, body: Graph, moments: int = 0) -> list[mx.array]:
-    """`moments` asks the kernel to also gather statistics for groups of that many channels."""
+def fusion(
+    *operands: mx.array, body: Graph, moments: int = 0, by_rows: bool = False
+) -> list[mx.array]:
+    """`moments` asks the kernel to also gather statistics for groups of that many channels.
+
+    `by_rows` marks a row region.
+    """
     return evaluate(body, operands)
 
 
@@ -33,18 +40,25 @@ def inner_nodes(step: Node) -> list[Node]:
 
 
 def anchor_of(step: Node) -> Node:
-    """The node that a fusion is built around; the step itself if it is no fusion, or has none."""
-    return next((x for x in inner_nodes(step) if kind_of(x) is Kind.ANCHOR), step)
+    """Return a fusion's first anchor; the step itself if it is no fusion, or has none."""
+    if step.op == "fusion":
+        for node in step.attrs["body"].nodes:
+            if kind_of(node) is Kind.ANCHOR:
+                anchor: Node = node
+                return anchor
+    return step
 
 
 def op_of(step: Node) -> str:
-    """The op whose variants can run a step."""
+    """Return the op whose variants can run a step."""
+    if step.op != "fusion" or "by_rows" in step.attrs:
+        return ROWS if step.op == "fusion" else step.op
     name = anchor_of(step).op
     return CHAIN if name == "fusion" else name
 
 
 def anchor_operand(step: Node) -> int | None:
-    """Which operand of a fusion its anchor reads with the values unchanged, if any."""
+    """Return which operand of a fusion its anchor reads with the values unchanged, if any."""
     if step.op != "fusion":
         return None
     parameters, x = step.attrs["body"].inputs, anchor_of(step).inputs[0]
@@ -54,13 +68,13 @@ def anchor_operand(step: Node) -> int | None:
 
 
 def anchor_source(step: Node) -> Node | None:
-    """The step that stores that operand."""
+    """Return the step that stores the operand which a fusion's anchor reads unchanged."""
     index = anchor_operand(step)
     return None if index is None else beneath_reshapes(step.inputs[index])
 
 
 def unfused(graph: Graph) -> Graph:
-    """The graph with each fusion's body in its place."""
+    """Return the graph with each fusion's body in its place."""
     results = {x: [x] for x in graph.inputs}
     for node in graph.nodes:
         operands = tuple(results[x][0] for x in node.inputs)

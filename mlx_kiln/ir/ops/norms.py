@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import mlx.core as mx
 
@@ -11,7 +11,7 @@ from mlx_kiln.ir.graph import Node
 from mlx_kiln.ir.ops.elementwise import length, widened
 from mlx_kiln.ir.rows import Part, Rows, same_rows
 from mlx_kiln.ir.table import op, temporaries
-from mlx_kiln.ir.types import DType, TensorType, require
+from mlx_kiln.ir.types import DType, TensorType, require, with_size
 
 
 def _norm_type(x: TensorType, *affine: TensorType, eps: float, groups: int = 1) -> TensorType:
@@ -71,6 +71,24 @@ def l2_norm(x: mx.array, scale: mx.array, *, eps: float) -> mx.array:
     wide = widened(x)
     span = length(mx.square(wide).sum(-1, keepdims=True))
     return (wide / mx.maximum(span, eps) * scale).astype(x.dtype)
+
+
+def _row_factors_type(x: TensorType, *, norm: str, eps: float) -> TensorType:
+    shape = _norm_type(x, eps=eps).shape
+    return TensorType(DType.f32, with_size(shape, len(shape) - 1, 1 + (norm == "layer_norm")))
+
+
+@op("row_factors", _row_factors_type, part=same_rows, scratch=temporaries(3, widens=True))
+def row_factors(
+    x: mx.array, *, norm: Literal["layer_norm", "rms_norm", "l2_norm"], eps: float
+) -> mx.array:
+    """What a norm over the last axis multiplies each row by; for a layer norm, then its mean."""
+    wide = widened(x)
+    if norm == "l2_norm":
+        return 1 / mx.maximum(length(mx.square(wide).sum(-1, keepdims=True)), eps)
+    means = [wide.mean(-1, keepdims=True)] * (norm == "layer_norm")
+    squares = mx.square(wide - means[0] if means else wide)
+    return mx.concatenate([mx.rsqrt(squares.mean(-1, keepdims=True) + eps), *means], -1)
 
 
 @op("softmax", lambda x: _norm_type(x, eps=0), part=same_rows, scratch=temporaries(0))

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 from mlx_kiln.ir import Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.graph import ancestors, beneath_reshapes, input_node, result_node, sources_of
 from mlx_kiln.ir.ops.fusion import op_of
 from mlx_kiln.ir.ops.movement import copies_behind, is_long_concat, only_splits
 from mlx_kiln.ir.table import is_view
-from mlx_kiln.passes.fusion.grouping import Cluster, Grouping
+from mlx_kiln.passes.fusion.grouping import LARGE, Cluster, Grouping
+from mlx_kiln.passes.fusion.row_regions import merge_rows
 from mlx_kiln.passes.matching.rewriter import Context
 from mlx_kiln.settings import Fusions
-
-_LARGE = 2**18
-"""Elements from which a quicker pass is worth compiling a kernel for."""
 
 
 def fuse(graph: Graph, context: Context, fusions_of: Callable[[Node], Fusions]) -> Graph:
@@ -23,7 +20,8 @@ def fuse(graph: Graph, context: Context, fusions_of: Callable[[Node], Fusions]) 
         return graph
     grouping = Grouping(graph, fusions_of)
     context.declined += _near_misses(graph, grouping)
-    return _Fuser(graph, grouping, context).run()
+    fused = _Fuser(graph, grouping, context).run()
+    return fused if context.settings.is_exact else merge_rows(fused, context)
 
 
 def _near_misses(graph: Graph, grouping: Grouping) -> Iterator[tuple[str, tuple[str, ...], str]]:
@@ -50,7 +48,7 @@ def _suits_stock(node: Node) -> bool:
     if is_long_concat(node):
         return False
     is_plain = all(x.size in (1, node.size) for x in node.inputs) or kind_of(node) is Kind.INDEX_MAP
-    return not traits(node).scratch(node) and (is_plain or node.size < _LARGE)
+    return not traits(node).scratch(node) and (is_plain or node.size < LARGE)
 
 
 class _Fuser:
@@ -74,7 +72,7 @@ class _Fuser:
 
     def _keep(self, node: Node) -> None:
         if node.inputs:
-            self._new[node] = replace(node, inputs=tuple(map(self._stored, node.inputs)))
+            self._new[node] = node.reading(tuple(map(self._stored, node.inputs)))
 
     def _stored(self, node: Node) -> Node:
         """The new node that holds a value in memory. A floating one is only now given a step."""
@@ -88,7 +86,7 @@ class _Fuser:
     def _merges_moved_axes(self, node: Node) -> bool:
         """Whether it is a reshape that MLX would copy for, an element at a time."""
         moved = node.inputs[0]
-        if node.op != "reshape" or moved.op != "transpose" or node.size < _LARGE:
+        if node.op != "reshape" or moved.op != "transpose" or node.size < LARGE:
             return False
         is_in_order = beneath_reshapes(moved.inputs[0]).op != "attention"
         floats = all(x in self._grouping.floating for x in (node, moved))
@@ -96,7 +94,7 @@ class _Fuser:
 
     def _relays(self, result: Node, covered: list[Node]) -> bool:
         """Whether MLX would leave it in its operand's order, for the next step to copy."""
-        is_read = result.size >= _LARGE and bool(self._graph.users[result])
+        is_read = result.size >= LARGE and bool(self._graph.users[result])
         return is_read and any(node.op == "transpose" for node in covered)
 
     def _reads(self, node: Node) -> list[Node]:
@@ -117,7 +115,7 @@ class _Fuser:
         parameters = tuple(input_node(f"in{i}", x.type) for i, x in enumerate(operands))
         inner = dict(zip(operands, parameters, strict=True))
         for node in covered:
-            inner[node] = replace(node, inputs=tuple(inner[x] for x in node.inputs))
+            inner[node] = node.reading(tuple([inner[x] for x in node.inputs]))
         fusion = Node(
             "fusion",
             tuple(map(self._stored, operands)),

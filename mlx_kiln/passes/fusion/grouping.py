@@ -28,6 +28,8 @@ from mlx_kiln.passes.fusion.gates import Gate, gate_after
 from mlx_kiln.passes.matching.rewriter import Declined
 from mlx_kiln.settings import KERNEL_TYPES, MAX_BUFFERS, MAX_OPERAND_READS, Fusions
 
+LARGE = 2**18
+"""Elements from which a quicker pass is worth compiling a kernel for."""
 _MAX_MEMBERS = 48
 _MAX_FLOATING = 40
 """Index maps and loads behind one operand. It bounds the text of a kernel."""
@@ -90,7 +92,7 @@ class Grouping:
             layer, gate = self._gates[node]
             for half in gate.halves:
                 self._join(half, [self.cluster_of[layer]])
-        elif self._is_shared_shuffle(node) or self._is_run_of_parts(node):
+        elif self._is_better_stored(node):
             self._seal_reads(node.inputs)
             self._join(node, [])
         elif (size := self._floating_size(node)) <= _MAX_FLOATING:
@@ -138,6 +140,27 @@ class Grouping:
         has_room = not self._too_large(gate.halves[0], [Cluster(gate.halves[1:]), cluster])
         return is_whole and has_room and not any(x in self.floating for x in gate.halves)
 
+    def _is_better_stored(self, node: Node) -> bool:
+        """Whether a node that could float is better stored once."""
+        tests = (self._is_shared_shuffle, self._is_run_of_parts, self._is_broadcast_table)
+        return kind_of(node) is Kind.INDEX_MAP and any(test(node) for test in tests)
+
+    def _is_broadcast_table(self, node: Node) -> bool:
+        """Whether it repeats single channels, and is then read many times over by broadcasting."""
+
+        def is_broadcast(x: Node) -> bool:
+            return all(
+                is_broadcast(user)
+                if user.op in ("reshape", "cast")
+                else kind_of(user) is Kind.ELEMENTWISE and user.size >= max(LARGE, 4 * x.size)
+                for user in self._graph.users[x]
+            )
+
+        maps = ancestors([node], operands_of=lambda x: [y for y in x.inputs if y in self.floating])
+        repeats = (x.op == "upsample" and x.attrs["factors"][-1] > 1 for x in maps)
+        is_table = bool(self._graph.users[node]) and is_broadcast(node) and any(repeats)
+        return is_table and not (not_generated(node) or self._too_large(node, []))
+
     def _is_shared_shuffle(self, node: Node) -> bool:
         """Whether it is better stored once than gathered, an element at a time, by each reader."""
         if node.op != "reshape" or len(self._graph.users[node]) < 2 or only_splits(node):
@@ -148,7 +171,7 @@ class Grouping:
     def _is_run_of_parts(self, node: Node) -> bool:
         """Whether it is stored so that a longer concat takes one buffer for all its parts."""
         is_run = is_long_concat(node) and any(x.op == "concat" for x in self._graph.users[node])
-        return is_run and not (_not_generated(node) or self._too_large(node, []))
+        return is_run and not (not_generated(node) or self._too_large(node, []))
 
     def _fuses(self, node: Node | None) -> Fusions:
         """An elementwise op, and a cluster without an anchor, take in anything."""
@@ -157,7 +180,7 @@ class Grouping:
 
     def _without_kernel(self, node: Node) -> Declined | None:
         if kind_of(node) is Kind.ELEMENTWISE:
-            return _not_generated(node)
+            return not_generated(node)
         if self.fuses.get(node):
             return None
         copies = copies_behind(node.inputs[0]) if node.inputs else []
@@ -167,7 +190,7 @@ class Grouping:
     def _floating_size(self, node: Node) -> int:
         def is_in_kernel(user: Node) -> bool:
             is_anchor = kind_of(user) is Kind.ANCHOR
-            return Fusions.GATHER in self.fuses[user] if is_anchor else not _not_generated(user)
+            return Fusions.GATHER in self.fuses[user] if is_anchor else not not_generated(user)
 
         is_inner = not self._graph.is_output(node)
         floats = is_local(node) and (
@@ -176,7 +199,7 @@ class Grouping:
             or self._lies_between_split_and_join(node)
             or self._offsets_a_broadcast_vector(node)
         )
-        if not floats or _not_generated(node) or len(self.reads(node.inputs)) > MAX_OPERAND_READS:
+        if not floats or not_generated(node) or len(self.reads(node.inputs)) > MAX_OPERAND_READS:
             return _MAX_FLOATING + 1
         return 1 + sum(self.floating.get(x, 1) for x in node.inputs)
 
@@ -204,7 +227,7 @@ class Grouping:
             return not self._graph.is_output(x) and all(
                 is_only_broadcast(user)
                 if user.op == "reshape"
-                else user.op == "mul" and user.size > x.size and not _not_generated(user)
+                else user.op == "mul" and user.size > x.size and not not_generated(user)
                 for user in self._graph.users[x]
             )
 
@@ -303,7 +326,7 @@ def _widens(node: Node) -> bool:
     return node.op == "cast" and node.inputs[0].dtype.is_half and node.dtype is DType.f32
 
 
-def _not_generated(node: Node) -> Declined | None:
+def not_generated(node: Node) -> Declined | None:
     """Why the emitter cannot write an elementwise op or an index map, if it cannot."""
     data = node.inputs[:1] if traits(node).side_operands else node.inputs
     if not all(x.size and x.dtype in KERNEL_TYPES for x in (node, *data)):

@@ -1,19 +1,22 @@
-"""Takes a `group_norm` apart, so that its second pass is an elementwise op that can fuse."""
+"""Takes norms apart, so that a convolution can apply them as it reads."""
 
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
 
 from mlx_kiln.ir import Builder, DType, Graph, Node
+from mlx_kiln.ir.row_regions import ROW_NORMS
 from mlx_kiln.ir.table import is_local
 
 _LONGEST_PROLOGUE = 16
 
 
 def norm_prologues(graph: Graph) -> dict[Node, list[Node]]:
-    """For a convolution that alone reads some norms, those and the ops on the way to it."""
+    """Return, for each convolution that alone reads some norms, those and the ops after them."""
     found: dict[Node, list[Node]] = {}
-    for norm in (node for node in graph.nodes if node.op in ("group_norm", "normalise")):
+    for norm in (
+        node for node in graph.nodes if node.op in ("group_norm", "normalise", *ROW_NORMS)
+    ):
         chain = [norm]
         ends: list[Node] = []
         for user in _followers(graph, chain):
@@ -36,12 +39,27 @@ def with_open_norms(graph: Graph, norms: Container[Node]) -> Graph:
     def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
         if node not in norms:
             return node.reading(operands)
-        build, (x, scale, shift) = Builder(), operands
+        build = Builder()
         with build.standing_for(node.sources):
+            if node.op in ROW_NORMS:
+                return _by_row_factors(build, node, *operands)
+            x, scale, shift = operands
             factors = build.emit("norm_factors", x, build.cast(scale, DType.f32), **node.attrs)
             return normalised(build, x, factors, shift)
 
     return graph.mapped(rebuild)
+
+
+def _by_row_factors(build: Builder, norm: Node, x: Node, *affine: Node) -> Node:
+    factors = build.emit("row_factors", x, norm=norm.op, eps=norm.attrs["eps"])
+    zero = build.constant(0, DType.f32)
+    gain, centre = factors, zero
+    if norm.op == "layer_norm":
+        gain, centre = (build.slice(factors, x.rank - 1, place, 1) for place in (0, 1))
+    scale, shift, *_ = (*(build.cast(vector, DType.f32) for vector in affine), zero)
+    return build.emit(
+        "normalise", build.emit("normalise", x, centre, gain, zero), zero, scale, shift
+    )
 
 
 def normalised(build: Builder, x: Node, factors: Node, shift: Node) -> Node:

@@ -1,0 +1,1 @@
+"""Row regions: several reductions over each row, and the ops around them, in one launch."""
