@@ -60,6 +60,19 @@ def dit_xl(small):
     return call, [(2, 4, side, side), (2,), (2, 120, 1024)]
 
 
+def flux_step(small):
+    """Two double and four single blocks, on 4,096 tokens of a picture and 512 of text."""
+    from diffusers import FluxTransformer2DModel
+
+    side, words, heads = (4, 8, 2) if small else (64, 512, 24)
+    flux = FluxTransformer2DModel(num_layers=2, num_single_layers=4, num_attention_heads=heads)
+    places = torch.cartesian_prod(torch.zeros(1), *[torch.arange(side).float()] * 2)
+    flux.register_buffer("image_ids", places)
+    flux.register_buffer("text_ids", torch.zeros(words, 3))
+    call = Call(flux, lambda m, x, c, p, t: m(x, c, p, t, m.image_ids, m.text_ids).sample)
+    return call, [(1, side * side, 64), (1, words, 4096), (1, 768), (1,)]
+
+
 def nnunet(small):
     from monai.networks.nets import DynUNet
 
@@ -137,6 +150,8 @@ MODELS = {
     "qwen_image_decoder": qwen_image_decoder,
     "efficientnet_b3": partial(classifier, "efficientnet_b3", "test_efficientnet", 288),
 }
+ON_REQUEST = {"flux-step": flux_step}
+"""These run only if they are named, and count in no mean."""
 NEEDS_DYNAMO = {"qwen_image_decoder"}
 """The older exporter cannot export these."""
 
@@ -145,7 +160,7 @@ NEEDS_DYNAMO = {"qwen_image_decoder"}
 def built(name, device, dtype, small=False):
     """The model with seeded weights, and inputs of normal noise."""
     torch.manual_seed(0)
-    model, shapes = MODELS[name](small)
+    model, shapes = (MODELS | ON_REQUEST)[name](small)
     for weight in model.parameters():  # those that start near zero would hide a wrong branch
         if not weight.any():
             weight.normal_(0, 0.02)

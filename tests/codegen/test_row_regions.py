@@ -59,7 +59,7 @@ def test_norms_a_concat_and_any_rotation_are_one_launch(rotate, dtype, heads_fir
     model = kiln.compile(joined)
     expected = joined(*(x.astype(mx.float32) for x in arrays))
     assert_close(model(*arrays), expected, ROUNDING[DType.of(arrays[0])])
-    steps = [step for step in launching(model, *arrays) if step.results[0].endswith(",32]")]
+    steps = launching(model, *arrays)
     assert [(step.variant, step.launches) for step in steps] == [("whole_rows", 1)]
 
 

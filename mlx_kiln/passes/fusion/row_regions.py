@@ -6,7 +6,7 @@ results, and can make no cycle.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 from mlx_kiln.ir import Graph, Node
 from mlx_kiln.ir.graph import ancestors, input_node, result_node, sources_of
@@ -61,7 +61,9 @@ class _RowRegion:
         parameters = tuple(inner.values())
         for step in self.steps:
             inner[step] = step.reading(tuple(inner.get(x, x) for x in step.inputs))
-        self.body = unfused(Graph(parameters, tuple(inner[x] for x in results)))
+        # Each step has its own copy of the index maps that it reads.
+        body = unfused(Graph(parameters, tuple(inner[x] for x in results)))
+        self.body = _without_repeats(body)
 
     def is_sound(self, longest_row: int) -> bool:
         """Whether it is a row region, and one kernel has room for it."""
@@ -166,3 +168,12 @@ class _Finder:
 
 def _computes(step: Node) -> bool:
     return not (is_view(step) or step.op == "result")
+
+
+def _without_repeats(body: Graph) -> Graph:
+    first: dict[Hashable, Node] = {}
+
+    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
+        return first.setdefault((node.op, operands, *node.attrs.items()), node.reading(operands))
+
+    return body.mapped(rebuild)
