@@ -152,7 +152,7 @@ MODELS = {
 }
 ON_REQUEST = {"flux-step": flux_step}
 """These run only if they are named, and count in no mean."""
-NEEDS_DYNAMO = {"qwen_image_decoder"}
+NEEDS_DYNAMO = {"qwen_image_decoder", "flux-step"}
 """The older exporter cannot export these."""
 
 
