@@ -136,3 +136,21 @@ def test_an_input_that_starts_off_a_vector_boundary():
     first, second = map(as_float64, model(view))
     assert_close(first, support.silu(x64), 1e-3)
     assert_close(second, support.conv(x64, w64), 1e-3)
+
+
+@pytest.mark.parametrize("reader", ["exp", "softmax", "conv", "two"])
+def test_chains_store_straight_into_their_concat(reader):
+    g = Sketch()
+    (a, a64), (b, b64), (w, w64) = g.input(1, 5, 6, 8), g.input(1, 5, 6, 16), g.weight(8, 3, 3, 24)
+    joined = g.emit("concat", g.emit("tanh", g.emit("neg", a)), g.emit("abs", b), axis=3)
+    value = np.concatenate([np.tanh(-a64), np.abs(b64)], 3)
+    shares = np.exp(value) / np.exp(value).sum(-1, keepdims=True)
+    outputs, expected, launches = {
+        "exp": lambda: ([g.emit("exp", joined)], np.exp(value), 1),
+        "softmax": lambda: ([g.emit("softmax", joined)], shares, 1),
+        "conv": lambda: ([g.conv(joined, w)], support.conv(value, w64), 2),
+        "two": lambda: ([g.emit("exp", joined), joined], np.exp(value), 1),
+    }[reader]()
+    results, steps = g.run(*outputs, prefer={"conv": "implicit_gemm"})
+    assert_close(results[0], expected, 1e-5)
+    assert len(steps) == launches

@@ -106,7 +106,7 @@ def test_a_concat_is_widened_as_it_is_read():
     g = Sketch(DType.f16)
     joined = g.emit("concat", *(g.emit("silu", g.input(3, 8)[0]) for _ in range(2)), axis=1)
     (step,) = kiln.compile(g.graph(g.emit("exp", g.cast(joined, DType.f32)))).plan().steps[-1:]
-    assert step.ops == ("concat", "cast", "exp")
+    assert step.ops == ("silu", "silu", "concat", "cast", "exp")
 
 
 @pytest.mark.parametrize(("stride", "low"), [(1, 0), (2, 0), (1, 1)])

@@ -28,6 +28,20 @@ CASES = {
         "%h = cast(%x) {dtype=f16} %y = cast(%h) {dtype=f32}",
         "cast cast",
     ),
+    **{
+        f"slices joined as {parts}": (
+            "simplify",
+            "%a = slice(%x) {axis=3, start=0, count=1, step=1} "
+            "%b = slice(%x) {axis=3, start=1, count=1, step=1} "
+            f"%c = concat({parts}) {{axis={axis}}} %y = neg(%c)",
+            after,
+        )
+        for parts, axis, after in (
+            ("%a, %b", 3, "neg"),
+            ("%b, %a", 3, "slice slice concat neg"),
+            ("%a,%b", 2, "slice slice concat neg"),
+        )
+    },
     "silu": ("raise_activations", "%s = sigmoid(%x) %y = mul(%s, %x)", "silu"),
     "quick gelu is not silu": (
         "raise_activations",
@@ -97,8 +111,13 @@ CASES = {
     ),
     "fusing both ends would make a cycle": (
         "fuse",
-        '%a = silu(%x) %m = reduce(%a) {how="max", axes=[3]} %b = sub(%a, %m) %y = tanh(%b)',
+        '%a = silu(%x) %m = reduce(%a) {how="max", axes=[0, 3]} %b = sub(%a, %m) %y = tanh(%b)',
         "fusion reduce fusion",
+    ),
+    "both ends of a reduction of rows": (
+        "fuse",
+        '%a = silu(%x) %m = reduce(%a) {how="max", axes=[3]} %b = sub(%a, %m) %y = tanh(%b)',
+        "fusion",
     ),
 }
 

@@ -1,7 +1,7 @@
 """Shrinks a few steps to a size at which they are quick to check, keeping their kernels' text.
 
-Many kernels have their channel counts in their text, so only other sizes are shrunk. Equal sizes stay
-equal, and what the ops make of the new sizes is learnt as they are rebuilt.
+Many kernels have their channel counts in their text, so only other sizes are shrunk. Equal sizes
+stay equal, and what the ops make of the new sizes is learnt as they are rebuilt.
 """
 
 from __future__ import annotations

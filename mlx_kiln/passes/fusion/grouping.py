@@ -2,8 +2,8 @@
 
 A *cluster* is elementwise ops over one number of elements, around at most one anchor. Past a gate,
 that number is halved. Index maps and widening casts join no cluster: they *float*, and each kernel
-that reads one does it itself. So do a chain that only a gathered prologue reads, and one addition
-to a vector that is then broadcast.
+that reads one does it itself. So do a chain that only a concat or a gathered prologue reads, and
+one addition to a vector that is then broadcast.
 
 Clusters grow in one walk. A cluster is *sealed* when something outside first reads it, and it runs
 at that point. Until then nothing depends on it, so it can take in any operand without a cycle.
@@ -15,7 +15,7 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 
 from mlx_kiln.ir import DType, Graph, Kind, Node, kind_of, traits
-from mlx_kiln.ir.graph import ancestors, beneath_reshapes
+from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.ops.movement import (
     copies_behind,
     is_long_concat,
@@ -33,7 +33,8 @@ LARGE = 2**18
 _MAX_MEMBERS = 48
 _MAX_FLOATING = 40
 """Index maps and loads behind one operand. It bounds the text of a kernel."""
-_ROTARY_OPS = ("neg", "add", "sub", "mul")
+_MOVES = ("reshape", "transpose", "concat", "cast")
+"""Ops that read each element once, and that usually float."""
 _SPARE_BUFFERS = 3
 """For the sizes, and for moments coming in and going out."""
 _NOUNS = {"conv": "convolution", "matmul": "matrix product"}
@@ -85,14 +86,16 @@ class Grouping:
 
     def _place(self, node: Node) -> None:
         if Fusions.GATHERED_PROLOGUE in self.fuses.get(node, Fusions.NOTHING):
-            self._float_chains_into(node)
+            operands = node.inputs[3:] if node.op == "attention" else node.inputs[:1]
+            for chain in self._private_chains(node, operands):
+                self._float(chain.members, node)
         if node.op == "interleave" and self._can_scatter(node.inputs[0]):
             self._join(node, [self.cluster_of[node.inputs[0]]])
         elif node in self._gates and self._can_gate(*self._gates[node]):
             layer, gate = self._gates[node]
             for half in gate.halves:
                 self._join(half, [self.cluster_of[layer]])
-        elif self._is_better_stored(node):
+        elif (node.op == "concat" and self._stores_own_parts(node)) or self._is_better_stored(node):
             self._seal_reads(node.inputs)
             self._join(node, [])
         elif (size := self._floating_size(node)) <= _MAX_FLOATING:
@@ -103,29 +106,62 @@ class Grouping:
         else:
             self._join(node, self._clusters_to_join(node))
 
-    def _float_chains_into(self, anchor: Node) -> None:
-        """Dissolves the clusters that would be launched only to store an operand, or a mask."""
-        operands = self.reads(anchor.inputs[3:] if anchor.op == "attention" else anchor.inputs[:1])
-        for cluster in dict.fromkeys(self.cluster_of[x] for x in operands if x in self.cluster_of):
-            members = cluster.members
-            readers = {user for member in members for user in self._graph.users[member]}
-            is_private = all(x in members or x in self.floating for x in readers - {anchor})
-            is_stored = cluster.anchor or cluster.sealed or any(map(self._graph.is_output, members))
-            if is_private and not is_stored and self._has_buffers_for(members, anchor):
-                for member in members:
-                    self.floating[member] = 1
-                    del self.cluster_of[member]
-                    for x in member.inputs:
-                        self.refusals.pop((x, member), None)
+    def _private_chains(self, reader: Node, operands: tuple[Node, ...]) -> list[Cluster]:
+        """Return the clusters that would be launched only to store these operands of a node."""
 
-    def _has_buffers_for(self, chain: list[Node], anchor: Node) -> bool:
-        """Whether the anchor, and all that floats after the chain, could read through it."""
+        def is_private(cluster: Cluster) -> bool:
+            members = cluster.members
+            if cluster.anchor or cluster.sealed or any(map(self._graph.is_output, members)):
+                return False
+            readers = {user for member in members for user in self._graph.users[member]}
+            return all(x in members or x in self.floating for x in readers - {reader})
+
+        read = (self.cluster_of[x] for x in self.reads(operands) if x in self.cluster_of)
+        return list(filter(is_private, dict.fromkeys(read)))
+
+    def _float(self, chain: list[Node], reader: Node) -> bool:
+        """Let a chain float, if its reader has the buffers for that, and return whether it has."""
+        if not self._has_buffers_for(chain, reader):
+            return False
+        for member in chain:
+            self.floating[member] = 1
+            del self.cluster_of[member]
+            for x in member.inputs:
+                self.refusals.pop((x, member), None)
+        return True
+
+    def _stores_own_parts(self, concat: Node) -> bool:
+        """Let a concat compute the chains that only it reads. Return whether it is then stored.
+
+        It goes on floating if that computes each element once.
+        """
+        chains = self._private_chains(concat, concat.inputs)
+        if not chains or not_generated(concat) or is_long_concat(concat):
+            return False
+        last, users = concat, self._graph.users
+        while self._graph.use_count(last) == len(users[last]) == 1 and users[last][0].op in _MOVES:
+            (last,) = users[last]
+        gatherers = [x for x in users[last] if Fusions.GATHER in self._fuses(x)]
+        is_read_once = self._graph.use_count(last) == 1 and all(
+            Fusions.PROLOGUE in self._fuses(x)
+            and kind_of(x) is not Kind.INDEX_MAP
+            and x.size <= last.size
+            for x in gatherers
+        )
+        # Storing it copies the other parts, which readers that gather would have spared.
+        if gatherers and not is_read_once and len(chains) < len(concat.inputs):
+            return False
+        floats = self._float([x for chain in chains for x in chain.members], concat)
+        return floats and not is_read_once and not self._too_large(concat, [])
+
+    def _has_buffers_for(self, chain: list[Node], reader: Node) -> bool:
+        """Whether a reader, and all that floats after the chain, could read through it."""
 
         def floating_users(node: Node) -> Iterator[Node]:
             return (x for x in self._graph.users[node] if x in self.floating)
 
-        readers = (anchor, *ancestors(chain, operands_of=floating_users))
-        behind = (self.reads(reader.inputs, chain) for reader in readers)
+        readers = (reader, *ancestors(chain, operands_of=floating_users))
+        behind = (self.reads(x.inputs, chain) for x in readers)
         return all(sum(x.scalar is None for x in each) <= MAX_OPERAND_READS for each in behind)
 
     def _can_scatter(self, phases: Node) -> bool:
@@ -196,25 +232,11 @@ class Grouping:
         floats = is_local(node) and (
             kind_of(node) is Kind.INDEX_MAP
             or (_widens(node) and is_inner and all(map(is_in_kernel, self._graph.users[node])))
-            or self._lies_between_split_and_join(node)
             or self._offsets_a_broadcast_vector(node)
         )
         if not floats or not_generated(node) or len(self.reads(node.inputs)) > MAX_OPERAND_READS:
             return _MAX_FLOATING + 1
         return 1 + sum(self.floating.get(x, 1) for x in node.inputs)
-
-    def _lies_between_split_and_join(self, node: Node) -> bool:
-        """Whether it is arithmetic on halves of a vector that are then joined, as in RoPE."""
-        operands = [x for x in map(beneath_reshapes, node.inputs) if x in self.floating]
-        is_split = any(x.op in ("slice", *_ROTARY_OPS) and x.size == node.size for x in operands)
-        is_epilogue = any(isinstance(self._link(node, x), Cluster) for x in node.inputs)
-        if node.op not in _ROTARY_OPS or not is_split or is_epilogue:
-            return False
-        while node.op in ("reshape", "cast", *_ROTARY_OPS) and self._graph.use_count(node) == 1:
-            if not (users := self._graph.users[node]):
-                break
-            node = users[0]
-        return node.op == "concat" and node.attrs["axis"] == node.rank - 1
 
     def _offsets_a_broadcast_vector(self, node: Node) -> bool:
         """Whether it is like a modulated norm's `1 + scale`: cheaper redone than launched."""

@@ -62,7 +62,7 @@ class Regions:
 
     def around(self, anchor: Node) -> Region:
         """Return the region of a convolution, a matrix product or an attention."""
-        prologue = () if anchor.op == "matmul" else self._norms.get(anchor) or self._before(anchor)
+        prologue = (anchor.op == "conv" and self._norms.get(anchor)) or self._before(anchor)
 
         def gathered(node: Node) -> list[Node]:
             return [x for x in node.inputs if x in prologue or _is_gathered(x)]

@@ -114,6 +114,19 @@ def drop_empty_parts(build: Rewriter, node: Node) -> Node | None:
     return build.rebuild(node, parts) if 0 < len(parts) < len(node.inputs) else None
 
 
+@rule(Op("concat"))
+def rejoin_slices(build: Rewriter, node: Node) -> Node | None:
+    """Cutting a tensor and joining the parts again, in order, gives that tensor."""
+    start, whole = 0, node.inputs[0].inputs[:1]
+    for part in node.inputs:
+        count = part.shape[node.attrs["axis"]]
+        cut = {"axis": node.attrs["axis"], "start": start, "count": count, "step": 1}
+        if (part.op, part.inputs, part.attrs) != ("slice", whole, cut):
+            return None
+        start += count
+    return build.slice(whole[0], node.attrs["axis"], 0, start)
+
+
 @rule(Op("upsample", Op("upsample", X, name="inner")))
 def merge_upsamples(build: Rewriter, node: Node, inner: Node, x: Node) -> Node:
     build.absorb(inner)
@@ -159,6 +172,7 @@ SIMPLIFYING = (
     drop_settled_choice,
     gather_as_frames,
     multiply_out_power,
+    rejoin_slices,
     repeat_as_upsample,
     scatter_as_overlap_add,
 )

@@ -25,7 +25,7 @@
     const kiln_index row = first_row + i;
     float y[1] = {sums[i]};
     float v8[1]; KILN_EACH(e, 1) v8[e] = float(in2[column + e]);
-    float v9[1]; KILN_EACH(e, 1) v9[e] = y[e] + v8[0];
+    float v9[1]; KILN_EACH(e, 1) v9[e] = y[0] + v8[0];
     float v10[1]; KILN_EACH(e, 1) v10[e] = float(float16_t(kiln_sigmoid(v9[0])));
     KILN_EACH(e, 1) out0[row * 10 + column + e] = float16_t(v10[0]);
   }

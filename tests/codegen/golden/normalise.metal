@@ -49,6 +49,6 @@
     float v15[1]; KILN_EACH(e, 1) v15[e] = float(in1[column + e]);
     float shift[1]; KILN_EACH(e, 1) shift[e] = v15[0];
     float y[1]; KILN_EACH(e, 1) y[e] = (x[e] - statistic[1]) * factor * gain[e] + shift[e];
-    float v22[1]; KILN_EACH(e, 1) v22[e] = float(float16_t(y[e] * kiln_sigmoid(y[e])));
+    float v22[1]; KILN_EACH(e, 1) v22[e] = float(float16_t(y[0] * kiln_sigmoid(y[0])));
     KILN_EACH(e, 1) out0[row * size2 + column + e] = float16_t(v22[0]);
   }

@@ -107,10 +107,15 @@ class RowRegion(Variant):
             stores.append(_Loop(width // lanes, lanes, code))
         longest = max(loop.vectors for loop in (*stores, *(x.loop for x in reductions)))
         team = min(THREADS, 1 << (ceil_div(longest, _VECTORS_A_THREAD) - 1).bit_length())
-        parts = {"team": team, "reductions": reductions, "stores": stores}
-        return step.results(
-            draft.launch("rows", ceil_div(rows, THREADS // team), {"rows": rows}, **parts)
+        held = draft.launch(
+            "rows",
+            ceil_div(rows, THREADS // team),
+            {"rows": rows},
+            team=team,
+            reductions=reductions,
+            stores=stores,
         )
+        return step.results(held)
 
 
 def _with_plain_reductions(step: BoundStep) -> BoundStep:
