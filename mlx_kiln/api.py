@@ -48,6 +48,7 @@ def compile(
     keep_float32: Iterable[str] | None = None,
     static: Iterable[str | int] = (),
     progress: Progress | None = None,
+    chip: str | None = None,
 ) -> Model:
     """Prepare a model. It is specialised, and its kernels built, for each new set of shapes.
 
@@ -62,6 +63,7 @@ def compile(
         "thresholds": None if thresholds is ... else dict(thresholds or {}),
         "tune": tune,
         "group": group,
+        "chip": chip,
         "disable": _names(disable),
         "keep_float32": _names(keep_float32),
     }

@@ -95,6 +95,9 @@ def _thresholds(texts: list[str] | None) -> dict[str | None, int]:
 
 def _keywords(
     target: Annotated[str | None, typer.Option(help="auto, metal, cuda or host.")] = None,
+    chip: Annotated[
+        str | None, typer.Option(metavar="NAME", help='Plan for another chip, such as "M5 Pro".')
+    ] = None,
     precision: Annotated[
         str | None, typer.Option(help="source, mixed, float16 or bfloat16.")
     ] = None,
@@ -131,6 +134,7 @@ def _keywords(
         "weights": weights or [],
         "loras": lora or [],
         "target": target,
+        "chip": chip,
         "precision": precision,
         "keep_float32": keep_float32 or None,
         "kernels": kernels,

@@ -32,13 +32,15 @@ class Work:
     dtype: DType = DType.f32
     """Of the factors."""
     utilisation: float = 1
-    """The share of the unit's rate that the shape lets it reach."""
+    """The share of the unit's rate that it reaches; for a pass of MLX's, of the bandwidth."""
     instructions: float = 0
     """Scalar ones, for a kernel without products in which they may take longer than its traffic."""
     launches: int = 1
     is_stock: bool = True
     scratch_bytes: int = 0
     """What MLX allocates inside a stock op. A variant's own buffers are nodes, and so are seen."""
+    is_tf32: bool = False
+    """Whether MLX may shorten its float32 factors, as the caller's setting allows."""
 
 
 def traffic(node: Node) -> int:

@@ -42,11 +42,15 @@ class Options:
     disable: tuple[str, ...] = ()
     group: mx.distributed.Group | None = None
     keep_float32: tuple[str, ...] = ()
+    chip: str | None = None
 
     def __post_init__(self) -> None:
         kinds = {"target": Target, "precision": Precision, "kernels": Kernels, "numerics": Numerics}
         for name, kind in kinds.items():
             _require_one_of(name, getattr(self, name), get_args(kind))
+        if self.chip is not None:
+            able = DEVICES.values() if self.target == "auto" else [DEVICES[self.target]]
+            _require_one_of("chip", self.chip, tuple({x: 0 for kind in able for x in kind.chips}))
         if self.numerics != "fast" and (self.precision != "source" or self.kernels == "stock"):
             raise InputError(
                 f"numerics={self.numerics!r} needs generated kernels and precision='source': "
@@ -76,9 +80,16 @@ class Options:
 
     @cached_property
     def device(self) -> Device:
-        kind = DEVICES[targets.available()[0] if self.target == "auto" else self.target]
+        """With a `chip` and no target, it is the best one that has that chip."""
+        names = (*targets.available(), *DEVICES) if self.target == "auto" else (self.target,)
+        kinds = (DEVICES[name] for name in names)
+        kind = next(x for x in kinds if self.chip is None or self.chip in x.chips)
         return kind.under(
-            self.thresholds, precision=self.precision, kernels=self.kernels, numerics=self.numerics
+            self.thresholds,
+            kind.chips.get(self.chip or ""),
+            precision=self.precision,
+            kernels=self.kernels,
+            numerics=self.numerics,
         )
 
     @property

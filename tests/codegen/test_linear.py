@@ -11,7 +11,9 @@ from tests import support
 from tests.support import KERNELS, ROUNDING, SAME, Sketch, assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value")
-on_hopper = pytest.mark.skipif(not Nvidia.under({}).is_hopper, reason="this GPU has no tile")
+on_hopper = pytest.mark.skipif(
+    not Nvidia.under({}).chip.has_tensor_tile, reason="this GPU has no tile"
+)
 
 
 def mlp(rows, depth, outputs, dtype=DType.f16, special=False):

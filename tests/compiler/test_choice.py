@@ -8,7 +8,9 @@ from mlx_kiln.ir import DType, Graph, TensorType
 from mlx_kiln.ir.graph import input_node
 from tests.support import EVERYTHING, SAME, Sketch
 
-pytestmark = pytest.mark.skipif(not Nvidia.under({}).is_hopper, reason="this GPU has no tile")
+pytestmark = pytest.mark.skipif(
+    not Nvidia.under({}).chip.has_tensor_tile, reason="this GPU has no tile"
+)
 
 
 def planned(side, channels, dtype=DType.f16, first_channel=0):

@@ -1,14 +1,16 @@
-"""Apple's GPUs: their rates and thresholds, and MLX's routes on Metal, read from its source."""
+"""Apple's GPUs: their thresholds, and MLX's routes on Metal, read from its source."""
 
 from __future__ import annotations
 
 import math
+import platform
 from dataclasses import replace
+from typing import ClassVar
 
 import mlx.core as mx
 
+from mlx_kiln.codegen.devices.apple_chips import PEAKS, Shares, apple_chip, reaches_tensor_units
 from mlx_kiln.codegen.devices.base import (
-    Chip,
     Device,
     channel_padding,
     conv_like,
@@ -16,22 +18,28 @@ from mlx_kiln.codegen.devices.base import (
     copying,
     unfolded_size,
 )
+from mlx_kiln.codegen.devices.chip import Chip
 from mlx_kiln.codegen.devices.thresholds import SHARED, MiB, Threshold
-from mlx_kiln.codegen.devices.tiles import is_deep, simdgroup_share, simdgroup_tile
-from mlx_kiln.codegen.work import Unit, Work
+from mlx_kiln.codegen.devices.tiles import is_deep, simdgroup_tile
+from mlx_kiln.codegen.work import Unit, Work, filled
 from mlx_kiln.ir import DType, Node
 from mlx_kiln.ir.ops.conv import reaches_winograd
 from mlx_kiln.ir.types import ceil_div
 
-_CORE_RESULTS = 2 * 64**2
+_CORE_TILES = 2
+_CORE_RESULTS = _CORE_TILES * 64**2
 """The results of the tiles that keep one core busy."""
 _WINOGRAD_TILE, _WINOGRAD_POINTS = 6, 8
 """MLX's Winograd is F(6x6, 3x3)."""
 _CHANNELS = 16
 """MLX's convolution kernels take channels in multiples of this."""
 _FEW_POSITIONS, _MOST_DEPTH_TAPS = 256, 7
-_PACKED_TILE, _PACKED_SHARE = 32, 0.85
-"""A quantised product's tile, and a guess at its share of a dense product's rate."""
+_PACKED_TILE = 32
+_MANY_POSITIONS = 8192
+"""From here, MLX's convolution of 64 channels or more takes tiles of 64 rows."""
+_LOADING_COLUMNS = 16
+"""Loading a tile's rows takes MLX's convolution as long as multiplying this many columns."""
+_CHIPS = {name: apple_chip(name, peak, Shares()) for name, peak in PEAKS.items()}
 
 _THRESHOLDS = {
     **SHARED,
@@ -52,36 +60,12 @@ _THRESHOLDS = {
 }
 
 
-def _chip(name: str, cores: int, teraflops: float, gigabytes: float, tensor_gain: int = 1) -> Chip:
-    """Derive a chip's real rates from its peak ones.
-
-    The shares are fitted to published timings, except for our tiles', which are guesses. An M5's
-    tensor units multiply halves `tensor_gain` times as fast, in `mx.matmul` alone.
-    """
-    shares = dict.fromkeys(Unit, 0.6) | {Unit.SCALAR: 0.3, Unit.STOCK_CONV: 0.7}
-    rates = {unit: (share * teraflops, share * teraflops) for unit, share in shares.items()}
-    rates[Unit.STOCK_MATMUL] = (0.7 * teraflops * tensor_gain, 0.7 * teraflops)
-    bandwidths = 0.62 * gigabytes, 0.3 * gigabytes
-    return Chip(name, cores, rates, *bandwidths, 0.3e12 * teraflops, 10e-6, {})
-
-
 class Apple(Device):
     """An Apple GPU."""
 
     name, defaults, usual_chip = "metal", _THRESHOLDS, "M4 Max"
-    chips = (
-        _chip("M1", 8, 2.6, 68),
-        _chip("M1 Pro", 16, 5.3, 200),
-        _chip("M1 Max", 32, 10.6, 400),
-        _chip("M2", 10, 3.6, 100),
-        _chip("M2 Max", 38, 13.6, 400),
-        _chip("M3", 10, 3.5, 100),
-        _chip("M3 Max", 40, 15, 400),
-        _chip("M4", 10, 4, 120),
-        _chip("M4 Max", 40, 17, 546),
-        _chip("M5", 10, 4, 153, tensor_gain=4),
-        _chip("M5 Max", 40, 18, 614, tensor_gain=4),
-    )
+    shares: ClassVar[Shares] = Shares()
+    chips = _CHIPS
     attention_heads = (64, 72, 80, 96, 128)
     has_stock_winograd = True
 
@@ -90,13 +74,26 @@ class Apple(Device):
         return mx.metal.is_available()
 
     @classmethod
-    def limits(cls, chip: Chip) -> dict[str, int]:
-        found = {"conv.wave_results": chip.cores * _CORE_RESULTS}
-        if cls.is_present():
-            info = mx.device_info(mx.gpu)
-            found["memory.working_set_bytes"] = int(info["max_recommended_working_set_size"])
-            found["memory.buffer_bytes"] = int(info["max_buffer_length"])
-        return found
+    def chip_at_hand(cls) -> Chip:
+        info = mx.device_info(mx.gpu)
+        name = str(info["device_name"]).removeprefix("Apple ")
+        reaches = reaches_tensor_units(str(info["architecture"]), platform.mac_ver()[0])
+        peak = PEAKS.get(name, PEAKS[cls.usual_chip])._replace(has_tensor_units=reaches)
+        return apple_chip(name, peak, cls.shares)
+
+    @classmethod
+    def limits(cls) -> dict[str, int]:
+        if not cls.is_present():
+            return {}
+        info = mx.device_info(mx.gpu)
+        return {
+            "memory.working_set_bytes": int(info["max_recommended_working_set_size"]),
+            "memory.buffer_bytes": int(info["max_buffer_length"]),
+        }
+
+    @classmethod
+    def thresholds_of(cls, chip: Chip) -> dict[str, int]:
+        return {"conv.wave_results": chip.cores * _CORE_RESULTS}
 
     def occupancy(self, conv: Node) -> float:
         if not is_deep(conv):  # then a tile takes little longer than its launch
@@ -123,8 +120,7 @@ class Apple(Device):
     def conv_general_work(self, conv: Node) -> list[Work]:
         """Return the work of one call to `mx.conv_general` itself."""
         x, weight = conv.inputs
-        share = simdgroup_share(conv.shape[-1] // conv.attrs["groups"]) * self.occupancy(conv)
-        product = conv_product(conv, share)
+        product = conv_product(conv, self._stock_conv_share(conv))
         if conv.rank == 5:
             if weight.shape[-1] % _CHANNELS or not _are_outputs_aligned(conv):
                 return [product, *channel_padding(conv, _CHANNELS)]
@@ -137,7 +133,7 @@ class Apple(Device):
             each = [copying(planes.inputs[1].type.nbytes), *self.conv_general_work(planes)]
             return each * weight.shape[1] + [copying(conv.type.nbytes)] * (weight.shape[1] - 1)
         if self.takes_stock_winograd(conv):
-            return _winograd_work(conv)
+            return _winograd_work(conv, self.shares.slow_pass)
         if _has_kernel(conv):
             return [product]
         positions = math.prod(conv.shape[:-1])
@@ -145,13 +141,25 @@ class Apple(Device):
             return [product, *channel_padding(conv, _CHANNELS)]
         return [copying(unfolded_size(conv) * conv.dtype.itemsize + weight.type.nbytes), product]
 
+    def _stock_conv_share(self, conv: Node) -> float:
+        """Return the utilisation of MLX's convolution, by the tile that it takes."""
+        outputs, positions = conv.shape[-1] // conv.attrs["groups"], math.prod(conv.shape[:-1])
+        rows = 64 if positions >= _MANY_POSITIONS and conv.inputs[0].shape[-1] >= 64 else 32
+        columns = 8 if outputs <= _CHANNELS else 64 if rows == 64 or outputs >= 64 else 32
+        tiles = ceil_div(positions, rows) * ceil_div(conv.shape[-1], columns)
+        busy = min(1, max(1, tiles) / (_CORE_TILES * self.chip.cores)) if is_deep(conv) else 1
+        loading = (1 + _LOADING_COLUMNS / 64) / (1 + _LOADING_COLUMNS / columns)
+        return filled(outputs, columns) * loading * busy
+
     def product_work(self, call: Node, plain: Work) -> Work:
         sums = call.type.nbytes * (len(call.inputs) > 2)  # stored before the bias is added
         return replace(plain, scratch_bytes=plain.scratch_bytes + sums)
 
     def packed_product_work(self, call: Node, plain: Work) -> Work:
         scratch = plain.scratch_bytes + self.packed_partials(call) * call.type.nbytes
-        return replace(plain, utilisation=plain.utilisation * _PACKED_SHARE, scratch_bytes=scratch)
+        return replace(
+            plain, utilisation=plain.utilisation * self.shares.packed, scratch_bytes=scratch
+        )
 
     def packed_partials(self, call: Node) -> int:
         """Return the most partial results that MLX stores when it splits a quantised product."""
@@ -165,6 +173,9 @@ class Apple(Device):
     def streams_attention(self, node: Node) -> bool:
         return True
 
+    def attention_work(self, call: Node, plain: Work) -> Work:
+        return replace(plain, utilisation=self.shares.attention)
+
 
 def _has_kernel(conv: Node) -> bool:
     inputs = conv.inputs[1].shape[-1]
@@ -176,7 +187,7 @@ def _are_outputs_aligned(conv: Node) -> bool:
     return bool(outputs <= _CHANNELS or outputs % _CHANNELS == 0)
 
 
-def _winograd_work(conv: Node) -> list[Work]:
+def _winograd_work(conv: Node, share: float) -> list[Work]:
     """Return the work of a padded copy, three transforms and a batched product, on whole tiles."""
     (x, weight), itemsize = conv.inputs, conv.dtype.itemsize
     counts = [ceil_div(size, _WINOGRAD_TILE) for size in conv.shape[1:3]]
@@ -189,6 +200,8 @@ def _winograd_work(conv: Node) -> list[Work]:
     )
     products = rows * x.shape[-1] * conv.shape[-1]
     return [
-        Work(transforms, launches=5, scratch_bytes=padded + left + right + product),
+        Work(
+            transforms, utilisation=share, launches=5, scratch_bytes=padded + left + right + product
+        ),
         Work(left + right + product, products, Unit.STOCK_MATMUL, conv.dtype),
     ]

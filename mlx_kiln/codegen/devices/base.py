@@ -1,19 +1,17 @@
-"""What the compiler may ask of a device, and the answers that all devices share.
-
-docs/performance.md has the fit of the cost model.
-"""
+"""What the compiler may ask of a device, and the answers that all devices share."""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import mlx.core as mx
 
 from mlx_kiln.codegen.bounds import Bound
+from mlx_kiln.codegen.devices.chip import Chip
 from mlx_kiln.codegen.devices.thresholds import UNLIMITED, Threshold
 from mlx_kiln.codegen.devices.tiles import (
     Tile,
@@ -35,44 +33,6 @@ _LEAST_SHARE = 512
 """The fewest products in one threadgroup's share of a split sum."""
 
 
-@dataclass(frozen=True)
-class Chip:
-    """The rates that real code reaches on a GPU."""
-
-    name: str
-    cores: int
-    teraflops: Mapping[Unit, tuple[float, float]]
-    """With half factors, and with float32."""
-    gigabytes: float
-    """A second, for generated kernels and for products."""
-    stock_gigabytes: float
-    """A second, for MLX's other ops."""
-    instructions: float
-    """A second."""
-    launch_seconds: float
-    """What the device takes for any launch, besides its work."""
-    host_seconds: Mapping[Unit, float]
-    """What the host takes to queue a launch, where it is known to hold the device up."""
-
-    def seconds(self, works: Iterable[Work]) -> float:
-        """Return a step's time: the device's, or the host's to queue it if that is longer."""
-        device = host = 0.0
-        for work in works:
-            device += work.launches * self.launch_seconds + self._working_seconds(work)
-            host += work.launches * self.host_seconds.get(work.unit, 0)
-        return max(device, host)
-
-    def _working_seconds(self, work: Work) -> float:
-        rate = self.teraflops[work.unit][not work.dtype.is_half] * 1e12 * work.utilisation
-        is_stock_pass = work.is_stock and not work.multiplies
-        bandwidth = 1e9 * (self.stock_gigabytes if is_stock_pass else self.gigabytes)
-        return max(
-            2 * work.multiplies / rate,
-            work.instructions / self.instructions,
-            work.bytes_moved / bandwidth,
-        )
-
-
 @dataclass(frozen=True, eq=False)
 class Device(ABC):
     """A chip, with the settings under which plans are made for it. It need not be present."""
@@ -83,7 +43,8 @@ class Device(ABC):
     name: ClassVar[str]
     """The target that runs its plans."""
     defaults: ClassVar[dict[str, Threshold]]
-    chips: ClassVar[tuple[Chip, ...]]
+    chips: ClassVar[dict[str, Chip]]
+    """Those that can be planned for by name."""
     usual_chip: ClassVar[str]
     """The chip to plan for when none is present."""
     attention_heads: ClassVar[tuple[int, ...]]
@@ -98,12 +59,16 @@ class Device(ABC):
     rounds_to_pages: ClassVar[bool] = True
 
     @classmethod
-    def under(cls, overrides: Mapping[str, float], **options: Any) -> Self:
-        """Return the device at hand, or else the usual one. `options` are fields of `Settings`."""
-        found = str(mx.device_info(mx.gpu)["device_name"]) if cls.is_present() else ""
-        chips = {chip.name: chip for chip in cls.chips}
-        chip = chips[max((x for x in chips if x in found), key=len, default=cls.usual_chip)]
-        values = {name: each.value for name, each in cls.defaults.items()} | cls.limits(chip)
+    def under(
+        cls, overrides: Mapping[str, float], chip: Chip | None = None, **options: Any
+    ) -> Self:
+        """Return the device with this chip, or else the one at hand, or else the usual one.
+
+        `options` are fields of `Settings`.
+        """
+        chip = chip or (cls.chip_at_hand() if cls.is_present() else cls.chips[cls.usual_chip])
+        values = {name: each.value for name, each in cls.defaults.items()}
+        values |= cls.limits() | cls.thresholds_of(chip)
         narrow = values["index.narrow_elements"]
         values |= {name: int(min(value, UNLIMITED)) for name, value in overrides.items()}
         values["index.narrow_elements"] = min(narrow, values["index.narrow_elements"])
@@ -115,9 +80,19 @@ class Device(ABC):
         """Whether this machine has such a GPU."""
 
     @classmethod
-    def limits(cls, chip: Chip) -> dict[str, int]:
-        """Return the thresholds that follow from the hardware."""
+    @abstractmethod
+    def chip_at_hand(cls) -> Chip:
+        """Return this machine's GPU, with what it can do. Its rates are a guess until timed."""
+
+    @classmethod
+    def limits(cls) -> dict[str, int]:
+        """Return the thresholds that follow from this machine's memory."""
         return {"memory.working_set_bytes": mx.get_memory_limit()} if cls.is_present() else {}
+
+    @classmethod
+    def thresholds_of(cls, chip: Chip) -> dict[str, int]:
+        """Return the thresholds that follow from a chip."""
+        return {}
 
     @property
     def identity(self) -> str:
@@ -129,6 +104,12 @@ class Device(ABC):
 
     def with_settings(self, **changes: Any) -> Self:
         return replace(self, settings=replace(self.settings, **changes))
+
+    def with_chip(self, chip: Chip) -> Self:
+        settings = self.settings
+        for name, value in self.thresholds_of(chip).items():
+            settings = settings.with_default(name, value)
+        return replace(self, chip=chip, settings=settings)
 
     def allocation(self, size: int) -> int:
         """Return the most that MLX takes for a buffer. It may hand out a larger, cached one."""

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import cached_property
 
 import mlx.core as mx
 
 from mlx_kiln.codegen.bounds import Bound
-from mlx_kiln.codegen.devices.base import Chip, Device, channel_padding, conv_product, copying
+from mlx_kiln.codegen.devices.base import Device, channel_padding, conv_product, copying
+from mlx_kiln.codegen.devices.chip import Chip
 from mlx_kiln.codegen.devices.thresholds import SHARED, MiB, Threshold
 from mlx_kiln.codegen.devices.tiles import (
     GROUP_MULTIPLE,
@@ -29,6 +29,7 @@ from mlx_kiln.ir import DType, Kind, Node, kind_of
 from mlx_kiln.ir.ops.conv import CUDNN_BYTES
 from mlx_kiln.ir.types import ceil_div
 
+_HOPPER = 9
 _SIDE, _DEPTH, _LANES, _ALIGNMENT = 128, 64, 8, 1024
 _SHARING_COLUMNS = 160
 """The widest tile of which two fit on a core, so that one's epilogue hides behind the other."""
@@ -80,7 +81,7 @@ _THRESHOLDS = {
 
 
 def _hopper(name: str, gigabytes: float) -> Chip:
-    """Return measured rates. The simdgroup tile is only emulated, and float32 is without TF32."""
+    """Return measured rates. The simdgroup tile is only emulated. TF32 is taken as half of half."""
     rates = {
         Unit.SCALAR: (12.0, 12.0),
         Unit.HALO_TILE: (40.0, 40.0),
@@ -90,14 +91,18 @@ def _hopper(name: str, gigabytes: float) -> Chip:
         Unit.STOCK_CONV: (720.0, 34.0),
     }
     host = dict.fromkeys(Unit, 12e-6) | {Unit.STOCK_MATMUL: 40e-6, Unit.STOCK_CONV: 160e-6}
-    return Chip(name, 132, rates, gigabytes, 0.8 * gigabytes, 19e12, 6e-6, host)
+    shortened = {unit: rates[unit][0] / 2 for unit in (Unit.STOCK_MATMUL, Unit.STOCK_CONV)}
+    return Chip(name, 132, rates, shortened, gigabytes, 0.8 * gigabytes, 19e12, 6e-6, host)
+
+
+_CHIPS = {"H100": _hopper("H100", 2500), "H200": _hopper("H200", 3400)}
 
 
 class Nvidia(Device):
     """An NVIDIA GPU."""
 
     name, defaults, usual_chip = "cuda", _THRESHOLDS, "H100"
-    chips = (_hopper("H100", 2500), _hopper("H200", 3400))
+    chips = _CHIPS
     attention_heads = tuple(range(8, 129, 8))
     multiplies_overlapping_rows = False
     copies_heads = True
@@ -106,22 +111,20 @@ class Nvidia(Device):
     def is_present(cls) -> bool:
         return mx.cuda.is_available()
 
-    @cached_property
-    def is_hopper(self) -> bool:
-        """Without an NVIDIA GPU, plans are made for the one whose thresholds were measured."""
-        return not self.is_present() or mx.device_info(mx.gpu)["compute_capability_major"] == 9
-
-    @property
-    def identity(self) -> str:
-        return f"{super().identity} {self.is_hopper}"
+    @classmethod
+    def chip_at_hand(cls) -> Chip:
+        info = mx.device_info(mx.gpu)
+        name = str(info["device_name"]).removeprefix("NVIDIA ")
+        chip = replace(cls.chips.get(name, cls.chips[cls.usual_chip]), name=name)
+        return chip if info["compute_capability_major"] == _HOPPER else chip.without_tensor_tile()
 
     def suits_tensor_tile(self, product: Node) -> bool:
         x = product.inputs[0]
-        return self.is_hopper and x.dtype.is_half and x.shape[-1] % _LANES == 0
+        return self.chip.has_tensor_tile and x.dtype.is_half and x.shape[-1] % _LANES == 0
 
     def _takes_hopper_tile(self, conv: Node) -> bool:
         x, weight = conv.inputs
-        return self.is_hopper and x.dtype.is_half and x.dtype is weight.dtype
+        return self.chip.has_tensor_tile and x.dtype.is_half and x.dtype is weight.dtype
 
     def tile(self, conv: Node) -> Tile:
         if not self._takes_hopper_tile(conv):

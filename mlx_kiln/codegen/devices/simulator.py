@@ -8,7 +8,7 @@ from dataclasses import replace
 import mlx.core as mx
 
 from mlx_kiln.codegen.devices.apple import Apple
-from mlx_kiln.codegen.devices.base import Chip, unfolded_size
+from mlx_kiln.codegen.devices.base import unfolded_size
 from mlx_kiln.codegen.devices.thresholds import Threshold
 from mlx_kiln.codegen.work import Work
 from mlx_kiln.ir import Node
@@ -31,7 +31,7 @@ class Simulator(Apple):
         return False
 
     @classmethod
-    def limits(cls, chip: Chip) -> dict[str, int]:
+    def limits(cls) -> dict[str, int]:
         return {"memory.working_set_bytes": mx.get_memory_limit()}
 
     def conv_work(self, conv: Node) -> list[Work]:

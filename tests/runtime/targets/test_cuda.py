@@ -13,7 +13,10 @@ from mlx_kiln.runtime.targets.cuda import compile_source, complete_source
 @pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90a"])
 def test_every_family_compiles(architecture, monkeypatch):
-    monkeypatch.setattr(Nvidia, "is_hopper", architecture == "sm_90a")
+    chip = Nvidia.chips["H100"]
+    chip = chip if architecture == "sm_90a" else chip.without_tensor_tile()
+    monkeypatch.setattr(Nvidia, "is_present", classmethod(lambda _: True))
+    monkeypatch.setattr(Nvidia, "chip_at_hand", classmethod(lambda _: chip))
     programs = (compile_example(*case, "cuda")[1] for case in examples())
     sources = {complete_source(launch) for program in programs for launch in program.launches}
     assert any("wgmma" in source for source in sources) == (architecture == "sm_90a")

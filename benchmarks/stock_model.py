@@ -1,0 +1,55 @@
+"""The work of a model on stock MLX: as `mlx.nn` runs it under `mx.compile`, on an Apple GPU.
+
+That is each op in turn, by MLX's own routes, with each chain of elementwise ops as one kernel.
+"""
+
+from dataclasses import replace
+
+import mlx_kiln as kiln
+from mlx_kiln.codegen.variant import work_of
+from mlx_kiln.codegen.work import Work, traffic
+from mlx_kiln.ir import Graph, Kind, kind_of
+
+AS_WRITTEN = {"kernels": "stock", "disable": ("select_conv", "select_attention", "merge_products")}
+NN_PASSES = {"group_norm": 3, "l2_norm": 2}
+NN_PASSES |= dict.fromkeys(("layer_norm", "rms_norm", "upsample", "reduce", "pool"), 1)
+"""Over memory. A GroupNorm is a copy, a layer norm and a copy back; its affine joins the SiLU."""
+
+
+def as_written(source, *arguments, **options):
+    """The one stage of a model's plan, with no op rewritten."""
+    runner = kiln.compile(source, "metal", **AS_WRITTEN, **options)._runner
+    (stage,), _ = runner.planned(runner.by_name(arguments, {}) if arguments else {})
+    return stage
+
+
+def compiled_chains(program):
+    """The work of the kernels that `mx.compile` makes of a program's elementwise ops."""
+    users = Graph(program.inputs, program.outputs).users
+    chains = {}
+    for call in (x for x in reversed(program.calls) if kind_of(x) is Kind.ELEMENTWISE):
+        ends = {chains.get(user) if user.size == call.size else None for user in users[call]}
+        is_inner = len(ends) == 1 and None not in ends and call not in program.outputs
+        chains[call] = ends.pop() if is_inner else call
+    read = {end: {end} for end in chains.values()}
+    for call, end in chains.items():
+        read[end] |= {x for x in call.inputs if chains.get(x) is not end}
+    return [Work(sum(x.type.nbytes for x in values)) for values in read.values()]
+
+
+def stock_work(stage, device):
+    def works(call):
+        if kind_of(call) is Kind.ELEMENTWISE:
+            return []
+        if call.op in NN_PASSES:
+            share = device.shares.slow_pass if call.op == "group_norm" else 1
+            return [Work(traffic(call), utilisation=share)] * NN_PASSES[call.op]
+        if call.op == "conv" and call.rank > 2:  # as it is, even where that is inexact
+            return device.conv_general_work(call)
+        if call.op == "attention":  # with no care for rows that are wholly masked
+            call = replace(call, attrs={**call.attrs, "masked_rows": "none"})
+        return work_of(call, device)
+
+    copies = [work for step in stage.solution.memory.steps for work in step.copies]
+    ops = [work for call in stage.program.calls for work in works(call)]
+    return [*ops, *copies, *compiled_chains(stage.program)]
