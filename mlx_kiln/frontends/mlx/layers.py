@@ -11,6 +11,7 @@ from mlx_kiln.frontends.building.basics import concat, flip, part, stack
 from mlx_kiln.frontends.mlx.dialect import Primitive, converter
 from mlx_kiln.frontends.onnx.ops.conv import conv_transpose
 from mlx_kiln.ir import Builder, DType, Node, Shape
+from mlx_kiln.ir.bands import Band
 from mlx_kiln.ir.dialect import check_table
 from mlx_kiln.ir.ops.attention import SWAP_HEADS_AND_TOKENS
 from mlx_kiln.ir.types import require
@@ -141,15 +142,17 @@ def attention(
     q, k, v = (b.transpose(x, SWAP_HEADS_AND_TOKENS) for x in p.operands[:3])
     masks = [b.with_rank(mask, 4) for mask in p.operands[3:]]
     require(len(masks) < 2, "it has too many operands")
-    window = later[0] if len(later) > 1 and later[0] > 0 else math.inf
-    if is_causal or window < math.inf:
-        check_table(q.shape[1], k.shape[1])
-        ahead = np.arange(k.shape[1]) - np.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None]
-        seen = (np.abs(ahead) < window) & ((ahead <= 0) | (not is_causal))
-        masks.append(b.constant(seen[None, None], DType.bool))
+    window = max(0, later[0]) if len(later) > 1 else 0
+    band = Band(q.shape[1], k.shape[1], bool(is_causal), window)
+    attrs = {"scale": scale, "scores": q.dtype, "masked_rows": "nan"}
+    if not masks and band.queries <= band.keys:
+        attrs |= band.attrs
+    elif is_causal or window:
+        check_table(band.queries, band.keys)
+        masks.append(b.constant(band.seen()[None, None], DType.bool))
     added = [mask for mask in masks if mask.dtype is not DType.bool]
     for seen_keys in (mask for mask in masks if mask.dtype is DType.bool):
         kept = added[0] if added else b.scalar(0, q)
         added = [b.emit("where", seen_keys, kept, b.scalar(mx.finfo(kept.dtype.mlx).min, kept))]
-    out = b.emit("attention", q, k, v, *added, scale=scale, scores=q.dtype, masked_rows="nan")
+    out = b.emit("attention", q, k, v, *added, **attrs)
     return b.transpose(out, SWAP_HEADS_AND_TOKENS)

@@ -7,6 +7,7 @@ from typing import Literal
 
 import mlx.core as mx
 
+from mlx_kiln.ir.bands import Band
 from mlx_kiln.ir.graph import Node
 from mlx_kiln.ir.ops.elementwise import broadcast_shape
 from mlx_kiln.ir.rows import Part, Rows
@@ -42,6 +43,8 @@ def _attention_type(
     scale: float,
     scores: DType,
     masked_rows: str,
+    causal: bool = False,
+    window: int = 0,
 ) -> TensorType:
     fits = (
         len(q.shape) == len(k.shape) == len(v.shape) == 4
@@ -52,6 +55,9 @@ def _attention_type(
         and q.shape[2] % k.shape[2] == 0
     )
     require(fits, f"queries {q}, keys {k} and values {v} do not fit together")
+    if causal or window:
+        is_plain = mask is None and q.shape[1] <= k.shape[1] and window >= 0
+        require(is_plain, "causal or windowed attention takes no mask, and a key for each query")
     if mask is not None:
         full = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
         fits = len(mask.shape) == 4 and broadcast_shape(mask.shape, full) == full
@@ -60,13 +66,13 @@ def _attention_type(
 
 
 def _attention_multiplies(node: Node) -> int:
-    q, k, v = node.inputs[:3]
-    return math.prod(q.shape[:3]) * k.shape[1] * (q.shape[3] + v.shape[3])
+    q, _, v = node.inputs[:3]
+    return q.shape[0] * q.shape[2] * Band.of(node).scores * (q.shape[3] + v.shape[3])
 
 
 def _attention_part(node: Node, rows: Rows) -> Part | None:
     """Some of the queries, against every key."""
-    if rows.axis != 1:
+    if rows.axis != 1 or Band.of(node).attrs:
         return None
     is_masked_by_query = len(node.inputs) > 3 and node.inputs[3].shape[2] > 1
     return Part({0: rows, 3: rows._replace(axis=2)} if is_masked_by_query else {0: rows})
@@ -89,18 +95,25 @@ def attention(
     scale: float,
     scores: DType,
     masked_rows: Literal["nan", "zero", "none"],
+    causal: bool = False,
+    window: int = 0,
 ) -> mx.array:
     """Operands are [batch, tokens, heads, size]; a mask is added to [batch, heads, queries, keys].
 
     The scores are computed in the type `scores` or wider. A query whose every key is masked by
     -inf gives what `masked_rows` says: "nan" or "zero". With "none", the mask has been tamed
     already: each row's largest entry is finite, and none is below `tamed_floor`.
+
+    In place of a mask, `causal` and `window` describe a `Band`, outside which no work is done.
     """
     dtype = q.dtype
     q, k, v = (x.astype(scores.mlx).transpose(SWAP_HEADS_AND_TOKENS) for x in (q, k, v))
-    if mask is None or masked_rows == "none":
-        mask = mask if mask is None else mask.astype(q.dtype)
-        out = mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask)
+    if mask is None:
+        out = mx.fast.scaled_dot_product_attention(
+            q, k, v, scale=scale, mask="causal" if causal else None, window_size=window or -1
+        )
+    elif masked_rows == "none":
+        out = mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask.astype(q.dtype))
     else:
         # MLX's back ends disagree on fully masked rows, so none is shown one.
         top = mask.max(-1, keepdims=True)

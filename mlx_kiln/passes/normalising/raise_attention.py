@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from mlx_kiln.ir import Builder, Constant, DType, Node, Shape
+from mlx_kiln.ir.bands import Band
 from mlx_kiln.ir.facts import ask
 from mlx_kiln.ir.graph import beneath_reshapes
 from mlx_kiln.ir.ops.attention import SWAP_HEADS_AND_TOKENS
@@ -27,6 +28,8 @@ _SCALED = Op(("mul", "div"), Value("x"), Scalar(name="factor"))
 _LONGEST_PATH = 10
 _HIDING = -1e36
 """Adding any score to this changes nothing, so adding it is the same as filling with it."""
+_HIGHEST_HIDING = -9.9e8
+"""-1e9, as bfloat16 has it. Added to any score that has a unit's precision, it hides the key."""
 _HIGHEST_FILL = -9984
 """-1e4, as bfloat16 has it. A higher fill is not taken for a mask."""
 
@@ -196,6 +199,23 @@ def _with_keys_of_zeros(
     return attend(q, twinned, values, build.emit("concat", *by_key, axis=3))
 
 
+def _band_in(build: Rewriter, mask: Node, q: Node, k: Node) -> Band | None:
+    """The band that a constant mask leaves visible, if that is all that the mask does."""
+    is_by_pair = mask.is_constant and mask.shape[2:] == (q.shape[1], k.shape[1])
+    if not is_by_pair or build.settings.is_exact:
+        return None
+    return ask(_band_of, mask.constant) if mask.size else None
+
+
+def _band_of(mask: Constant) -> Band | None:
+    values = mask.numpy()
+    seen = values if mask.type.dtype is DType.bool else values == 0
+    if seen is not values and not (seen | (values.astype(np.float32) <= _HIGHEST_HIDING)).all():
+        return None
+    first, *others = seen.reshape(-1, *seen.shape[2:])
+    return Band.matching(first) if all(np.array_equal(first, x) for x in others) else None
+
+
 def _warn_of_promotion(half: DType, settings: Settings) -> None:
     """The older exporter makes a boolean mask float32, and promotes all that depends on it."""
     if settings.precision == "source" and not settings.is_exact:
@@ -248,11 +268,15 @@ def _attended(
         build.emit, "attention", scale=scale * q_scale * k_scale, **attrs
     )
     visible = _visible(build, path, frame)
-    if visible and visible.shape[2] > 1 and not _fills_hide(path):
-        attend = partial(_with_keys_of_zeros, build, attend, visible)
-    out = (
-        _hiding_keys(build, attend, operands, mask, visible) if visible else attend(*operands, mask)
-    )
+    only_hides = _fills_hide(path) and all(x.op != "add" for x in path)
+    if visible and only_hides and (band := _band_in(build, visible, *operands[:2])):
+        out = attend(*operands, **band.attrs)
+    elif visible:
+        if visible.shape[2] > 1 and not _fills_hide(path):
+            attend = partial(_with_keys_of_zeros, build, attend, visible)
+        out = _hiding_keys(build, attend, operands, mask, visible)
+    else:
+        out = attend(*operands, mask)
     out = build.transpose(out, SWAP_HEADS_AND_TOKENS)
     return build.cast(build.reshape(out, (*weights.shape[:-1], v.shape[-1])), node.dtype)
 
@@ -280,4 +304,13 @@ def drop_empty_mask(
     return build.rebuild(node, (q, k, v)) if uniform_value(mask) == 0 else None
 
 
-raise_attention = rewriting(*TIDYING, attention, transposed_attention, drop_empty_mask)
+@rule(Op("attention", Value("q"), Value("k"), Value("v"), Value("mask")))
+def mask_as_band(build: Rewriter, node: Node, q: Node, k: Node, v: Node, mask: Node) -> Node | None:
+    """A causal or sliding-window mask becomes attributes, so that hidden keys cost nothing."""
+    band = _band_in(build, mask, q, k)
+    return band and build.rebuild(node, (q, k, v), **band.attrs)
+
+
+raise_attention = rewriting(
+    *TIDYING, attention, transposed_attention, drop_empty_mask, mask_as_band
+)

@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from mlx_kiln.codegen.bounds import Bound
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.draft import starts_buffer
@@ -17,10 +19,12 @@ from mlx_kiln.codegen.step import BoundStep
 from mlx_kiln.codegen.variant import Example, Stock, Variant, variant
 from mlx_kiln.codegen.work import Unit, Work, traffic
 from mlx_kiln.ir import Builder, DType, Graph, Node
+from mlx_kiln.ir.bands import Band
 from mlx_kiln.ir.dialect import inline
 from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.ops.attention import SWAP_HEADS_AND_TOKENS, has_untamed_mask
 from mlx_kiln.ir.table import multiplies
+from mlx_kiln.ir.types import ceil_div
 
 _TINY_BYTES = 1024
 """With so few scores, rounding them to half would save nothing."""
@@ -32,6 +36,15 @@ _LANES = 8
 """cuDNN reads halves in vectors of this many, and MLX copies an operand that is not so aligned."""
 _STOCK_CHUNKS = 4
 """MLX may store every score, so even tuning tries it only up to this many chunks' worth."""
+_BAND_BYTES = 10
+"""For each query and key, what MLX then takes to make a band's mask."""
+_LEAST_CHUNK = 256
+_BAND_WIDTHS = 8
+"""Chunks of causal attention take their keys in so many sizes, so that they share kernels."""
+_BANDED = """graph(%q : FLOAT[1,37,4,64], %k : FLOAT[1,45,2,64], %v : FLOAT[1,45,2,64]) {
+  %y = attention(%q, %k, %v) {scale=0.1, scores=FLOAT, masked_rows="nan", causal=true, window=20}
+  return %y as "y"
+}"""
 _EXAMPLE = """graph(%q : FLOAT[2,37,4,72], %k : FLOAT[2,45,2,72], %v : FLOAT[2,45,2,72],
     %mask : FLOAT[2,1,37,45]) {
   %y = attention(%q, %k, %v, %mask) {scale=0.1, scores=FLOAT, masked_rows="nan"}
@@ -106,7 +119,7 @@ class _Attention(Stock):
 @variant
 class FusedAttention(_Attention):
     name, summary = "fused", "MLX's one-launch kernel, with heads padded to a size that it has"
-    examples = (Example("MLX's attention", _EXAMPLE),)
+    examples = (Example("MLX's attention", _EXAMPLE), Example("MLX's attention, causal", _BANDED))
 
     def declines(self, node: Node, device: Device) -> str | None:
         if not _kernel_head(node, device):
@@ -190,11 +203,15 @@ class StockAttention(_Attention):
             scratch = copies + device.threshold("memory.workspace_bytes")
             return [replace(products, scratch_bytes=scratch), *masking]
         scores = _score_bytes(call)
-        products = replace(products, scratch_bytes=2 * (copies + scores))
+        band = Band.of(call)
+        masking_bytes = _BAND_BYTES * band.queries * band.keys * bool(band.attrs)
+        products = replace(products, scratch_bytes=2 * (copies + scores) + masking_bytes)
         if _has_kernel_head(call, device) and device.imitates_attention_kernel:
             return [products, *masking]
-        products = replace(products, bytes_moved=traffic(call) + 2 * scores, launches=2)
-        softmax = Work(2 * scores * (1 + len(masks)), launches=2 + len(masks))
+        every = scores // wide.itemsize * (call.inputs[0].shape[3] + call.shape[3])
+        moved, passes = traffic(call) + 2 * scores, 1 + bool(masks or band.attrs)
+        products = replace(products, multiplies=every, bytes_moved=moved, launches=2)
+        softmax = Work(2 * scores * passes, launches=1 + passes)
         return [products, softmax, *masking, *_head_copies(call, device)]
 
 
@@ -207,7 +224,8 @@ def _head_copies(node: Node, device: Device) -> list[Work]:
 def _scores_on_our_tile(node: Node, device: Device) -> bool:
     """Whether one head's float32 scores can come from half operands, as MLX's product's cannot."""
     q, *_ = node.inputs
-    is_plain = q.shape[2] == 1 and len(node.inputs) == 3 and device.settings.kernels != "stock"
+    is_masked = len(node.inputs) > 3 or Band.of(node).attrs
+    is_plain = q.shape[2] == 1 and not is_masked and device.settings.kernels != "stock"
     return is_plain and node.attrs["scores"] is DType.f32 and device.suits_tensor_tile(node)
 
 
@@ -240,7 +258,9 @@ def _by_products(node: Node, device: Device) -> Node:
     q = build.transpose(q, SWAP_HEADS_AND_TOKENS)
     v = build.transpose(v, SWAP_HEADS_AND_TOKENS)
     chunk = max(1, device.threshold("attention.score_bytes") * queries // _score_bytes(node))
-    parts = []
+    parts, band = [], Band.of(node)
+    if band.window:  # a longer chunk would be mostly hidden from each of its queries
+        chunk = min(chunk, max(band.window, _LEAST_CHUNK))
     for start in range(0, queries, chunk):
         count = min(chunk, queries - start)
         mine, *own_masks = (
@@ -248,13 +268,17 @@ def _by_products(node: Node, device: Device) -> Node:
         )
         # Heads that share keys are stacked as more queries.
         stacked = (batch, shared, heads // shared * count)
+        own_k, own_v, ends = k, v, []
+        if band.attrs:
+            first, keys, ends = _reach(build, band, start, count)
+            own_k, own_v = build.slice(k, 3, first, keys), build.slice(v, 2, first, keys)
         if on_our_tile:
             scores = _scaled_scores(mine, k, scale, device)
         else:
-            scores = build.emit("matmul", build.reshape(mine, (*stacked, q.shape[3])), k)
-        operands = (build.reshape(scores, (batch, heads, count, keys)), *own_masks)
+            scores = build.emit("matmul", build.reshape(mine, (*stacked, q.shape[3])), own_k)
+        operands = (build.reshape(scores, (batch, heads, count, keys)), *own_masks, *ends)
         weights = _softmax(_softmax_body(node, operands, device), operands, device)
-        part = build.emit("matmul", build.reshape(weights, (*stacked, keys)), v)
+        part = build.emit("matmul", build.reshape(weights, (*stacked, keys)), own_v)
         part = build.reshape(part, (batch, heads, count, v.shape[3]))
         if own_masks and node.attrs["masked_rows"] == "zero":
             top = build.emit("reduce", own_masks[0], how="max", axes=(3,))
@@ -264,11 +288,31 @@ def _by_products(node: Node, device: Device) -> Node:
     return parts[0] if len(parts) == 1 else build.emit("concat", *parts, axis=1)
 
 
+def _reach(build: Builder, band: Band, start: int, count: int) -> tuple[int, int, list[Node]]:
+    """Return the first of a run of keys that holds all that some queries see, and its length.
+
+    With them come three tables: the place of each key, and where each query's keys begin and end.
+    """
+    firsts, ends = band.reach(np.arange(start, start + count))
+    spanned = int(ends[-1] - firsts[0])
+    multiple = ceil_div(min(band.window or band.keys, band.keys), _BAND_WIDTHS)
+    keys = min(band.keys, ceil_div(spanned, multiple) * multiple)
+    first = min(int(firsts[0]), band.keys - keys)
+    tables = np.arange(keys), firsts[:, None] - first, ends[:, None] - first
+    return first, keys, [build.constant(x, DType.f32) for x in tables]
+
+
 def _softmax_body(node: Node, operands: tuple[Node, ...], device: Device) -> Graph:
     build = Builder()
     inputs = tuple(input_node(f"in{i}", operand.type) for i, operand in enumerate(operands))
-    scores = inputs[0]
-    for mask in inputs[1:]:
+    scores, *masks = inputs
+    if Band.of(node).attrs:
+        (place, first, end), masks = masks, []
+        is_hidden = build.emit(
+            "or", build.emit("less", place, first), build.emit("less_equal", end, place)
+        )
+        scores = build.emit("where", is_hidden, build.scalar(-math.inf, scores), scores)
+    for mask in masks:
         if mask.dtype.is_half and not device.settings.is_exact:
             scores = plus_half_mask(build, build.cast(scores, DType.f32), mask)
             continue

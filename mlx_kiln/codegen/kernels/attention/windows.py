@@ -20,6 +20,7 @@ from mlx_kiln.codegen.step import BoundStep
 from mlx_kiln.codegen.variant import Example, Variant, variant
 from mlx_kiln.codegen.work import Unit, Work, filled
 from mlx_kiln.ir import Builder, Node
+from mlx_kiln.ir.bands import Band
 from mlx_kiln.ir.graph import ancestors, input_node
 from mlx_kiln.ir.ops.attention import swamping
 from mlx_kiln.ir.table import multiplies
@@ -66,6 +67,8 @@ class WindowAttention(Variant):
                 f"it takes heads of up to {_REGISTERS // 2}, and with few keys multiples of "
                 f"{_TEAM} up to {_TEAM * _REGISTERS // 2} that are too large for MLX's kernel"
             )
+        if Band.of(node).attrs:
+            return "it skips no keys"
         if node.shape[1] < _LEAST_QUERIES:
             return f"it takes {_LEAST_QUERIES} queries or more"
         if device.settings.is_exact:

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from mlx_kiln.frontends.building.attention import additive, attend, causal, swap
-from mlx_kiln.frontends.building.basics import concat, plus
+from mlx_kiln.frontends.building.attention import additive, attend, swap
+from mlx_kiln.frontends.building.basics import concat
 from mlx_kiln.frontends.onnx.functions import expand_body
 from mlx_kiln.frontends.onnx.importer import ABSENT
 from mlx_kiln.frontends.onnx.registry import converter
@@ -71,9 +71,7 @@ def attention(
         if node.attrs["opset"] >= 24:  # a short mask hides the keys beyond it
             missing = (*(0,) * (mask.rank - 1), keys - mask.shape[-1])
             mask = b.pad(mask, (0,) * mask.rank, missing, -math.inf)
-    if is_causal:
-        allowed = causal(b, q.shape[1], keys, past_key.shape[2] if past_key else 0)
-        mask = plus(b, additive(b, allowed, (mask or q).dtype), mask)
+    past = past_key.shape[2] if past_key else 0
     scores = q.dtype if softmax_precision in (None, q.dtype) else DType.f32
-    y = attend(b, q, swap(b, k), swap(b, v), mask, scale, scores)
+    y = attend(b, q, swap(b, k), swap(b, v), mask, scale, scores, past if is_causal else None)
     return [merge_heads(b, y) if packed else swap(b, y), k, v]

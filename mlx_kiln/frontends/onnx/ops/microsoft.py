@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from mlx_kiln.errors import UnsupportedError
-from mlx_kiln.frontends.building.attention import additive, attend, causal, swap
+from mlx_kiln.frontends.building.attention import additive, attend, swap
 from mlx_kiln.frontends.building.basics import (
     along,
     apply,
@@ -286,10 +286,8 @@ def multi_head_attention(
         mask = plus(
             b, additive(b, _allowed(b, padding, batch, keys), q.dtype, mask_filter_value), mask
         )
-    if unidirectional:
-        allowed = causal(b, q.shape[1], keys, past_key.shape[2] if past_key else 0)
-        mask = plus(b, additive(b, allowed, q.dtype), mask)
-    y = attend(b, q, k, v, mask, scale or None, q.dtype)
+    past = past_key.shape[2] if past_key else 0
+    y = attend(b, q, k, v, mask, scale or None, q.dtype, past if unidirectional else None)
     return [merge_heads(b, y), swap(b, k), swap(b, v)]
 
 

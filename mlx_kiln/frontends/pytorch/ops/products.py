@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from mlx_kiln.frontends.building.attention import additive, attend, causal, swap
+from mlx_kiln.frontends.building.attention import additive, attend, swap
 from mlx_kiln.frontends.building.basics import broadcast, plus, scaled, unsqueeze, widen
 from mlx_kiln.frontends.building.products import product_of
 from mlx_kiln.frontends.pytorch.dialect import Result, converter
@@ -68,10 +68,8 @@ def attention(
         mask = b.with_rank(additive(b, mask, q.dtype) if mask.dtype is DType.bool else mask, rank)
         is_shared = math.prod(mask.shape[:-3]) == 1
         mask = b.reshape(mask, mask.shape[-4:]) if is_shared else framed(mask, mask.shape[-3])
-    if is_causal:
-        mask = plus(b, additive(b, causal(b, q.shape[-2], k.shape[-2], 0), (mask or q).dtype), mask)
     q, k, v = (swap(b, framed(*pair)) for pair in ((q, heads), (k, key_heads), (v, key_heads)))
-    return swap(b, attend(b, q, k, v, mask, scale, q.dtype))
+    return swap(b, attend(b, q, k, v, mask, scale, q.dtype, 0 if is_causal else None))
 
 
 def _with_one_head(b: Builder, x: Node) -> Node:
