@@ -78,7 +78,8 @@ def compile(
 
         return torch_model(source, fixed, Setup(Options(**given), {}, folder, progress))
     if is_mlx_code(source):
-        return live_model(source, fixed, Setup(Options(**given), {}, folder, progress))
+        options = Options(**given, follows_tf32=True)
+        return live_model(source, fixed, Setup(options, {}, folder, progress))
     if fixed:
         raise InputError("static is for a module or a function, and a file's inputs are all arrays")
     saved = read_source(source)

@@ -62,6 +62,8 @@ class Settings:
     """Nodes of the model that are asked to stay in float32, each with the reason."""
     is_frugal: bool = False
     """Whether memory is so short that variants are chosen for little scratch, before speed."""
+    allows_tf32: bool = False
+    """Whether MLX may shorten the factors of float32 products, as it would for the caller."""
 
     def __post_init__(self) -> None:
         for name in ("thresholds", "wide_names"):

@@ -8,9 +8,9 @@ from functools import cached_property
 
 from mlx_kiln.codegen.kernel import Launch
 from mlx_kiln.codegen.work import Work
-from mlx_kiln.ir import Constant, Node
+from mlx_kiln.ir import Constant, DType, Node
 from mlx_kiln.ir.ops.fusion import inner_nodes
-from mlx_kiln.ir.table import is_view
+from mlx_kiln.ir.table import is_view, multiplies
 
 Buffer = tuple[Node, int]
 """A call, and which of its results."""
@@ -73,6 +73,16 @@ class Program:
     @property
     def launches(self) -> list[Launch]:
         return [launch for step in self.steps for launch in step.launches]
+
+    @cached_property
+    def tf32(self) -> dict[Node, bool]:
+        """For each of MLX's float32 products, whether it may be shortened."""
+        return {
+            call: any(work.is_tf32 for work in step.work)
+            for step in self.steps
+            for call in step.calls
+            if multiplies(call) and DType.f32 in (call.dtype, call.attrs.get("scores"))
+        }
 
     @cached_property
     def weights(self) -> list[Constant]:

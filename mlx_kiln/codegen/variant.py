@@ -92,6 +92,10 @@ class Variant(ABC):
         """Return what the step costs besides its calls' own work."""
         return []
 
+    def magnifies_rounding(self, node: Node, device: Device) -> bool:
+        """Whether its products need every bit of float32, as Winograd's do."""
+        return False
+
     def schedule(
         self, node: Node, operands: tuple[Node, ...], device: Device, partials: Node | None = None
     ) -> Schedule:
@@ -103,6 +107,8 @@ class Variant(ABC):
         calls = tuple([x for x in ancestors(results, given) if x.op not in ("constant", "result")])
         works = [work_of(call, device) for call in calls]
         work = (*(each for own in works for each in own), *self.hidden_work(node, device))
+        if device.settings.allows_tf32 and not self.magnifies_rounding(node, device):
+            work = tuple(map(device.chip.shortened, work))
         scratch = tuple([sum([each.scratch_bytes for each in own]) for own in works])
         return Schedule(node, operands, calls, results, work, scratch)
 

@@ -16,6 +16,7 @@ from mlx_kiln.compiler.choice import CHOOSING
 from mlx_kiln.errors import InputError
 from mlx_kiln.passes.pipeline import NORMALISING
 from mlx_kiln.runtime import targets
+from mlx_kiln.runtime.pacing import CEILING
 from mlx_kiln.settings import Kernels, Numerics, Precision, Settings
 
 Target = Literal["auto", "metal", "cuda", "host"]
@@ -43,6 +44,8 @@ class Options:
     group: mx.distributed.Group | None = None
     keep_float32: tuple[str, ...] = ()
     chip: str | None = None
+    follows_tf32: bool = False
+    """Whether the source is MLX code, whose float32 products are as its caller has set them."""
 
     def __post_init__(self) -> None:
         kinds = {"target": Target, "precision": Precision, "kernels": Kernels, "numerics": Numerics}
@@ -84,13 +87,15 @@ class Options:
         names = (*targets.available(), *DEVICES) if self.target == "auto" else (self.target,)
         kinds = (DEVICES[name] for name in names)
         kind = next(x for x in kinds if self.chip is None or self.chip in x.chips)
-        return kind.under(
-            self.thresholds,
-            kind.chips.get(self.chip or ""),
-            precision=self.precision,
-            kernels=self.kernels,
-            numerics=self.numerics,
-        )
+        with CEILING.lifted():  # the working set is read from that limit
+            return kind.under(
+                self.thresholds,
+                kind.chips.get(self.chip or ""),
+                precision=self.precision,
+                kernels=self.kernels,
+                numerics=self.numerics,
+                allows_tf32=self.follows_tf32 and self.numerics == "fast" and targets.is_tf32_on(),
+            )
 
     @property
     def settings(self) -> Settings:

@@ -11,7 +11,7 @@ from mlx_kiln.codegen.devices import THRESHOLD_NAMES
 from mlx_kiln.compiler.options import PASS_NAMES, Options
 from mlx_kiln.errors import InputError, ModelError
 
-_OF_ONE_MACHINE = ("target", "group", "chip")
+_OF_ONE_MACHINE = ("target", "group", "chip", "follows_tf32")
 _SAVED = tuple(each.name for each in fields(Options) if each.name not in _OF_ONE_MACHINE)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -56,6 +56,7 @@ class Instruction(NamedTuple):
 class Batch(NamedTuple):
     work: Instruction
     checkpoint: Checkpoint | None
+    allows_tf32: bool
 
 
 def batches(
@@ -63,14 +64,18 @@ def batches(
     weights: Mapping[int, mx.array],
     checkpoints: Mapping[Node, Checkpoint],
     replay: bool,
+    tf32: Mapping[Node, bool],
 ) -> Iterator[Batch]:
-    """With `replay`, MLX records a batch's first call, and repeats it with no Python between."""
-    for nodes in _cut(list(instructions), checkpoints):
+    """With `replay`, MLX records a batch's first call, and repeats it with no Python between.
+
+    `tf32` says which products may be shortened. Those share no batch with any that may not.
+    """
+    for nodes in _cut(list(instructions), checkpoints, tf32):
         parts: list[Instruction] = []
         for is_replayed, run in groupby(nodes, lambda node: replay and _is_unfusable(node)):
             own = [instructions[node] for node in run]
             parts += [_replayed(_joined(own, weights))] if is_replayed and len(own) > 1 else own
-        yield Batch(_joined(parts, weights), checkpoints.get(nodes[-1]))
+        yield Batch(_joined(parts, weights), checkpoints.get(nodes[-1]), any(map(tf32.get, nodes)))
 
 
 def _is_unfusable(node: Node) -> bool:
@@ -85,11 +90,15 @@ def _replayed(work: Instruction) -> Instruction:
     return work._replace(function=mx.compile(work.function))
 
 
-def _cut(work: Sequence[Node], checkpoints: Container[Node]) -> Iterator[Sequence[Node]]:
+def _cut(
+    work: Sequence[Node], checkpoints: Container[Node], tf32: Mapping[Node, bool]
+) -> Iterator[Sequence[Node]]:
     start, values, limit = 0, 0, _FIRST_BATCH
+    products = [node for node in work if node in tf32]
+    last_of_a_kind = {a for a, b in pairwise(products) if tf32[a] != tf32[b]}
     for end, node in enumerate(work, 1):
         values += 0 if is_view(node) else len(node.types)
-        if values >= limit or node in checkpoints or end == len(work):
+        if values >= limit or node in checkpoints or node in last_of_a_kind or end == len(work):
             yield work[start:end]
             start, values, limit = end, 0, min(2 * limit, _LARGEST_BATCH)
 

@@ -71,7 +71,10 @@ class Executor:
                 function = partial(function, group=group)
             instructions[node] = Instruction(function, operands, results, tuple(dead))
         checkpoints = {work[number]: each for number, each in self._waits.checkpoints.items()}
-        self._batches = list(batches(instructions, weights, checkpoints, targets.replays(target)))
+        self._batches = list(
+            batches(instructions, weights, checkpoints, targets.replays(target), program.tf32)
+        )
+        self._is_all_tf32 = {*program.tf32.values()} == {True}
 
     def __call__(self, inputs: Sequence[mx.array], submitting: bool = True) -> list[mx.array]:
         """The work is submitted, unless a transform is tracing it, but not waited for.
@@ -79,17 +82,19 @@ class Executor:
         Without `submitting`, kernels stay as lazy as MLX's own ops.
         """
         values = dict(enumerate(inputs)) | self._output_weights
+        is_tf32_on = targets.is_tf32_on()
         with targets.running_on(self._target):
             if self._waits.at_start:
                 self._clearance.wait()
             pacer = Pacer(self._waits, is_lazy=self._is_lazy)
             for batch in self._batches:
-                work, checkpoint = batch
+                work, checkpoint, allows_tf32 = batch
                 with pacer.building():
                     work.apply(values)
                 if submitting and (checkpoint or batch is not self._batches[-1]):
                     latest = [values[slot] for slot in work.results]
-                    submitting = submit(latest)
+                    with targets.with_tf32(is_tf32_on and allows_tf32):
+                        submitting = submit(latest)
                     if submitting and checkpoint:
                         pacer.reach(checkpoint, latest)
                     del latest  # or it would keep values alive past their last read
@@ -99,7 +104,9 @@ class Executor:
             ]
             # Kernels read no settings, so a transform may leave them lazy, and never run them.
             if self._has_stock_work:
-                dispatch(outputs)
+                allows_tf32 = self._batches[-1].allows_tf32 if submitting else self._is_all_tf32
+                with targets.with_tf32(is_tf32_on and allows_tf32):
+                    dispatch(outputs)
             elif submitting:
                 submit(outputs)
         return outputs

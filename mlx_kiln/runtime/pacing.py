@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -37,6 +38,53 @@ def reporting_to(report: Callable[[int, int], None] | None) -> Iterator[None]:
     finally:
         progress.reset(token)
     report(parts, parts)
+
+
+class Ceiling:
+    """Keeps MLX's buffers, the cached ones too, within what the runs in progress may take.
+
+    MLX reuses a freed buffer only for a like size, and trims its cache only at its memory limit.
+    That limit is one for the process, so this is too.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._rooms: list[int] = []
+        self._before = self._callers_limit = 0
+
+    @contextmanager
+    def leaving(self, room: int) -> Iterator[None]:
+        """Surrounds a run that may allocate so many bytes."""
+        with self._lock:
+            if not self._rooms:
+                self._before, self._callers_limit = mx.get_active_memory(), mx.get_memory_limit()
+            self._rooms.append(room)
+            self._apply()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._rooms.remove(room)
+                self._apply()
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """In here, MLX has the limit that the caller gave it."""
+        with self._lock:
+            if self._rooms:
+                mx.set_memory_limit(self._callers_limit)
+            try:
+                yield
+            finally:
+                if self._rooms:
+                    self._apply()
+
+    def _apply(self) -> None:
+        needed = self._before + sum(self._rooms) if self._rooms else self._callers_limit
+        mx.set_memory_limit(min(needed, self._callers_limit))
+
+
+CEILING = Ceiling()
 
 
 class Clearance:

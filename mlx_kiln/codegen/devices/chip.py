@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from mlx_kiln.codegen.work import Unit, Work
+from mlx_kiln.ir import DType
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ class Chip:
         rates = dict(self.teraflops)
         rates.pop(Unit.TENSOR_TILE, None)
         return replace(self, teraflops=rates)
+
+    def shortened(self, work: Work) -> Work:
+        """Return the work as it is with TF32 on."""
+        can_shorten = work.dtype is DType.f32 and work.unit in self.tf32_teraflops
+        return replace(work, is_tf32=True) if can_shorten and work.multiplies else work
 
     def seconds(self, works: Iterable[Work]) -> float:
         """Return a step's time: the device's, or the host's to queue it if that is longer."""

@@ -6,6 +6,7 @@ import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
+from typing import Any
 
 import mlx.core as mx
 
@@ -50,6 +51,15 @@ def launchers(target: str, launches: Sequence[Launch]) -> list[Launcher]:
 def replays(target: str) -> bool:
     """Whether batches go through `mx.compile`: only NVIDIA's GPUs are known to outrun Python."""
     return target == "cuda"
+
+
+def is_tf32_on() -> bool:
+    return bool(mx.config.get("MLX_ENABLE_TF32", 1))
+
+
+def with_tf32(is_on: bool) -> Any:
+    """A scope for this thread. MLX reads the setting when work is submitted."""
+    return mx.config.scoped_update(MLX_ENABLE_TF32=int(is_on))
 
 
 @contextmanager

@@ -51,6 +51,10 @@ class StockConv(Stock):
             return by_phases(build, node).woven(build, BY_PHASES, partial(_for_mlx, build))
         return _for_mlx(build, node)
 
+    def magnifies_rounding(self, node: Node, device: Device) -> bool:
+        """By phases or by planes, it may still reach MLX's Winograd."""
+        return device.has_stock_winograd and node.inputs[1].shape[-3:-1] == (3, 3)
+
     def call_work(self, call: Node, device: Device) -> list[Work]:
         return device.conv_work(call)
 
@@ -89,6 +93,9 @@ class StockWinograd(Stock):
             phases = by_phases(build, node, aligned=True)
             return phases.woven(build, BY_PHASES, partial(_for_mlx, build))
         return _for_mlx(build, node)
+
+    def magnifies_rounding(self, node: Node, device: Device) -> bool:
+        return True
 
     def calls(self, step: BoundStep) -> list[Node]:
         return [_by_planes(step.node, step.device) if step.node.rank == 5 else step.node]

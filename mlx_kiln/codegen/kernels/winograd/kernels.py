@@ -93,6 +93,9 @@ class FusedWinograd(Variant):
     def prepare(self, build: Builder, node: Node, device: Device) -> Node:
         return by_phases(build, node).woven(build, BY_PHASES) if has_phases(node) else node
 
+    def magnifies_rounding(self, node: Node, device: Device) -> bool:
+        return True
+
     def calls(self, step: BoundStep) -> list[Node]:
         return step.results(_Launches(step).launches())
 
