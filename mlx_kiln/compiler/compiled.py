@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cached_property
 
+from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.emit.writer import emit
 from mlx_kiln.codegen.kernel import Launch
 from mlx_kiln.codegen.program import Program
@@ -19,6 +20,7 @@ from mlx_kiln.compiler.progress import Progress
 from mlx_kiln.compiler.solution import Solution
 from mlx_kiln.ir.substitution import Substitution
 from mlx_kiln.runtime.executor import Executor, Function
+from mlx_kiln.runtime.pacing import CEILING
 from mlx_kiln.runtime.ranks import in_agreement
 from mlx_kiln.runtime.targets.metal import Launcher
 
@@ -50,17 +52,29 @@ class Compiled:
 
     def _vetted(self) -> Solution:
         old, options = self.solution, self._options
+        if not first_use.has_sound_tensor_tile(old.program, old.device):
+            old = self._refitted(old.device.with_chip(old.device.chip.without_tensor_tile()))
         device, graph = old.device, first_use.vetted(old.graph, old.program, old.device)
         if graph is old.graph:
             return old
         program, memory, least_bytes = ordered(graph, len(old.whole.outputs), device)
         if least_bytes > options.limit_bytes:
             # Stock ops need more memory, and the strips were cut for kernels.
-            stock = Chooser(device.with_settings(kernels="stock"), options.disable)
-            best = fitted(old.whole, stock, options, Progress())
-            graph, program, memory = best.graph, best.program, best.memory
+            return self._refitted(device.with_settings(kernels="stock"))
         footprint = memory.footprint(program.steps, options.limit_bytes)
         return replace(old, graph=graph, program=emit(program), memory=footprint)
+
+    def _refitted(self, device: Device) -> Solution:
+        old, options = self.solution, self._options
+        best = fitted(old.whole, Chooser(device, options.disable), options, Progress())
+        footprint = best.memory.footprint(best.program.steps, options.limit_bytes)
+        return replace(
+            old,
+            program=emit(best.program),
+            graph=best.graph,
+            memory=footprint,
+            device=best.chooser.device,
+        )
 
     @cached_property
     def run(self) -> Function:
@@ -69,8 +83,12 @@ class Compiled:
         whole, device, group = self.solution.whole, self.solution.device, self._options.group
         waits = self.solution.memory.waits
         executor = Executor(self.program, device.name, waits, group, self._launchers)
+        run: Function = in_agreement(executor, self.program, group) if group else executor
+        if self._options.memory_limit is not None:
+            held = self.solution.memory.weight_bytes + sum(x.type.nbytes for x in whole.inputs)
+            run = CEILING.leaving(max(0, self._options.limit_bytes - held))(run)
         return differentiable(
-            in_agreement(executor, self.program, group) if group else executor,
+            run,
             Gradient(whole, device, self._observe_backward),
             (*whole.inputs, *whole.outputs),
         )

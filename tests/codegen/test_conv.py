@@ -1,3 +1,5 @@
+import re
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -219,3 +221,26 @@ def test_warps_that_stage_only_padding_never_fault():
     model, image = kiln.compile(g.graph(y, normal), precision="mixed"), mx.array(g.arrays["x0"])
     first, _ = model(image)
     assert all(mx.array_equal(model(image)[0], first) for _ in range(5000))
+
+
+@pytest.mark.parametrize(("outputs", "taps"), [(32, 3), (16, 3), (64, 7)])
+def test_the_halo_kernel_suits_an_apple_core(outputs, taps):
+    g = Sketch(DType.f16)
+    x, w = g.input(1, 64, 64, 64)[0], g.weight(outputs, taps, taps, 64)[0]
+    model = kiln.compile(g.graph(g.conv(x, w)), "metal")
+    model._runner.setup.experience.pinned.update(conv="halo")
+    (stage,), _ = model._runner.planned({})
+    (launch,) = stage.program.launches
+    floats = int(re.search(r"threadgroup float tile\[(\d+)\]", launch.kernel.body)[1])
+    assert 4 * floats <= (10 if taps == 3 else 15) * 1024
+    assert 'unroll_count(1)")\n        for (int dx' in launch.kernel.body
+
+
+def test_long_sums_are_split_when_an_apple_gpu_has_few_tiles():
+    def launches(chip, side):
+        g = Sketch(DType.f16)
+        x, w = g.input(1, side, side, 2048)[0], g.weight(128, 1, 1, 2048)[0]
+        model = kiln.compile(g.graph(g.conv(x, w)), "metal", kernels="generated", chip=chip)
+        return sum(step.launches for step in model.plan().steps)
+
+    assert [launches("M4 Max", 28), launches("M1", 28), launches("M4 Max", 112)] == [2, 1, 1]

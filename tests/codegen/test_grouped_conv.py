@@ -92,7 +92,7 @@ def test_a_depthwise_layer_slides_along_lines(sizes, window, strides, channels, 
     )  # which the padding beside them must not repeat
     (x, x64), (w, w64) = g.given(values), g.weight(channels, *window, 1, deviation=0.2)
     attrs = {"strides": strides, "low": tuple(n // 2 for n in window), "high": (1,) * len(sizes)}
-    (y,), (step,) = g.run(g.conv(x, w, groups=channels, **attrs), kernels=support.KERNELS)
+    (y,), (step,) = g.run(g.conv(x, w, groups=channels, **attrs))
     assert_close(y, grouped(x64, w64, channels, **attrs), ROUNDING[dtype])
     assert step.kernels[0].startswith("kiln_depthwise")
 

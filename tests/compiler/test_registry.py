@@ -12,6 +12,7 @@ from mlx_kiln.cli import app, doctor
 from mlx_kiln.compiler import tuning
 from mlx_kiln.compiler.checks.examples import examples
 from mlx_kiln.errors import FallbackWarning
+from mlx_kiln.ir import DType
 from mlx_kiln.report.page import write_page
 from tests.report.models import inspected
 from tests.support import Sketch, assert_close
@@ -29,21 +30,22 @@ def register(own_registry, tmp_path):
     return run
 
 
-def sums(rows, columns=256):
-    g = Sketch()
+def sums(rows, columns=256, dtype=DType.f32):
+    g = Sketch(dtype)
     x, x64 = g.input(rows, columns)
     return g, g.emit("reduce", x, how="sum", axes=(1,)), x64.sum(1, keepdims=True)
 
 
-def plan(rows, columns=256):
-    g, y, _ = sums(rows, columns)
-    return kiln.compile(g.graph(y), target="metal").plan()
+def plan(*shape_and_type, **options):
+    g, y, _ = sums(*shape_and_type)
+    return kiln.compile(g.graph(y), target="metal", **options).plan()
 
 
 def test_it_is_chosen_where_it_is_modelled_as_faster(register):
     register()
-    (large,), (small,), (ragged,) = (plan(*shape).steps for shape in ([2**14], [2], [2**14, 250]))
-    assert (large.variant, small.variant, ragged.variant) == ("two_sums", "stock", "stock")
+    cases = (256, DType.f16), (256, DType.f32), (250, DType.f16)  # MLX's sum first widens halves
+    (half,), (wide,), (ragged,) = (plan(2**14, *case).steps for case in cases)
+    assert (half.variant, wide.variant, ragged.variant) == ("two_sums", "stock", "stock")
     assert "not two_sums: it sums whole runs" in ragged.reason
 
 
@@ -51,7 +53,8 @@ def test_its_scratch_is_in_the_peak(register):
     before = plan(2**14).peak_bytes
     register()
     partial_sums = 2**14 * 256 // 16 * 4
-    assert plan(2**14).peak_bytes - before == pytest.approx(partial_sums, rel=0.2)
+    after = plan(2**14, kernels="generated").peak_bytes
+    assert after - before == pytest.approx(partial_sums, rel=0.2)
 
 
 def test_it_is_tuned(register, remembered, monkeypatch):

@@ -20,15 +20,28 @@ from mlx_kiln.codegen.devices.base import (
 )
 from mlx_kiln.codegen.devices.chip import Chip
 from mlx_kiln.codegen.devices.thresholds import SHARED, MiB, Threshold
-from mlx_kiln.codegen.devices.tiles import is_deep, simdgroup_tile
+from mlx_kiln.codegen.devices.tiles import (
+    HALF_LANES,
+    Tile,
+    depth_of,
+    has_whole_groups,
+    power_of_two_columns,
+    widest_in_a_group,
+)
 from mlx_kiln.codegen.work import Unit, Work, filled
 from mlx_kiln.ir import DType, Node
 from mlx_kiln.ir.ops.conv import reaches_winograd
 from mlx_kiln.ir.types import ceil_div
 
-_CORE_TILES = 2
+_CORE_FLOATS, _CORE_THREADS = 60 * 256, 24 * 32
+"""The threadgroup memory of an M1's or an M2's core, and the threads that keep it busy."""
+_CORE_TILES = 3
 _CORE_RESULTS = _CORE_TILES * 64**2
 """The results of the tiles that keep one core busy."""
+_TENSOR_ROWS, _TENSOR_COLUMNS = 64, (16, 32, 48, 64)
+"""The tensor op wants multiples of 16. A wider tile's results would not fit a threadgroup."""
+_STAGING_INSTRUCTIONS = 4
+"""For each element of a stored operand."""
 _WINOGRAD_TILE, _WINOGRAD_POINTS = 6, 8
 """MLX's Winograd is F(6x6, 3x3)."""
 _CHANNELS = 16
@@ -51,7 +64,7 @@ _THRESHOLDS = {
     "attention.score_bytes": Threshold(128 * MiB, "modelled: milliseconds of work in each launch"),
     "conv.band_bytes": Threshold(256 * MiB, "modelled: milliseconds of work in each launch"),
     "conv.plane_bytes": Threshold(128 * MiB, "modelled: milliseconds of work in each launch"),
-    "conv.wave_results": Threshold(40 * _CORE_RESULTS, "modelled: two tiles for each core"),
+    "conv.wave_results": Threshold(40 * _CORE_RESULTS, "modelled: three tiles for each core"),
     "memory.window_bytes": Threshold(256 * MiB, "modelled: a wait costs under 1% of such a run"),
     "memory.slack_bytes": Threshold(256 * MiB, "modelled: one window"),
     "memory.window_percent": Threshold(25, "modelled: less work would not hide a wait"),
@@ -68,6 +81,7 @@ class Apple(Device):
     chips = _CHIPS
     attention_heads = (64, 72, 80, 96, 128)
     has_stock_winograd = True
+    split_depth, lean_floats, unrolled_multiplies = 1024, _CORE_FLOATS * 128 // _CORE_THREADS, 1024
 
     @classmethod
     def is_present(cls) -> bool:
@@ -95,12 +109,39 @@ class Apple(Device):
     def thresholds_of(cls, chip: Chip) -> dict[str, int]:
         return {"conv.wave_results": chip.cores * _CORE_RESULTS}
 
+    def takes_tensor_tile(self, conv: Node) -> bool:
+        group_outputs = conv.shape[-1] // conv.attrs["groups"]
+        fits = conv.attrs["groups"] == 1 or not group_outputs % _TENSOR_COLUMNS[0]
+        return fits and super().takes_tensor_tile(conv)
+
+    def tile(self, conv: Node) -> Tile:
+        if not self.takes_tensor_tile(conv):
+            return super().tile(conv)
+        columns = max(_TENSOR_COLUMNS[0], power_of_two_columns(conv.shape[-1], _TENSOR_COLUMNS[-1]))
+        if has_whole_groups(conv):
+            columns = widest_in_a_group(conv, _TENSOR_COLUMNS)
+        rows, depth = _TENSOR_ROWS, 32 if depth_of(conv) <= 32 else 64
+        sizes = (rows, columns, depth, 128, columns + 4, (rows + columns) * depth // 2, HALF_LANES)
+        return Tile("tensor", Unit.TENSOR_TILE, *sizes, headers=("tensor_ops.h",))
+
+    def tile_share(self, conv: Node, staging: float = 0, splits: int = 1) -> float:
+        if not self.takes_tensor_tile(conv):
+            return super().tile_share(conv, staging, splits)
+        # A step takes as long as staging its operands does.
+        tile = self.tile(conv)
+        pace = 2 * tile.columns / (tile.rows * (1 + staging / _STAGING_INSTRUCTIONS) + tile.columns)
+        full = filled(conv.shape[-1], tile.columns) * filled(depth_of(conv), tile.depth)
+        return pace * full * min(1, splits * self.occupancy(conv))
+
     def occupancy(self, conv: Node) -> float:
-        if not is_deep(conv):  # then a tile takes little longer than its launch
+        if not self.is_deep(conv):  # then a tile takes little longer than its launch
             return 1
-        tile, rows = simdgroup_tile(conv), math.prod(conv.shape[:-1])
+        tile, rows = self.tile(conv), math.prod(conv.shape[:-1])
         tiles = max(1, ceil_div(rows, tile.rows) * ceil_div(conv.shape[-1], tile.columns))
         return min(1, tiles * tile.rows**2 / max(1, self.threshold("conv.wave_results")))
+
+    def residency(self, floats: int, threads: int) -> float:
+        return min(1, _CORE_FLOATS // floats * threads / _CORE_THREADS)
 
     def takes_stock_winograd(self, conv: Node) -> bool:
         (x, weight), attrs = conv.inputs, conv.attrs
@@ -144,10 +185,10 @@ class Apple(Device):
     def _stock_conv_share(self, conv: Node) -> float:
         """Return the utilisation of MLX's convolution, by the tile that it takes."""
         outputs, positions = conv.shape[-1] // conv.attrs["groups"], math.prod(conv.shape[:-1])
-        rows = 64 if positions >= _MANY_POSITIONS and conv.inputs[0].shape[-1] >= 64 else 32
+        rows = 64 if positions >= _MANY_POSITIONS and conv.inputs[1].shape[-1] >= 64 else 32
         columns = 8 if outputs <= _CHANNELS else 64 if rows == 64 or outputs >= 64 else 32
         tiles = ceil_div(positions, rows) * ceil_div(conv.shape[-1], columns)
-        busy = min(1, max(1, tiles) / (_CORE_TILES * self.chip.cores)) if is_deep(conv) else 1
+        busy = min(1, max(1, tiles) / (_CORE_TILES * self.chip.cores)) if self.is_deep(conv) else 1
         loading = (1 + _LOADING_COLUMNS / 64) / (1 + _LOADING_COLUMNS / columns)
         return filled(outputs, columns) * loading * busy
 

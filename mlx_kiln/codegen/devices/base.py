@@ -14,10 +14,11 @@ from mlx_kiln.codegen.bounds import Bound
 from mlx_kiln.codegen.devices.chip import Chip
 from mlx_kiln.codegen.devices.thresholds import UNLIMITED, Threshold
 from mlx_kiln.codegen.devices.tiles import (
+    HALF_LANES,
     Tile,
     depth_of,
+    has_any_rows,
     has_whole_groups,
-    is_deep,
     simdgroup_share,
     simdgroup_tile,
 )
@@ -49,6 +50,12 @@ class Device(ABC):
     """The chip to plan for when none is present."""
     attention_heads: ClassVar[tuple[int, ...]]
     """The head sizes for which MLX has a one-launch attention kernel."""
+    split_depth: ClassVar[int]
+    """Products a result from which splitting a sum saves more than a launch."""
+    lean_floats: ClassVar[int]
+    """The threadgroup memory within which enough groups of 128 threads share a core."""
+    unrolled_multiplies: ClassVar[int]
+    """The most in one loop's body that the instruction cache holds."""
     has_stock_winograd: ClassVar[bool] = False
     multiplies_overlapping_rows: ClassVar[bool] = True
     """Whether MLX's product takes rows that overlap in memory."""
@@ -122,7 +129,12 @@ class Device(ABC):
 
     def suits_tensor_tile(self, product: Node) -> bool:
         """Whether our tile for tensor units can run a product's first operand at its full rate."""
-        return False
+        x = product.inputs[0]
+        return self.chip.has_tensor_tile and x.dtype.is_half and x.shape[-1] % HALF_LANES == 0
+
+    def takes_tensor_tile(self, conv: Node) -> bool:
+        x, weight = conv.inputs
+        return self.chip.has_tensor_tile and x.dtype.is_half and x.dtype is weight.dtype
 
     def tile(self, conv: Node) -> Tile:
         return simdgroup_tile(conv)
@@ -139,11 +151,19 @@ class Device(ABC):
     def occupancy(self, conv: Node) -> float:
         """Return the share of the device that a convolution's tiles keep busy."""
 
+    def is_deep(self, conv: Node) -> bool:
+        """Whether its sums are long enough to be split among threadgroups."""
+        return not has_any_rows(conv) and depth_of(conv) >= self.split_depth
+
     def splits(self, conv: Node) -> int:
         """Return how many threadgroups should share each tile's sums, to occupy the device."""
-        if not is_deep(conv):
+        if not self.is_deep(conv):
             return 1
         return min(int(1 / self.occupancy(conv)), depth_of(conv) // _LEAST_SHARE)
+
+    def residency(self, floats: int, threads: int) -> float:
+        """Return the share of a core's rate that groups with this much memory each can reach."""
+        return 1
 
     # MLX's routes.
 

@@ -17,6 +17,7 @@ from mlx_kiln.codegen.devices.chip import Chip
 from mlx_kiln.codegen.devices.thresholds import SHARED, MiB, Threshold
 from mlx_kiln.codegen.devices.tiles import (
     GROUP_MULTIPLE,
+    HALF_LANES,
     Tile,
     depth_of,
     has_any_rows,
@@ -30,7 +31,7 @@ from mlx_kiln.ir.ops.conv import CUDNN_BYTES
 from mlx_kiln.ir.types import ceil_div
 
 _HOPPER = 9
-_SIDE, _DEPTH, _LANES, _ALIGNMENT = 128, 64, 8, 1024
+_SIDE, _DEPTH, _ALIGNMENT = 128, 64, 1024
 _SHARING_COLUMNS = 160
 """The widest tile of which two fit on a core, so that one's epilogue hides behind the other."""
 _MOST_COLUMNS, _DEEP = 256, 512
@@ -106,6 +107,7 @@ class Nvidia(Device):
     attention_heads = tuple(range(8, 129, 8))
     multiplies_overlapping_rows = False
     copies_heads = True
+    split_depth, lean_floats, unrolled_multiplies = 3072, 7000, 2**13
 
     @classmethod
     def is_present(cls) -> bool:
@@ -118,27 +120,19 @@ class Nvidia(Device):
         chip = replace(cls.chips.get(name, cls.chips[cls.usual_chip]), name=name)
         return chip if info["compute_capability_major"] == _HOPPER else chip.without_tensor_tile()
 
-    def suits_tensor_tile(self, product: Node) -> bool:
-        x = product.inputs[0]
-        return self.chip.has_tensor_tile and x.dtype.is_half and x.shape[-1] % _LANES == 0
-
-    def _takes_hopper_tile(self, conv: Node) -> bool:
-        x, weight = conv.inputs
-        return self.chip.has_tensor_tile and x.dtype.is_half and x.dtype is weight.dtype
-
     def tile(self, conv: Node) -> Tile:
-        if not self._takes_hopper_tile(conv):
+        if not self.takes_tensor_tile(conv):
             return super().tile(conv)
         columns = self._columns(conv)
         is_alone = not has_any_rows(conv) and self._waves(conv, columns) <= 1
         # Three stages leave room on a core for two threadgroups, or for three narrow ones.
         stages = 4 if columns > _SHARING_COLUMNS else _STAGES_ALONE if is_alone else 3
         staging = stages * (_SIDE + columns) * _DEPTH // 2
-        sizes = (_SIDE, columns, _DEPTH, 2 * _SIDE, columns + 8, staging, _LANES, stages)
+        sizes = (_SIDE, columns, _DEPTH, 2 * _SIDE, columns + 8, staging, HALF_LANES, stages)
         return Tile("hopper", Unit.TENSOR_TILE, *sizes, ("hopper.h",), True, _ALIGNMENT)
 
     def tile_share(self, conv: Node, staging: float = 0, splits: int = 1) -> float:
-        if not self._takes_hopper_tile(conv):
+        if not self.takes_tensor_tile(conv):
             return super().tile_share(conv, staging, splits)
         columns = self._columns(conv)
         steps, wanted = depth_of(conv) / _DEPTH / splits, self._waves(conv, columns) * splits

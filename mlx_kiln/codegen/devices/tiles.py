@@ -11,10 +11,10 @@ from mlx_kiln.ir import Node
 
 GROUP_MULTIPLE = 8
 """The narrowest tile, and the most channels that one stages at once."""
+HALF_LANES = 8
+"""The halves that a thread of a tile on tensor units stages at once."""
 _SIMDGROUP_COLUMNS = (8, 16, 24, 32, 48, 64)
 """Above 32, two simdgroups stand side by side."""
-_SPLIT_DEPTH = 3072
-"""Products a result from which splitting a sum saves more than a launch."""
 
 
 @dataclass(frozen=True)
@@ -76,11 +76,6 @@ def depth_of(conv: Node) -> int:
 def has_any_rows(conv: Node) -> bool:
     """Whether it may be a sparse layer, whose kernels must serve any number of rows."""
     return conv.rank < 4
-
-
-def is_deep(conv: Node) -> bool:
-    """Whether its sums are long enough to be split among threadgroups."""
-    return not has_any_rows(conv) and depth_of(conv) >= _SPLIT_DEPTH
 
 
 def has_whole_groups(conv: Node) -> bool:

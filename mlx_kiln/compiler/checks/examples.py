@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 
 from mlx_kiln.codegen.devices import DEVICES
+from mlx_kiln.codegen.devices.chip import Chip
 from mlx_kiln.codegen.emit.writer import emit
 from mlx_kiln.codegen.program import Program
 from mlx_kiln.codegen.scheduling import scheduled
@@ -27,26 +28,30 @@ def examples() -> list[tuple[Variant, Example, DType]]:
 
 
 def scheduled_example(
-    variant: Variant, example: Example, dtype: DType, target: str
+    variant: Variant, example: Example, dtype: DType, target: str, chip: Chip | None = None
 ) -> tuple[Graph, Program]:
     """Return an example's graph, and its schedules with the variant taken wherever it can run."""
     graph = parse_graph(example.text.replace("FLOAT", dtype.name))
     kernels = "generated" if variant.is_generated else "auto"
-    device = DEVICES[target].under(example.thresholds, kernels=kernels, numerics=example.numerics)
+    device = DEVICES[target].under(
+        example.thresholds, chip, kernels=kernels, numerics=example.numerics
+    )
     chooser = Chooser(device, pinned=dict.fromkeys(variant.ops, variant.name))
     return graph, scheduled(chooser.steps(graph), device)
 
 
 def compile_example(
-    variant: Variant, example: Example, dtype: DType, target: str
+    variant: Variant, example: Example, dtype: DType, target: str, chip: Chip | None = None
 ) -> tuple[Graph, Program]:
-    graph, program = scheduled_example(variant, example, dtype, target)
+    graph, program = scheduled_example(variant, example, dtype, target, chip)
     return graph, emit(program)
 
 
-def examine(variant: Variant, example: Example, dtype: DType, target: str) -> tuple[bool, str]:
+def examine(
+    variant: Variant, example: Example, dtype: DType, target: str, chip: Chip | None = None
+) -> tuple[bool, str]:
     """Whether a variant gets its example right on this device, and how near it comes."""
-    graph, program = compile_example(variant, example, dtype, target)
+    graph, program = compile_example(variant, example, dtype, target, chip)
     try:
         if example.digest:
             results = Executor(program, target)(seeded_inputs(graph))

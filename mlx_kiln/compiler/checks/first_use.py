@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import mlx.core as mx
@@ -14,6 +14,7 @@ from mlx_kiln.codegen.draft import starts_buffer
 from mlx_kiln.codegen.emit.writer import emit
 from mlx_kiln.codegen.program import Program, Schedule
 from mlx_kiln.codegen.scheduling import moments_source, scheduled
+from mlx_kiln.codegen.work import Unit
 from mlx_kiln.compiler.checks.miniature import miniatures
 from mlx_kiln.compiler.checks.reference import deviation, tolerance
 from mlx_kiln.compiler.excerpts import excerpt, seeded_inputs
@@ -35,24 +36,44 @@ def needs_vetting(device: Device) -> bool:
 
 def vetted(graph: Graph, program: Program, device: Device) -> Graph:
     """Return the graph with each step whose kernels fail their check left to stock MLX."""
+    faults = dict(_faults(program, program.steps, device))
+    for fault in dict.fromkeys(faults.values()):
+        _warn(f"{fault}. MLX's own ops run in its place.")
+    return _falling_back(graph, faults) if faults else graph
+
+
+def has_sound_tensor_tile(program: Program, device: Device) -> bool:
+    """Whether all the kernels on tensor units pass their check. If not, none of them should run."""
+    steps = (x for x in program.steps if any(work.unit is Unit.TENSOR_TILE for work in x.work))
+    for _, fault in _faults(program, steps, device):
+        _warn(f"{fault}. The plan is made again without the tile for tensor units.")
+        return False
+    return True
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"{message} Please report `kiln doctor`.", FallbackWarning, 3)
+
+
+def _faults(
+    program: Program, checked: Iterable[Schedule], device: Device
+) -> Iterator[tuple[Node, str]]:
+    """Yield each of these steps whose kernels fail their check, with the reason."""
     identity = targets.device_identity(device.name)
     steps = {step.node: step for step in program.steps}
-    faults: dict[Node, str] = {}
+    failed: set[Node] = set()
     verdicts: dict[str, str] = {}
-    for step in (step for step in program.steps if step.launches):
+    for step in (step for step in checked if step.launches):
         source = moments_source(step.node)
-        if source in faults:
+        if source in failed:
             continue
         together = [steps[source], step] if source else [step]
         names = " + ".join(_kernel_names(together))
         if names not in verdicts:
             verdicts[names] = _fault(together, device, f"{__version__} {identity} {names}")
-            if verdicts[names]:
-                message = f"{names} {verdicts[names]}. MLX's own ops run in its place."
-                warnings.warn(f"{message} Please report `kiln doctor`.", FallbackWarning, 2)
         if verdicts[names]:
-            faults[step.node] = f"{names} {verdicts[names]}"
-    return _falling_back(graph, faults) if faults else graph
+            failed.add(step.node)
+            yield step.node, f"{names} {verdicts[names]}"
 
 
 def _kernel_names(steps: Iterable[Schedule]) -> list[str]:

@@ -33,19 +33,19 @@
   const int slice = worker / 32 % 2, sharer = worker / 32 / 2;
   const int own_x = worker % 16, own_y = worker % 32 / 16 * 4;
 
-  threadgroup float tile[6480];
+  threadgroup float tile[2160];
   float sums[4][6];
   KILN_EACH(i, 4) KILN_EACH(o, 6) sums[i][o] = 0.0f;
 
   for (int tap = 0; tap < 2; ++tap) {
     const int inner_z = at_z + tap - low_z;
     if (uint(inner_z) >= uint(size_z)) continue;
-    for (int first = 0; first < 40; first += 32) {
+    for (int first = 0; first < 40; first += 8) {
       // Each element of the tile and its halo goes through the prologue once.
-      const int channel = first + worker % 4 * 8;
+      const int channel = first + worker % 1 * 8;
       const int inner_c = metal::min(channel, 32);
       _Pragma("clang loop unroll_count(4)")
-      for (int pixel = worker / 4; pixel < 180; pixel += 32) {
+      for (int pixel = worker / 1; pixel < 180; pixel += 128) {
         const int outer_y = top + pixel / 18 - low_y, outer_x = left + pixel % 18 - low_x;
         const int inner_y = metal::clamp(outer_y, 0, size_y - 1), inner_x = metal::clamp(outer_x, 0, size_x - 1);
         const bool inside = inner_y == outer_y && inner_x == outer_x && inner_c == channel;
@@ -66,15 +66,16 @@
         float v14[8]; KILN_EACH(e, 8) v14[e] = v13[e];
         float v15[8]; KILN_EACH(e, 8) v15[e] = (v4[e] - v8[e]) * v12[e] + v14[e];
         float x[8]; KILN_EACH(e, 8) x[e] = v15[e];
-        KILN_EACH(e, 8) tile[pixel * 36 + worker % 4 * 8 + e] = inside ? x[e] : 0.0f;
+        KILN_EACH(e, 8) tile[pixel * 12 + worker % 1 * 8 + e] = inside ? x[e] : 0.0f;
       }
       threadgroup_barrier(mem_flags::mem_threadgroup);
-      for (int four = sharer; four < metal::min(8, 10 - first / 4); four += 2) {
+      for (int four = sharer; four < metal::min(2, 10 - first / 4); four += 2) {
         const int own_weights = ((job % 1 * 2 + slice) * 2 + tap) * 10 + first / 4 + four;
-        KILN_EACH(dx, 3) {
+        KILN_UNROLL
+        for (int dx = 0; dx < 3; ++dx) {
           float under[6][4];
           KILN_EACH(i, 6) KILN_EACH(c, 4) {
-            under[i][c] = tile[((own_y + i) * 18 + own_x + dx) * 36 + 4 * four + c];
+            under[i][c] = tile[((own_y + i) * 18 + own_x + dx) * 12 + 4 * four + c];
           }
           KILN_EACH(dy, 3) {
             float weight[24];
@@ -88,32 +89,38 @@
       threadgroup_barrier(mem_flags::mem_threadgroup);
     }
   }
-  KILN_EACH(i, 4) KILN_EACH(o, 6) {
-    tile[(((own_y + i) * 16 + own_x) * 2 + sharer) * 12 + slice * 6 + o] = sums[i][o];
-  }
-  threadgroup_barrier(mem_flags::mem_threadgroup);
 
   const bool active = column < 12 && thread_row < 42;
   float count = 0.0f, around[1][3];
   KILN_EACH(u, 1) kiln_clear(around[u]);
 
-  for (int pixel = thread_row; pixel < (active ? 128 : 0); pixel += 42) {
-    const int at_y = top + pixel / 16, at_x = left + pixel % 16;
-    if (at_y >= results_y || at_x >= results_x) continue;
-    float y[4];
-    KILN_EACH(e, 4) {
-      y[e] = 0.0f;
-      KILN_EACH(s, 2) y[e] += tile[(pixel * 2 + s) * 12 + column - first_column + e];
+  _Pragma("clang loop unroll_count(1)")
+  for (int first_y = 0; first_y < 8; first_y += 4) {
+    if (first_y > 0) threadgroup_barrier(mem_flags::mem_threadgroup);
+    if (uint(own_y - first_y) < 4u) {
+      KILN_EACH(i, 4) KILN_EACH(o, 6) {
+        tile[(((own_y - first_y + i) * 16 + own_x) * 2 + sharer) * 12 + slice * 6 + o] = sums[i][o];
+      }
     }
-    const kiln_index i16 = kiln_index(image);
-    const kiln_index i17 = i16 * size6 + at_z;
-    const kiln_index i18 = i17 * size7 + at_y;
-    const kiln_index i19 = i18 * size8 + at_x;
-    float v20[4]; KILN_EACH(e, 4) v20[e] = float(float16_t(y[e]));
-    kiln_put(out0 + (i19 * 12 + column), v20);
-    float x[4]; KILN_EACH(e, 4) x[e] = v20[e];
-    KILN_EACH(u, 1) kiln_add_around<4>(around[u], x, u * 4, count == 0.0f);
-    count += 4.0f;
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    for (int pixel = thread_row; pixel < (active ? 64 : 0); pixel += 42) {
+      const int at_y = top + first_y + pixel / 16, at_x = left + pixel % 16;
+      if (at_y >= results_y || at_x >= results_x) continue;
+      float y[4];
+      KILN_EACH(e, 4) {
+        y[e] = 0.0f;
+        KILN_EACH(s, 2) y[e] += tile[(pixel * 2 + s) * 12 + column - first_column + e];
+      }
+      const kiln_index i16 = kiln_index(image);
+      const kiln_index i17 = i16 * size6 + at_z;
+      const kiln_index i18 = i17 * size7 + at_y;
+      const kiln_index i19 = i18 * size8 + at_x;
+      float v20[4]; KILN_EACH(e, 4) v20[e] = float(float16_t(y[e]));
+      kiln_put(out0 + (i19 * 12 + column), v20);
+      float x[4]; KILN_EACH(e, 4) x[e] = v20[e];
+      KILN_EACH(u, 1) kiln_add_around<4>(around[u], x, u * 4, count == 0.0f);
+      count += 4.0f;
+    }
   }
   float moments[1][3];
   KILN_EACH(u, 1) kiln_clear(moments[u]);

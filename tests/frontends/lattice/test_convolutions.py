@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.lattice_artifact import Artifact
+from mlx_kiln.runtime import targets
 from tests.frontends.lattice.support import ONES, Geometry, assert_sparse, cloud, run, values
 from tests.support import assert_close
 
@@ -96,3 +97,9 @@ def test_packed_weights(tmp_path, bits, group, taps):
     dense = geometry.convolve(x.grid(), weight.reshape(4, taps, 1, 1, 40))
     assert_sparse(outputs, x.cells, geometry.read(dense, x.cells))
     assert_close(outputs["z"][:60], x.features @ weight[:, 0].T, 1e-5)
+
+
+@pytest.mark.skipif(targets.available() != ["host"], reason="it is for the simulator")
+def test_on_the_tensor_units_of_an_m5(tmp_path):
+    check(tmp_path, "subm_conv3d", SUBMANIFOLD, "f16", chip="M5", dump_dir=tmp_path / "dump")
+    assert any("matmul2d" in x.read_text() for x in tmp_path.glob("dump/**/*.metal"))

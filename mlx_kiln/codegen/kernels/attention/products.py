@@ -268,7 +268,7 @@ def _by_products(node: Node, device: Device) -> Node:
         )
         # Heads that share keys are stacked as more queries.
         stacked = (batch, shared, heads // shared * count)
-        own_k, own_v, ends = k, v, []
+        own_k, own_v, ends = k, v, list[Node]()
         if band.attrs:
             first, keys, ends = _reach(build, band, start, count)
             own_k, own_v = build.slice(k, 3, first, keys), build.slice(v, 2, first, keys)

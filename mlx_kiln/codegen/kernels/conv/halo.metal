@@ -12,7 +12,7 @@ const int top = block / tiles_across % tiles_down * {{ tile_height }}, left = bl
 const int slice = worker / 32 % {{ slices }}, sharer = worker / 32 / {{ slices }};
 const int own_x = worker % {{ tile_width }}, own_y = worker % 32 / {{ tile_width }} * {{ own_rows }};
 
-threadgroup float tile[{{ [pixels * pitch, tile_height * tile_width * sharers * columns, 3 * threads * cover.lanes] | max }}];
+threadgroup float tile[{{ floats }}];
 float sums[{{ own_rows }}][{{ own_outputs }}];
 KILN_EACH(i, {{ own_rows }}) KILN_EACH(o, {{ own_outputs }}) sums[i][o] = 0.0f;
 
@@ -34,7 +34,8 @@ for (int tap = 0; tap < {{ depth.taps }}; ++tap) {
     threadgroup_barrier(mem_flags::mem_threadgroup);
     for (int four = sharer; four < metal::min({{ chunk // 4 }}, {{ fours }} - first / 4); four += {{ sharers }}) {
       const int own_weights = ((job % {{ column_tiles }} * {{ slices }} + slice) * {{ depth.taps }} + tap) * {{ fours }} + first / 4 + four;
-      KILN_EACH(dx, {{ width.taps }}) {
+      {{ "KILN_UNROLL" if unrolls_width else '_Pragma("clang loop unroll_count(1)")' }}
+      for (int dx = 0; dx < {{ width.taps }}; ++dx) {
         float under[{{ own_rows + height.taps - 1 }}][4];
         KILN_EACH(i, {{ own_rows + height.taps - 1 }}) KILN_EACH(c, 4) {
           under[i][c] = tile[((own_y + i) * {{ halo_width }} + own_x + dx) * {{ pitch }} + 4 * four + c];
@@ -51,27 +52,35 @@ for (int tap = 0; tap < {{ depth.taps }}; ++tap) {
     threadgroup_barrier(mem_flags::mem_threadgroup);
   }
 }
-KILN_EACH(i, {{ own_rows }}) KILN_EACH(o, {{ own_outputs }}) {
-  tile[(((own_y + i) * {{ tile_width }} + own_x) * {{ sharers }} + sharer) * {{ columns }} + slice * {{ own_outputs }} + o] = sums[i][o];
-}
-threadgroup_barrier(mem_flags::mem_threadgroup);
 
 const bool active = column < {{ outputs }} && thread_row < {{ cover.down }};
 %% if unit
 {{ reductions.start_run(cover, unit) }}
 %% endif
-for (int pixel = thread_row; pixel < (active ? {{ tile_height * tile_width }} : 0); pixel += {{ cover.down }}) {
-  const int at_y = top + pixel / {{ tile_width }}, at_x = left + pixel % {{ tile_width }};
-  if (at_y >= results_y || at_x >= results_x) continue;
-  float y[{{ cover.lanes }}];
-  KILN_EACH(e, {{ cover.lanes }}) {
-    y[e] = 0.0f;
-    KILN_EACH(s, {{ sharers }}) y[e] += tile[(pixel * {{ sharers }} + s) * {{ columns }} + column - first_column + e];
+{# The sums pass through `tile` in rounds, of so many rows each. #}
+%% set round_rows = tile_height // rounds
+_Pragma("clang loop unroll_count(1)")
+for (int first_y = 0; first_y < {{ tile_height }}; first_y += {{ round_rows }}) {
+  if (first_y > 0) threadgroup_barrier(mem_flags::mem_threadgroup);
+  if (uint(own_y - first_y) < {{ round_rows }}u) {
+    KILN_EACH(i, {{ own_rows }}) KILN_EACH(o, {{ own_outputs }}) {
+      tile[(((own_y - first_y + i) * {{ tile_width }} + own_x) * {{ sharers }} + sharer) * {{ columns }} + slice * {{ own_outputs }} + o] = sums[i][o];
+    }
   }
-  {{ epilogue }}
-  %% if unit
-  {{ reductions.extend_run(cover, unit) | trim }}
-  %% endif
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  for (int pixel = thread_row; pixel < (active ? {{ round_rows * tile_width }} : 0); pixel += {{ cover.down }}) {
+    const int at_y = top + first_y + pixel / {{ tile_width }}, at_x = left + pixel % {{ tile_width }};
+    if (at_y >= results_y || at_x >= results_x) continue;
+    float y[{{ cover.lanes }}];
+    KILN_EACH(e, {{ cover.lanes }}) {
+      y[e] = 0.0f;
+      KILN_EACH(s, {{ sharers }}) y[e] += tile[(pixel * {{ sharers }} + s) * {{ columns }} + column - first_column + e];
+    }
+    {{ epilogue }}
+    %% if unit
+    {{ reductions.extend_run(cover, unit) | trim }}
+    %% endif
+  }
 }
 %% if unit
 {{ reductions.start_moments(cover, unit) | trim }}

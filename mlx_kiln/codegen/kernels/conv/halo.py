@@ -33,8 +33,6 @@ _EXAMPLE = """graph(%x : FLOAT[2,3,9,19,40], %w : FLOAT[12,2,3,3,40], %in : FLOA
 _SIMDGROUPS, _HEIGHT, _WIDTH = 4, 8, 16
 _OWN_OUTPUTS = 8
 """With a thread's four rows, 32 sums."""
-_STAGED_FLOATS = 7000
-"""Of the 8,192 that a threadgroup may have."""
 _MOST_TAPS, _MOST_OUTPUTS = 7, 64
 
 
@@ -66,19 +64,26 @@ class Halo(Variant):
         columns = slices * own_outputs
         column_tiles = ceil_div(outputs, columns)
         pixels = (_HEIGHT + height.taps - 1) * (_WIDTH + width.taps - 1)
-        chunk = next(n for n in (32, 16) if pixels * (n + 4) <= _STAGED_FLOATS)
-        chunk = min(chunk, max(4, _power_above(channels)))
+        device, sharers, own_rows = step.device, _SIMDGROUPS // slices, _HEIGHT * _WIDTH // 32
+        # Each sharer needs four channels of a chunk, even if fewer groups then fit on a core.
+        lean = (n for n in (32, 16) if pixels * (n + 4) <= device.lean_floats)
+        chunk = min(max(next(lean, 8), 4 * sharers), max(4, _power_above(channels)))
+        finished = _HEIGHT * _WIDTH * sharers * columns
+        rounds = 1 if finished <= max(device.lean_floats, pixels * (chunk + 4)) else 2
         lanes, out_lanes = (
             draft.lanes((x,), chunk),
             draft.lanes((conv, *step.body.outputs), columns),
         )
         cover = Coverage(out_lanes, columns // out_lanes, threads // (columns // out_lanes))
+        moments = step.moments and 3 * threads * out_lanes // cover.unit(step.moments)
+        floats = max(pixels * (chunk + 4), finished // rounds, moments)
         tiles = ceil_div(height.results, _HEIGHT), ceil_div(width.results, _WIDTH)
         blocks = depth.results * tiles[0] * tiles[1]
         threadgroups = conv.shape[0] * blocks * column_tiles
 
         share = filled(height.results, _HEIGHT) * filled(width.results, _WIDTH)
-        share *= filled(outputs, columns) * filled(channels, 4 * _SIMDGROUPS // slices)
+        share *= filled(outputs, columns) * filled(channels, 4 * sharers)
+        share *= device.residency(floats, threads)
         staged = threadgroups * depth.taps * pixels * channels
         # Staging and summing take turns, and few outputs leave the sums waiting for their loads.
         summing = multiplies(conv) * (1 + 2 / own_outputs)
@@ -96,7 +101,11 @@ class Halo(Variant):
             width=width,
             tile_height=_HEIGHT,
             tile_width=_WIDTH,
-            own_rows=_HEIGHT * _WIDTH // 32,
+            own_rows=own_rows,
+            floats=floats,
+            rounds=rounds,
+            unrolls_width=4 * own_rows * own_outputs * height.taps * width.taps
+            <= device.unrolled_multiplies,
             own_outputs=own_outputs,
             slices=slices,
             column_tiles=column_tiles,

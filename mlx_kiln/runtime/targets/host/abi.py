@@ -23,6 +23,8 @@ PROBLEMS = (
     "divergent simd operation: not every lane of the simdgroup reaches it",
     "divergent simdgroup matrix operation: the lanes differ in their calls or arguments",
     "barrier or simd operation in a partial threadgroup or simdgroup",
+    "divergent tensor op: the threadgroup's threads differ in their calls or operands",
+    "a tensor op is shared by one simdgroup, or by all of the threadgroup's",
 )
 """What to say for each value of `Fault.problem`."""
 

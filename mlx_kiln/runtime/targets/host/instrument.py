@@ -114,7 +114,7 @@ def instrument(ir: str, first_variable_region: int) -> Instrumented:
     for pattern, construct in _UNSUPPORTED.items():
         if re.search(pattern, ir):
             raise KernelError(f"host cannot simulate {construct}")
-    cooperative = bool(re.search(r"@kiln_(threadgroup_barrier|exchange|leads)", ir))
+    cooperative = bool(re.search(r"@kiln_(threadgroup_barrier|exchange|leads|tensor_op)", ir))
     variables, table, additions = [], [], list(_DECLARATIONS)
     for region, (symbol, space, held) in enumerate(_VARIABLE.findall(ir), first_variable_region):
         pointer, first = f"ptr addrspace({space})", region << REGION_SHIFT

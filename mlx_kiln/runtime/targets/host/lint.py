@@ -24,7 +24,12 @@ _FORBIDDEN = {
         "Metal has no `{}`"
     ),
     r"\bstd\s*::": "Metal has no C++ library",
-    r"#\s*include\b": "a generated kernel includes no files",
+    r"#\s*include\b(?! <(?:metal_tensor>|MetalPerformancePrimitives/))": (
+        "a generated kernel includes no files, but those of the tensor ops"
+    ),
+    r"get_destination_cooperative_tensor\b[\s\S]*get_destination_cooperative_tensor": (
+        "a second accumulator has made a tensor op ten times slower"
+    ),
     r"(?:[=(,{;?:]|\breturn)\s*\[[^\[\]]*\]\s*[({]": "Metal 3.1 has no lambdas",
     r"\b(?<!enum )(?:struct|class)\s+\w+\s*:": "Metal has no derived classes",
 }

@@ -51,6 +51,7 @@ _X86_BRANCHES = "-mbranches-within-32B-boundaries"
 _IMPLICIT_BFLOAT = re.compile(
     r"ImplicitCastExpr .*'(__bf16|bfloat)' <(FloatingCast|IntegralToFloating)>$", re.MULTILINE
 )
+_INCLUDE = re.compile(r"^#include .*\n", re.MULTILINE)
 _runtime_lock = threading.Lock()
 
 
@@ -58,7 +59,7 @@ _runtime_lock = threading.Lock()
 def fingerprint() -> str:
     """Everything besides a kernel's text that decides what is built from it."""
     _zig()
-    files = sorted([*_PACKAGE.glob("*.py"), *_NATIVE.iterdir()])
+    files = sorted([*_PACKAGE.glob("*.py"), *filter(Path.is_file, _NATIVE.rglob("*"))])
     texts = (file.read_text(encoding="utf-8") for file in files)
     return "\n".join([importlib.metadata.version("ziglang"), _machine(), *texts])
 
@@ -86,9 +87,10 @@ def to_library(ir: str, optimised: bool) -> bytes:
 
 def _reject_implicit_bfloat(unit: str) -> None:
     """clang allows the conversion and Metal does not. Only the syntax tree shows every one."""
-    include, text = unit.split("\n", 1)
+    includes = "".join(_INCLUDE.findall(unit))
+    text = _INCLUDE.sub("\n", unit)
     dump = "-fsyntax-only -Xclang -ast-dump -Xclang -ast-dump-filter=kiln_text"
-    tree = _clang(f"{_METAL} {dump}", f"{include}\nnamespace kiln_text {{\n{text}}}").decode()
+    tree = _clang(f"{_METAL} {dump}", f"{includes}namespace kiln_text {{\n{text}}}").decode()
     if found := _IMPLICIT_BFLOAT.search(tree):
         line = re.findall(rf"(?:line|{TEXT_NAME}):(\d+)", tree[: found.end()])[-1]
         raise KernelError(f"line {line}: nothing converts to bfloat implicitly; write the cast")

@@ -66,7 +66,7 @@ BAD_HEADERS = {
     "template <typename T> struct Limits {};": "MLX reserves the name `Limits`",
     "#define SOFTMAX_N_READS 4": "MLX reserves",
     "using bfloat16 = bfloat;": "Metal reserves the name `bfloat16`",
-    "#include <metal_tensor>": "includes no files",
+    "#include <metal_raytracing>": "includes no files",
     "int kiln_f(int n) { if (n) return 1; }": "does not return a value",
 }
 

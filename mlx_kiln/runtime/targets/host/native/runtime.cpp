@@ -46,6 +46,8 @@ enum Problem : u32 {
   DIVERGENT_SIMD,
   DIVERGENT_MATRIX,
   PARTIAL_GROUP,
+  DIVERGENT_TENSOR,
+  BAD_SCOPE,
 };
 
 struct Fault {
@@ -78,6 +80,7 @@ Region regions[1ul << REGION_BITS];  // every address has one, and most are empt
 Fault fault;
 Context caller, scheduler, fibres[MAX_THREADS];
 Stop stops[LANES];
+u64 group_marks[MAX_THREADS];  // for each thread, its tensor ops since the last barrier
 u32 last_thread;  // of the simdgroup that is running
 u32 exchanges[2][LANES], round;  // a lane may start one exchange while others still read the last
 
@@ -190,11 +193,14 @@ void run_cooperative_group() {
     fibres[thread] = start(stack_top(thread), run_fibre);
   Stop reached;
   do {
+    __builtin_memset(group_marks, 0, sizeof group_marks);
     reached = run_simdgroup(in_order(0, simdgroups) * LANES);
     for (u32 index = 1; index < simdgroups; ++index) {
       u32 first = in_order(index, simdgroups) * LANES;
       require_same_place(reached, run_simdgroup(first), first);
     }
+    for (kiln_position.local = 1; kiln_position.local < size; ++kiln_position.local)
+      if (group_marks[kiln_position.local] != group_marks[0]) finish(DIVERGENT_TENSOR);
   } while (reached.wait != EXIT);
 }
 
@@ -291,6 +297,12 @@ const void* kiln_exchange(u32 bits, Site site) {
 }
 
 void kiln_bad_lane(Site site) { finish(BAD_LANE, line_of(site)); }
+
+void kiln_tensor_op(Site site, u64 operands, u32 threads) {
+  if (threads == LANES) kiln_matrix_marks += site + operands;
+  else if (threads == kiln_position.group_size) group_marks[kiln_position.local] += site + operands;
+  else finish(BAD_SCOPE, line_of(site));
+}
 
 void kiln_matrix_fill(float* matrix, float value) {
   for (int i = 0; i < 64; ++i) matrix[i] = value;

@@ -39,6 +39,9 @@ void kiln_threadgroup_barrier(Site site);
 const void* kiln_exchange(u32 bits, Site site);
 [[noreturn]] void kiln_bad_lane(Site site);
 
+// Notes a tensor op that so many threads share. It holds none of them up.
+void kiln_tensor_op(Site site, u64 operands, u32 threads);
+
 void kiln_matrix_fill(float* matrix, float value);
 void kiln_matrix_load(float* matrix, Address first, u64 stride, bool transpose);
 void kiln_matrix_store(const float* matrix, Address first, u64 stride, bool transpose);
