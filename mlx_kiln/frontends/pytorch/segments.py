@@ -13,7 +13,7 @@ import mlx.core as mx
 import torch
 
 from mlx_kiln.frontends.pytorch.snapshots import Snapshot, snapshot_of
-from mlx_kiln.frontends.pytorch.tensors import Layout, to_array, to_tensors
+from mlx_kiln.frontends.pytorch.tensors import Layout, to_arrays, to_tensors
 from mlx_kiln.ir import Graph
 from mlx_kiln.ir.graph import constant_node
 
@@ -62,8 +62,9 @@ class Segment:
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         plans, inputs = self.bound(tensors)
-        arrays = {name: to_array(tensor) for name, tensor in inputs.items()}
-        return to_tensors(self._planner.run(plans, arrays), self._layouts, [*inputs.values()])
+        given = list(inputs.values())
+        arrays = dict(zip(inputs, to_arrays(given), strict=True))
+        return to_tensors(self._planner.run(plans, arrays), self._layouts, given)
 
     def bound(self, tensors: Sequence[Any]) -> tuple[Any, dict[str, torch.Tensor]]:
         """The plans for the weights as they are now, and the tensors that remain inputs."""

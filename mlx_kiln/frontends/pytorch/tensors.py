@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
@@ -47,20 +47,35 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     return raw.view(type_of(tensor).dtype.numpy).reshape(tensor.shape)
 
 
+def to_arrays(tensors: Sequence[torch.Tensor]) -> list[mx.array]:
+    """Each shares a CPU tensor's memory where MLX can, as on a Mac."""
+    orders = [_axes_by_stride(x.stride()) for x in tensors]
+    stored = [x.detach().resolve_neg().permute(y) for x, y in zip(tensors, orders, strict=True)]
+    on_cuda = {i: _blank(x) for i, x in enumerate(stored) if _is_beside_mlx(x.device, x.dtype)}
+    for index, memory in _cuda_views(on_cuda).items():
+        memory.copy_(stored[index])
+    if on_cuda:
+        torch.cuda.current_stream().synchronize()
+    arrays = (on_cuda[i] if i in on_cuda else _through_cpu(x) for i, x in enumerate(stored))
+    return [
+        x.transpose(inverse(order), stream=mx.cpu if x.dtype == mx.float64 else None)
+        for x, order in zip(arrays, orders, strict=True)
+    ]
+
+
 def to_array(tensor: torch.Tensor) -> mx.array:
-    """It shares a CPU tensor's memory where MLX can, as on a Mac."""
-    tensor, dtype = tensor.detach().resolve_neg(), type_of(tensor).dtype.mlx
+    return to_arrays([tensor])[0]
+
+
+def _blank(like: torch.Tensor) -> mx.array:
+    return mx.contiguous(mx.zeros(like.shape, type_of(like).dtype.mlx))
+
+
+def _through_cpu(tensor: torch.Tensor) -> mx.array:
+    dtype = type_of(tensor).dtype.mlx  # without one, MLX narrows float64
     if not tensor.numel():
         return mx.zeros(tensor.shape, dtype, stream=mx.cpu)
-    if _is_beside_mlx(tensor.device, tensor.dtype):
-        array = mx.contiguous(mx.zeros(tensor.shape, dtype))
-        _on_cuda(array).copy_(tensor)
-        torch.cuda.current_stream().synchronize()
-        return array
-    order = _axes_by_stride(tensor.stride())
-    stored = tensor.permute(order).cpu().contiguous()
-    array = mx.asarray(stored, dtype)  # without a dtype, MLX narrows float64
-    return array.transpose(inverse(order), stream=mx.cpu if dtype == mx.float64 else None)
+    return mx.asarray(tensor.cpu().contiguous(), dtype)
 
 
 @dataclass(frozen=True)
@@ -83,8 +98,9 @@ def to_tensors(
     stored = [_in_order(*pair) for pair in zip(arrays, orders, strict=True)]
     mx.eval(stored)
     taken, tensors = [_span(x) for x in others if x.is_cpu], []
-    for array, order, layout in zip(stored, orders, layouts, strict=True):
-        tensor = _viewed(array, layout.device).permute(inverse(order))
+    views = _views(stored, [layout.device for layout in layouts])
+    for view, order, layout in zip(views, orders, layouts, strict=True):
+        tensor = view.permute(inverse(order))
         start, stop = span = _span(tensor)
         is_free = tensor.is_cpu and not any(low < stop and start < high for low, high in taken)
         if is_free and layout == Layout.of(tensor):
@@ -102,7 +118,11 @@ def to_tensors(
 
 def to_tensor(array: mx.array, device: torch.device) -> torch.Tensor:
     """A copy."""
-    return _viewed(_in_order(array, tuple(range(array.ndim))), device).to(device, copy=True)
+    (view,) = _views([_in_order(array, tuple(range(array.ndim)))], [device])
+    tensor = view.to(device, copy=True)
+    if tensor.is_cuda:
+        torch.cuda.current_stream().synchronize()  # before MLX takes its memory back
+    return tensor
 
 
 def _axes_by_stride(strides: Shape) -> Shape:
@@ -119,13 +139,20 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
     return start, start + tensor.untyped_storage().nbytes()
 
 
-def _viewed(array: mx.array, device: torch.device) -> torch.Tensor:
-    """A contiguous array's memory: on `device` if it is there already, and else on the CPU."""
-    dtype = TORCH_TYPES[DType.of(array)]
+def _views(arrays: Sequence[mx.array], devices: Sequence[torch.device]) -> list[torch.Tensor]:
+    """Each contiguous array's memory: on its device if it is there already, and else on the CPU."""
+    pairs = enumerate(zip(arrays, devices, strict=True))
+    on_cuda = _cuda_views({i: x for i, (x, to) in pairs if _is_beside_mlx(to, _torch_type(x))})
+    return [on_cuda[i] if i in on_cuda else _cpu_view(x) for i, x in enumerate(arrays)]
+
+
+def _torch_type(array: mx.array) -> torch.dtype:
+    return TORCH_TYPES[DType.of(array)]
+
+
+def _cpu_view(array: mx.array) -> torch.Tensor:
     if not array.size:
-        return torch.empty(array.shape, dtype=dtype)
-    if _is_beside_mlx(device, dtype):
-        return _on_cuda(array)
+        return torch.empty(array.shape, dtype=_torch_type(array))
     return from_dlpack(array.__dlpack__(dl_device=_DLPACK_CPU))
 
 
@@ -135,24 +162,32 @@ def _is_beside_mlx(device: torch.device, dtype: torch.dtype) -> bool:
     return is_first and dtype is not torch.float64 and mx.default_device() == mx.Device(mx.gpu, 0)
 
 
-def _on_cuda(array: mx.array) -> torch.Tensor:
-    """A contiguous array's memory. MLX has no DLPack for CUDA, so a kernel tells the address."""
-    raw = array.flatten().view(mx.uint8)
-    (address,) = _address_kernel()(
-        inputs=[raw],
+def _cuda_views(arrays: Mapping[int, mx.array]) -> dict[int, torch.Tensor]:
+    """The memory of those contiguous arrays that have any.
+
+    MLX has no DLPack for CUDA, so a kernel tells each address. One wait serves them all.
+    """
+    raws = {i: x.flatten().view(mx.uint8) for i, x in arrays.items() if x.size}
+    if not raws:
+        return {}
+    addresses: Any = mx.concatenate(list(map(_address, raws.values()))).tolist()
+    views = {}
+    for (index, raw), address in zip(raws.items(), addresses, strict=True):
+        interface = {"shape": raw.shape, "typestr": "|u1", "data": (address, False), "version": 2}
+        memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface, owner=raw))
+        views[index] = memory.view(_torch_type(arrays[index])).view(arrays[index].shape)
+    return views
+
+
+def _address(array: mx.array) -> mx.array:
+    results: list[mx.array] = _address_kernel()(
+        inputs=[array],
         output_shapes=[(1,)],
         output_dtypes=[mx.uint64],
         grid=(1, 1, 1),
         threadgroup=(1, 1, 1),
     )
-    interface = {
-        "shape": raw.shape,
-        "typestr": "|u1",
-        "data": (address.item(), False),
-        "version": 2,
-    }
-    memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface, owner=raw))
-    return memory.view(TORCH_TYPES[DType.of(array)]).view(array.shape)
+    return results[0]
 
 
 @cache
