@@ -38,11 +38,11 @@ from mlx_kiln.weights.names import (
 
 SUFFIX = ".weight"
 _PACKED_PRODUCTS = (dialect_name(MICROSOFT, "MatMulNBits"), "mlx.QuantizedMatmul")
-_LAYERS = ("onnx.MatMul", "onnx.Gemm", "onnx.Conv", "mlx.Matmul", "mlx.AddMM")
+_LAYERS = ("onnx.MatMul", "onnx.Gemm", "onnx.Conv", "mlx.Matmul", "mlx.AddMM", "aten.linear")
 _OTHER_PRODUCTS = tuple(
     f"onnx.{op}" for op in ("MatMulInteger", "QLinearMatMul", "ConvInteger", "QLinearConv")
 )
-_VIEWS = ("onnx.Transpose", "mlx.Transpose", "onnx.Cast", "mlx.AsType")
+_VIEWS = ("onnx.Transpose", "mlx.Transpose", "onnx.Cast", "mlx.AsType", "aten._to_copy")
 _OPSET = 15
 
 

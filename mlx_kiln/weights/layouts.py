@@ -6,10 +6,17 @@ from collections.abc import Iterator
 
 from mlx_kiln.ir import Constant, Graph, Node
 
-_PRODUCTS = ("onnx.MatMul", "onnx.Gemm", "mlx.Matmul", "mlx.AddMM")
+_PRODUCTS: dict[str, tuple[bool | None, ...]] = {
+    **dict.fromkeys(("onnx.MatMul", "onnx.Gemm", "mlx.Matmul", "mlx.AddMM"), (False, True)),
+    **dict.fromkeys(("aten.matmul", "aten.mm"), (False, True)),
+    "aten.addmm": (None, False, True),
+    "aten.linear": (False, False),
+}
+"""By operand, whether it is taken as [inputs, outputs]. None for one that is only added."""
 _KEEPING_AXES = (
     *(f"onnx.{op}" for op in ("Cast", "Identity", "Add", "Mul", "Div")),
     *(f"mlx.{op}" for op in ("AsType", "Broadcast", "Add", "Multiply", "Divide")),
+    *(f"aten.{op}" for op in ("_to_copy", "clone", "add.Tensor", "mul.Tensor", "div.Tensor")),
 )
 _TRANSPOSED = ("transA", "transB")
 
@@ -25,9 +32,9 @@ def weight_holders(graph: Graph) -> Iterator[tuple[Constant, tuple[Graph, Node]]
 
 def takes_by_inputs(reader: Node, position: int) -> bool | None:
     """Whether a product takes that operand as [inputs, outputs]. None if it is no factor of one."""
-    if reader.op not in _PRODUCTS or position >= len(_TRANSPOSED):
-        return None
-    return bool(position) != bool(reader.attrs.get(_TRANSPOSED[position]))
+    by_inputs = dict(enumerate(_PRODUCTS.get(reader.op, ()))).get(position)
+    is_transposed = reader.op == "onnx.Gemm" and reader.attrs.get(_TRANSPOSED[position % 2])
+    return None if by_inputs is None else by_inputs != bool(is_transposed)
 
 
 def readings_by_inputs(graph: Graph, matrix: Node) -> Iterator[bool]:
@@ -51,8 +58,10 @@ def readings_by_inputs(graph: Graph, matrix: Node) -> Iterator[bool]:
 
 def _swaps_axes(node: Node) -> bool | None:
     """None, unless it is a transpose of two axes."""
-    if node.op not in ("onnx.Transpose", "mlx.Transpose"):
+    if node.op in ("aten.t", "aten.transpose.int"):
+        return len({axis % 2 for axis in node.attrs["arguments"][1:]}) != 1
+    if node.op not in ("onnx.Transpose", "mlx.Transpose", "aten.permute"):
         return None
-    order = node.attrs["arguments"][0] if "arguments" in node.attrs else node.attrs.get("perm")
+    order = node.attrs["arguments"][-1] if "arguments" in node.attrs else node.attrs.get("perm")
     first, *others = order or (1, 0)
-    return bool(first) if len(others) == 1 else None
+    return bool(first % 2) if len(others) == 1 else None

@@ -27,6 +27,8 @@ from mlx_kiln.ir.graph import constant_node, input_node
 
 _LITERAL = "lifted_tensor"
 """Part of the name that an export gives a tensor which the code makes from numbers."""
+_BOOKKEEPING = ("_flat_weights", "_graph")
+"""Attributes of PyTorch's own recurrent layers and graph modules, which exporting changes."""
 _WRITE = torch.ops.aten.copy_.default
 
 
@@ -170,6 +172,8 @@ def _contents(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]
     ):
         seen.add(id(value))
         for key, item in entries(value).items():
+            if key in _BOOKKEEPING:
+                continue
             step = "" if key in ("_modules", "_parameters", "_buffers") else f".{key}"
             yield from _contents(item, f"{path}{step}".lstrip("."), seen)
 

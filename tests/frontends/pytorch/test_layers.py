@@ -104,6 +104,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.filterwarnings("error:the module changes")
 @pytest.mark.parametrize(("make", "shape"), LAYERS.values(), ids=LAYERS)
 @torch.no_grad()
 def test_a_layer_is_compiled_whole_and_can_be_saved(make, shape, tmp_path, counts):

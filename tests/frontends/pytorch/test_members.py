@@ -67,6 +67,43 @@ sys.exit('torch' in sys.modules)"""
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+PRODUCTS = {
+    "linear": (lambda x, w: nn.functional.linear(x, w), False),
+    "addmm, as in GPT-2": (lambda x, w: torch.addmm(x[0], x, w), True),
+    "matmul": (lambda x, w: x @ (w * 2), True),
+    "permuted": (lambda x, w: x @ w.T, False),
+    "turned twice": (lambda x, w: nn.functional.linear(x, w.t().transpose(-1, 0)), False),
+    "turned": (lambda x, w: nn.functional.linear(x, w.t()), True),
+}
+
+
+@pytest.mark.filterwarnings("error:no product shows")
+@pytest.mark.parametrize(("product", "is_by_inputs"), PRODUCTS.values(), ids=PRODUCTS)
+@torch.no_grad()
+def test_an_adapter_finds_a_saved_square_weights_layout(product, is_by_inputs, tmp_path):
+    module = Applying(lambda m, x: product(x, m.layer.weight), layer=nn.Linear(4, 4))
+    model, (tensors, changes), x = stock(module), adapter({"layer": (4, 4)}), noise(2, 4)
+    model.plan(x)
+    model.save(tmp_path / "model.kiln")
+    saved = stock(tmp_path / "model.kiln")
+    saved.apply_lora(tensors, strict=True)
+    module.layer.weight += torch.tensor(changes["layer"].T if is_by_inputs else changes["layer"])
+    assert_close(saved(x), module(x), 1e-5)
+
+
+@torch.no_grad()
+def test_an_adapter_on_a_saved_tied_head_leaves_the_embedding_alone(tmp_path):
+    module = nn.Sequential(nn.Embedding(6, 4), nn.Linear(4, 6))
+    module[1].weight, ids = module[0].weight, torch.tensor([1, 5])
+    model, (tensors, changes) = stock(module), adapter({"1": (6, 4)})
+    model.plan(ids)
+    model.save(tmp_path / "model.kiln")
+    saved = stock(tmp_path / "model.kiln")
+    saved.apply_lora(tensors, strict=True)
+    module[1].weight = nn.Parameter(module[1].weight + torch.tensor(changes["1"]).float())
+    assert_close(saved(ids), module(ids), 1e-5)
+
+
 def test_a_file_that_the_last_release_saved_from_a_module():
     module = nn.Sequential(nn.Conv2d(2, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.Linear(4, 3))
     for index, weight in enumerate(module.parameters()):
@@ -110,6 +147,7 @@ def test_state_is_not_lost_in_silence_on_saving(tmp_path):
         model.save(tmp_path / "model.kiln")
 
 
+@pytest.mark.filterwarnings("error:the module changes")
 def test_an_exported_program(tmp_path):
     module, image = Network(), noise(1, 3, 4, 4)
     model = stock(torch.export.export(module, (image,)))
