@@ -58,6 +58,9 @@ NORMALISED_AFTER = {
     "logarithms": lambda q, k, v: (q @ (t(k) @ v)).log() - (q @ t(k.sum(1, True))).log(),
     "after a projection": lambda q, k, v: functional.layer_norm(q @ (t(k) @ v) @ MIXING, (8,)),
     "a convolution": by_convolution,
+    "applied as a filter": lambda q, k, v: (
+        t(functional.conv1d(t(q), (t(v) @ k)[0, ..., None])) / (q @ t(k.sum(1, True)))
+    ),
 }
 
 

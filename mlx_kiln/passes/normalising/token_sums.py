@@ -62,12 +62,14 @@ def _sizes(node: Node, activations: set[Node]) -> _Sizes | None:
         left = node.inputs[0]
         pools = left.is_constant and is_layer and ask(is_never_negative, left.constant)
         return None if is_layer and not pools else _Sizes(node.inputs[0].shape[-1], *sides)
-    if node.op == "conv" and math.prod(node.shape[1:-1]) == 1 < math.prod(
-        node.inputs[0].shape[1:-1]
-    ):
-        weight, outputs = node.inputs[1], node.shape[-1] // node.attrs["groups"]
-        if weight in activations or outputs <= _COORDINATES:  # its window is the whole image
-            return _Sizes(math.prod(weight.shape[1:]), 1, outputs)
+    if node.op != "conv":
+        return None
+    (x, weight, *_), positions = node.inputs, math.prod(node.shape[1:-1])
+    outputs, terms = node.shape[-1] // node.attrs["groups"], math.prod(weight.shape[1:])
+    sees_all = positions == 1 < math.prod(x.shape[1:-1])
+    is_product = weight in activations and (sees_all or terms == weight.shape[-1])
+    if is_product or (sees_all and outputs <= _COORDINATES):
+        return _Sizes(terms, *sorted((positions, outputs)))
     return None
 
 
