@@ -10,7 +10,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 
 from mlx_kiln.frontends.building.basics import apply, scaled, where, widen
 from mlx_kiln.frontends.pytorch.dialect import Result, converter
-from mlx_kiln.frontends.pytorch.ops.promotion import for_arithmetic, wide_type
+from mlx_kiln.frontends.pytorch.ops.promotion import wide_type
 from mlx_kiln.ir import Builder, DType, Node
 from mlx_kiln.ir.ops.elementwise import broadcast_shape
 from mlx_kiln.ir.types import require
@@ -21,6 +21,7 @@ _SAME_NAME = (
 )
 _ERFC_VANISHES = 11
 """From here on erfc is 0 in float32."""
+_LEAST_HALF_SLOPE = 2**-14
 _SOFTPLUS_IS_LINEAR = 20
 """From here on softplus equals its operand in float32."""
 
@@ -101,8 +102,9 @@ def relu(b: Builder, out: Result, x: Node) -> Node:
 
 @converter("leaky_relu")
 def leaky_relu(b: Builder, out: Result, x: Node, slope: float) -> Node:
-    below = b.emit("mul", *for_arithmetic(b, out.dtype, x, slope))
-    return where(b, apply(b, "less", 0, x), x, b.cast(below, x.dtype))
+    """A slope that a half type holds to its full precision is rounded to it, which saves casts."""
+    x = x if _LEAST_HALF_SLOPE <= abs(slope) <= 1 else widen(b, x)
+    return where(b, apply(b, "less", 0, x), x, apply(b, "mul", x, slope))
 
 
 @converter("elu")
