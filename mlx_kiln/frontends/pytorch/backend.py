@@ -19,9 +19,11 @@ from torch import fx
 from torch._dynamo import config
 from torch._dynamo.exc import TorchRuntimeError
 from torch._guards import CompileContext
+from torch.autograd import forward_ad
 
 from mlx_kiln.errors import FallbackWarning, InputError, UnsupportedError
 from mlx_kiln.frontends.pytorch.gradients import ends_without_gradient, needs_gradient, recomputing
+from mlx_kiln.frontends.pytorch.guards import guard_methods_and_hooks
 from mlx_kiln.frontends.pytorch.lowering import Function, first_line, lowered
 from mlx_kiln.frontends.pytorch.partition import Partition, is_pure
 from mlx_kiln.frontends.pytorch.scalars import Scalars
@@ -49,6 +51,7 @@ def configure_dynamo() -> None:
 def compiled_graph(module: fx.GraphModule, planner: Planner) -> Function:
     """What Dynamo calls in place of the graph that it has just traced."""
     configure_dynamo()
+    guard_methods_and_hooks()
     trace = CompileContext.current_compile_id()
     if trace and trace.frame_compile_id == config.accumulated_recompile_limit - 1:
         warnings.warn(
@@ -96,6 +99,10 @@ class _Specialiser:
         self._lock = threading.Lock()
 
     def call(self, *arguments: Any) -> Any:
+        if forward_ad._current_level >= 0:  # a plan would drop the tangents
+            message = "PyTorch runs a graph uncompiled, under forward-mode differentiation"
+            warnings.warn(message, FallbackWarning, stacklevel=1)
+            return self._module.forward(*arguments)
         with torch._C.DisableTorchFunctionSubclass():  # Dynamo has traced what a subclass adds
             arguments, numbers = self._scalars.separated(arguments)
             weights = {name: arguments[i] for i, name in self._weights.items()}

@@ -142,14 +142,15 @@ def _check_no_copy(owner: torch.nn.Module, name: str, adapted: Container[str]) -
     for child, module in {"": owner.get_submodule(parent), **children}.items():
         for key, other in (vars(module) | module._buffers | module._parameters).items():
             other_name = ".".join(filter(None, (parent, child, key)))
-            is_matrix = torch.is_tensor(other) and other.ndim == 2 and other.is_floating_point()
-            if not is_matrix or other_name in adapted:
+            if not isinstance(other, torch.Tensor) or other_name in adapted:
+                continue
+            if other.ndim != 2 or not other.is_floating_point():
                 continue
             # A parameter of the same size is another layer's, which may have started out equal.
             least = weight.numel() + isinstance(other, torch.nn.Parameter)
             row = weight[0].detach().to(other)
             lines = (x for x in (other, other.T) if x.shape[1] == len(row))
-            if other.numel() >= least and any((x == row).all(1).any() for x in lines):
+            if other.numel() >= least and any(x.eq(row).all(1).any() for x in lines):
                 raise UnsupportedError(
                     f"an adapter cannot act on {path!r}, since {other_name!r} holds a copy of its "
                     "weight that the model may read in its place"

@@ -39,7 +39,10 @@ class Scaled(nn.Module):
         self.layer, self.gains, self.table = nn.Linear(4, 4), np.ones(2), torch.ones(4)
 
     def forward(self, x):
-        return self.layer(x) * STRENGTH * float(self.gains[0]) * self.table + self.shift
+        return self.shifted(self.layer(x) * STRENGTH * float(self.gains[0]) * self.table)
+
+    def shifted(self, x):
+        return x + self.shift
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -54,9 +57,16 @@ def test_python_state_is_followed(route, monkeypatch):
         lambda: module.table.data.mul_(2),
         lambda: module.layer.register_forward_hook(lambda _, x, y: y.relu()),
         lambda: setattr(module, "layer", nn.Tanh()),
+        lambda: monkeypatch.setattr(nn.Tanh, "forward", lambda _, x: x.sin()),
+        lambda: monkeypatch.setattr(Scaled, "shifted", lambda _, x: -x),
     ):
         change()
         assert_same(model(x), module(x))
+    with nn.modules.module.register_module_forward_hook(
+        lambda layer, x, y: 2 * y if layer is module.layer else y
+    ):
+        assert_same(model(x), module(x))
+    assert_same(model(x), module(x))
 
 
 def mapped_from_a_file(values, folder):

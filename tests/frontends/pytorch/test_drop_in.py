@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 import mlx_kiln as kiln
@@ -164,6 +165,15 @@ def test_autocast_applies_as_in_eager():
     )
     with torch.autocast("cpu", torch.bfloat16):
         assert_same(stock(module)(x := noise(1, 2, 4, 8)), module(x), 2e-2)
+
+
+def test_tangents_are_not_dropped():
+    module, x = nn.Linear(3, 3).requires_grad_(False), noise(2, 3)
+    model = stock(module)
+    model(x)
+    with forward_ad.dual_level(), pytest.warns(kiln.FallbackWarning, match="forward-mode"):
+        dual = forward_ad.make_dual(x, x)
+        assert_same(*(forward_ad.unpack_dual(f(dual)).tangent for f in (model, module)))
 
 
 def test_bad_arguments_are_named():
