@@ -113,6 +113,14 @@ class Memory:
         outer = {*map(self._owner, (*step.operands, *step.results))}
         return least_peak(self._events([step], outer, uncounted=outer))
 
+    def weight_scratch_bytes(self, step: Schedule) -> int:
+        """Return the part of a step's scratch that is made from weights, and that no strip lessens."""
+        made: dict[Node, int] = {}
+        for call in step.calls:
+            if all(x.is_constant or x in made for x in call.inputs):
+                made[call] = self._sizes.get((call, 0), 0)
+        return max(made.values(), default=0)
+
     def excess(self, step: Schedule) -> float:
         """Return how many times too large a step is for one buffer, one launch or its scratch."""
         node, variant, limit = anchor_of(step.node), variant_of(step.node), self._device.threshold
@@ -121,7 +129,8 @@ class Memory:
         if kind_of(node) is not Kind.INDEX_MAP:
             found += [x.nbytes / max(1, limit("memory.buffer_bytes")) for x in step.node.types]
         if variant.scratch_limit:
-            found.append(self.scratch_bytes(step) / max(1, limit(variant.scratch_limit)))
+            scratch = self.scratch_bytes(step) - self.weight_scratch_bytes(step)
+            found.append(scratch / max(1, limit(variant.scratch_limit)))
         if node.op == "conv" and not variant.is_generated:
             found.append(max(node.size, node.inputs[0].size) / _LIBRARY_ELEMENTS)
         return max(found)
@@ -160,8 +169,15 @@ class Memory:
         for index, type_ in enumerate(call.types):
             self._sizes[call, index] = allocation(type_.nbytes)
         self._scratch[call] = scratch and allocation(scratch)
+        if call.op == "matmul":
+            strided = [x for x in strided if not self._is_transposed_matrix(x)]
         if strided and not (is_local(call) or attends_in_place(call, self._device)):
             self._scratch[call] += sum(allocation(x.type.nbytes) for x in strided)
+
+    def _is_transposed_matrix(self, x: Node) -> bool:
+        """Whether a product reads it as it lies."""
+        swap = (*range(x.rank - 2), x.rank - 1, x.rank - 2)
+        return x.op == "transpose" and x.attrs["perm"] == swap and x.inputs[0] not in self._strided
 
     def _is_strided(self, call: Node, inherits: bool) -> bool:
         match call.op:

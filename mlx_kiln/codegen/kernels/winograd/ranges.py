@@ -9,15 +9,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-HEADROOM = 128
-"""A tile's range, once scaled. The transform can make a value 29.4 times as large."""
 WEIGHT_SUM = 16
 """Of one output channel's absolute weights at a point, once scaled."""
 
 
 @dataclass(frozen=True)
 class Ranges:
-    """How a tile's range follows from its largest value. Each field is an exponent of two."""
+    """How a tile's range follows from its largest value. The first three are exponents of two."""
 
     grain: int
     """Unusual ranges are multiples of this, so that a volume's planes mostly agree on one."""
@@ -25,6 +23,9 @@ class Ranges:
     """The range that is tried first. A tile that it does not suit is transformed again."""
     span: int = 16
     """The usual range suits a largest value that is up to this far below it."""
+    headroom: int = 128
+    """The range, once scaled. Each transformed axis can make a value 5.43 times as large."""
 
 
-PLANAR, VOLUMETRIC = Ranges(grain=1), Ranges(grain=8)
+PLANAR, SUMMED_PLANES = Ranges(grain=1), Ranges(grain=8)
+CUBIC = Ranges(grain=1, usual=8, span=13, headroom=16)

@@ -1,39 +1,47 @@
 """How a convolution is cut into Winograd's tiles.
 
 Each of the last two spatial axes takes six inputs to six points, which give 7 - taps results. A
-third axis is not transformed, since that doubles the error in half: the product sums its taps.
+volume's depth takes six or four, or is not transformed: then the product sums its taps.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from mlx_kiln.codegen.kernels.conv.windows import Axis, axes_of
 from mlx_kiln.ir import Node
 from mlx_kiln.ir.types import ceil_div
 
-FINITE_POINTS = np.array([0, 2 / 3, -2 / 3, 3 / 2, -3 / 2])
-"""The sixth is infinity. These have a quarter of the error of the textbook's 0, 1, -1, 2 and -2."""
-POINTS = len(FINITE_POINTS) + 1
+POINTS, FEW_POINTS = 6, 4
+FINITE_POINTS = {POINTS: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2), FEW_POINTS: (0, 1, -1)}
+"""The last is infinity. The six have a quarter of the error of the textbook's 0, ±1 and ±2."""
 
 
 @dataclass(frozen=True)
 class TiledAxis(Axis):
-    @property
-    def points(self) -> int:
-        return POINTS if self.taps > 1 else 1
+    points: int = 1
+    """One, along an axis that is not transformed."""
 
     @property
     def tile(self) -> int:
         """The results that one tile has along it."""
-        return self.points - self.taps + 1
+        return self.points - self.taps + 1 if self.points > 1 else 1
 
     @property
     def tiles(self) -> int:
         return ceil_div(self.results, self.tile)
 
+    @property
+    def summed_taps(self) -> int:
+        """The taps that are left for the product to add up."""
+        return self.taps if self.points == 1 else 1
 
-def tiled_axes(conv: Node) -> list[TiledAxis]:
-    return [TiledAxis(x.size, x.results, x.taps, x.low) for x in axes_of(conv)]
+
+def tiled_axes(conv: Node, depth_points: int = 1) -> list[TiledAxis]:
+    """Return the depth, the height and the width."""
+    axes = axes_of(conv)
+    counts = (depth_points, *(POINTS if x.taps > 1 else 1 for x in axes[1:]))
+    return [
+        TiledAxis(x.size, x.results, x.taps, x.low, points)
+        for x, points in zip(axes, counts, strict=True)
+    ]

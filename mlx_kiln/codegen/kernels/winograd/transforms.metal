@@ -1,9 +1,9 @@
-{# Applies `function` to each run of six values in `tile` along one axis, from `count` runs. #}
-%% macro along(function, element, count, lanes)
+{# Applies `function` to each run of `points` values in `tile` along one axis, from `count` runs. #}
+%% macro along(function, element, count, lanes, points=6)
 KILN_EACH(run, {{ count }}) KILN_EACH(e, {{ lanes }}) {
-  float line[6]; KILN_EACH(k, 6) line[k] = {{ element }}[e];
+  float line[{{ points }}]; KILN_EACH(k, {{ points }}) line[k] = {{ element }}[e];
   {{ function }}(line);
-  KILN_EACH(k, 6) {{ element }}[e] = line[k];
+  KILN_EACH(k, {{ points }}) {{ element }}[e] = line[k];
 }
 %% endmacro
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
 
@@ -9,65 +11,86 @@ import numpy as np
 
 from mlx_kiln.codegen.draft import Draft
 from mlx_kiln.codegen.emit.snippet import Size
-from mlx_kiln.codegen.kernels.winograd.ranges import HEADROOM, WEIGHT_SUM
-from mlx_kiln.codegen.kernels.winograd.tiling import FINITE_POINTS, POINTS, tiled_axes
+from mlx_kiln.codegen.kernels.winograd.ranges import WEIGHT_SUM, Ranges
+from mlx_kiln.codegen.kernels.winograd.tiling import FINITE_POINTS, TiledAxis
 from mlx_kiln.codegen.step import BoundStep
 from mlx_kiln.ir import Array, Builder, DType, Node, TensorType
 
 
 @dataclass(frozen=True)
 class PointWeights:
-    values: Node
-    """[point, 1, depth tap and input channel, output channel]."""
+    parts: Sequence[Node]
+    """Each is [point, 1, summed tap and input channel, output channel], for some of the points."""
     balance: Node | None = None
     """In float16: what each input channel's weights were divided by, and so its values need."""
     scales: Node | None = None
     """In float16: for each output channel, what restores a product of a tile whose range is 1."""
 
 
-def weights_at_points(step: BoundStep, dtype: DType) -> PointWeights:
-    """Transform the weights. A large layer's, at four times the size, are made at each call."""
+def weights_at_points(
+    step: BoundStep, axes: Sequence[TiledAxis], ranges: Ranges | None
+) -> PointWeights:
+    """Transform the weights. A large layer's, at 4 to 8 times the size, are made at each call."""
     build, weight = Builder(), step.stored[step.anchor.inputs[1]]
-    depth, *planar = tiled_axes(step.anchor)
-    shares = _planar_shares(*(axis.taps for axis in planar))
-    (points, taps), outputs, channels = shares.shape, weight.shape[0], weight.shape[-1]
-    split = build.reshape(weight, (outputs, depth.taps, taps, channels))
-    by_tap = build.reshape(build.transpose(split, (2, 1, 3, 0)), (taps, weight.size // taps))
-    flat = build.emit("matmul", build.constant(shares, DType.f32), build.cast(by_tap, DType.f32))
-    type_ = TensorType(dtype, (points, 1, depth.taps * channels, outputs))
-    is_kept = type_.nbytes <= step.device.threshold("conv.resident_bytes")
-    if not dtype.is_half:
-        kept = build.reshape(flat, type_.shape)
-        return PointWeights(kept if is_kept else _made_each_time(step, by_tap, shares, type_))
-
-    balance = build.emit("channel_balance", weight)
-    by_channel = build.reshape(flat, (points * depth.taps, channels, outputs))
-    balanced = build.reshape(build.emit("div", by_channel, balance), type_.shape)
-    divisors = _divisors(build, balanced)
-    if is_kept:
-        values = build.cast(build.emit("div", balanced, divisors), dtype)
+    shares = _shares_of(*((x.taps, x.points) for x in axes if x.points > 1))
+    shape = (len(shares), 1, axes[0].summed_taps * weight.shape[-1], weight.shape[0])
+    type_ = TensorType(DType.f16 if ranges else DType.f32, shape)
+    balance = build.emit("channel_balance", weight) if ranges else None
+    if type_.nbytes <= step.device.threshold("conv.resident_bytes"):
+        values = _transformed(build, weight, shares, balance)
+        divisors = balance and _divisors(build, _sums(build, values, 2))
+        parts = [build.cast(build.emit("div", values, divisors), DType.f16) if divisors else values]
     else:
-        values = _made_each_time(step, by_tap, shares, type_, balance, divisors)
-    scales = build.emit("div", divisors, build.scalar(HEADROOM, divisors))
-    return PointWeights(values, balance, scales)
+        divisors = balance and _divisors(build, _bounds_on_sums(build, weight, shares, balance))
+        parts = _made_each_time(step, axes, type_, balance, divisors)
+    if not (ranges and divisors):
+        return PointWeights(parts)
+    scales = build.emit("div", divisors, build.scalar(ranges.headroom, divisors))
+    return PointWeights(parts, balance, scales)
 
 
 @cache
-def _planar_shares(*taps: int) -> Array:
-    return reduce(np.kron, map(_shares, taps))
+def _shares_of(*axes: tuple[int, int]) -> Array:
+    """Return [point, tap] for several axes, each given by its taps and its points."""
+    return reduce(np.kron, (_shares(*axis) for axis in axes))
 
 
-def _shares(taps: int) -> Array:
-    """[point, tap]. It takes every scale, which leaves the kernels' transforms fewer multiplies."""
-    if taps == 1:
-        return np.ones((1, 1))
-    gaps = FINITE_POINTS[:, None] - FINITE_POINTS + np.eye(POINTS - 1)
-    finite = np.vander(FINITE_POINTS, taps, increasing=True) / gaps.prod(1, keepdims=True)
+def _shares(taps: int, points: int) -> Array:
+    """Return [point, tap]. It takes every scale, which leaves the transforms fewer multiplies."""
+    places = np.array(FINITE_POINTS[points], float)
+    gaps = places[:, None] - places + np.eye(points - 1)
+    finite = np.vander(places, taps, increasing=True) / gaps.prod(1, keepdims=True)
     return np.vstack([finite, np.eye(taps)[-1]])
 
 
-def _divisors(build: Builder, weights: Node) -> Node:
-    sums = build.emit("reduce", build.emit("abs", weights), how="sum", axes=(2,))
+def _transformed(build: Builder, weight: Node, shares: Array, balance: Node | None) -> Node:
+    (points, taps), outputs, channels = shares.shape, weight.shape[0], weight.shape[-1]
+    summed = weight.size // (outputs * taps * channels)
+    split = build.reshape(weight, (outputs, summed, taps, channels))
+    by_tap = build.reshape(build.transpose(split, (2, 1, 3, 0)), (taps, weight.size // taps))
+    values = build.emit("matmul", build.constant(shares, DType.f32), build.cast(by_tap, DType.f32))
+    if balance:
+        by_channel = build.reshape(values, (points * summed, channels, outputs))
+        values = build.emit("div", by_channel, balance)
+    return build.reshape(values, (points, 1, summed * channels, outputs))
+
+
+def _sums(build: Builder, x: Node, axis: int) -> Node:
+    return build.emit("reduce", build.emit("abs", x), how="sum", axes=(axis,))
+
+
+def _bounds_on_sums(build: Builder, weight: Node, shares: Array, balance: Node) -> Node:
+    """Bound each output's absolute weights at each point, without ever holding those weights."""
+    (_, taps), outputs, channels = shares.shape, weight.shape[0], weight.shape[-1]
+    rows = build.reshape(build.emit("abs", weight), (weight.size // channels, channels))
+    factors = build.emit("div", build.scalar(1, balance), balance)
+    sums = build.emit("matmul", build.cast(rows, DType.f32), factors)
+    by_tap = _sums(build, build.reshape(sums, (outputs, sums.size // outputs // taps, taps)), 1)
+    by_tap = build.transpose(build.reshape(by_tap, (outputs, taps)), (1, 0))
+    return build.emit("matmul", build.constant(np.abs(shares), DType.f32), by_tap)
+
+
+def _divisors(build: Builder, sums: Node) -> Node:
     largest = build.emit("reduce", sums, how="max", axes=(0,))
     largest = build.emit("maximum", largest, build.scalar(1e-30, largest))
     return build.emit("div", largest, build.scalar(WEIGHT_SUM, largest))
@@ -75,23 +98,42 @@ def _divisors(build: Builder, weights: Node) -> Node:
 
 def _made_each_time(
     step: BoundStep,
-    by_tap: Node,
-    shares: Array,
+    axes: Sequence[TiledAxis],
     type_: TensorType,
-    balance: Node | None = None,
-    divisors: Node | None = None,
-) -> Node:
-    draft = Draft(step)
-    return draft.launch_each(
-        "winograd_weights",
-        by_tap.shape[1],
-        {"count": by_tap.shape[1]},
-        shares=shares.tolist(),
-        outputs=Size(type_.shape[-1], "outputs"),
-        dtype=type_.dtype,
-        by_tap=draft.input(by_tap),
-        channels=Size(step.anchor.inputs[1].shape[-1], "channels"),
-        balance=balance and draft.input(balance),
-        divisors=divisors and draft.input(divisors),
-        points=draft.output("points", type_),
-    )["points"]
+    balance: Node | None,
+    divisors: Node | None,
+) -> list[Node]:
+    """Launch kernels that read the weights as they lie. The product reads a transposed view.
+
+    Very large ones are made for one point of the depth at a time.
+    """
+    build, weight, (depth, *planar) = Builder(), step.stored[step.anchor.inputs[1]], axes
+    shares = _shares_of(*((x.taps, x.points) for x in planar if x.points > 1))
+    (*_, terms, outputs), lanes = type_.shape, math.gcd(2, weight.shape[-1])
+
+    def made(mixes: Array | None) -> Node:
+        draft, count = Draft(step), 1 if mixes is None else len(mixes)
+        shape = (count * len(shares), 1, outputs, terms)
+        held = draft.launch_each(
+            "winograd_weights",
+            outputs * terms // lanes,
+            {"count": outputs * terms, "depth_points": count},
+            shares=shares.tolist(),
+            mixed_taps=depth.taps // depth.summed_taps,
+            terms=Size(terms, "terms"),
+            channels=Size(weight.shape[-1], "channels"),
+            lanes=lanes,
+            dtype=type_.dtype,
+            weights=draft.input(weight),
+            mixes=mixes is not None and draft.input(build.constant(mixes, DType.f32)),
+            balance=balance and draft.input(balance),
+            divisors=divisors and draft.input(divisors),
+            points=draft.output("points", TensorType(type_.dtype, shape)),
+        )
+        return build.transpose(held["points"], (0, 1, 3, 2))
+
+    if depth.points == 1:
+        return [made(None)]
+    is_small = type_.nbytes <= step.device.threshold("conv.transient_bytes")
+    mixes = _shares(depth.taps, depth.points)
+    return [made(x) for x in np.split(mixes, 1 if is_small else depth.points)]

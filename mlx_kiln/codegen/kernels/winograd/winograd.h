@@ -26,3 +26,20 @@ inline void kiln_from_points(thread float (&m)[6]) {
     power_b *= KILN_B;
   }
 }
+%% if depth.points == 4
+
+// The same for the points 0, 1, -1 and infinity.
+inline void kiln_to_points(thread float (&d)[4]) {
+  const float odd = d[1], even = d[2];
+  d[0] = even - d[0];
+  d[1] = even + odd;
+  d[2] = even - odd;
+  d[3] -= odd;
+}
+
+template <int COUNT>
+inline void kiln_from_points(thread float (&m)[4]) {
+  const float sums[2] = {m[1] + m[2], m[1] - m[2]};
+  KILN_EACH(k, COUNT) m[k] = k == 0 ? m[0] + sums[0] : k == COUNT - 1 ? m[3] + sums[k % 2] : sums[k % 2];
+}
+%% endif

@@ -14,7 +14,52 @@ KILN_EACH(e, {{ lanes }}) scale[e] = active ? {{ scales }}[column + e] : 0.0f;
 {{ reductions.start_moments(cover, unit) }}
 %% endif
 
+%% macro fetch(to, buffer)
+%% if is_vector
+kiln_fetch({{ to }}, {{ buffer }} + at);
+%% else
+KILN_EACH(e, {{ lanes }}) {{ to }}[e] = float({{ buffer }}[at + e]);
+%% endif
+%% endmacro
 {# A piece is one plane of one tile. #}
+%% if depth.points > 1
+%% set planar, rounds = height.points * width.points, height.points * width.points // depth.tile
+%% set slot = "tile[(n * %d + k) / %d][(n * %d + k) %% %d]" % (depth.tile, width.points, depth.tile, width.points)
+// The threads of a tile's planes share out its points, take them back through the depth, and swap.
+threadgroup float exchange[{{ 2 * depth.tile * lanes * threads }}];
+const int own_plane = thread_row % {{ depth.tile }}, first_plane_worker = worker - own_plane * {{ cover.across }};
+for (int turn = 0; turn < steps; ++turn) {
+  const int r = turn * {{ cover.down }} + thread_row;
+  const bool is_live = r < block_pieces;
+  const int cube = is_live ? (first_piece + r) / {{ depth.tile }} : 0, row = image * tiles * planes + cube;
+  const int place = cube / planes, at_z = cube % planes * {{ depth.tile }} + own_plane;
+
+  float tile[{{ height.points }}][{{ width.points }}][{{ lanes }}];
+  KILN_EACH(n, {{ rounds }}) {
+    float deep[{{ depth.points }}][{{ lanes }}];
+    %% for k in range(depth.points)
+    {
+      const int point = {{ k * planar if products | length == 1 else 0 }} + n * {{ depth.tile }} + own_plane;
+      const kiln_index at = (kiln_index(point) * rows + row) * {{ outputs }} + (is_live ? column : 0);
+      {{ fetch("deep[%d]" % k, products[k % products | length]) | trim }}
+    }
+    %% endfor
+    {{ transforms.along("kiln_from_points<%d>" % depth.tile, "deep[k]", 1, lanes, depth.points) | trim }}
+    KILN_EACH(k, {{ depth.tile }}) KILN_EACH(e, {{ lanes }}) {{ slot }}[e] = deep[k][e];
+  }
+  if (turn > 0) threadgroup_barrier(mem_flags::mem_threadgroup);
+  KILN_EACH(n, {{ rounds }}) {
+    KILN_EACH(k, {{ depth.tile }}) KILN_EACH(e, {{ lanes }}) {
+      exchange[((n % 2 * {{ depth.tile }} + k) * {{ lanes }} + e) * {{ threads }} + worker] = {{ slot }}[e];
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    KILN_EACH(k, {{ depth.tile }}) KILN_EACH(e, {{ lanes }}) {
+      const int giver = is_live ? first_plane_worker + k * {{ cover.across }} : worker;
+      {{ slot }}[e] = exchange[((n % 2 * {{ depth.tile }} + own_plane) * {{ lanes }} + e) * {{ threads }} + giver];
+    }
+  }
+  if (!is_live || at_z >= results_z) continue;
+%% else
 for (int r = thread_row; r < block_pieces; r += {{ cover.down }}) {
   %% if is_volume
   const int place = (first_piece + r) / results_z, at_z = (first_piece + r) % results_z;
@@ -22,21 +67,18 @@ for (int r = thread_row; r < block_pieces; r += {{ cover.down }}) {
   %% else
   const int place = first_piece + r, row = image * tiles + place;
   %% endif
-  const int top = place / tiles_across * {{ height.tile }}, left = place % tiles_across * {{ width.tile }};
   const int stored_row = row % {{ ways }} * (rows / {{ ways }}) + row / {{ ways }};
 
   float tile[{{ height.points }}][{{ width.points }}][{{ lanes }}];
   KILN_EACH(i, {{ height.points }}) KILN_EACH(j, {{ width.points }}) {
     const kiln_index at = (kiln_index(i * {{ width.points }} + j) * rows + stored_row) * {{ outputs }} + column;
-    %% if is_vector
-    kiln_fetch(tile[i][j], {{ products }} + at);
-    %% else
-    KILN_EACH(e, {{ lanes }}) tile[i][j][e] = float({{ products }}[at + e]);
-    %% endif
+    {{ fetch("tile[i][j]", products[0]) | trim }}
   }
+%% endif
+  const int top = place / tiles_across * {{ height.tile }}, left = place % tiles_across * {{ width.tile }};
   %% if ranges
   float range = {{ row_ranges }}[row];
-  %% if depth.taps > 1
+  %% if depth.summed_taps > 1
   // The product added up several planes. If their ranges differ, which is rare, it is made again.
   // A plane of zeros has no range, and agrees with any.
   bool agree = true;
@@ -46,14 +88,14 @@ for (int r = thread_row; r < block_pieces; r += {{ cover.down }}) {
     range = metal::fmax(range, next);
   }
   for (int point = 0; !agree && point < {{ height.points * width.points }}; ++point) {
-    const kiln_index first_value = (kiln_index(point) * (rows + {{ depth.taps - 1 }}) + row) * {{ inputs }};
-    const kiln_index first_weight = kiln_index(point) * {{ depth.taps * inputs * outputs }} + column;
+    const kiln_index first_value = (kiln_index(point) * point_rows + row) * {{ inputs }};
+    const kiln_index first_weight = kiln_index(point) * {{ depth.taps * inputs * outputs }};
     float sum[{{ lanes }}]; KILN_EACH(e, {{ lanes }}) sum[e] = 0.0f;
     _Pragma("clang loop unroll_count(2)")
     for (int k = 0; k < {{ depth.taps * inputs }}; ++k) {
       const float share = {{ row_ranges }}[row + k / {{ inputs }}] * kiln_inverse(range);
       const float x = share * float({{ points }}[first_value + k]);
-      KILN_EACH(e, {{ lanes }}) sum[e] += x * float({{ weights }}[first_weight + k * {{ outputs }} + e]);
+      KILN_EACH(e, {{ lanes }}) sum[e] += x * float({{ weights }}[first_weight + k * term_step + (column + e) * output_step]);
     }
     // An index that is not a constant would move the tile out of registers.
     KILN_EACH(i, {{ height.points }}) KILN_EACH(j, {{ width.points }}) KILN_EACH(e, {{ lanes }}) {
