@@ -126,8 +126,8 @@ def test_any_window_padding_and_size(variant, taps, data):
     sizes = (n + more for n, more in zip(window, each(1, 6), strict=True))
     batch, channels, outputs = (data.draw(st.integers(1, n)) for n in (2, 70, 70))
     (x, x64), (w, w64) = g.input(batch, *sizes, channels), g.weight(outputs, *window, channels)
-    names = ("conv.resident_bytes", "conv.transient_bytes")
-    thresholds = {name: data.draw(st.sampled_from([2**30, 0])) for name in names}
+    sizes = {"conv.resident_bytes": 0, "conv.transient_bytes": 72 * channels * outputs}
+    thresholds = {name: data.draw(st.sampled_from([2**30, n])) for name, n in sizes.items()}
     result, _ = run(g, g.conv(x, w, **pads), variant, thresholds)
     assert_close(result, support.conv(x64, w64, **pads), 5 * RMS[variant][g.dtype])
 

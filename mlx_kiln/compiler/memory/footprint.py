@@ -114,7 +114,7 @@ class Memory:
         return least_peak(self._events([step], outer, uncounted=outer))
 
     def weight_scratch_bytes(self, step: Schedule) -> int:
-        """Return the part of a step's scratch that is made from weights, and that no strip lessens."""
+        """Return the scratch that a step makes from weights, and that no strip lessens."""
         made: dict[Node, int] = {}
         for call in step.calls:
             if all(x.is_constant or x in made for x in call.inputs):

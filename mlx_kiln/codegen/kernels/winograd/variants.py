@@ -10,6 +10,7 @@ from mlx_kiln.codegen.kernels.conv.windows import is_dense
 from mlx_kiln.codegen.kernels.norm.variants import TWO_PASSES
 from mlx_kiln.codegen.kernels.winograd.kernels import Launches
 from mlx_kiln.codegen.kernels.winograd.tiling import FEW_POINTS, POINTS, tiled_axes
+from mlx_kiln.codegen.kernels.winograd.weights import least_made_bytes
 from mlx_kiln.codegen.step import BoundStep
 from mlx_kiln.codegen.variant import Example, Variant, variant
 from mlx_kiln.ir import Builder, DType, Node
@@ -38,7 +39,7 @@ _CUBES = """graph(%x : FLOAT[2,7,6,9,12], %w : FLOAT[12,3,3,3,12], %affine : FLO
   %y = group_norm(%sums, %affine, %affine) {groups=3, eps=1e-05}
   return %y as "y"
 }"""
-_IN_PARTS = {"conv.resident_bytes": 0, "conv.transient_bytes": 0}
+_IN_PARTS = {"conv.resident_bytes": 0, "conv.transient_bytes": 2**14}
 _CUBE_DEPTHS = (2, 3, 4)
 """A tile's planes share out its 36 points evenly."""
 
@@ -70,6 +71,9 @@ class FusedWinograd(Variant):
             return f"it takes windows of 2 to {POINTS - 1} taps a side"
         if node.inputs[1].op not in LEAVES:
             return "it cannot transform weights that are computed"
+        limit = "conv.transient_bytes"
+        if least_made_bytes(conv, self.depth_points, device) > 2 * device.threshold(limit):
+            return f"its transformed weights are too large ({device.settings.cite(limit)})"
         if device.settings.is_exact:
             return "the bit-exact mode allows no other algorithm"
         return super().declines(node, device)

@@ -9,10 +9,11 @@ from functools import cache, reduce
 
 import numpy as np
 
+from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.draft import Draft
 from mlx_kiln.codegen.emit.snippet import Size
 from mlx_kiln.codegen.kernels.winograd.ranges import WEIGHT_SUM, Ranges
-from mlx_kiln.codegen.kernels.winograd.tiling import FINITE_POINTS, TiledAxis
+from mlx_kiln.codegen.kernels.winograd.tiling import FINITE_POINTS, TiledAxis, tiled_axes
 from mlx_kiln.codegen.step import BoundStep
 from mlx_kiln.ir import Array, Builder, DType, Node, TensorType
 
@@ -47,6 +48,15 @@ def weights_at_points(
         return PointWeights(parts)
     scales = build.emit("div", divisors, build.scalar(ranges.headroom, divisors))
     return PointWeights(parts, balance, scales)
+
+
+def least_made_bytes(conv: Node, depth_points: int, device: Device) -> int:
+    """Return how much of a layer's transformed weights a call must make at once."""
+    (x, weight), (depth, height, width) = conv.inputs, tiled_axes(conv, depth_points)
+    itemsize = 2 if x.dtype.is_half and weight.dtype.is_half else 4
+    terms = depth.summed_taps * weight.shape[-1]
+    size = height.points * width.points * terms * weight.shape[0] * itemsize
+    return size * (size * depth.points > device.threshold("conv.resident_bytes"))
 
 
 @cache
