@@ -38,7 +38,6 @@
   const int first_row = (tile_row * tiles_across + first_tile) * 1 + plane;
   const int tiles_left = metal::min(tiles_across - first_tile, (rows - first_row + 1 - 1) / 1);
   const int count = worker < size2 ? metal::min(steps, tiles_left) : 0;
-
   // A tile's range is known only once all its channels are read. So the usual one is tried, and the
   // team goes again if that was wrong. Waiting for each tile's would stall every walk.
   threadgroup float peaks[1024];

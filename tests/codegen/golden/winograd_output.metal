@@ -39,7 +39,6 @@
 
   for (int r = thread_row; r < block_pieces; r += 21) {
     const int place = first_piece + r, row = image * tiles + place;
-    const int top = place / tiles_across * 4, left = place % tiles_across * 4;
     const int stored_row = row % 1 * (rows / 1) + row / 1;
 
     float tile[6][6][2];
@@ -47,6 +46,7 @@
       const kiln_index at = (kiln_index(i * 6 + j) * rows + stored_row) * size1 + column;
       kiln_fetch(tile[i][j], in3 + at);
     }
+    const int top = place / tiles_across * 4, left = place % tiles_across * 4;
     float range = in2[row];
     float grow[2]; KILN_EACH(e, 2) grow[e] = scale[e] * range;
     KILN_EACH(run, 6) KILN_EACH(e, 2) {
