@@ -82,6 +82,17 @@ def test_each_element_of_an_expression_is_eagers(function, x):
     assert model.left_to_pytorch == {}
 
 
+@pytest.mark.parametrize("head", [8, 64])
+@pytest.mark.parametrize(
+    ("dtype", "fill"), [(torch.float16, -65504), (torch.bfloat16, -1e4), (torch.bfloat16, -3e38)]
+)
+def test_a_half_mask_is_added_in_float32_also_where_it_fills_a_row(dtype, fill, head):
+    x, mask = noise(1, 2, 20, head).to(dtype), torch.zeros(20, 20, dtype=dtype)
+    mask[:3], mask[:, -2:] = fill, fill
+    module = Applying(lambda _, x, mask: functional.scaled_dot_product_attention(x, x, x, mask))
+    assert_close(kiln.compile(module)(x, mask).float(), module(x, mask).float(), 2e-2)
+
+
 def test_as_strided_reads_the_storage_as_pytorch_lays_it_out():
     def function(_, x):
         return x.t().as_strided((2, 2), (1, 2)) + (x.t() * 2).as_strided((2, 2), (1, 2), 1)

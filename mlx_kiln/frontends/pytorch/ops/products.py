@@ -65,7 +65,9 @@ def attention(
     k, v = b.with_rank(k, rank), b.with_rank(v, rank)
     key_heads = max(k.shape[-3], v.shape[-3])
     if mask:
-        mask = b.with_rank(additive(b, mask, q.dtype) if mask.dtype is DType.bool else mask, rank)
+        # PyTorch adds a half mask in float32, where its lowest entry does not swamp a score.
+        mask = additive(b, mask, q.dtype) if mask.dtype is DType.bool else widen(b, mask)
+        mask = b.with_rank(mask, rank)
         is_shared = math.prod(mask.shape[:-3]) == 1
         mask = b.reshape(mask, mask.shape[-4:]) if is_shared else framed(mask, mask.shape[-3])
     q, k, v = (swap(b, framed(*pair)) for pair in ((q, heads), (k, key_heads), (v, key_heads)))
