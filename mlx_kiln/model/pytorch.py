@@ -14,6 +14,7 @@ from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.compiler.float32_names import users_names
 from mlx_kiln.errors import InputError, UnsupportedError
 from mlx_kiln.frontends.pytorch import arrays
+from mlx_kiln.frontends.pytorch.autoencoders import HALVES
 from mlx_kiln.frontends.pytorch.proxy import Proxy
 from mlx_kiln.frontends.pytorch.source import TorchSource, outputs_of
 from mlx_kiln.frontends.pytorch.stand_ins import Change, scope_of
@@ -27,9 +28,6 @@ from mlx_kiln.model.plans import Plans
 from mlx_kiln.model.runner import Adapters, Arguments, Runner
 from mlx_kiln.model.setup import Setup
 from mlx_kiln.weights.adapters import SUFFIX, changes_by_layer
-
-_CODEC_METHODS = ("encode", "decode")
-"""Pipelines call these, and never an autoencoder itself, so a compiled module compiles them too."""
 
 
 class Planner:
@@ -196,7 +194,7 @@ class TorchModule(TorchModel, Proxy):
 
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)
-        if name not in _CODEC_METHODS or not isinstance(value, MethodType):
+        if name not in HALVES or not isinstance(value, MethodType):
             return value
         runner = self._runner
         method = TorchRunner(TorchSource(value, (), runner.source.stand_ins), runner.setup, {})

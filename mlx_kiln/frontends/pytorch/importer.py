@@ -20,7 +20,7 @@ from mlx_kiln.ir.graph import constant_node, input_node, result_node
 aten = torch.ops.aten
 _DESCRIBING = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
 _LARGEST_TABLE = 2**22
-_ROOT = re.compile(r"^(\w+\[[^]]*\]|held)\.?")
+_ROOT = re.compile(r"^(.*\.(__self__|cell_contents)|\w+\[[^]]*\]|held)\.?")
 """How Dynamo, or `exporting`, starts the path of a module."""
 _SUBSCRIPT = re.compile(r"(\.?_modules)?\['?([^]']*)'?\]")
 

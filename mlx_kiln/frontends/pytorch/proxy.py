@@ -16,6 +16,7 @@ class Proxy(torch.nn.Module):
     def __init__(self, original: torch.nn.Module) -> None:
         blank = vars(torch.nn.Module())
         vars(self).update({k: x for k, x in blank.items() if k not in _SHARED}, original=original)
+        vars(self)["__module__"] = original.__module__  # a saved pipeline names its library
 
     original: Any
 

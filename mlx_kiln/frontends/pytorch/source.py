@@ -12,6 +12,7 @@ import torch
 
 from mlx_kiln.errors import InputError, UnsupportedError
 from mlx_kiln.frontends.pytorch import arrays
+from mlx_kiln.frontends.pytorch.autoencoders import calls_a_half, compiled_by_children
 from mlx_kiln.frontends.pytorch.backend import compiled_function
 from mlx_kiln.frontends.pytorch.exporting import Export, exported
 from mlx_kiln.frontends.pytorch.segments import Planner
@@ -53,6 +54,8 @@ class TorchSource:
         """With the latest last."""
 
     def compiled(self, planner: Planner) -> Callable[..., Any]:
+        if calls_a_half(self.original):
+            return compiled_by_children(self.original, planner)
         return compiled_function(self.original, planner)
 
     def call(

@@ -110,6 +110,26 @@ def test_a_method_is_compiled_by_itself_or_as_a_codecs(counts):
     assert counts["runs"] == 3
 
 
+class Chunked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.decoder = nn.Linear(3, 3), nn.Sequential(nn.Linear(3, 4), nn.Tanh())
+
+    def decode(self, frames):
+        return torch.stack([self.decoder(x) for x in self.first(frames)])
+
+
+@pytest.mark.parametrize("route", [lambda x: stock(x).decode, lambda x: stock(x.decode)])
+def test_a_decoders_plan_serves_each_frame_of_any_clip(route, counts):
+    module = Chunked()
+    module.decoder.register_forward_hook(lambda _, x, y: 2 * y)
+    decode = route(module)
+    for clip in (noise(4, 2, 3), noise(6, 2, 3)):
+        assert_same(decode(clip), module.decode(clip))
+    assert counts == {"plans": 3, "runs": 12}
+    assert {"first/linear", "decoder.0/linear"} <= {x for y in decode.plan().steps for x in y.nodes}
+
+
 def test_results_share_memory_only_where_the_modules_do():
     def function(_, x):
         y = x + 1

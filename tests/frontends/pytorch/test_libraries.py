@@ -76,7 +76,18 @@ def test_a_diffusers_pipeline(route, counts):
     expected = picture()
     pipe.unet, pipe.vae.decode = route(pipe.unet), route(pipe.vae.decode)
     assert_close(picture(), expected, 1e-3)
-    assert counts == {"plans": 2, "runs": 4}
+    assert 2 <= counts["plans"] == counts["runs"] - 2  # three steps share the UNet's
+
+
+@pytest.mark.slow
+def test_a_pipeline_with_a_compiled_part_is_saved_as_ever(tmp_path):
+    import diffusers
+
+    blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
+    unet = diffusers.UNet2DModel(block_out_channels=(8,), norm_num_groups=2, **blocks)
+    diffusers.DDPMPipeline(kiln.compile(unet), diffusers.DDPMScheduler()).save_pretrained(tmp_path)
+    loaded = diffusers.DDPMPipeline.from_pretrained(tmp_path).unet
+    torch.testing.assert_close(loaded.state_dict(), unet.state_dict())
 
 
 def wan():
