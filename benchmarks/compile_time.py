@@ -121,11 +121,13 @@ def new_sizes(planner):
 
 def chain(blocks, side=8):
     block = "c{0} = Conv<pads=[1,1,1,1]>(x{0}, w) s{0} = Relu(c{0}) x{1} = Add(s{0}, x{0}) "
-    image = f"float[1,8,{side},{side}]"
+    image, hundredths = f"float[1,1,{side},{side}]", lambda count: ", ".join(["0.01"] * count)
+    blocks_text = "".join(block.format(i, i + 1) for i in range(blocks))
     return onnx.parser.parse_model(
-        f'<ir_version: 10, opset_import: ["" : 20]> chain ({image} x0) => ({image} y)'
-        f"<float[8,8,3,3] w = {{{', '.join(['0.01'] * 576)}}}>"
-        f"{{ {''.join(block.format(i, i + 1) for i in range(blocks))} y = Neg(x{blocks}) }}"
+        f'<ir_version: 10, opset_import: ["" : 20]> chain ({image} x) => ({image} y)'
+        f"<float[8,8,3,3] w = {{{hundredths(576)}}}, float[8,1,1,1] v = {{{hundredths(8)}}},"
+        f" float[1,8,1,1] u = {{{hundredths(8)}}}>"
+        f"{{ x0 = Conv(x, v) {blocks_text} y = Conv(x{blocks}, u) }}"
     )
 
 
@@ -135,10 +137,10 @@ def growth(planner):
         return planner.exported(nn.Sequential(*stack), (1, 50, 64))
 
     subjects = {
-        "A chain": (lambda n: planner.saved(chain(n)), 40, None),
+        "A chain": (lambda n: planner.saved(chain(n)), 20, None),
         "A decoder": (lambda n: planner.saved(small_decoder(n)), 40, None),
         "A transformer": (transformer, 20, None),
-        "A chain in strips": (lambda n: planner.saved(chain(n, 1024)), 8, "88MiB"),
+        "A chain in strips": (lambda n: planner.saved(chain(n, 1024)), 4, "64MiB"),
     }
     for name, (make, blocks, limit) in subjects.items():
         blocks = 1 if planner.small else blocks

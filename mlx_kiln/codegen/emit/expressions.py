@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache
 
 import numpy as np
 
@@ -30,12 +31,17 @@ METAL_TYPES = {
 
 
 def literal(value: float) -> str:
+    """Spell a number as a Metal float."""
+    if math.isnan(value):
+        return "NAN"
+    return f"(-{_unsigned(-value)})" if math.copysign(1, value) < 0 else _unsigned(value)
+
+
+@lru_cache(1024)
+def _unsigned(value: float) -> str:
     with np.errstate(over="ignore"):
         single = np.float32(value)
-    if math.isnan(single):
-        return "NAN"
-    text = "INFINITY" if math.isinf(single) else f"{abs(single)!s}f"
-    return f"(-{text})" if np.signbit(single) else text
+    return "INFINITY" if math.isinf(single) else f"{single!s}f"
 
 
 def instructions(x: Node) -> int:

@@ -7,7 +7,7 @@ import re
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlx_kiln.ir import Shape
 from mlx_kiln.ir.ops.movement import regroupings
@@ -62,6 +62,8 @@ class Position:
     lanes: int
     pitch: str
     """The length of the last axis."""
+    flat: str = ""
+    """The offset, if that is known without the row and the column, which may then go unused."""
 
     @property
     def column(self) -> str:
@@ -69,6 +71,8 @@ class Position:
 
     @property
     def offset(self) -> str:
+        if self.flat:
+            return self.flat
         return self.column if self.row == "0" else f"{self.row} * {self.pitch} + {self.column}"
 
 
@@ -141,12 +145,13 @@ class Snippet:
         if shape == at.shape:
             return at
         if shape[-1] == at.shape[-1] and (coords := self._split(at, shape)):
-            return Position(shape, coords, at.row, at.lanes, at.pitch)
+            return replace(at, shape=shape, coords=coords)
         if shape[-1] == at.shape[-1]:
-            return self.at_row(shape, at.row, at.column, at.lanes)
+            return replace(self.at_row(shape, at.row, at.column, at.lanes), flat=at.flat)
         # These divisors stay constants, as a thread may have several to divide by.
         flat = self.let("kiln_index", at.offset)
-        return self.at_row(shape, f"{flat} / {shape[-1]}", f"int({flat} % {shape[-1]})", at.lanes)
+        row, column = f"{flat} / {shape[-1]}", f"int({flat} % {shape[-1]})"
+        return replace(self.at_row(shape, row, column, at.lanes), flat=flat)
 
     def _split(self, at: Position, shape: Shape) -> tuple[str, ...] | None:
         """Return the coordinates in a shape that merges no axes; None if it merges some."""

@@ -108,6 +108,7 @@ def _templates() -> jinja2.Environment:
         line_statement_prefix="%%",
         keep_trailing_newline=True,
         auto_reload=False,
+        optimized=False,  # a template is rendered a few times, so folding its constants never pays
     )
     templates.filters["literal"] = literal
     return templates

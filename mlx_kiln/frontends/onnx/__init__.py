@@ -22,5 +22,5 @@ register_standard_functions()
 def load_onnx(source: Path | onnx.ModelProto) -> Graph:
     """Read a model. Only its inputs and constants have types until it is specialised."""
     if isinstance(source, onnx.ModelProto):
-        return import_model(source, folder=None)
-    return import_model(read_model(source), source.parent)
+        return import_model(source, {}, folder=None)
+    return import_model(*read_model(source), source.parent)

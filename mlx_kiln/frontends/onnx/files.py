@@ -8,8 +8,11 @@ from pathlib import Path
 import onnx
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
+from onnx.serialization import registry
 
 from mlx_kiln.errors import ModelError
+from mlx_kiln.frontends.onnx.wire import parse_apart
+from mlx_kiln.ir import Array
 
 _PROTOBUF_LIMIT = 2**31
 _SYNTAX_ERRORS = (
@@ -34,8 +37,8 @@ _IMPOSTORS = {
 }
 
 
-def read_model(path: Path) -> onnx.ModelProto:
-    """Parse the file, and leave any external weights where they are."""
+def read_model(path: Path) -> tuple[onnx.ModelProto, dict[int, Array]]:
+    """Parse the file as `parse_apart` does, and leave any external weights where they are."""
     try:
         with path.open("rb") as file:
             head = file.read(256)
@@ -44,7 +47,10 @@ def read_model(path: Path) -> onnx.ModelProto:
                 raise ModelError(f"{path} {verdict}")
         if path.stat().st_size >= _PROTOBUF_LIMIT:
             raise ModelError(f"{path} is over 2 GiB, so it is no ONNX model: is it the weights?")
-        return onnx.load_model(path, load_external_data=False)  # the suffix picks a text form
+        if registry.get_format_from_file_extension(path.suffix) not in (None, "protobuf"):
+            return onnx.load_model(path, load_external_data=False), {}
+        with path.open("rb") as file:
+            return parse_apart(file)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     except (*_SYNTAX_ERRORS, UnicodeDecodeError) as error:

@@ -82,7 +82,7 @@ def _gaps(graph: GraphProto, numbers: dict[str, int]) -> Iterator[tuple[str, boo
 
     def may_hide_folds(node: NodeProto) -> bool:
         is_table = node.op_type == "Constant" and any(x.t.dims for x in node.attribute)
-        has_norm = node.op_type in _CONVOLUTIONS and node.input[1] in numbers
+        has_norm = node.op_type in _CONVOLUTIONS and any(x in numbers for x in node.input[1:2])
         return is_table or has_norm or bool(node.domain) or not tables.isdisjoint(node.input)
 
     last_outputs = {int(x.name) for x in graph.output if x.name.isdecimal()}

@@ -27,7 +27,7 @@ from mlx_kiln.frontends.onnx.structure import (
     weight_names,
 )
 from mlx_kiln.frontends.onnx.tensors import NIBBLES, TensorReader, type_of
-from mlx_kiln.ir import Constant, Graph, Node
+from mlx_kiln.ir import Array, Constant, Graph, Node
 from mlx_kiln.ir.graph import constant_node, input_node, result_node
 
 OLDEST_OPSET = 7
@@ -36,14 +36,14 @@ ABSENT = Node("absent")
 
 
 def import_model(
-    model: onnx.ModelProto, folder: Path | None, weights: Mapping[str, Constant] | None = None
+    model: onnx.ModelProto, contents: Mapping[int, Array], folder: Path | None
 ) -> Graph:
-    """`weights` stand for initializers that the model has been stripped of."""
+    """`contents` has the `raw_data` that initializers have been stripped of, by their index."""
     if not model.graph.output:
         raise ModelError("the model has no outputs: it is empty, truncated or not an ONNX model")
     check_size(model)
     importer = _Importer(TensorReader(folder), model.functions)
-    graph = importer.model(model.graph, _Frame(_opsets(model.opset_import)), weights or {})
+    graph = importer.model(model.graph, _Frame(_opsets(model.opset_import)), contents)
     importer.report()
     return replace(graph, notes=notes_of(model.graph))
 
@@ -106,7 +106,7 @@ class _Importer:
         except UnsupportedError as error:
             self._unsupported[f"{subject} with {error}"].append(name)
 
-    def model(self, proto: GraphProto, frame: _Frame, given: Mapping[str, Constant]) -> Graph:
+    def model(self, proto: GraphProto, frame: _Frame, contents: Mapping[int, Array]) -> Graph:
         weights = set(weight_names(proto))
         inputs: dict[str, Node] = {}
         for value in proto.input:
@@ -120,8 +120,7 @@ class _Importer:
             ):
                 with self._noting("output", value.name):
                     type_of(value)
-        scope = {name: constant_node(weight) for name, weight in given.items()} | inputs
-        outputs = self._graph(proto, scope, frame)
+        outputs = self._graph(proto, dict(inputs), frame, contents)
         names = tuple(_text(value.name) for value in proto.output)
         return Graph(tuple(inputs.values()), outputs, names)
 
@@ -144,11 +143,18 @@ class _Importer:
         self._nodes(function.node, scope, frame.nested(name, opsets=opsets, arguments=arguments))
         return [scope.get(output, ABSENT) for output in function.output]
 
-    def _graph(self, proto: GraphProto, scope: dict[str, Node], frame: _Frame) -> tuple[Node, ...]:
-        for tensor in proto.initializer:
+    def _graph(
+        self,
+        proto: GraphProto,
+        scope: dict[str, Node],
+        frame: _Frame,
+        contents: Mapping[int, Array] | None = None,
+    ) -> tuple[Node, ...]:
+        for index, tensor in enumerate(proto.initializer):
             scope[tensor.name] = ABSENT
             with self._noting("initializer", tensor.name):
-                scope[tensor.name] = constant_node(self._constant(tensor, tensor.name))
+                weight = self._constant(tensor, tensor.name, (contents or {}).get(index))
+                scope[tensor.name] = constant_node(weight)
         for sparse in proto.sparse_initializer:
             name = _text(sparse.values.name)
             scope[name] = ABSENT
@@ -160,8 +166,10 @@ class _Importer:
                 raise ModelError(f"nothing defines the output {value.name!r}")
         return tuple(scope[value.name] for value in proto.output)
 
-    def _constant(self, tensor: onnx.TensorProto, name: str) -> Constant:
-        constant = self._tensors.read(tensor, _text(name))
+    def _constant(
+        self, tensor: onnx.TensorProto, name: str, content: Array | None = None
+    ) -> Constant:
+        constant = self._tensors.read(tensor, _text(name), content)
         if tensor.data_type in NIBBLES:
             self._widened.add(constant)
         return constant

@@ -144,6 +144,9 @@ def _kind(type_name: str) -> str:
     return next((kind for kind in ("seq", "bool", "int") if kind in type_name), "float")
 
 
+_KINDS = {dtype: _kind(dtype.numpy.name) for dtype in DType}
+
+
 @cache
 def _allowed_kinds(op: str) -> list[set[str]]:
     """For each input of a standard op. Widths are not checked: exporters outrun the standard."""
@@ -162,7 +165,7 @@ def check_kinds(node: Node, operands: Sequence[Node]) -> None:
         if is_sequence(operand) and not (allowed and "seq" in allowed[: index + 1][-1]):
             raise ValueError(f"its input {index} cannot be a sequence")
     for index, (operand, kinds) in enumerate(zip(own, allowed, strict=False)):
-        if operand.types and operand.size and _kind(operand.dtype.numpy.name) not in kinds:
+        if operand.types and operand.size and _KINDS[operand.dtype] not in kinds:
             raise ValueError(f"its input {index} cannot be {operand.type}")
 
 

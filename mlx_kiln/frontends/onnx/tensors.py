@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from mlx_kiln.errors import ModelError, UnsupportedError
 from mlx_kiln.frontends.nibbles import Nibbles
 from mlx_kiln.frontends.weight_file import OpenWeights
-from mlx_kiln.ir import Constant, DType, TensorType
+from mlx_kiln.ir import Array, Constant, DType, TensorType
 from mlx_kiln.ir.dialect import MAX_FOLDED
 from mlx_kiln.ir.types import DYNAMIC, ceil_div
 
@@ -49,9 +49,10 @@ class TensorReader:
         self._folder = folder
         self._files: dict[Path, OpenWeights] = {}
 
-    def read(self, tensor: TensorProto, name: str) -> Constant:
+    def read(self, tensor: TensorProto, name: str, content: Array | None = None) -> Constant:
+        """Return a tensor's constant. `content` is its `raw_data`, if that was read apart."""
         try:
-            return self._read(tensor, name)
+            return self._read(tensor, name, content)
         except (ValueError, TypeError, OverflowError) as error:
             raise ModelError(f"tensor {name!r} is damaged: {error}") from error
 
@@ -71,13 +72,18 @@ class TensorReader:
             raise ModelError(f"sparse tensor {name!r} is damaged: {error}") from error
         return Constant.of(dense, name)
 
-    def _read(self, tensor: TensorProto, name: str) -> Constant:
+    def _read(self, tensor: TensorProto, name: str, content: Array | None) -> Constant:
         packed = tensor.data_type in NIBBLES
         dtype = NIBBLES[tensor.data_type] if packed else dtype_of(tensor.data_type)
         type_ = TensorType(dtype, tuple(tensor.dims))
         if any(size < 0 for size in type_.shape):
             raise ValueError(f"its shape is {list(type_.shape)}")
         if tensor.data_location != TensorProto.EXTERNAL:
+            if content is not None and not packed:
+                content.flags.writeable = False
+                return Constant.of(content.view(dtype.numpy).reshape(type_.shape), name)
+            if content is not None:
+                tensor.raw_data = content.tobytes()
             array = numpy_helper.to_array(tensor).astype(dtype.numpy, copy=False)
             return Nibbles.holding(array, name) if packed else Constant.of(array, name)
         length = ceil_div(type_.size, 2) if packed else type_.nbytes

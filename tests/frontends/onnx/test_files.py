@@ -219,3 +219,39 @@ def test_an_attribute_from_another_opset_is_not_ignored():
 def test_an_opset_whose_meaning_is_not_known(opset):
     with pytest.raises(kiln.UnsupportedError, match=f"Add with opset {opset}"):
         kiln.load(parse("g (float[2] x) => (y) { y = Add(x, x) }", opset))
+
+
+def large_weights():
+    d, s = Draw(1), Sketch()
+    first, second = d.normal(2, 160, 160)
+    steps = d.integers(-8, 7, (160, 1024)).astype(ml_dtypes.int4)
+    y = s.op(
+        "MatMul", s.op("Add", s.op("MatMul", s.input(d.normal(3, 160)), first), X[0, 0]), second
+    )
+    s.op("MatMul", y, s.op("DequantizeLinear", steps, np.float32(0.5)))
+    return s
+
+
+def test_large_weights_are_read_apart_and_outlive_their_file(tmp_path):
+    s, path = large_weights(), tmp_path / "m.onnx"
+    onnx.save(s.model(), path)
+    model = kiln.compile(path, kernels="stock")
+    path.write_bytes(b"another export")
+    expected = kiln.compile(s.model(), kernels="stock")(**s.feeds)
+    np.testing.assert_array_equal(model(**s.feeds), expected)
+
+
+@pytest.mark.parametrize("share", [0.01, 0.3, 0.7, 0.99])
+def test_a_file_cut_short_among_its_weights(tmp_path, share):
+    content, path = large_weights().model().SerializeToString(), tmp_path / "m.onnx"
+    path.write_bytes(content[: int(share * len(content))])
+    with pytest.raises(kiln.ModelError, match="truncated"):
+        kiln.load(path)
+
+
+def test_a_large_weight_with_too_few_bytes(tmp_path):
+    model = large_weights().model()
+    model.graph.initializer[0].raw_data = model.graph.initializer[0].raw_data[:-4]
+    onnx.save(model, tmp_path / "m.onnx")
+    with pytest.raises(kiln.ModelError, match="is damaged"):
+        kiln.load(tmp_path / "m.onnx")
