@@ -22,9 +22,7 @@ from mlx_kiln.ir.types import TypeMismatchError
 from mlx_kiln.runtime.inputs import as_array
 
 _CACHED_RESIZES = 64
-_FLOATS = {
-    spelling: dtype for dtype in DType if dtype.is_float for spelling in (dtype.mlx, dtype.numpy)
-}
+_FLOATS = {name: x for x in DType if x.is_float for name in (str(x.mlx), x.numpy_name)}
 
 
 def resize(
@@ -42,7 +40,7 @@ def resize(
     """
     if not isinstance(x, mx.array | np.ndarray):
         raise InputError(f"resize takes an MLX or NumPy array, not {type(x).__name__}")
-    dtype = _FLOATS.get(x.dtype)
+    dtype = _FLOATS.get(str(x.dtype))
     if dtype is None:
         raise InputError(f"resize takes floats, not {x.dtype}")
     request = Interpolation.checked(

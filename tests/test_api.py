@@ -1,4 +1,6 @@
 import gc
+import subprocess
+import sys
 
 import mlx.core as mx
 import numpy as np
@@ -179,3 +181,14 @@ def test_dropping_a_model_frees_its_weights_at_once():
         weight_bytes = run_and_drop()
         mx.synchronize()
         assert mx.get_active_memory() - before < weight_bytes / 10
+
+
+def test_compiling_mlx_code_imports_nothing_heavy():
+    program = """if True:
+        import sys, mlx.core as mx, mlx.nn as nn, mlx_kiln as kiln
+        layers = nn.Sequential(nn.ConvTranspose2d(8, 8, 2, 2), nn.GroupNorm(2, 8), nn.SiLU())
+        kiln.compile(layers, "metal").plan(mx.zeros((1, 6, 6, 8)))
+        print(*sys.modules)"""
+    imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert "mlx_kiln.compiler.driver" in imported
+    assert not {"lark", "ml_dtypes", "networkx", "onnx", "rich", "torch"} & {*imported}

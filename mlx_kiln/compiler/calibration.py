@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-import ml_dtypes
 import mlx.core as mx
 
 from mlx_kiln.codegen.devices import Device
@@ -80,8 +79,8 @@ class _Trial:
         operands: Sequence[mx.array],
         result: mx.array,
     ) -> None:
-        limits, is_product = ml_dtypes.finfo(half.numpy), bool(traits(node).multiplies)
-        most = float(limits.max) / _MARGIN
+        limits, is_product = mx.finfo(half.mlx), bool(traits(node).multiplies)
+        most = limits.max / _MARGIN
         count = 3 if node.op == "attention" else 1 if node.op.endswith("_norm") else len(operands)
         self._sizes[node] = _largest(result)
         if self._is_mixed and not is_product:
@@ -101,7 +100,7 @@ class _Trial:
             for user in singular * vanishes:
                 self._keep(user, "its operand would round to zero")
             error = 1.0 if vanishes else _relative_rms(own, result)
-            if error > _ROUNDINGS * float(limits.eps):
+            if error > _ROUNDINGS * limits.eps:
                 self._keep(node, f"rounding puts it off by {error:.0%}")
                 for x in self._makers(node) if not self._is_mixed else ():
                     self._keep(x, "an op that reads it needs its digits")

@@ -6,7 +6,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import mlx.core as mx
 import numpy as np
 
@@ -17,10 +16,10 @@ Contents = tuple[dict[str, Any], dict[str, str]]
 DAMAGED = (RuntimeError, ValueError, LookupError, TypeError)
 """What reading a damaged file raises."""
 _NOT_IN_MLX = {
-    "F64": np.float64,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "F64": "float64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
 }
 """MLX refuses a file with one of these, or takes it for integers."""
 _LENGTH_BYTES = 8
@@ -47,6 +46,8 @@ def _read_by_numpy(path: Path) -> Contents | None:
     metadata = dict(header.pop("__metadata__", None) or {})
     if not any(entry["dtype"] in _NOT_IN_MLX for entry in header.values()):
         return None
+    import ml_dtypes  # noqa: F401  # it teaches NumPy those names
+
     tensors = {}
     for name, entry in header.items():
         kind, (first, last) = entry["dtype"], entry["data_offsets"]

@@ -5,17 +5,17 @@ from __future__ import annotations
 import os
 import sys
 from pathlib import Path
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
-import onnx
 from mlx.nn.layers.base import Module
 
 from mlx_kiln.errors import InputError, ModelError
 from mlx_kiln.files import user_path
 from mlx_kiln.frontends.artifact import SUFFIX, Artifact, load_artifact
-from mlx_kiln.frontends.lattice import load_lattice
-from mlx_kiln.frontends.onnx import load_onnx
 from mlx_kiln.ir import Graph
+
+if TYPE_CHECKING:
+    import onnx
 
 Source: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Graph"
 
@@ -34,10 +34,11 @@ def is_mlx_code(source: object) -> bool:
 
 
 def read_source(source: object) -> Artifact:
+    """Read a file, or take a graph. Only the frontend that it needs is imported."""
     if isinstance(source, Graph):
         return Artifact(source)
-    if isinstance(source, onnx.ModelProto):
-        return Artifact(load_onnx(source))
+    if (library := sys.modules.get("onnx")) and isinstance(source, library.ModelProto):
+        return _read_onnx(source)
     if not isinstance(source, str | os.PathLike):
         raise InputError(
             "a model is a path, an onnx.ModelProto or a Graph, and `compile` also takes an MLX or "
@@ -46,8 +47,16 @@ def read_source(source: object) -> Artifact:
     path = user_path(source)
     path = _model_in(path) if path.is_dir() else path
     if path.suffix == ".mlir":
+        from mlx_kiln.frontends.lattice import load_lattice
+
         return Artifact(load_lattice(path))
-    return load_artifact(path) if path.suffix == SUFFIX else Artifact(load_onnx(path))
+    return load_artifact(path) if path.suffix == SUFFIX else _read_onnx(path)
+
+
+def _read_onnx(source: Path | onnx.ModelProto) -> Artifact:
+    from mlx_kiln.frontends.onnx import load_onnx
+
+    return Artifact(load_onnx(source))
 
 
 def _model_in(folder: Path) -> Path:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from lark import Lark, Token, Tree, UnexpectedInput
 
 from mlx_kiln.errors import ModelError
 from mlx_kiln.ir.constant import Constant
@@ -16,6 +15,9 @@ from mlx_kiln.ir.graph import Choice, Graph, Node, constant_node, input_node, so
 from mlx_kiln.ir.table import OPS, infer_types
 from mlx_kiln.ir.types import DYNAMIC, DType, TensorType
 from mlx_kiln.ir.verify import verify
+
+if TYPE_CHECKING:
+    from lark import Lark, Token
 
 _GRAMMAR = r"""
     graph: "graph" "(" parameters ")" block
@@ -53,11 +55,15 @@ _WORDS = {"true": True, "false": False, "null": None, **DType.__members__}
 
 @cache
 def _parser() -> Lark:
+    from lark import Lark
+
     return Lark(_GRAMMAR, start="graph", parser="lalr")
 
 
 def parse_graph(text: str, weights: Mapping[str, Constant] | None = None) -> Graph:
     """Parse and verify. Types that the text leaves out are inferred."""
+    from lark import UnexpectedInput
+
     try:
         tree = _parser().parse(text)
     except UnexpectedInput as error:
@@ -135,13 +141,13 @@ class _Reader:
 
     def _operand(self, item: Any, scope: dict[Any, Node]) -> Node:
         if item not in scope:
-            if isinstance(item, Token) and item.type == "VALUE":
+            if getattr(item, "type", "") == "VALUE":
                 raise _error(item, f"{item} is not defined")
             scope[item] = Node("absent") if item == "_" else constant_node(self._value(item))
         return scope[item]
 
     def _value(self, item: Any) -> Any:
-        if isinstance(item, Tree):
+        if hasattr(item, "children"):  # a tree, and no token
             if item.data == "graph":
                 return self.graph(item)
             if item.data == "sequence":

@@ -6,9 +6,9 @@ import enum
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache, cached_property
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import mlx.core as mx
 import numpy as np
 import numpy.typing as npt
@@ -24,28 +24,33 @@ DYNAMIC = -1
 class DType(enum.Enum):
     """An element type, named as the text form spells it."""
 
-    bool = (np.bool_, mx.bool_)
-    i8 = (np.int8, mx.int8)
-    i16 = (np.int16, mx.int16)
-    i32 = (np.int32, mx.int32)
-    i64 = (np.int64, mx.int64)
-    u8 = (np.uint8, mx.uint8)
-    u16 = (np.uint16, mx.uint16)
-    u32 = (np.uint32, mx.uint32)
-    u64 = (np.uint64, mx.uint64)
-    bf16 = (ml_dtypes.bfloat16, mx.bfloat16)
-    f16 = (np.float16, mx.float16)
-    f32 = (np.float32, mx.float32)
-    f64 = (np.float64, mx.float64)
+    bool = ("bool", mx.bool_)
+    i8 = ("int8", mx.int8)
+    i16 = ("int16", mx.int16)
+    i32 = ("int32", mx.int32)
+    i64 = ("int64", mx.int64)
+    u8 = ("uint8", mx.uint8)
+    u16 = ("uint16", mx.uint16)
+    u32 = ("uint32", mx.uint32)
+    u64 = ("uint64", mx.uint64)
+    bf16 = ("bfloat16", mx.bfloat16)
+    f16 = ("float16", mx.float16)
+    f32 = ("float32", mx.float32)
+    f64 = ("float64", mx.float64)
 
-    def __init__(self, numpy: npt.DTypeLike, mlx: mx.Dtype) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(numpy)
-        self.mlx = mlx
-        self.itemsize = self.numpy.itemsize
+    def __init__(self, numpy_name: str, mlx: mx.Dtype) -> None:
+        self.numpy_name, self.mlx, self.itemsize = numpy_name, mlx, mlx.size
         self.is_float = mx.issubdtype(mlx, mx.floating)
         self.is_half = self.is_float and self.itemsize == 2
 
     __hash__ = object.__hash__  # an Enum's own is slow, and types are hashed for every node
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is DType.bf16:
+            # It teaches NumPy the name, and takes longer than all our other imports together.
+            import ml_dtypes  # noqa: F401
+        return np.dtype(self.numpy_name)
 
     def __str__(self) -> str:
         return self.name
@@ -53,11 +58,15 @@ class DType(enum.Enum):
     @staticmethod
     def of(array: Array | mx.array) -> DType:
         """The element type of an array. Raises KeyError for a type that the IR lacks."""
-        return _BY_MLX[array.dtype] if isinstance(array, mx.array) else _BY_NUMPY[array.dtype]
+        return _BY_MLX[array.dtype] if isinstance(array, mx.array) else _of_numpy(array.dtype)
 
 
 _BY_MLX = {dtype.mlx: dtype for dtype in DType}
-_BY_NUMPY = {dtype.numpy: dtype for dtype in DType}
+
+
+@cache
+def _of_numpy(given: np.dtype[Any]) -> DType:
+    return {x.numpy: x for x in DType if x.numpy_name == given.name}[given]
 
 
 @dataclass(frozen=True, slots=True)

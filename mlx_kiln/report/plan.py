@@ -7,10 +7,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
 from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.compiler.plan import Step, plan_rows
 
@@ -23,6 +19,10 @@ def in_units(count: float, unit: str = "B") -> str:
 
 def plain_table(columns: list[str], rows: list[list[str]]) -> str:
     """Cells are text, never markup: they may hold names from a model file."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(*columns, box=None, pad_edge=False, padding=(0, 1, 0, 0))
     for row in rows:
         table.add_row(*map(Text, row))

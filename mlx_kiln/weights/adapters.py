@@ -17,7 +17,6 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_kiln.errors import InputError, UnsupportedError
-from mlx_kiln.frontends.onnx.registry import MICROSOFT, dialect_name
 from mlx_kiln.ir import Array, Constant, Graph, Node, Shape
 from mlx_kiln.ir.constant import Lineage
 from mlx_kiln.ir.graph import constant_node
@@ -37,7 +36,7 @@ from mlx_kiln.weights.names import (
 )
 
 SUFFIX = ".weight"
-_PACKED_PRODUCTS = (dialect_name(MICROSOFT, "MatMulNBits"), "mlx.QuantizedMatmul")
+_PACKED_PRODUCTS = ("com.microsoft.MatMulNBits", "mlx.QuantizedMatmul")
 _LAYERS = ("onnx.MatMul", "onnx.Gemm", "onnx.Conv", "mlx.Matmul", "mlx.AddMM", "aten.linear")
 _OTHER_PRODUCTS = tuple(
     f"onnx.{op}" for op in ("MatMulInteger", "QLinearMatMul", "ConvInteger", "QLinearConv")

@@ -7,7 +7,6 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import ml_dtypes
 import mlx.core as mx
 import numpy as np
 
@@ -46,7 +45,7 @@ def checked_values(
 
 def _checked(name: str, value: Any, type_: TensorType, stays_in_mlx: bool) -> Value:
     what = f"the weight {name!r}"
-    if isinstance(value, np.ndarray) and value.dtype in (ml_dtypes.int4, ml_dtypes.uint4):
+    if isinstance(value, np.ndarray) and value.dtype.name in ("int4", "uint4"):
         value = value.astype(np.int8)  # as `onnx.numpy_helper` gives them
     if stays_in_mlx or (isinstance(value, mx.array) and value.dtype == mx.complex64):
         array, is_float = value, mx.issubdtype(value.dtype, mx.floating)

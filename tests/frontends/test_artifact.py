@@ -285,7 +285,7 @@ def test_any_changed_byte_and_any_other_length_is_refused(path):
 
 
 def test_a_newer_version_says_so(path):
-    path.write_bytes(path.read_bytes().replace(b'"version":"1"', b'"version":"3"'))
+    path.write_bytes(path.read_bytes().replace(b'"version":"2"', b'"version":"3"'))
     with pytest.raises(kiln.ModelError, match=r"version is 3.*upgrade"):
         kiln.load(path)
 

@@ -20,7 +20,6 @@ from mlx_kiln.frontends.artifact.metadata import (
     traces_from_json,
     traces_to_json,
 )
-from mlx_kiln.frontends.artifact.vocabulary import check_vocabulary
 from mlx_kiln.frontends.tracing.calls import Traces
 from mlx_kiln.ir import Graph
 from mlx_kiln.ir.parser import parse_graph
@@ -50,6 +49,8 @@ def check_destination(path: Path) -> None:
 
 
 def save_artifact(path: Path, artifact: Artifact) -> None:
+    from mlx_kiln.frontends.artifact.vocabulary import check_vocabulary  # and so every frontend
+
     check_destination(path)
     for graph in artifact.graphs:
         check_vocabulary(graph)
@@ -59,14 +60,16 @@ def save_artifact(path: Path, artifact: Artifact) -> None:
         "tuning": json.dumps(dict(artifact.tuning), sort_keys=True),
     }
     if isinstance(model := artifact.model, Graph):
-        version, described = 1, {"graph": texts[0], **notes_to_metadata(model.notes)}
+        described = {"graph": texts[0], **notes_to_metadata(model.notes)}
     else:
-        version, described = 2, {"traces": traces_to_json(model, texts)}
+        described = {"traces": traces_to_json(model, texts)}
     nibbles, tensors = as_pairs(constants)
-    container.write(path, 2 if nibbles else version, metadata | described | nibbles, tensors)
+    container.write(path, metadata | described | nibbles, tensors)
 
 
 def load_artifact(path: Path) -> Artifact:
+    from mlx_kiln.frontends.artifact.vocabulary import check_vocabulary
+
     try:
         metadata, tensors = container.read(path)
         constants = from_pairs(metadata, tensors)

@@ -18,7 +18,7 @@ from mlx_kiln.ir import Constant, DType, TensorType
 from mlx_kiln.ir.types import require
 
 VERSION = 2
-"""The newest that can be read. A file is marked with the oldest that can hold it."""
+"""The one that is written. Every earlier one is read too."""
 
 _LENGTH_BYTES = 8
 _OPENING = re.compile(
@@ -32,10 +32,8 @@ _BLANK_DIGEST = "0" * 64
 _DAMAGED = "it was cut short or altered after it was saved"
 
 
-def write(
-    path: Path, version: int, metadata: Mapping[str, str], tensors: Mapping[str, Constant]
-) -> None:
-    opening = {"format": "mlx-kiln", "version": str(version), "sha256": _BLANK_DIGEST}
+def write(path: Path, metadata: Mapping[str, str], tensors: Mapping[str, Constant]) -> None:
+    opening = {"format": "mlx-kiln", "version": str(VERSION), "sha256": _BLANK_DIGEST}
     digest = hashlib.sha256()
     with replacing(path) as file:
         for part in _parts({**opening, **metadata}, tensors):

@@ -8,8 +8,9 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kiln.frontends.building.basics import concat, flip, part, stack
+from mlx_kiln.frontends.building.convolutions import convolve_transposed
+from mlx_kiln.frontends.building.windows import Slide
 from mlx_kiln.frontends.mlx.dialect import Primitive, converter
-from mlx_kiln.frontends.onnx.ops.conv import conv_transpose
 from mlx_kiln.ir import Builder, DType, Node, Shape
 from mlx_kiln.ir.bands import Band
 from mlx_kiln.ir.dialect import check_table
@@ -76,17 +77,11 @@ def convolution(
         return None
     split = b.reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
     by_input = b.move_axis(split, -1, 1)
-    y = conv_transpose(
-        b,
-        b.channels_first(x),
-        b.reshape(by_input, (x.shape[-1], *by_input.shape[2:])),
-        dilations=dilations,
-        group=groups,
-        output_padding=tuple(np.maximum(-after, 0).tolist()),
-        pads=(*before.tolist(), *np.maximum(after, 0).tolist()),
-        strides=spacings,
-    )
-    return b.channels_last(y)
+    along = x.shape[1:-1], weight.shape[1:-1], spacings, dilations, before.tolist(), after.tolist()
+    path = [Slide(*each) for each in zip(*along, strict=True)]
+    sizes = [(s.size - 1) * s.stride + s.span - s.low - s.high for s in path]
+    by_input = b.reshape(by_input, (x.shape[-1], *by_input.shape[2:]))
+    return convolve_transposed(b, x, by_input, path, sizes, groups)
 
 
 def _per_channel(b: Builder, x: Node, vector: Node) -> Node:

@@ -140,11 +140,9 @@ def _signature(function: Callable[..., Results], bound: frozenset[str]) -> Signa
     return Signature({x.name: x.annotation for x in attributes}, frozenset(required), tuple(known))
 
 
+@cache
 def _kind(type_name: str) -> str:
     return next((kind for kind in ("seq", "bool", "int") if kind in type_name), "float")
-
-
-_KINDS = {dtype: _kind(dtype.numpy.name) for dtype in DType}
 
 
 @cache
@@ -165,7 +163,7 @@ def check_kinds(node: Node, operands: Sequence[Node]) -> None:
         if is_sequence(operand) and not (allowed and "seq" in allowed[: index + 1][-1]):
             raise ValueError(f"its input {index} cannot be a sequence")
     for index, (operand, kinds) in enumerate(zip(own, allowed, strict=False)):
-        if operand.types and operand.size and _KINDS[operand.dtype] not in kinds:
+        if operand.types and operand.size and _kind(operand.dtype.numpy_name) not in kinds:
             raise ValueError(f"its input {index} cannot be {operand.type}")
 
 

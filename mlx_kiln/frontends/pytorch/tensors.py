@@ -16,7 +16,7 @@ from mlx_kiln.errors import UnsupportedError
 from mlx_kiln.ir import Array, DType, Shape, TensorType
 from mlx_kiln.ir.ops.movement import inverse
 
-TORCH_TYPES: dict[DType, torch.dtype] = {x: getattr(torch, x.numpy.name) for x in DType}
+TORCH_TYPES: dict[DType, torch.dtype] = {x: getattr(torch, x.numpy_name) for x in DType}
 DTYPES = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
 _DLPACK_CPU = (1, 0)
 address_of: Callable[[torch.Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]

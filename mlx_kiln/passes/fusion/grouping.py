@@ -183,19 +183,21 @@ class Grouping:
 
     def _is_broadcast_table(self, node: Node) -> bool:
         """Whether it repeats single channels, and is then read many times over by broadcasting."""
-
-        def is_broadcast(x: Node) -> bool:
-            return all(
-                is_broadcast(user)
-                if user.op in ("reshape", "cast")
-                else kind_of(user) is Kind.ELEMENTWISE and user.size >= max(LARGE, 4 * x.size)
-                for user in self._graph.users[x]
-            )
-
+        readers = list(self._readers_past(node, ("reshape", "cast")))
+        least = max(LARGE, 4 * node.size)
+        if not readers or any(
+            kind_of(x) is not Kind.ELEMENTWISE or x.size < least for x in readers
+        ):
+            return False
         maps = ancestors([node], operands_of=lambda x: [y for y in x.inputs if y in self.floating])
-        repeats = (x.op == "upsample" and x.attrs["factors"][-1] > 1 for x in maps)
-        is_table = bool(self._graph.users[node]) and is_broadcast(node) and any(repeats)
-        return is_table and not (not_generated(node) or self._too_large(node, []))
+        repeats = any(x.op == "upsample" and x.attrs["factors"][-1] > 1 for x in maps)
+        return repeats and not (not_generated(node) or self._too_large(node, []))
+
+    def _readers_past(self, node: Node, ops: tuple[str, ...]) -> Iterator[Node]:
+        """Yield a node's readers; for one of these ops, its own readers, unless it is an output."""
+        for user in self._graph.users[node]:
+            is_passed = user.op in ops and not self._graph.is_output(user)
+            yield from self._readers_past(user, ops) if is_passed else [user]
 
     def _is_shared_shuffle(self, node: Node) -> bool:
         """Whether it is better stored once than gathered, an element at a time, by each reader."""
@@ -244,16 +246,10 @@ class Grouping:
             return False
         if any(isinstance(self._link(node, x), Cluster) for x in node.inputs):
             return False
-
-        def is_only_broadcast(x: Node) -> bool:
-            return not self._graph.is_output(x) and all(
-                is_only_broadcast(user)
-                if user.op == "reshape"
-                else user.op == "mul" and user.size > x.size and not not_generated(user)
-                for user in self._graph.users[x]
-            )
-
-        return is_only_broadcast(node)
+        return not self._graph.is_output(node) and all(
+            x.op == "mul" and x.size > node.size and not not_generated(x)
+            for x in self._readers_past(node, ("reshape",))
+        )
 
     def _link(self, node: Node, x: Node) -> Cluster | Declined:
         """The cluster whose i-th element `node` reads through `x` for its own, or why none is."""

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import ml_dtypes
+import mlx.core as mx
 import numpy as np
 
 from mlx_kiln.ir import Builder, Constant, DType, Node, Shape
@@ -99,7 +99,7 @@ def _fills_hide(path: list[Node]) -> bool:
         if scaling := _scaling(node):
             scale *= scaling[1]
         if node.op == "where" and _fill(node) * scale > _HIDING:
-            is_lowest = _fill(node) == ml_dtypes.finfo(node.dtype.numpy).min
+            is_lowest = _fill(node) == mx.finfo(node.dtype.mlx).min
             if not (is_lowest and is_last):
                 return False
         is_last = is_last and node.op in ("cast", "reshape")

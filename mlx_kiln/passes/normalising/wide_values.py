@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 
-import ml_dtypes
+import mlx.core as mx
 
 from mlx_kiln.ir import Constant, DType, Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.facts import ask
@@ -107,7 +107,7 @@ def _scales_misfit(node: Node, half: DType, room: float) -> bool:
     scales = node.inputs[2 if multiplies(node) else 1]
     if not scales.is_constant or scales.dtype not in ADJUSTABLE or scales.dtype is half:
         return False
-    least, most = float(ml_dtypes.finfo(half.numpy).smallest_normal), room / 2 ** node.attrs["bits"]
+    least, most = mx.finfo(half.mlx).smallest_normal, room / 2 ** node.attrs["bits"]
     return ask(_size_class, scales.constant, least, most) != 1
 
 
@@ -119,8 +119,8 @@ def _size_class(constant: Constant, least: float, most: float) -> float:
 
 def _out_of_range(graph: Graph, half: DType) -> set[Node]:
     """The readers of such a constant, and of each value that it leaves as huge or as tiny."""
-    limits = ml_dtypes.finfo(half.numpy)
-    most, least = float(limits.max), 16 * float(limits.smallest_subnormal)
+    limits = mx.finfo(half.mlx)
+    most, least = limits.max, 16 * limits.smallest_normal * limits.eps
 
     def size_of(x: Node, most: float) -> float:
         if not x.is_constant or x.dtype not in ADJUSTABLE or x.dtype is half:

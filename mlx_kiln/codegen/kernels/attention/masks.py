@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-import ml_dtypes
+import mlx.core as mx
 import numpy as np
 
 from mlx_kiln.ir import Builder, Constant, DType, Node
@@ -92,7 +92,7 @@ def _possible_rows(mask: Node) -> _Rows:
         elif node.is_constant:
             known[node] = ask(_entries_of, node.constant)
         else:
-            largest = ml_dtypes.finfo(node.dtype.numpy).max if node.dtype.is_float else math.inf
+            largest = mx.finfo(node.dtype.mlx).max if node.dtype.is_float else math.inf
             known[node] = _Entries(float(largest), may_be_infinite=True)
     size, may_be_infinite = known[mask]
     return _Rows(may_be_infinite, size > -swamping(mask.dtype.mlx))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import importlib.util
 import platform
 import re
@@ -58,10 +57,12 @@ _runtime_lock = threading.Lock()
 @cache
 def fingerprint() -> str:
     """Everything besides a kernel's text that decides what is built from it."""
+    from importlib.metadata import version
+
     _zig()
     files = sorted([*_PACKAGE.glob("*.py"), *filter(Path.is_file, _NATIVE.rglob("*"))])
     texts = (file.read_text(encoding="utf-8") for file in files)
-    return "\n".join([importlib.metadata.version("ziglang"), _machine(), *texts])
+    return "\n".join([version("ziglang"), _machine(), *texts])
 
 
 def to_ir(unit: str) -> str:
