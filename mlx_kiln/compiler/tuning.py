@@ -51,20 +51,15 @@ def _tuned(
     for number, (key, region) in enumerate(distinct.items(), 1):
         op, able = op_of(region.anchor), Candidates(region.anchor, chooser.device).able
         untuned = chooser.choose(region.anchor, {region.anchor: region}.get)
-        most = (
-            room
-            + chooser.price(
-                region, variants_for(op)[untuned.variant] if untuned else able[0]
-            ).scratch_bytes
-        )
+        usual = variants_for(op)[untuned.variant] if untuned else able[0]
+        most = room + chooser.price(region, usual).scratch_bytes
         rivals = {x.name: x for x in able if chooser.price(region, x).scratch_bytes <= most}
-        name = known.get(entry := f"{device} {key}", "").partition(".")[2]
+        name = known.get(entry := f"{device} {key}", "")
         if name not in rivals and len(rivals) > 1:
-            progress.report(f"Tuning step {number} of {len(distinct)}", at_once=is_first)
+            progress.report(f"tuning step {number} of {len(distinct)}", at_once=is_first)
             is_first = False
             timing = partial(_fastest, region, chooser, list(rivals.values()))
-            name = cached("tuning", f"{entry} {tuple(rivals)}", timing).decode()
-            known[entry] = f"{op}.{name}"
+            name = known[entry] = cached("tuning", f"{entry} {tuple(rivals)}", timing).decode()
         winners |= {key: name} if name in rivals else {}
     return chooser.pinning(winners)
 

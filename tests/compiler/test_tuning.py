@@ -81,7 +81,7 @@ def test_real_timings_are_kept_by_device_and_version(remembered, capsys):
     assert_close(model(**g.arrays), expected, 1e-5)
     assert len(model._runner.setup.tuning) == len(remembered) == 2
     assert all("MLX 0." in key for key in remembered)
-    assert "Tuning" in capsys.readouterr().err
+    assert "tuning step" in capsys.readouterr().err
 
 
 def test_late_waits_and_a_slow_start_do_not_decide_a_race(monkeypatch):

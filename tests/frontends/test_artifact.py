@@ -70,7 +70,7 @@ def rewrite(path, **changes):
     """As another program would, with a right checksum."""
     metadata, tensors = container.read(path)
     kept = {key: metadata[key] for key in ("graph", "options", "tuning")}
-    container.write(path, 1, kept | changes, tensors)
+    container.write(path, kept | changes, tensors)
 
 
 def test_the_version_1_files_are_the_originals():
@@ -280,7 +280,8 @@ def test_any_changed_byte_and_any_other_length_is_refused(path):
     flipped = (data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in range(len(data)))
     for damaged in (*flipped, *(data[:n] for n in range(0, len(data), 31)), data[:-1], data + b" "):
         path.write_bytes(damaged)
-        with pytest.raises(kiln.ModelError, match=r"model\.kiln.*cut short or altered"):
+        cause = "version is 3" if b'"version":"3"' in damaged else "cut short or altered"
+        with pytest.raises(kiln.ModelError, match=rf"model\.kiln.*{cause}"):
             kiln.load(path)
 
 
@@ -299,7 +300,7 @@ def one_node(text):
     [
         ({"graph": "import os"}, "invalid IR text"),
         ({"graph": 'graph(%x) { return %x as "y" }'}, "no interface"),
-        (one_node("neg(%x)"), "neg is no ONNX, MLX or lattice op"),
+        (one_node("neg(%x)"), "neg is no ONNX, MLX, ATen or lattice op"),
         (one_node("onnx.Add(%x, @absent) {opset=21, outputs=1}"), "@absent is not defined"),
         (one_node('onnx.Elu(%x) {alpha="text", opset=21, outputs=1}'), "wrong type"),
         (one_node("onnx.Elu(%x) {beta=1.0, opset=21, outputs=1}"), "no attribute 'beta'"),
@@ -333,6 +334,6 @@ def test_what_cannot_be_saved_or_read_is_named(tmp_path):
     with pytest.raises(kiln.InputError, match="cannot write"):
         kiln.compile(dense()).save(tmp_path / "missing" / "model.kiln")
     sketch = support.Sketch()
-    with pytest.raises(kiln.UnsupportedError, match="neg is no ONNX, MLX or lattice op"):
+    with pytest.raises(kiln.UnsupportedError, match="neg is no ONNX, MLX, ATen or lattice op"):
         kiln.compile(sketch.graph(sketch.emit("neg", sketch.input(2)[0]))).save(tmp_path / "a.kiln")
     assert not list(tmp_path.iterdir())
