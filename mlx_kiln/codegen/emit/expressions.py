@@ -61,6 +61,8 @@ class Expressions:
     def __init__(self, draft: Draft, given: Mapping[Node, str], names: Iterator[int]) -> None:
         self.code = Snippet(names, draft.shares_widths)
         self._draft, self._given = draft, given
+        self.first_runs: dict[tuple[str, int, int], Position] = {}
+        """The position that each of `Runs` came from, so that its values are not computed twice."""
         is_smooth = all(traits(node).smooth for node in draft.body.nodes)
         self._rounds_all = draft.settings.is_exact or not is_smooth
 

@@ -29,8 +29,8 @@ class Runs:
     """
 
     def __init__(self, work: Expressions, at: Position) -> None:
-        self._work, self._at = work, at
-        self._runs = math.prod(at.shape) // at.lanes
+        self._work, self._runs = work, math.prod(at.shape) // at.lanes
+        self._at = work.first_runs.get((at.offset, at.lanes, self._runs), at)
 
     def of(self, node: Node) -> list[str]:
         """Return an expression for each element of a node's run."""
@@ -98,11 +98,11 @@ class Runs:
     def _position(self, size: int) -> Position:
         """Return where the run lies in a tensor of this many elements."""
         at, count = self._at, size // self._runs
-        return (
-            at
-            if count == at.lanes
-            else self._flat(size, f"({at.offset}) / {at.lanes} * {count}", count)
-        )
+        if count == at.lanes:
+            return at
+        found = self._flat(size, f"({at.offset}) / {at.lanes} * {count}", count)
+        self._work.first_runs[found.offset, count, self._runs] = at
+        return found
 
     def _flat(self, size: int, offset: str, lanes: int) -> Position:
         return Position((size,), (self._work.code.let("kiln_index", offset),), "0", lanes, "0")

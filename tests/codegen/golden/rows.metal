@@ -51,51 +51,28 @@
     }
     total0[0] = metal::precise::divide(total0[0], 16.0f);
   }
-  float total1[1] = { 0.0f };
-  {
-    const int i21 = int(own_row);
-    const int i23 = i21 % size4;
-    const int i24 = i21 / size4;
-    const int i25 = i24 % size5;
-    const int i26 = i24 / size5;
-    const kiln_index i27 = kiln_index(i26);
-    const int i30 = i25 - size6;
-    const kiln_index i31 = i27 * size7 + i30;
-    const kiln_index i32 = i31 * size4 + i23;
-    const kiln_index row = i32;
-    const bool applies = !(i25 < size8);
-    KILN_EACH(own, 2) if (applies && member + own * 1 < 2) {
-      const int column = (member + own * 1) * 8;
-      float v39[8]; kiln_fetch_packed(v39, in1 + (row * 16 + column));
-      float v40[8]; KILN_EACH(e, 8) v40[e] = v39[e];
-      float x[8]; KILN_EACH(e, 8) x[e] = v40[e];
-      KILN_EACH(e, 8) total1[0] = total1[0] + x[e];
-    }
-    for (int reach = 1; reach < 1; reach *= 2) {
-      total1[0] = total1[0] + metal::simd_shuffle_xor(total1[0], ushort(reach));
-    }
-    total1[0] = metal::precise::divide(total1[0], 16.0f);
-  }
+  float v27[1]; KILN_EACH(e, 1) v27[e] = total0[0] + 1e-05f;
+  float v28[1]; KILN_EACH(e, 1) v28[e] = metal::precise::sqrt(v27[0]);
+  float v29[1]; KILN_EACH(e, 1) v29[e] = metal::precise::divide(1.0f, v28[0]);
+  float total1[1]; KILN_EACH(e, 1) total1[e] = v29[0];
   float total2[1] = { 0.0f };
   {
-    const int i41 = int(own_row);
-    const int i43 = i41 % size9;
-    const int i44 = i41 / size9;
-    const int i45 = i44 % size10;
-    const int i46 = i44 / size10;
-    const kiln_index i47 = kiln_index(i46);
-    const int i50 = i45 - size11;
-    const kiln_index i51 = i47 * size12 + i50;
-    const kiln_index i52 = i51 * size9 + i43;
-    const kiln_index row = i52;
-    const bool applies = !(i45 < size13);
+    const int i30 = int(own_row);
+    const int i32 = i30 % size4;
+    const int i33 = i30 / size4;
+    const int i34 = i33 % size5;
+    const int i35 = i33 / size5;
+    const kiln_index i36 = kiln_index(i35);
+    const int i39 = i34 - size6;
+    const kiln_index i40 = i36 * size7 + i39;
+    const kiln_index i41 = i40 * size4 + i32;
+    const kiln_index row = i41;
+    const bool applies = !(i34 < size8);
     KILN_EACH(own, 2) if (applies && member + own * 1 < 2) {
       const int column = (member + own * 1) * 8;
-      float v59[8]; kiln_fetch_packed(v59, in1 + (row * 16 + column));
-      float v60[8]; KILN_EACH(e, 8) v60[e] = v59[e];
-      float v64[8]; KILN_EACH(e, 8) v64[e] = v60[e] - total1[0];
-      float v65[8]; KILN_EACH(e, 8) v65[e] = v64[e] * v64[e];
-      float x[8]; KILN_EACH(e, 8) x[e] = v65[e];
+      float v48[8]; kiln_fetch_packed(v48, in1 + (row * 16 + column));
+      float v49[8]; KILN_EACH(e, 8) v49[e] = v48[e];
+      float x[8]; KILN_EACH(e, 8) x[e] = v49[e];
       KILN_EACH(e, 8) total2[0] = total2[0] + x[e];
     }
     for (int reach = 1; reach < 1; reach *= 2) {
@@ -103,80 +80,106 @@
     }
     total2[0] = metal::precise::divide(total2[0], 16.0f);
   }
+
+  float total3[1] = { 0.0f };
+  {
+    const int i50 = int(own_row);
+    const int i52 = i50 % size9;
+    const int i53 = i50 / size9;
+    const int i54 = i53 % size10;
+    const int i55 = i53 / size10;
+    const kiln_index i56 = kiln_index(i55);
+    const int i59 = i54 - size11;
+    const kiln_index i60 = i56 * size12 + i59;
+    const kiln_index i61 = i60 * size9 + i52;
+    const kiln_index row = i61;
+    const bool applies = !(i54 < size13);
+    KILN_EACH(own, 2) if (applies && member + own * 1 < 2) {
+      const int column = (member + own * 1) * 8;
+      float v68[8]; kiln_fetch_packed(v68, in1 + (row * 16 + column));
+      float v69[8]; KILN_EACH(e, 8) v69[e] = v68[e];
+      float v73[8]; KILN_EACH(e, 8) v73[e] = v69[e] - total2[0];
+      float v74[8]; KILN_EACH(e, 8) v74[e] = v73[e] * v73[e];
+      float x[8]; KILN_EACH(e, 8) x[e] = v74[e];
+      KILN_EACH(e, 8) total3[0] = total3[0] + x[e];
+    }
+    for (int reach = 1; reach < 1; reach *= 2) {
+      total3[0] = total3[0] + metal::simd_shuffle_xor(total3[0], ushort(reach));
+    }
+    total3[0] = metal::precise::divide(total3[0], 16.0f);
+  }
+  float v81[1]; KILN_EACH(e, 1) v81[e] = total3[0] + 1e-05f;
+  float v82[1]; KILN_EACH(e, 1) v82[e] = metal::precise::sqrt(v81[0]);
+  float v83[1]; KILN_EACH(e, 1) v83[e] = metal::precise::divide(1.0f, v82[0]);
+  float total4[1]; KILN_EACH(e, 1) total4[e] = v83[0];
   KILN_EACH(own, 2) if (place < rows && member + own * 1 < 2) {
     const int column = (member + own * 1) * 8;
-    const int i66 = int(own_row);
-    const int i69 = i66 % size14;
-    const int i70 = i66 / size14;
-    const int i71 = i70 % size15;
-    const int i72 = i70 / size15;
-    const kiln_index i73 = kiln_index(i72);
-    const kiln_index i74 = i73 * size16 + i71;
-    const kiln_index i75 = i74 * size14 + i69;
-    const int i76 = i71 - size17;
-    const kiln_index i77 = i73 * size18 + i76;
-    const kiln_index i78 = i77 * size14 + i69;
-    float v79[8];
-    if (i71 < size19) {
-      float v80[8]; kiln_fetch_packed(v80, in0 + (i75 * 16 + column));
-      float v81[8]; KILN_EACH(e, 8) v81[e] = v80[e];
-      float v82[1]; KILN_EACH(e, 1) v82[e] = total0[0] + 1e-05f;
-      float v83[1]; KILN_EACH(e, 1) v83[e] = metal::precise::sqrt(v82[0]);
-      float v84[1]; KILN_EACH(e, 1) v84[e] = metal::precise::divide(1.0f, v83[0]);
-      float v85[8]; KILN_EACH(e, 8) v85[e] = v81[e] * v84[0];
-      float v86[8]; kiln_fetch_packed(v86, in2 + (column));
-      float v87[8]; KILN_EACH(e, 8) v87[e] = v86[e];
-      float v88[8]; KILN_EACH(e, 8) v88[e] = v85[e] * v87[e];
-      float v89[8]; KILN_EACH(e, 8) v89[e] = float(float16_t(v88[e]));
-      KILN_EACH(e, 8) v79[e] = v89[e];
+    const int i84 = int(own_row);
+    const int i87 = i84 % size14;
+    const int i88 = i84 / size14;
+    const int i89 = i88 % size15;
+    const int i90 = i88 / size15;
+    const kiln_index i91 = kiln_index(i90);
+    const kiln_index i92 = i91 * size16 + i89;
+    const kiln_index i93 = i92 * size14 + i87;
+    const int i94 = i89 - size17;
+    const kiln_index i95 = i91 * size18 + i94;
+    const kiln_index i96 = i95 * size14 + i87;
+    float v97[8];
+    if (i89 < size19) {
+      float v98[8]; kiln_fetch_packed(v98, in0 + (i93 * 16 + column));
+      float v99[8]; KILN_EACH(e, 8) v99[e] = v98[e];
+      float v100[8]; KILN_EACH(e, 8) v100[e] = v99[e] * total1[0];
+      float v101[8]; kiln_fetch_packed(v101, in2 + (column));
+      float v102[8]; KILN_EACH(e, 8) v102[e] = v101[e];
+      float v103[8]; KILN_EACH(e, 8) v103[e] = v100[e] * v102[e];
+      float v104[8]; KILN_EACH(e, 8) v104[e] = float(float16_t(v103[e]));
+      KILN_EACH(e, 8) v97[e] = v104[e];
     }
     else {
-      float v90[8]; kiln_fetch_packed(v90, in1 + (i78 * 16 + column));
-      float v91[8]; KILN_EACH(e, 8) v91[e] = v90[e];
-      float v92[8]; KILN_EACH(e, 8) v92[e] = v91[e] - total1[0];
-      float v93[1]; KILN_EACH(e, 1) v93[e] = total2[0] + 1e-05f;
-      float v94[1]; KILN_EACH(e, 1) v94[e] = metal::precise::sqrt(v93[0]);
-      float v95[1]; KILN_EACH(e, 1) v95[e] = metal::precise::divide(1.0f, v94[0]);
-      float v96[8]; KILN_EACH(e, 8) v96[e] = v92[e] * v95[0];
-      float v97[8]; kiln_fetch_packed(v97, in2 + (column));
-      float v98[8]; KILN_EACH(e, 8) v98[e] = v97[e];
-      float v99[8]; KILN_EACH(e, 8) v99[e] = v96[e] * v98[e];
-      float v100[8]; KILN_EACH(e, 8) v100[e] = v99[e] + v98[e];
-      float v101[8]; KILN_EACH(e, 8) v101[e] = float(float16_t(v100[e]));
-      KILN_EACH(e, 8) v79[e] = v101[e];
+      float v105[8]; kiln_fetch_packed(v105, in1 + (i96 * 16 + column));
+      float v106[8]; KILN_EACH(e, 8) v106[e] = v105[e];
+      float v107[8]; KILN_EACH(e, 8) v107[e] = v106[e] - total2[0];
+      float v108[8]; KILN_EACH(e, 8) v108[e] = v107[e] * total4[0];
+      float v109[8]; kiln_fetch_packed(v109, in2 + (column));
+      float v110[8]; KILN_EACH(e, 8) v110[e] = v109[e];
+      float v111[8]; KILN_EACH(e, 8) v111[e] = v108[e] * v110[e];
+      float v112[8]; KILN_EACH(e, 8) v112[e] = v111[e] + v110[e];
+      float v113[8]; KILN_EACH(e, 8) v113[e] = float(float16_t(v112[e]));
+      KILN_EACH(e, 8) v97[e] = v113[e];
     }
-    const float i102 = -v79[1];
-    const float i103 = -v79[3];
-    const float i104 = -v79[5];
-    const float i105 = -v79[7];
-    const kiln_index i106 = own_row * 16 + column;
-    const int i107 = int(i106 % 2);
-    const kiln_index i108 = i106 / 2;
-    const int i109 = int(i108 % size20);
-    const kiln_index i110 = i108 / size20;
-    const kiln_index i112 = i110 / size21;
-    const int i113 = int(i112 % size22);
-    const kiln_index i117 = kiln_index(i113);
-    const kiln_index i118 = i117 * size20 + i109;
-    const kiln_index i119 = i118 * 2 + i107;
-    float v120[8]; kiln_fetch_packed(v120, in3 + (i119));
-    const float i121 = i102 * v120[0];
-    const float i122 = v79[0] * v120[1];
-    const float i123 = i103 * v120[2];
-    const float i124 = v79[2] * v120[3];
-    const float i125 = i104 * v120[4];
-    const float i126 = v79[4] * v120[5];
-    const float i127 = i105 * v120[6];
-    const float i128 = v79[6] * v120[7];
-    const float i129 = float(float16_t(v79[0] + i121));
-    const float i130 = float(float16_t(v79[1] + i122));
-    const float i131 = float(float16_t(v79[2] + i123));
-    const float i132 = float(float16_t(v79[3] + i124));
-    const float i133 = float(float16_t(v79[4] + i125));
-    const float i134 = float(float16_t(v79[5] + i126));
-    const float i135 = float(float16_t(v79[6] + i127));
-    const float i136 = float(float16_t(v79[7] + i128));
-    const float v68[8] = {i129, i130, i131, i132, i133, i134, i135, i136};
-    kiln_put(out0 + (own_row * 16 + column), v68);
+    const float i114 = -v97[1];
+    const float i115 = -v97[3];
+    const float i116 = -v97[5];
+    const float i117 = -v97[7];
+    const kiln_index i118 = own_row * 16 + column;
+    const int i119 = int(i118 % 2);
+    const kiln_index i120 = i118 / 2;
+    const int i121 = int(i120 % size20);
+    const kiln_index i122 = i120 / size20;
+    const kiln_index i124 = i122 / size21;
+    const int i125 = int(i124 % size22);
+    const kiln_index i129 = kiln_index(i125);
+    const kiln_index i130 = i129 * size20 + i121;
+    const kiln_index i131 = i130 * 2 + i119;
+    float v132[8]; kiln_fetch_packed(v132, in3 + (i131));
+    const float i133 = i114 * v132[0];
+    const float i134 = v97[0] * v132[1];
+    const float i135 = i115 * v132[2];
+    const float i136 = v97[2] * v132[3];
+    const float i137 = i116 * v132[4];
+    const float i138 = v97[4] * v132[5];
+    const float i139 = i117 * v132[6];
+    const float i140 = v97[6] * v132[7];
+    const float i141 = float(float16_t(v97[0] + i133));
+    const float i142 = float(float16_t(v97[1] + i134));
+    const float i143 = float(float16_t(v97[2] + i135));
+    const float i144 = float(float16_t(v97[3] + i136));
+    const float i145 = float(float16_t(v97[4] + i137));
+    const float i146 = float(float16_t(v97[5] + i138));
+    const float i147 = float(float16_t(v97[6] + i139));
+    const float i148 = float(float16_t(v97[7] + i140));
+    const float v86[8] = {i141, i142, i143, i144, i145, i146, i147, i148};
+    kiln_put(out0 + (own_row * 16 + column), v86);
 
   }

@@ -11,7 +11,7 @@ from mlx_kiln.codegen.emit.index_maps import INDEX_MAPS
 from mlx_kiln.codegen.emit.snippet import in_row
 from mlx_kiln.codegen.step import BoundStep
 from mlx_kiln.codegen.variant import Example, Variant, variant
-from mlx_kiln.ir import Builder, DType, Node
+from mlx_kiln.ir import Builder, DType, Graph, Kind, Node, kind_of
 from mlx_kiln.ir.ops.fusion import ROWS
 from mlx_kiln.ir.row_regions import Route, reduces_rows, routes_of
 from mlx_kiln.ir.types import ceil_div
@@ -70,6 +70,8 @@ class _Reduction(NamedTuple):
     locate: str
     """Defines `row`, and whether the reduction `applies` to `own_row` at all."""
     loop: _Loop
+    finish: str
+    """Computes what follows from the total alone, such as a norm's factor."""
 
 
 @variant
@@ -95,9 +97,15 @@ class RowRegion(Variant):
             width = x.shape[-1]
             lanes, locate = _lanes(draft, [x], width), _locating(draft, route)
             loop = _Loop(width // lanes, lanes, draft.read(x, lanes, given=dict(totals)))
-            totals[node] = f"total{len(totals)}"
+            name = totals[node] = f"total{len(totals)}"
+            finish = []
+            for value in _of_total_alone(step.body, node):
+                own = f"total{len(totals)}"
+                finish.append(draft.read(value, 1, in_row("0", "0"), own, given=dict(totals)))
+                totals[value] = own
+            divisor = width * (how == "mean")
             reductions.append(
-                _Reduction(totals[node], *_REDUCERS[how], width * (how == "mean"), locate, loop)
+                _Reduction(name, *_REDUCERS[how], divisor, locate, loop, "\n".join(finish))
             )
         stores = []
         for width, alike in groupby(step.body.outputs, lambda output: output.size // rows):
@@ -116,6 +124,18 @@ class RowRegion(Variant):
             stores=stores,
         )
         return step.results(held)
+
+
+def _of_total_alone(body: Graph, total: Node) -> list[Node]:
+    """Return the last values that are computed from one reduction and from plain numbers."""
+    found = {total: None}
+    for node in body.nodes:
+        operands = {x for x in node.inputs if x.scalar is None}
+        is_alike = kind_of(node) is Kind.ELEMENTWISE and node.shape == total.shape
+        if is_alike and operands and operands <= found.keys():
+            found[node] = None
+    ends = (x for x in found if body.is_output(x) or not found.keys() >= {*body.users[x]})
+    return [x for x in ends if x is not total]
 
 
 def _with_plain_reductions(step: BoundStep) -> BoundStep:

@@ -41,6 +41,7 @@ threadgroup float {{ reduction.name }}_parts[{{ threads // 32 }}];
   {{ total }} = metal::precise::divide({{ total }}, {{ reduction.divisor | literal }});
   %% endif
 }
+{{ reduction.finish }}
 %% endfor
 %% for store in stores
 
