@@ -256,7 +256,7 @@ class Draft:
 
 
 def _at_least_1d(node: Node) -> Node:
-    """MLX passes a rank-0 array by reference, not as a pointer."""
+    """Give a scalar one axis, since MLX would pass it by reference and not as a pointer."""
     if node.rank:
         return node
     return Node("reshape", (node,), {"shape": (1,)}, (TensorType(node.dtype, (1,)),))

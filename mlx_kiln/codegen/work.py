@@ -44,12 +44,12 @@ class Work:
 
 
 def traffic(node: Node) -> int:
-    """The bytes of a node's operands and results. A gather reads no more than it writes."""
+    """Return the bytes of a node's operands and results. A gather reads no more than it writes."""
     most = node.type.nbytes if kind_of(node) is Kind.INDEX_MAP else math.inf
     read = sum(min(x.type.nbytes, most) for x in node.inputs)
     return int(read) + sum(type_.nbytes for type_ in node.types)
 
 
 def filled(count: int, tile: int) -> float:
-    """The share of whole tiles that `count` items fill."""
+    """Return the share of whole tiles that `count` items fill."""
     return max(1, count) / (ceil_div(max(1, count), tile) * tile)

@@ -30,7 +30,7 @@ _ROUNDINGS = 20
 def needing_float32(
     stage: Stage, inputs: list[mx.array], device: Device, disable: Collection[str]
 ) -> dict[str, str]:
-    """The names of such nodes, each with the reason, from this stage to the model's end."""
+    """Return the nodes that fail in half, each with the reason, from this stage to the end."""
     found: dict[str, str] = {}
     settings = device.settings
     while True:
@@ -106,7 +106,7 @@ class _Trial:
                     self._keep(x, "an op that reads it needs its digits")
 
     def _makers(self, node: Node) -> Iterator[Node]:
-        """Its operands, and theirs for as long as they only pass on values of such a size."""
+        """Return a node's operands, and theirs while they only pass on values of such a size."""
 
         def passed_on(x: Node) -> list[Node]:
             if x is node:
@@ -134,7 +134,7 @@ def _largest(x: mx.array) -> float:
 
 
 def _largest_made(node: Node, operands: Sequence[mx.array], result: mx.array) -> float:
-    """An attention also makes scores, up to the longest query times the longest key."""
+    """Return the largest value that a node makes. For an attention, that includes its scores."""
     if node.op != "attention":
         return _largest(result)
     q, k = (_largest(mx.linalg.norm(widened(x), axis=-1)) for x in operands[:2])

@@ -22,7 +22,7 @@ def authors_names(graph: Graph) -> dict[str, str]:
 
 
 def users_names(graph: Graph, wanted: Iterable[str], strict: bool = True) -> dict[str, str]:
-    """Each of `wanted` is a node's name, or a module's path, with dots or slashes."""
+    """Return the nodes that `wanted` names, by their own names or their modules' paths."""
     names, modules = dict.fromkeys(_names_in(graph)), graph.notes.torch_names
     found: dict[str, str] = {}
     for text in wanted:

@@ -231,5 +231,5 @@ class Expressions:
 
 
 def _is_vector(node: Node, at: Position) -> bool:
-    """Only subscripts work on a small input, whose address space differs."""
+    """Whether lanes can be moved at once. A small input's address space allows only subscripts."""
     return at.lanes > 1 and node.dtype.is_float and node.size >= MIN_ELEMENTS

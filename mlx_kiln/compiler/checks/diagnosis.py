@@ -50,7 +50,7 @@ def first_overflow(compiled: Compiled, inputs: Sequence[mx.array]) -> str | None
 
 
 def first_departure(source: Graph, compiled: Compiled, inputs: Sequence[mx.array]) -> str | None:
-    """The first step that is wrong in itself, or else the first that drifts for good."""
+    """Find the first step that is wrong in itself, or else the first that drifts for good."""
     target = compiled.solution.device.name
     expected: dict[tuple[str, int], list[mx.array]] = defaultdict(list)
 

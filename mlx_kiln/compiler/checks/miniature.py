@@ -35,7 +35,7 @@ def miniatures(graph: Graph) -> Iterator[Graph]:
 
 
 def _tied_sizes(nodes: Iterable[Node]) -> list[int]:
-    """Those along which a strip is cut or joined, and those that a reshape takes for channels."""
+    """Find the sizes along which strips are cut or joined, or that a reshape makes channels."""
     sizes: list[int] = []
     for node in nodes:
         if node.op in ("slice", "concat"):
@@ -46,7 +46,7 @@ def _tied_sizes(nodes: Iterable[Node]) -> list[int]:
 
 
 def _factors(nodes: Iterable[Node]) -> dict[int, Shape]:
-    """The sizes that a reshape divides among several axes, as it does tokens into an image."""
+    """Find the sizes that a reshape divides among several axes, as tokens into an image."""
     factors = {}
     for node in (node for node in nodes if node.op == "reshape"):
         for merged, split in permutations((node.shape[:-1], node.inputs[0].shape[:-1])):
@@ -64,7 +64,7 @@ class _Shrinker(Builder):
         self._sizes = {size: size for size in kept}
 
     def graph(self, graph: Graph, given: dict[Node, Node], first: Sequence[Node] = ()) -> Graph:
-        """An input takes its size at its first use, and so those of `first` decide the others."""
+        """Rebuild a graph at small sizes. The operands of `first` are sized before the others."""
         new = dict(given)
         for node in ancestors((*first, *graph.outputs), {*graph.inputs}):
             if node.op == "fusion":
@@ -125,7 +125,7 @@ class _Shrinker(Builder):
 
 
 def _few_steps(recur: Node, x: Node) -> Shape:
-    """The shape of an operand of a recurrence, for a few steps of a few sequences."""
+    """Return the shape of a recurrence's operand, for a few steps of a few sequences."""
     steps, batch = (min(size, _SMALL + 1) for size in recur.inputs[0].shape[:2])
     if x is recur.inputs[2]:
         return with_size(x.shape, 2, batch)

@@ -25,7 +25,7 @@ def fuse(graph: Graph, context: Context, fusions_of: Callable[[Node], Fusions]) 
 
 
 def _near_misses(graph: Graph, grouping: Grouping) -> Iterator[tuple[str, tuple[str, ...], str]]:
-    """The grouper's refusals that cost a pass over memory, as entries for `Context.declined`."""
+    """Yield the refusals that cost a pass over memory, as entries for `Context.declined`."""
     for (x, node), refusal in grouping.refusals.items():
         source, home = grouping.reads((x,))[0], grouping.cluster_of.get(node)
         while source.op == "transpose":
@@ -75,7 +75,7 @@ class _Fuser:
             self._new[node] = node.reading(tuple(map(self._stored, node.inputs)))
 
     def _stored(self, node: Node) -> Node:
-        """The new node that holds a value in memory. A floating one is only now given a step."""
+        """Return the new node that holds a value in memory, giving a floating one its step."""
         if node not in self._new:
             if is_view(node) and not self._merges_moved_axes(node):
                 self._keep(node)

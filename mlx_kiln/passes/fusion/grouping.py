@@ -70,7 +70,7 @@ class Grouping:
         self._seal_reads(graph.outputs)
 
     def reads(self, operands: tuple[Node, ...], chain: Container[Node] = ()) -> list[Node]:
-        """The values that these operands come from, which neither float nor are in `chain`."""
+        """Return the values behind these operands that neither float nor are in `chain`."""
         if not chain and self.floating.keys().isdisjoint(operands):
             return list(dict.fromkeys(operands))
         found, seen, stack = [], set(), list(reversed(operands))
@@ -212,7 +212,7 @@ class Grouping:
         return is_run and not (not_generated(node) or self._too_large(node, []))
 
     def _fuses(self, node: Node | None) -> Fusions:
-        """An elementwise op, and a cluster without an anchor, take in anything."""
+        """Return what an anchor takes in. Any other op, and no anchor at all, takes anything."""
         anything = Fusions.GATHER | Fusions.PROLOGUE | Fusions.EPILOGUE
         return self.fuses.get(node, anything) if node else anything
 
@@ -252,7 +252,7 @@ class Grouping:
         )
 
     def _link(self, node: Node, x: Node) -> Cluster | Declined:
-        """The cluster whose i-th element `node` reads through `x` for its own, or why none is."""
+        """Return the cluster that `node` reads in order through `x`, or why there is none."""
         is_anchor = kind_of(node) is Kind.ANCHOR
         if is_anchor and not (Fusions.PROLOGUE in self.fuses[node] and x is node.inputs[0]):
             return Declined(f"the {node.op} takes no prologue")
@@ -345,7 +345,7 @@ def _widens(node: Node) -> bool:
 
 
 def not_generated(node: Node) -> Declined | None:
-    """Why the emitter cannot write an elementwise op or an index map, if it cannot."""
+    """Return why the emitter cannot write an elementwise op or an index map, if it cannot."""
     data = node.inputs[:1] if traits(node).side_operands else node.inputs
     if not all(x.size and x.dtype in KERNEL_TYPES for x in (node, *data)):
         return Declined("kernels are generated for floats of up to 32 bits")
@@ -361,7 +361,7 @@ def not_generated(node: Node) -> Declined | None:
 
 
 def _deepest_first(graph: Graph) -> Iterator[Node]:
-    """The nodes, main branches before shortcuts, so a value's first reader is usually a norm."""
+    """Order main branches before shortcuts, so that a value's first reader is usually a norm."""
     depth = dict.fromkeys(graph.inputs, 0)
     for node in graph.nodes:
         depth[node] = 1 + max((depth[x] for x in node.inputs), default=0)

@@ -28,7 +28,7 @@ class Chain(Variant):
     examples = (Example("elementwise", _EXAMPLE),)
 
     def declines(self, node: Node, device: Device) -> None:
-        """Only what the emitter can write is fused in the first place."""
+        """Decline nothing: only what the emitter can write is fused in the first place."""
 
     def calls(self, step: BoundStep) -> list[Node]:
         draft = Draft(step, shares_widths=True)

@@ -17,7 +17,7 @@ _BLOCK = """graph(%x : FLOAT[1,64,64,4], %w : FLOAT[8,3,3,4], %affine : FLOAT[8]
 
 
 def in_both_orders(name: str, text: str, arm64: str, x86_64: str) -> list[Example]:
-    """An example for each order of sums, with the digest of PyTorch's result."""
+    """Return an example for each order of sums, with the digest of PyTorch's result."""
     digests: dict[Numerics, str] = {"torch-arm64": arm64, "torch-x86_64": x86_64}
     return [
         Example(f"{name}, as {order}", text, {}, order, (DType.f16,), digest)

@@ -69,7 +69,7 @@ class SeparableResample(FusedResample):
     examples = (Example("resampling, separable", _EXAMPLE),)
 
     def bounds(self, node: Node, device: Device) -> list[Bound]:
-        """It takes over where either bound of the one launch fails."""
+        """Return the one launch's bounds, reversed: it takes over where either of those fails."""
         beyond = [bound._replace(relation=">") for bound in super().bounds(node, device)]
         return [bound for bound in beyond if bound.holds(device.settings)] or beyond
 
@@ -92,7 +92,7 @@ class _Kernels:
         x = self._x
 
         def growth(axis: _Axis) -> float:
-            """The last axis takes no vectors, so its turn comes when the tensor is smallest."""
+            """Rank an axis. The last takes no vectors, so it goes when the tensor is least."""
             return 1 if axis.index == x.rank - 1 else axis.outputs / x.shape[axis.index]
 
         *early, last = sorted(self._axes, key=growth)

@@ -73,7 +73,7 @@ class Scan(Variant):
         return [_step_size(node)]
 
     def calls(self, step: BoundStep) -> list[Node]:
-        """A long sequence takes several launches, each from the last rows of the one before."""
+        """Launch the loop. A long one runs in parts, each from the state of the one before."""
         build, steps = Builder(), step.node.inputs[0].shape[0]
         most = max(1, step.device.threshold("launch.flops") // _step_flops(step.node))
         state, state_row, parts = step.node.inputs[2], 0, []
