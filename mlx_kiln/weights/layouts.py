@@ -9,16 +9,19 @@ from mlx_kiln.ir import Constant, Graph, Node
 _PRODUCTS: dict[str, tuple[bool | None, ...]] = {
     **dict.fromkeys(("onnx.MatMul", "onnx.Gemm", "mlx.Matmul", "mlx.AddMM"), (False, True)),
     **dict.fromkeys(("aten.matmul", "aten.mm"), (False, True)),
+    **{f"com.microsoft.{op}": (False, True) for op in ("FusedMatMul", "FusedGemm", "GemmFastGelu")},
     "aten.addmm": (None, False, True),
     "aten.linear": (False, False),
 }
 """By operand, whether it is taken as [inputs, outputs]. None for one that is only added."""
 _KEEPING_AXES = (
-    *(f"onnx.{op}" for op in ("Cast", "Identity", "Add", "Mul", "Div")),
+    *(f"onnx.{op}" for op in ("Cast", "Identity", "Add", "Sub", "Mul", "Div", "Concat", "Slice")),
     *(f"mlx.{op}" for op in ("AsType", "Broadcast", "Add", "Multiply", "Divide")),
+    *(f"mlx.{op}" for op in ("Subtract", "Concatenate", "Slice")),
     *(f"aten.{op}" for op in ("_to_copy", "clone", "add.Tensor", "mul.Tensor", "div.Tensor")),
+    *(f"aten.{op}" for op in ("sub.Tensor", "cat", "slice.Tensor", "detach")),
 )
-_TRANSPOSED = ("transA", "transB")
+_TRANSPOSED = {0: "transA", 1: "transB"}
 
 
 def weight_holders(graph: Graph) -> Iterator[tuple[Constant, tuple[Graph, Node]]]:
@@ -33,7 +36,7 @@ def weight_holders(graph: Graph) -> Iterator[tuple[Constant, tuple[Graph, Node]]
 def takes_by_inputs(reader: Node, position: int) -> bool | None:
     """Whether a product takes that operand as [inputs, outputs]. None if it is no factor of one."""
     by_inputs = dict(enumerate(_PRODUCTS.get(reader.op, ()))).get(position)
-    is_transposed = reader.op == "onnx.Gemm" and reader.attrs.get(_TRANSPOSED[position % 2])
+    is_transposed = reader.attrs.get(_TRANSPOSED.get(position, ""))
     return None if by_inputs is None else by_inputs != bool(is_transposed)
 
 

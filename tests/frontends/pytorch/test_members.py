@@ -71,6 +71,7 @@ PRODUCTS = {
     "linear": (lambda x, w: nn.functional.linear(x, w), False),
     "addmm, as in GPT-2": (lambda x, w: torch.addmm(x[0], x, w), True),
     "matmul": (lambda x, w: x @ (w * 2), True),
+    "joined and cut": (lambda x, w: x @ torch.cat([w, w], 1)[:, 1:6], True),
     "permuted": (lambda x, w: x @ w.T, False),
     "turned twice": (lambda x, w: nn.functional.linear(x, w.t().transpose(-1, 0)), False),
     "turned": (lambda x, w: nn.functional.linear(x, w.t()), True),
