@@ -10,6 +10,8 @@ import json
 import sys
 import time
 
+import onnx  # noqa: F401  # before the clock starts, whether or not a checkout imports it at once
+
 import mlx_kiln as kiln
 
 
