@@ -43,13 +43,22 @@ inline void read_row(thread float (&row)[64], const threadgroup HALF* memory, ui
   }
 }
 
+// The 64 terms of one row or column of the product. Transposed, they lie down a block of 64 rows.
+inline void read_terms(thread float (&terms)[64], const threadgroup HALF* memory, uint start, uint index) {
+  if (!IS_TRANSPOSED) return read_row(terms, memory, start + index * 128);
+  for (uint k = 0; k < 64; ++k) {
+    const uint plain = start + (index / 64 * 64 + k) * 128 + index % 64 * 2;
+    terms[k] = float(memory[(plain ^ (plain >> 3 & 0x70)) / 2]);
+  }
+}
+
 // As `wgmma` lays its sums out: a thread has two neighbours in every eight columns, of two rows.
 template <int N>
 inline void multiply_staged(const threadgroup HALF* memory, int worker, thread float (&sums)[N], uint left, uint right) {
   float rows[2][64], column[64];
-  KILN_EACH(r, 2) read_row(rows[r], memory, left + (worker % 128 / 32 * 16 + worker % 32 / 4 + 8 * r) * 128);
+  KILN_EACH(r, 2) read_terms(rows[r], memory, left, worker % 128 / 32 * 16 + worker % 32 / 4 + 8 * r);
   for (int n = 0; n < N / 2; ++n) {
-    read_row(column, memory, right + (n / 2 * 8 + worker % 4 * 2 + n % 2) * 128);
+    read_terms(column, memory, right, n / 2 * 8 + worker % 4 * 2 + n % 2);
     for (int r = 0; r < 2; ++r)
       for (int k = 0; k < 64; ++k) sums[n / 2 * 4 + 2 * r + n % 2] += rows[r][k] * column[k];
   }

@@ -25,6 +25,7 @@ def without_assembly(launch):
         return launch
     half = "bfloat16_t" if ".bf16.bf16" in kernel.header else "float16_t"
     header = kernel.header[: kernel.header.index(HOPPER_HEADER)] + STAND_IN.replace("HALF", half)
+    header = header.replace("IS_TRANSPOSED", str(", 1, 1;" in kernel.header).lower())
     declared = f"threadgroup float tile[{(launch.shared_bytes - ALIGNMENT_BYTES) // 4}];"
     body = kernel.body.replace("float* const tile = kiln_shared_memory();", declared)
     body = re.sub(r"float\* const own_pair|float2\*", r"threadgroup \g<0>", body)

@@ -52,6 +52,11 @@ class BoundStep:
         """The channels a group for which to gather the first result's moments; 0 for none."""
         return int(self.node.attrs.get("moments", 0))
 
+    @property
+    def statistic(self) -> tuple[str, ...]:
+        """The header that defines what it gathers, if anything."""
+        return ("norm_sums.h" if "paired" in self.node.attrs else "moments.h",) * bool(self.moments)
+
     def rewritten(
         self, rebuild: Callable[[Node, tuple[Node, ...]], Node], repacked: Mapping[Node, Node]
     ) -> BoundStep:

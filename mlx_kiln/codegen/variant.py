@@ -73,6 +73,10 @@ class Variant(ABC):
         """Return the kind of moments that would serve a step, and the channels of a group."""
         return None
 
+    def paired_operand(self, step: Node) -> int | None:
+        """Return the operand of the step before, if those moments are of products with one."""
+        return None
+
     def bounds(self, node: Node, device: Device) -> Iterable[Bound]:
         """Return the sizes within which it competes. Tuning takes no notice of them."""
         return ()

@@ -230,12 +230,16 @@ class Chooser:
     def _select_variants(self, graph: Graph, context: Context) -> Graph:
         """Choose for the remaining steps, and have convolutions gather the next norm's moments."""
         choices: dict[Node, Choice] = {}
-        moments: dict[Node, int] = {}
+        moments: dict[Node, dict[str, int]] = {}
         for step in filter(_is_contested_late, graph.nodes):
             if not (choice := self.choose(step, Region.of_one)):
                 continue
             for taker, source, channels in self._moment_takers(step, choice.variant):
-                moments[source] = math.gcd(moments.get(source, 0), channels)
+                paired = taker.paired_operand(step)
+                asked = moments.setdefault(source, {} if paired is None else {"paired": paired})
+                if asked.get("paired") != paired:
+                    continue
+                asked["moments"] = math.gcd(asked.get("moments", 0), channels)
                 choice = Choice(taker.name, f"{choice.reason}; {taker.summary}")
             choices[step] = choice
             context.fired[choice.variant] += 1
@@ -243,7 +247,7 @@ class Chooser:
         def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
             new = node.reading(operands, choices.get(node))
             gathers = node in moments
-            return replace(new, attrs={**node.attrs, "moments": moments[node]}) if gathers else new
+            return replace(new, attrs={**node.attrs, **moments[node]}) if gathers else new
 
         return graph.mapped(rebuild) if choices else graph
 

@@ -1,4 +1,4 @@
-"""A compiled graph: its program, its memory, and the differentiable function that runs it."""
+"""A compiled graph: its program, its memory, and the function that runs it."""
 
 from __future__ import annotations
 
@@ -9,9 +9,6 @@ from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.emit.writer import emit
 from mlx_kiln.codegen.kernel import Launch
 from mlx_kiln.codegen.program import Program
-from mlx_kiln.compiler.autodiff.gradients import Gradient
-from mlx_kiln.compiler.autodiff.resampler import BackwardObserver
-from mlx_kiln.compiler.autodiff.transforms import differentiable
 from mlx_kiln.compiler.checks import first_use
 from mlx_kiln.compiler.choice import Chooser
 from mlx_kiln.compiler.memory.fitting import fitted, ordered
@@ -28,11 +25,8 @@ from mlx_kiln.runtime.targets.metal import Launcher
 class Compiled:
     """A solution that can run. Its kernels are built, and checked, at the first `run`."""
 
-    def __init__(
-        self, solution: Solution, options: Options, observe_backward: BackwardObserver
-    ) -> None:
-        self.solution, self._chosen = solution, solution
-        self._observe_backward, self._options = observe_backward, options
+    def __init__(self, solution: Solution, options: Options) -> None:
+        self.solution, self._chosen, self._options = solution, solution, options
         self._launchers: dict[Launch, Launcher] = {}
         self._is_vetted = not first_use.needs_vetting(solution.device)
 
@@ -44,9 +38,7 @@ class Compiled:
         """Return the same kernels on other weights; None if a failed check has replaced some."""
         if self.solution is not self._chosen:
             return None
-        new = Compiled(
-            self.solution.substituted(substitution), self._options, self._observe_backward
-        )
+        new = Compiled(self.solution.substituted(substitution), self._options)
         new._launchers, new._is_vetted = self._launchers, self._is_vetted
         return new
 
@@ -87,8 +79,4 @@ class Compiled:
         if self._options.memory_limit is not None:
             held = self.solution.memory.weight_bytes + sum(x.type.nbytes for x in whole.inputs)
             run = CEILING.leaving(max(0, self._options.limit_bytes - held))(run)
-        return differentiable(
-            run,
-            Gradient(whole, device, self._observe_backward),
-            (*whole.inputs, *whole.outputs),
-        )
+        return run

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, replace
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.emit.writer import emit
 from mlx_kiln.compiler import plan_cache
+from mlx_kiln.compiler.autodiff.pullbacks import with_open_pullbacks
 from mlx_kiln.compiler.choice import Chooser
+from mlx_kiln.compiler.memory.checkpoints import with_checkpoints
 from mlx_kiln.compiler.memory.fitting import Candidate, candidate, fitted
 from mlx_kiln.compiler.options import Options
 from mlx_kiln.compiler.precedents import Precedents, family_of
@@ -55,6 +57,7 @@ def compile_graph(
         records.append(record)
         progress.report(f"planning, {record.name} is done")
 
+    graph = graph if "gradients" in options.disable else with_open_pullbacks(graph)
     whole = run_passes(NORMALISING, graph, device.settings, options.disable, normalised)
     earlier = experience.precedents.setdefault(family_of(whole), Precedents())
     steering = (
@@ -99,9 +102,9 @@ def _searched(
     """Choose and fit; then, if asked, choose again by timings."""
     # What fits a limit, and what ranks agree on, must not depend on the sizes that came before.
     earlier = earlier if options.memory_limit is None and not options.group else Precedents()
-    best = fitted(
-        whole, Chooser(device, options.disable, experience.pinned, earlier), options, progress
-    )
+    chooser = Chooser(device, options.disable, experience.pinned, earlier)
+    whole = with_checkpoints(whole, chooser, options.limit_bytes)
+    best = fitted(whole, chooser, options, progress)
     if not options.tune or options.kernels != "auto" or device.settings.is_exact:
         return best
     room = max(0, options.limit_bytes - best.least_bytes)

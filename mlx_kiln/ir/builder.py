@@ -129,6 +129,14 @@ class Builder:
             x = self.reshape(self.move_axis(self.reshape(x, split), -2, -3), x.shape)
         return self.emit("interleave", x, shifts=shifts, sizes=sizes)
 
+    def blocks_as_channels(self, x: Node, counts: Sequence[int], block: Shape) -> Node:
+        """Make each block of an image's pixels one pixel, of which there are then `counts`."""
+        pairs = [n for pair in zip(counts, block, strict=True) for n in pair]
+        split = self.reshape(x, (x.shape[0], *pairs, x.shape[-1]))
+        last = split.rank - 1
+        moved = self.transpose(split, (0, *range(1, last, 2), *range(2, last, 2), last))
+        return self.reshape(moved, (x.shape[0], *counts, math.prod(block) * x.shape[-1]))
+
     def channels_last(self, x: Node) -> Node:
         return self.move_axis(x, 1, -1)
 

@@ -188,7 +188,9 @@ class Graph:
             if x.is_constant:
                 attrs: object = x.scalar
             else:
-                attrs = x.attrs["body"].structure if x.op == "fusion" else x.attrs
+                attrs = x.attrs
+                if x.op in ("fusion", "pullback"):
+                    attrs = x.attrs["body"].structure, x.attrs.get("wanted")
             lines.append(f"{x.op} {[numbers[y] for y in x.inputs]} {attrs} {x.type}")
         return f"{lines} {[numbers[x] for x in self.outputs]}"
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import mlx.core as mx
 
@@ -30,7 +31,8 @@ def _placeholder() -> mx.array:
     return given[0]
 
 
-_PLACEHOLDER, _evaluate = _placeholder(), mx.eval  # which a capture replaces
+_PLACEHOLDER = _placeholder()
+_evaluate, _submit, _alias = mx.eval, mx.async_eval, mx.stop_gradient  # which a capture replaces
 
 
 def is_under_a_transform() -> bool:
@@ -40,6 +42,22 @@ def is_under_a_transform() -> bool:
     except (ValueError, RuntimeError) as error:
         return isinstance(error, ValueError)  # MLX blames a transform only if there is one
     raise AssertionError("MLX has evaluated a placeholder")
+
+
+def submit(arrays: list[Any], how: Callable[[Any], None] = _submit) -> bool:
+    """Start to evaluate the arrays, and return whether a transform has allowed it."""
+    try:
+        how(arrays)
+    except ValueError as error:
+        if not is_from_tracing(error):
+            raise
+        return False
+    return True
+
+
+def is_traced(array: mx.array) -> bool:
+    """Whether the array depends on the arguments of a transform that this thread is inside."""
+    return not submit([_alias(array, stream=mx.cpu if array.dtype == mx.float64 else None)])
 
 
 @contextmanager

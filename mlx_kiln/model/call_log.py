@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -52,6 +52,10 @@ class CallLog:
     def is_new(self, call: Call | None) -> bool:
         """Whether no earlier call had arrays of these shapes and types."""
         return not call or hash(tuple(call.arrays.items())) not in self._signatures
+
+    def note_plans(self, plans: Sequence[Plans]) -> None:
+        """Take these for the last call's."""
+        self._last_plans = list(map(ref, plans))
 
     def add(self, call: Call | None, result: Any, capture: Capture) -> None:
         self._last_plans, self._keeps_state = capture.plans, capture.keeps_state

@@ -30,16 +30,16 @@ from mlx_kiln.frontends.mlx.tape import (
     work_of,
 )
 from mlx_kiln.ir.bulk import building_in_bulk
-from mlx_kiln.ir.tracing import is_under_a_transform
+from mlx_kiln.ir.tracing import is_under_a_transform, submit
 from mlx_kiln.model.plans import Plans
 from mlx_kiln.model.segments import Segment, Segments, paths_of_leaves
-from mlx_kiln.runtime.executor import submit
 
 _SLIGHT_SHARE, _REAL_SHARE = 0.02, 0.1
 """Of a call's work: too little to plan for, and enough to warn of if it cannot be compiled."""
 _BOOKKEEPING = 2**20
 """The most work that MLX does for a read, such as of a size, without ending the segment."""
 _HEAVY = {*PRODUCTS, "Convolution", "ScaledDotProductAttention"}
+_GRADIENT = type(mx.grad(abs))
 _Result = TypeVar("_Result")
 
 
@@ -103,6 +103,7 @@ class Capture(ModuleListener):
         self._assigned |= _by_id([array])
 
     def hand_on(self, arrays: Sequence[mx.array], taker: str) -> None:
+        self.has_seen_a_gradient |= not self._is_traced and self._is_under_a_transform()
         if not self._original.opaque_modules.isdisjoint((self.running[-1], taker)):
             self.end_segment(arrays)
         super().hand_on(arrays, taker)
@@ -208,6 +209,7 @@ class Capture(ModuleListener):
 
     def _tape(self, arrays: Sequence[mx.array]) -> Tape:
         tape = Tape(arrays, self._cuts, self._age)
+        tape.has_gradient = self.has_seen_a_gradient or type(self._original.code) is _GRADIENT
         if self._is_traced:
             tape.unknown |= {name for name, leaf in tape.leaves.items() if not evaluated([leaf])}
         return tape

@@ -18,23 +18,23 @@ import mlx.core as mx
 from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.compiler.float32_names import users_names
 from mlx_kiln.errors import FallbackWarning, InputError, UnsupportedError
-from mlx_kiln.frontends.mlx.holdings import Original
+from mlx_kiln.frontends.mlx.holdings import Original, arrays_within
 from mlx_kiln.frontends.mlx.stand_ins import arrays_in, current_listener
-from mlx_kiln.frontends.mlx.tape import frozen, is_differentiated
+from mlx_kiln.frontends.mlx.tape import frozen
 from mlx_kiln.frontends.mlx.tracer import keeping_the_random_state, results_of, traced
 from mlx_kiln.frontends.tracing.calls import Parameters, Traces
 from mlx_kiln.ir import Constant, DType, Graph, TensorType
-from mlx_kiln.ir.tracing import is_under_a_transform
+from mlx_kiln.ir.tracing import is_traced, is_under_a_transform, submit
 from mlx_kiln.ir.types import Value, to_mlx
 from mlx_kiln.model.base import Model
 from mlx_kiln.model.call_log import CallLog, types_of
 from mlx_kiln.model.capture import Capture, Rehearsal
+from mlx_kiln.model.differentiated import Differentiated
 from mlx_kiln.model.pickling import packed_setup, unpacked_setup
 from mlx_kiln.model.plans import Plans
 from mlx_kiln.model.runner import Adapters, Arguments, Runner
 from mlx_kiln.model.segments import Segments
 from mlx_kiln.model.setup import Setup
-from mlx_kiln.runtime.executor import submit
 from mlx_kiln.weights.modules import ModuleWeights
 from mlx_kiln.weights.values import listed
 
@@ -71,6 +71,7 @@ class LiveRunner(Runner):
         self.code, self.parameters, self.weights = code, parameters, weights
         self.setup, self.lock = setup, threading.RLock()
         self._original, self._segments = Original(code), Segments(setup)
+        self._differentiated = Differentiated(self._original, setup)
         self._log = CallLog(parameters)
         self._calling, self._call_ended = Counter[int](), threading.Condition()
         self._names_nodes = True
@@ -101,13 +102,27 @@ class LiveRunner(Runner):
         arrays = arrays_in([x for x in given.values() if type(x) in (mx.array, list, tuple, dict)])
         if not is_under_a_transform():
             submit(arrays)
-        elif is_differentiated(arrays):
-            return code()  # so the gradient is MLX's own
+        elif self._is_differentiated(arrays):
+            return self._inside_a_gradient(code, given)
         capture = Capture(self._original, self._segments, given)
         call = self._log.call_of(given)
         result = self._captured(capture, code, self._log.is_new(call))
         self._log.add(call, result, capture)
         return self._generated(capture, result) if type(result) is GeneratorType else result
+
+    def _is_differentiated(self, arguments: Sequence[mx.array]) -> bool:
+        """Whether a transform is tracing an array that has contents, as `mx.compile`'s have not."""
+        held = (*arguments, *arrays_within(self._original.roots()))
+        return any(is_traced(x) and submit([x], mx.eval) for x in held)
+
+    def _inside_a_gradient(self, code: Any, given: Arguments) -> Any:
+        with self._in_a_call():
+            result, plans = self._differentiated.call(code, given)
+        if plans:
+            self._log.note_plans([plans])
+        if refusal := self._differentiated.refusal:
+            self._warn(f"{self.name} runs on MLX inside a gradient: {refusal}", FallbackWarning)
+        return result
 
     def _captured(self, capture: Capture, code: Any, is_new: bool, *roots: Any) -> Any:
         """Naming nodes takes time, so it is done only where a new plan is likely."""

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import mlx.core as mx
 
+from mlx_kiln.compiler.autodiff.gradients import Gradient
 from mlx_kiln.compiler.autodiff.transforms import frozen_inputs
 from mlx_kiln.compiler.calibration import needing_float32
 from mlx_kiln.compiler.compiled import Compiled
@@ -19,7 +21,7 @@ from mlx_kiln.ir import Graph, Shape, TensorType
 from mlx_kiln.ir.bulk import building_in_bulk
 from mlx_kiln.ir.facts import Facts, recording
 from mlx_kiln.ir.substitution import Substitution, substitution_between
-from mlx_kiln.ir.tracing import reading_values
+from mlx_kiln.ir.tracing import is_under_a_transform, reading_values
 from mlx_kiln.model.recent import Recent
 from mlx_kiln.model.setup import Setup
 from mlx_kiln.passes.specialise import Stage, specialise
@@ -55,6 +57,10 @@ class Plans:
         if options.keep_float32:
             self._wide_names |= users_names(graph, options.keep_float32, not setup.is_in_parts)
         self._compile = partial(setup.compiled, graph, self._wide_names)
+        self._halve = partial(setup.halves, self._wide_names)
+        self._gradients = WeakKeyDictionary[Compiled, Gradient]()
+        self._is_differentiated = False
+        """Whether the last run was inside a transform."""
         self._first: Recent[tuple[Shape, ...], _First] = Recent(lambda first: [first.compiled])
         self._later = lru_cache(_CACHED_STAGES)(self._compile)
 
@@ -63,7 +69,7 @@ class Plans:
         """If only weights differ, every plan is kept that does not rely on their old values."""
         if graph is self.graph:
             return self
-        plans = Plans(graph, self._setup)
+        plans = type(self)(graph, self._setup)
         if self._setup.history is None and (
             substitution := substitution_between(self.graph, graph)
         ):
@@ -92,6 +98,10 @@ class Plans:
         while stage.rest and (following := stage.rest.assumed_stage()):
             stage = following
             parts.append(self._later(stage))
+        gradients = map(self._gradients.get, parts if self._is_differentiated else ())
+        for index, gradient in reversed(list(enumerate(gradients))):
+            if gradient and gradient.last_halves:
+                parts[index : index + 1] = gradient.last_halves.stages
         return parts, stage.rest.waiting if stage.rest else ()
 
     def run(self, inputs: Mapping[str, Any]) -> list[mx.array]:
@@ -101,8 +111,16 @@ class Plans:
                 "this call cannot run under mx.compile or mx.vmap, since it reads values: "
                 "a shape depends on the data, an index has to be checked, or an input is converted"
             ):
-                _, compiled, arrays = deque(self.stages(inputs, frozen.extend), maxlen=1).pop()
-            return mx.depends(compiled.run(arrays), frozen) if frozen else compiled.run(arrays)
+                last = deque(self.stages(inputs, frozen.extend), maxlen=1).pop()
+            return mx.depends(self._run(*last), frozen) if frozen else self._run(*last)
+
+    def _run(self, stage: Stage, compiled: Compiled, arrays: list[mx.array]) -> list[mx.array]:
+        self._is_differentiated = is_under_a_transform()
+        if not self._is_differentiated:
+            return compiled.run(arrays)
+        if compiled not in self._gradients:
+            self._gradients[compiled] = Gradient.of(stage.graph, self._setup.options, self._halve)
+        return self._gradients[compiled].run(compiled.run, arrays)
 
     def stages(
         self, inputs: Mapping[str, Any], freeze: Callable[[list[mx.array]], None] = lambda _: None
@@ -113,7 +131,7 @@ class Plans:
         yield stage, compiled, arrays
         while stage.rest:
             freeze(frozen_inputs(stage.graph, arrays, stage.rest))
-            stage, arrays = stage.rest.resume(compiled.run(arrays))
+            stage, arrays = stage.rest.resume(self._run(stage, compiled, arrays))
             compiled = self._later(stage)
             yield stage, compiled, arrays
 

@@ -10,6 +10,7 @@ from typing import Any
 import mlx.core as mx
 import torch
 
+from mlx_kiln.compiler.autodiff.halves import Halves
 from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.compiler.float32_names import users_names
 from mlx_kiln.errors import InputError, UnsupportedError
@@ -21,8 +22,10 @@ from mlx_kiln.frontends.pytorch.stand_ins import Change, scope_of
 from mlx_kiln.frontends.tracing.calls import Traces
 from mlx_kiln.frontends.tracing.forms import put_together
 from mlx_kiln.ir import Graph, TensorType
+from mlx_kiln.ir.ops.gradients import is_cotangent
 from mlx_kiln.ir.types import Value, merged_types
 from mlx_kiln.model.base import Model
+from mlx_kiln.model.gradient_plans import JointPlans
 from mlx_kiln.model.pickling import packed_setup, unpacked_setup
 from mlx_kiln.model.plans import Plans
 from mlx_kiln.model.runner import Adapters, Arguments, Runner
@@ -37,10 +40,18 @@ class Planner:
         setup.is_in_parts = True
         self._setup, self._owner = setup, owner if owner is None else weakref.ref(owner)
         self.left: dict[str, str] = {}
+        self.joints: dict[Plans, None] = {}
+        """Those that have run since the last call began."""
         self.observer: Callable[[Plans, Arguments], None] | None = None
 
     def plans_for(self, graph: Graph, earlier: Plans | None) -> Plans:
+        if any(map(is_cotangent, graph.inputs)):
+            return JointPlans(graph, self._setup)
         return earlier.for_graph(graph) if earlier else Plans(graph, self._setup)
+
+    def halves(self, plans: JointPlans) -> Halves:
+        self.joints[plans] = None
+        return plans.halves
 
     def run(self, plans: Plans, inputs: Arguments) -> list[mx.array]:
         if self.observer:
@@ -68,6 +79,7 @@ class TorchRunner(Runner):
                 trace = source.export(call).trace()
                 outputs = Plans(trace.graph, self.setup).run(call.arrays)
                 return put_together(trace.results, iter(outputs))
+            self.planner.joints = {}
             self.planner.observer = observe or (lambda plans, _: used.append(plans))
             try:
                 result = source.call(self._function, positional, named)
@@ -99,7 +111,8 @@ class TorchRunner(Runner):
                 if not used:
                     raise UnsupportedError(f"no op of this call is compiled: {self.planner.left}")
                 self._note(used)
-            return [stage for plans in self._last_plans for stage in plans.planned({})[0]], ()
+            last = self._last_plans if given else self.planner.joints or self._last_plans
+            return [stage for plans in last for stage in plans.planned({})[0]], ()
 
     def needing_float32(self, sample: Arguments) -> dict[str, str]:
         reasons: dict[str, str] = {}

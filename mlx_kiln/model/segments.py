@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -115,6 +116,7 @@ class Segment:
         weights: dict[int, Weight],
         owners: Owners,
         setup: Setup,
+        kind: type[Plans],
     ) -> tuple[Plans, list[int]]:
         """Make plans for this tape, from earlier ones if only weights have changed."""
         names = {i: weight.name for i, weight in weights.items() if i not in self._varying}
@@ -139,7 +141,7 @@ class Segment:
         inputs = [i for i in outline.given if i not in numbers and i not in weights]
         new = Binding(weights, numbers, inputs, old.owners if old else owners())
         graph = _graph(outline, tape, new)
-        plans = old.plans.for_graph(graph) if old and old.plans else Plans(graph, setup)
+        plans = old.plans.for_graph(graph) if old and old.plans else kind(graph, setup)
         plans.planned({})
         new.plans = plans
         self.bindings = [new, *(x for x in self.bindings if x is not old)]
@@ -174,7 +176,8 @@ def _graph(outline: Outline, tape: Tape, binding: Binding) -> Graph:
 class Segments:
     """The segments of one source, and the weights that their plans share."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, kind: type[Plans] = Plans) -> None:
+        self._kind = kind
         self.setup, setup.is_in_parts = setup, True
         self.lock = threading.RLock()
         """Held while plans are made."""
@@ -225,11 +228,21 @@ class Segments:
             found = {i: path for i, path in found.items() if places[path].module is not None}
         stale = self._renew(places)
         weights = {i: self._weight(path, places[path]) for i, path in found.items()}
-        bound = segment.bind(outline, tape, weights, owners, self.setup)
+        bound = segment.bind(outline, tape, weights, owners, self._setup_for(tape), self._kind)
         for weight in stale:
             _drop(weight.name, weight.readers)
         self._segments.put(outline.key, segment)
         return bound
+
+    def _setup_for(self, tape: Tape) -> Setup:
+        """A gradient that the code takes cannot be scaled from outside, so it needs more range."""
+        options = self.setup.options
+        is_narrow = options.precision in ("float16", "mixed") and self._kind is Plans
+        if not (is_narrow and tape.has_gradient):
+            return self.setup
+        setup = copy(self.setup)
+        setup.options = replace(options, precision="bfloat16")
+        return setup
 
     def follow(self, places: Mapping[str, Place]) -> None:
         """Give every plan the present values of these weights, where their types are the same."""

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from mlx_kiln.codegen.program import Program
+from mlx_kiln.compiler.autodiff.halves import Halves
+from mlx_kiln.compiler.autodiff.pullbacks import with_open_pullbacks
 from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.compiler.driver import Experience, compile_graph
 from mlx_kiln.compiler.options import Options
 from mlx_kiln.ir import Graph
 from mlx_kiln.passes.matching.rewriter import Context
-from mlx_kiln.passes.pipeline import PassRecord
+from mlx_kiln.passes.pipeline import NORMALISING, PassRecord, run_passes
 from mlx_kiln.passes.specialise import Stage
 from mlx_kiln.report.dumps import write_dumps
 from mlx_kiln.report.inspection import History
@@ -33,6 +33,7 @@ class Setup:
     is_in_parts: bool = False
     """Whether the model is several graphs, so that one may lack a name in `keep_float32`."""
     _dumps: int = 0
+    _gradients: int = 0
 
     def __post_init__(self) -> None:
         self.experience = Experience(self.tuning)
@@ -46,23 +47,47 @@ class Setup:
         return self.history
 
     def compiled(self, source: Graph, wide_names: Mapping[str, str], stage: Stage) -> Compiled:
-        dump_dir, context = self.dump_dir, Context(self.options.settings)
-        records = [PassRecord("specialise", stage.graph, stage.seconds, context)]
+        records = [self._record("specialise", stage.graph, stage.seconds)]
+        return self._compiled(source, records, self.options, wide_names)
 
-        def observe_backward(graph: Graph, program: Program) -> None:
-            if dump_dir:
-                prefix = f"backward_{next(backward_dumps)}_"
-                write_dumps(dump_dir / subfolder, [("resample", graph)], program, prefix)
+    def halves(self, wide_names: Mapping[str, str], joint: Graph) -> Halves:
+        """Normalise a function with its gradient, so that both agree on what passes between."""
+        # Neither PyTorch's bits nor strips among ranks reach as far as a gradient.
+        options = replace(self.options, numerics="fast", group=None)
+        records = [self._record("gradient", with_open_pullbacks(joint), 0)]
+        settings = replace(options.settings, wide_names=wide_names)
+        whole = run_passes(NORMALISING, records[0].graph, settings, options.disable, records.append)
+        options = replace(options, disable=(*options.disable, *NORMALISING))
 
-        backward_dumps = itertools.count(1)
+        self._gradients += 1
+        number = self._gradients
+
+        def compiled(name: str, half: Graph) -> Compiled:
+            own = [*records, self._record("halve", half, 0)]
+            return self._compiled(joint, own, options, {}, f"{name}_{number}_")
+
+        return Halves(whole, self.options, compiled)
+
+    def _record(self, name: str, graph: Graph, seconds: float) -> PassRecord:
+        return PassRecord(name, graph, seconds, Context(self.options.settings))
+
+    def _compiled(
+        self,
+        source: Graph,
+        records: list[PassRecord],
+        options: Options,
+        wide: Mapping[str, str],
+        prefix: str = "",
+    ) -> Compiled:
+        """Compile the graph that the last record holds. `prefix` starts the names of its dumps."""
         observe = None if self.history is None else records.append
-        chosen = compile_graph(stage.graph, self.options, self.experience, observe, wide_names)
-        compiled = Compiled(chosen, self.options, observe_backward)
+        solution = compile_graph(records[-1].graph, options, self.experience, observe, wide)
+        compiled = Compiled(solution, options)
         if self.history is not None:
             self.history[compiled] = records
-        if dump_dir:
+        if self.dump_dir:
             graphs = [("import", source), *((each.name, each.graph) for each in records)]
-            self._dumps += 1
+            self._dumps += not prefix
             subfolder = f"plan_{self._dumps}" if self._dumps > 1 else ""
-            write_dumps(dump_dir / subfolder, graphs, compiled.program)
+            write_dumps(self.dump_dir / subfolder, graphs, compiled.program, prefix)
         return compiled

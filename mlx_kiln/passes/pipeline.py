@@ -8,6 +8,9 @@ from dataclasses import dataclass
 
 from mlx_kiln.ir import Graph
 from mlx_kiln.ir.bulk import building_in_bulk
+from mlx_kiln.passes.gradients.convolutions import prepare_convolutions
+from mlx_kiln.passes.gradients.norms import open_norm_gradients
+from mlx_kiln.passes.gradients.recompute import recompute
 from mlx_kiln.passes.matching.rewriter import Context
 from mlx_kiln.passes.normalising.fold_affine import fold_affine
 from mlx_kiln.passes.normalising.layout import layout
@@ -24,18 +27,29 @@ from mlx_kiln.settings import Settings
 
 Pass = Callable[[Graph, Context], Graph]
 
-NORMALISING: dict[str, Pass] = {
+
+def _gradients(graph: Graph, context: Context) -> Graph:
+    return prepare_convolutions(open_norm_gradients(graph, context), context)
+
+
+RAISING: dict[str, Pass] = {
     "raise_torch_ops": raise_torch_ops,
     "simplify": simplify,
     "raise_norms": raise_norms,
     "raise_activations": raise_activations,
     "raise_attention": raise_attention,
+}
+"""These come first. A file's graph is differentiated as they leave it."""
+NORMALISING: dict[str, Pass] = {
+    **RAISING,
     "patches": patches,
     "layout": layout,
     "fold_affine": fold_affine,
     "merge_products": merge_products,
     "precision": precision,
     "packed_weights": packed_weights,
+    "gradients": _gradients,
+    "recompute": recompute,
 }
 _INEXACT = ("patches", "fold_affine", "merge_products")
 """These reorder sums, or round where the model does not."""

@@ -22,7 +22,7 @@ _VALUE_NUMBER = re.compile(r'("(?:[^"\\]|\\.)*")|(?<=%)\d+\b')
 
 
 def write_dumps(
-    folder: Path, graphs: Sequence[tuple[str, Graph]], program: Program, prefix: str = ""
+    folder: Path, graphs: Sequence[tuple[str, Graph]], program: Program, prefix: str
 ) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import mlx.core as mx
 
@@ -15,7 +14,7 @@ from mlx_kiln.ir.constant import Constant, copied
 from mlx_kiln.ir.graph import last_uses
 from mlx_kiln.ir.interpret import stock_function
 from mlx_kiln.ir.table import is_view
-from mlx_kiln.ir.tracing import is_from_tracing
+from mlx_kiln.ir.tracing import submit
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.batches import Instruction, Waits, batches
 from mlx_kiln.runtime.pacing import Clearance, Pacer
@@ -136,13 +135,3 @@ def dispatch(arrays: list[mx.array]) -> None:
     """
     if not submit(arrays):
         submit(arrays, mx.eval)
-
-
-def submit(arrays: list[Any], how: Callable[[Any], None] = mx.async_eval) -> bool:
-    try:
-        how(arrays)
-    except ValueError as error:
-        if not is_from_tracing(error):
-            raise
-        return False
-    return True

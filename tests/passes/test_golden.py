@@ -17,6 +17,7 @@ OPTIONS = {
     "decoder.kir": {"precision": "float16", "thresholds": {"group_norm.fused_elements": 0}},
     "tower.kir": {},
     "packed.kir": {},
+    "gradient.kir": {},
     "exact.kir": {"numerics": "torch-x86_64"},
     "strips.kir": {"thresholds": {"memory.buffer_bytes": 2048}},
 }

@@ -59,14 +59,14 @@ def _extreme(node: Node, loses: Callable[..., mx.array]) -> Callable[..., mx.arr
 
 
 def _is_sum_of_powers(node: Node) -> bool:
-    """Its root is a norm or a deviation."""
+    """Whether it is a scaled sum of powers, such as lies under the root of a norm."""
     while node.op in _SCALING_OR_MOVING:
         node = node.inputs[-1 if node.inputs[0].is_constant else 0]
     return node.op == "reduce" and _is_power(node.inputs[0])
 
 
 def _is_power(node: Node) -> bool:
-    """A cube has been made the product of a square."""
+    """Whether it is a power. A cube has been made the product of a square."""
     return is_square(node) or node.op == "pow" or (node.op == "mul" and is_square(node.inputs[1]))
 
 
@@ -77,4 +77,4 @@ def _norm(powers: mx.array, exponent: mx.array) -> mx.array:
 
 def _power(base: mx.array, exponent: mx.array) -> mx.array:
     """A polynomial's constant term has no slope at zero either."""
-    return _where((base == 0) & (exponent == 0), mx.ones_like(base), base) ** exponent
+    return mx.where((base == 0) & (exponent == 0), 1, base) ** exponent

@@ -1,50 +1,49 @@
-"""What MLX's function transforms do with generated kernels. None gives zeros in silence."""
+"""Runs plans inside MLX's function transforms. None gives zeros in silence."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import mlx.core as mx
 
+from mlx_kiln.compiler.autodiff.halves import Halves
 from mlx_kiln.errors import UnsupportedError
-from mlx_kiln.ir import DType, Graph, Node
+from mlx_kiln.ir import Graph, Node
 from mlx_kiln.ir.graph import ancestors
+from mlx_kiln.ir.tracing import submit
+from mlx_kiln.ir.transforms import Arrays, detached, outside_transforms, with_gradient
+from mlx_kiln.ir.types import to_mlx, to_numpy
 from mlx_kiln.passes.specialise import Rest
-from mlx_kiln.runtime.executor import Function, submit
-
-Pullback = Callable[[Sequence[mx.array], Sequence[mx.array]], list[mx.array]]
-"""From the inputs and the outputs' cotangents, to the inputs' cotangents."""
 
 
-def differentiable(forward: Function, pullback: Pullback, ends: Sequence[Node] = ()) -> Function:
-    """`ends` are the inputs and outputs: if one is float64, the wrapper cannot be on a GPU."""
-    on_cpu = any(end.dtype is DType.f64 for end in ends)
+class Recording:
+    """One call inside a transform, and what its backward pass will need.
 
-    @mx.custom_function
-    def call(arrays: list[mx.array]) -> list[mx.array]:
-        return forward(arrays)
+    A transform keeps every array that comes from its arguments, and in the backward pass every
+    array on its thread. So plans run on detached arrays, and a backward plan on another thread.
+    """
 
-    @call.vjp
-    def _(primals: list[mx.array], cotangents: list[mx.array], outputs: Any) -> list[mx.array]:
-        return pullback(primals, cotangents)
+    def __init__(self, inputs: Arrays) -> None:
+        leaves = detached(inputs) if inputs else []
+        self.inputs, self._is_detached = leaves or list(inputs), leaves is not None
+        self._kept: dict[Halves, list[mx.array]] = {}
 
-    @call.jvp
-    def _(primals: Any, tangents: Any) -> NoReturn:
-        raise UnsupportedError("mx.jvp does not work through mlx-kiln; mx.vjp and mx.grad do")
+    def forward(self, halves: Halves) -> list[mx.array]:
+        results, self._kept[halves] = halves.forward(self.inputs)
+        return results
 
-    @call.vmap
-    def _(arrays: Any, axes: Any) -> NoReturn:
-        raise UnsupportedError("mx.vmap does not work through mlx-kiln; use a batch axis")
+    def backward(self, halves: Halves, cotangents: Arrays) -> list[mx.array]:
+        kept, self._kept = self._kept.get(halves), {}
+        if not (self._is_detached and submit([cotangents, kept or []], mx.eval)):
+            return halves.backward(self.inputs, cotangents, kept)
+        values = list(map(to_numpy, cotangents))  # nothing else parts them from the graph now
 
-    def apply(arrays: Sequence[mx.array]) -> list[mx.array]:
-        with mx.stream(mx.cpu) if on_cpu else nullcontext():
-            outputs: Any = call(list(arrays)) if arrays else forward(arrays)
-        submit(outputs)  # no other thread could start them
-        return list(outputs)
+        def run() -> list[mx.array]:
+            mx.eval(gradients := halves.backward(self.inputs, list(map(to_mlx, values)), kept))
+            return gradients
 
-    return apply
+        return outside_transforms(run)
 
 
 def frozen_inputs(graph: Graph, inputs: Sequence[mx.array], rest: Rest) -> list[mx.array]:
@@ -64,4 +63,4 @@ def frozen_inputs(graph: Graph, inputs: Sequence[mx.array], rest: Rest) -> list[
 
     sources = set(ancestors(floats(graph.outputs[: rest.needed]), (), lambda x: floats(x.inputs)))
     frozen = [array for node, array in zip(graph.inputs, inputs, strict=True) if node in sources]
-    return differentiable(list, refuse, graph.inputs)(frozen)
+    return with_gradient(frozen, frozen, refuse)

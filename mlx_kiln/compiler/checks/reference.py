@@ -20,6 +20,7 @@ from mlx_kiln.ir import Builder, DType, Graph, Node
 from mlx_kiln.ir.interpret import evaluate, stock_function
 from mlx_kiln.ir.ops.elementwise import widened
 from mlx_kiln.ir.ops.fusion import unfused
+from mlx_kiln.ir.ops.gradients import GRADIENT_OPS
 from mlx_kiln.ir.ops.moments import merge_moments
 from mlx_kiln.ir.table import is_view, traits
 from mlx_kiln.passes.splitting.split import Splitter
@@ -106,6 +107,8 @@ def _sample(graph: Graph, result: mx.array) -> tuple[Graph, list[mx.array]]:
     (output,) = graph.outputs
     if output.op in ("moments", "norm_factors"):
         return _statistics_by_strips(graph, result)
+    if output.op in GRADIENT_OPS:  # each result sums over every row
+        return graph, [result]
     strips, axis = _strips(graph, output)
     if len(strips) == 1:
         return graph, [result]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlx_kiln.frontends.building.basics import concat, part, take
+from mlx_kiln.frontends.building.basics import concat, flip, part, take
 from mlx_kiln.frontends.building.windows import Slide
 from mlx_kiln.ir import Array, Builder, DType, Node, Shape
 from mlx_kiln.ir.dialect import check_table
@@ -113,3 +113,30 @@ def convolve_transposed(
     if shifts != ((0,),) * len(axes) or y.shape[1:-1] != tuple(sizes):
         y = b.interleave(y, shifts, tuple(sizes), groups)
     return y
+
+
+def input_gradient(
+    b: Builder,
+    dy: Node,
+    weight: Node,
+    sizes: Shape,
+    *,
+    strides: Shape,
+    dilations: Shape,
+    low: Shape,
+    groups: int,
+) -> Node:
+    """The gradient of a `conv` for its input of these `sizes`: its transposed convolution."""
+    along = list(zip(dy.shape[1:-1], weight.shape[1:-1], strides, dilations, low, strict=True))
+    reaches = [(taps - 1) * gap - before for _, taps, _, gap, before in along]
+    ends = [size + before - count for size, (count, *_, before) in zip(sizes, along, strict=True)]
+    if max(strides) > 1 or min(*reaches, *ends) < 0:
+        path = [Slide(*each, 0) for each in along]
+        return convolve_transposed(b, dy, b.channels_first(weight), path, sizes, groups)
+    for axis in range(1, weight.rank - 1):
+        weight = flip(b, weight, axis)
+    split = b.reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
+    swapped = b.transpose(split, (0, weight.rank, *range(2, weight.rank), 1))
+    weight = b.reshape(swapped, (groups * swapped.shape[1], *swapped.shape[2:]))
+    path = [Slide(*each[:4], *pads) for each, *pads in zip(along, reaches, ends, strict=True)]
+    return convolve(b, dy, weight, path, groups)

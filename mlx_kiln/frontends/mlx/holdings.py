@@ -147,7 +147,9 @@ class Holdings:
                 self._enter(value, put, _joined(path, name), reach, None)
         if not _is_a_library(function.__globals__.get("__name__")):
             self._enter_scope(function.__globals__, code.co_names, path, reach)
-        self._visit(function.__defaults__, path, reach, None)
+        for name in ("__defaults__", "__kwdefaults__"):
+            self.variables.append(partial(getattr, function, name))
+            self._visit(getattr(function, name), path, reach, None)
 
     def _enter_scope(self, owner: Any, names: Iterable[str], path: str | None, reach: int) -> None:
         """Of globals, a Python module, a class or a wrapper: the variables with these names."""

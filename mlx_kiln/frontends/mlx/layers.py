@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -11,6 +13,11 @@ from mlx_kiln.frontends.building.basics import concat, flip, part, stack
 from mlx_kiln.frontends.building.convolutions import convolve_transposed
 from mlx_kiln.frontends.building.windows import Slide
 from mlx_kiln.frontends.mlx.dialect import Primitive, converter
+from mlx_kiln.frontends.mlx.gradients import (
+    gradient_by_convolution,
+    gradient_by_patches,
+    is_weight_gradient,
+)
 from mlx_kiln.ir import Builder, DType, Node, Shape
 from mlx_kiln.ir.bands import Band
 from mlx_kiln.ir.dialect import check_table
@@ -22,7 +29,7 @@ _MODES = ("affine", "mxfp4", "mxfp8", "nvfp4")
 
 @converter("Matmul")
 def matmul(b: Builder, p: Primitive) -> Node:
-    return b.emit("matmul", *p.operands)
+    return gradient_by_patches(b, *p.operands) or b.emit("matmul", *p.operands)
 
 
 @converter("AddMM")
@@ -66,6 +73,10 @@ def convolution(
     """With `spacings`, zeros lie between the input's elements, so it is a transposed one."""
     x, weight = p.operands
     is_transposed = max(spacings) > 1
+    if not flips and is_weight_gradient(weight, p.shape):
+        geometry = strides, low, dilations, spacings
+        if gradient := gradient_by_convolution(b, x, weight, p.shape[1:-1], *geometry, groups):
+            return gradient
     for axis in range(1, weight.rank - 1) if flips != is_transposed else ():
         weight = flip(b, weight, axis)
     if not is_transposed:
@@ -99,6 +110,27 @@ def rms_norm(b: Builder, p: Primitive, eps: float) -> Node:
 def layer_norm(b: Builder, p: Primitive, eps: float) -> Node:
     x, *affine = p.operands
     return b.emit("layer_norm", x, *(_per_channel(b, x, vector) for vector in affine), eps=eps)
+
+
+def _norm_gradients(b: Builder, norm: str, operands: Sequence[Node], eps: float) -> list[Node]:
+    """For the operand and each part of the affine. MLX gives zeros for a part that is a scalar."""
+    x, *affine, dy = operands
+    gradient = partial(b.emit, "norm_gradient", dy, x, _per_channel(b, x, affine[0]))
+    attrs = {"norm": norm, "eps": eps, "groups": 1}
+    return [gradient(wrt="x", **attrs)] + [
+        b.cast(gradient(wrt=wrt, **attrs), vector.dtype) if vector.rank else b.scalar(0, vector)
+        for wrt, vector in zip(("scale", "shift"), affine, strict=False)
+    ]
+
+
+@converter("RMSNormVJP")
+def rms_norm_gradients(b: Builder, p: Primitive, eps: float) -> list[Node]:
+    return _norm_gradients(b, "rms_norm", p.operands, eps)
+
+
+@converter("LayerNormVJP")
+def layer_norm_gradients(b: Builder, p: Primitive, eps: float) -> list[Node]:
+    return _norm_gradients(b, "layer_norm", p.operands, eps)
 
 
 @converter("RoPE")

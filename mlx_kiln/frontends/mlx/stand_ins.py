@@ -31,8 +31,9 @@ class Listener(ABC):
     """Is told what the code of one thread asks of MLX."""
 
     is_dry = False
-    """If so, `mx.eval` does nothing."""
-    keeps_stop_gradient = False
+    """Whether the call is only planned or saved, so that nothing may run."""
+    skips_eval = False
+    keeps_stop_gradient = has_seen_a_gradient = False
 
     @abstractmethod
     def end_segment(self, arrays: Sequence[mx.array], cause: Cause = "eval") -> None:
@@ -70,7 +71,7 @@ def arrays_in(value: Any) -> list[mx.array]:
 
 def _evaluate(listener: Listener, real: Any, *args: Any) -> None:
     listener.end_segment(arrays_in(args))
-    if not listener.is_dry:
+    if not (listener.is_dry or listener.skips_eval):
         real(*args)
 
 
@@ -110,6 +111,11 @@ def _stop_gradient(listener: Listener, real: Any, x: mx.array, **named: Any) -> 
     return marked_stop_gradient(stopped, x) if listener.keeps_stop_gradient else stopped
 
 
+def _differentiate(listener: Listener, real: Any, *args: Any, **named: Any) -> Any:
+    listener.has_seen_a_gradient = True
+    return real(*args, **named)
+
+
 def _checkpoint(_: Listener, real: Any, function: Any) -> Any:
     """It matters only to a gradient, and the exporter refuses it."""
     recomputing = real(function)
@@ -134,6 +140,7 @@ _HOOKS: list[tuple[Hook, Any, str]] = [
     (_contiguous, mx, "contiguous"),
     (_stop_gradient, mx, "stop_gradient"),
     (_checkpoint, mx, "checkpoint"),
+    (_differentiate, mx, "grad value_and_grad vjp"),
 ]
 
 

@@ -6,7 +6,9 @@ import io
 import math
 import operator
 import os
+import re
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -49,6 +51,8 @@ class Tape:
         `age` is at least the number of seconds that it took to build the graph.
         """
         records: list[Record] = []
+        self.has_gradient = False
+        """Whether the code that built it is known to have taken one."""
         self.obstacle = ""
         """The primitive that the exporter stopped at, if any. Then only `primitives` is known."""
         try:
@@ -60,6 +64,7 @@ class Tape:
         self.primitives = records[4:]
         self.leaves: dict[str, mx.array] = dict(records[3]["constants"][1:])
         cut = dict(zip(names[len(arrays) :], cuts, strict=False))
+        self.cuts = set(cut)
         self.unknown = cut.keys() - self.leaves.keys()
         """The leaves whose values cannot be read."""
         self.leaves |= cut
@@ -96,15 +101,24 @@ def export(destination: Any, arrays: Sequence[mx.array], age: float = math.inf) 
     run(mx.export_function, destination, lambda _: root, _UNUSED)
 
 
+def primitive_counts(arrays: Sequence[mx.array]) -> Counter[str]:
+    """Count the primitives behind some arrays by name, those that a tape drops or refuses too."""
+    _on_a_deep_stack(mx.export_to_dot, drawing := io.StringIO(), *arrays)
+    return Counter(re.findall(r'label ="([^"]*)"', drawing.getvalue()))
+
+
 def is_differentiated(arrays: Sequence[mx.array]) -> bool:
     """Whether the arrays may depend on what `mx.grad` or `mx.jvp` is tracing.
 
     Those mark a lazy array by a `Copy`, and an evaluated one by a flag that `async_eval` refuses.
     """
-    _on_a_deep_stack(mx.export_to_dot, drawing := io.StringIO(), *arrays)
-    if '"Copy"' in drawing.getvalue():
+    if primitive_counts(arrays)["Copy"]:
         return True
-    known = [leaf for leaf in Tape(arrays).leaves.values() if evaluated([leaf])]
+    return has_a_traced_leaf(Tape(arrays).leaves.values())
+
+
+def has_a_traced_leaf(leaves: Iterable[mx.array]) -> bool:
+    known = [leaf for leaf in leaves if evaluated([leaf])]
     with mx.stream(mx.cpu):
         return not evaluated([mx.depends(_ROOT, known)], mx.async_eval)
 

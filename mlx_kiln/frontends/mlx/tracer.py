@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,12 +13,12 @@ from mlx_kiln.errors import UnsupportedError
 from mlx_kiln.frontends.mlx.holdings import Holdings, arrays_within
 from mlx_kiln.frontends.mlx.importer import imported, obstacle_in
 from mlx_kiln.frontends.mlx.module_calls import ModuleListener
-from mlx_kiln.frontends.mlx.outline import outline_of
+from mlx_kiln.frontends.mlx.outline import Outline, outline_of
 from mlx_kiln.frontends.mlx.stand_ins import Cause, listening
 from mlx_kiln.frontends.mlx.tape import Tape, frozen
 from mlx_kiln.frontends.tracing.calls import RESULT, Call, Trace
 from mlx_kiln.frontends.tracing.forms import Form, fixed_in, taken_apart
-from mlx_kiln.ir import Constant, DType, Graph, TensorType
+from mlx_kiln.ir import Constant, DType, Graph, Node, TensorType
 from mlx_kiln.ir.constant import VECTOR
 from mlx_kiln.ir.graph import ancestors, constant_node, input_node
 from mlx_kiln.ir.tracing import reading_values
@@ -109,19 +109,46 @@ def traced(function: Any, call: Call, holdings: Holdings, weights: dict[str, Con
     assigned = tuple(i for i, name in enumerate(lasts) if name != firsts[i])
     tape.outputs = [*ends, *(lasts[i] for i in assigned)]
     outline = outline_of(tape)
-    by_index = {i: known[name] for i, name in enumerate(outline.names) if name in known}
     owners = listener.owners([*results.values(), *(finals[i] for i in assigned)], (), outline)
+    outputs = _outputs(tape, outline, known, owners)
+    draws = len(inputs) - 1 in assigned or inputs[-1] in set(ancestors(outputs))
+    output_names = (*results, *(f"{inputs[i].attrs['name']} afterwards" for i in assigned))
+    graph = Graph(tuple(inputs if draws else inputs[:-1]), outputs, output_names)
+    return Trace(graph, call.spelling, form, assigned, draws)
+
+
+def graph_of(function: Callable[..., list[mx.array]], types: Sequence[TensorType]) -> Graph:
+    """Return the graph that a function of MLX's ops builds for arguments of these types."""
+    inputs = [input_node(f"input{index}", type_) for index, type_ in enumerate(types)]
+    seen: list[list[mx.array]] = []
+
+    def run(*placeholders: mx.array) -> mx.array:
+        seen.extend((list(placeholders), function(*map(frozen, placeholders))))
+        return placeholders[0]
+
+    with mx.stream(mx.cpu):  # where MLX takes every fused op apart, and float64 is allowed
+        mx.export_function(lambda _: None, run, *(mx.zeros(x.shape, x.dtype.mlx) for x in types))
+    placeholders, results = seen
+    tape = Tape([*results, *placeholders], age=0)
+    if obstacle := obstacle_in(tape, results):
+        raise UnsupportedError(f"the primitive {obstacle} cannot be imported")
+    known = dict(zip(tape.outputs[len(results) :], inputs, strict=True))
+    del tape.outputs[len(results) :]
+    return Graph(tuple(inputs), _outputs(tape, outline_of(tape), known, {}))
+
+
+def _outputs(
+    tape: Tape, outline: Outline, known: Mapping[str, Node], owners: Mapping[int, str]
+) -> tuple[Node, ...]:
+    """Import the tape's outputs. `known` has the nodes of some of its leaves."""
+    by_index = {i: known[name] for i, name in enumerate(outline.names) if name in known}
     made = iter(imported(outline, tape, by_index, owners))
-    outputs = tuple(
+    return tuple(
         next(made)
         if i in outline.outputs
         else known.get(name) or constant_node(Constant.borrowed(tape.leaves[name]))
         for i, name in enumerate(tape.outputs)
     )
-    draws = len(inputs) - 1 in assigned or inputs[-1] in set(ancestors(outputs))
-    output_names = (*results, *(f"{inputs[i].attrs['name']} afterwards" for i in assigned))
-    graph = Graph(tuple(inputs if draws else inputs[:-1]), outputs, output_names)
-    return Trace(graph, call.spelling, form, assigned, draws)
 
 
 def _check_results(form: Form, arrays: Mapping[str, mx.array]) -> None:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 import torch
 
-from mlx_kiln.errors import InputError, UnsupportedError
+from mlx_kiln.errors import InputError
 from mlx_kiln.frontends.pytorch.containers import Copier, entries, is_plain_object, refill
 from mlx_kiln.frontends.pytorch.gradients import pulled_back
 from mlx_kiln.frontends.pytorch.tensors import DTYPES, TORCH_TYPES, to_array, to_tensor
 from mlx_kiln.ir import DType
 from mlx_kiln.ir.constant import copied
-from mlx_kiln.ir.tracing import is_from_tracing
+from mlx_kiln.ir.tracing import submit
+from mlx_kiln.ir.transforms import Cotangents, outside_transforms, with_gradient
 from mlx_kiln.ir.types import Value, to_mlx
 
 
@@ -42,13 +44,8 @@ def are_placeholders(arguments: Any) -> bool:
 
 def _raises_when_traced(evaluate: Callable[[Any], None], arrays: Sequence[Any]) -> bool:
     """`mx.async_eval` raises under any transform, and `mx.eval` if the arrays have no contents."""
-    try:
-        evaluate([mx.stop_gradient(x, stream=mx.cpu) for x in arrays if isinstance(x, mx.array)])
-    except ValueError as error:
-        if not is_from_tracing(error):
-            raise
-        return True
-    return False
+    aliases = [mx.stop_gradient(x, stream=mx.cpu) for x in arrays if isinstance(x, mx.array)]
+    return not submit(aliases, evaluate)
 
 
 def dtype_for(array: Any, owner: torch.nn.Module) -> torch.dtype:
@@ -149,35 +146,17 @@ def _attached(
 ) -> list[mx.array]:
     """The tensors as arrays. MLX's gradient with respect to the leaves' arrays is PyTorch's."""
     arrays = list(map(as_array, tensors))
-    if not (leaves and arrays):
-        return arrays
+    inputs = [leaf for _, leaf in leaves]
 
-    @mx.custom_function
-    def call(primals: list[mx.array]) -> list[mx.array]:
-        return arrays
-
-    @call.vjp
-    def _(primals: list[mx.array], cotangents: list[mx.array], outputs: Any) -> list[mx.array]:
-        seeds = [to_tensor(g, y.device) for g, y in zip(cotangents, tensors, strict=True)]
-        tracked = [
-            (g, seed.requires_grad_())
-            for g, seed in zip(cotangents, seeds, strict=True)
-            if seed.is_floating_point()
-        ]
-        inputs = [leaf for _, leaf in leaves]
-        found = pulled_back(tensors, inputs, seeds, keeps_graph=True)
-        if any(g is not None and g.isnan().any() for g in found):
-            # MLX gives zeros for a result that is not read, and they may meet an infinite slope.
-            read = [seed if seed.any() else None for seed in seeds]
-            found = pulled_back(tensors, inputs, read, keeps_graph=True)
+    def pullback(primals: Sequence[mx.array], cotangents: Cotangents) -> list[mx.array]:
+        floats = {i: x for i, x in cotangents.items() if tensors[i].is_floating_point()}
+        seeds = {i: to_tensor(x, tensors[i].device).requires_grad_() for i, x in floats.items()}
+        every = list(map(seeds.get, range(len(tensors))))
+        found = outside_transforms(partial(pulled_back, tensors, inputs, every, keeps_graph=True))
         gradients = [
             torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)
         ]
-        return _attached([*zip(primals, inputs, strict=True), *tracked], gradients)
+        pairs = zip((*primals, *floats.values()), (*inputs, *seeds.values()), strict=True)
+        return _attached(list(pairs), gradients)
 
-    @call.jvp
-    def _(primals: Any, tangents: Any) -> NoReturn:
-        raise UnsupportedError("mx.jvp does not work through mlx-kiln; mx.vjp and mx.grad do")
-
-    results: Any = call([array for array, _ in leaves])
-    return list(results)
+    return with_gradient([array for array, _ in leaves], arrays, pullback)

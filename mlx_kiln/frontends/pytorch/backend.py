@@ -22,8 +22,13 @@ from torch._guards import CompileContext
 from torch.autograd import forward_ad
 
 from mlx_kiln.errors import FallbackWarning, InputError, UnsupportedError
-from mlx_kiln.frontends.pytorch.gradients import ends_without_gradient, needs_gradient, recomputing
+from mlx_kiln.frontends.pytorch.gradients import (
+    differentiable,
+    ends_without_gradient,
+    needs_gradient,
+)
 from mlx_kiln.frontends.pytorch.guards import guard_methods_and_hooks
+from mlx_kiln.frontends.pytorch.joint import Flags, Joint, joint_of
 from mlx_kiln.frontends.pytorch.lowering import Function, first_line, lowered
 from mlx_kiln.frontends.pytorch.partition import Partition, is_pure
 from mlx_kiln.frontends.pytorch.scalars import Scalars
@@ -126,20 +131,31 @@ class _Specialiser:
         scope: str,
     ) -> Function:
         names = {id(tensor): name for name, tensor in weights.items()}
+        positions = {name: position for position, name in self._weights.items()}
         graphs: list[fx.Graph] = []
 
         def compiler(forward: fx.GraphModule) -> Function:
-            if len(forward.graph.find_nodes(op="placeholder")) < len(arguments):
+            if not graphs and len(forward.graph.find_nodes(op="placeholder")) < len(arguments):
                 raise UnsupportedError("it writes to an argument that overlaps another")
             graphs.append(forward.graph)
             return _partitioned_when_called(forward, names, scope, self._planner)
+
+        def joint_for(saved: Sequence[Any], wanted: Flags, read: Flags) -> Joint | None:
+            frozen = {i: name for name, i in positions.items() if not wanted[i]}
+            try:
+                return joint_of(module, saved, wanted, read, frozen, scope, self._planner)
+            except Exception as error:
+                message = f"PyTorch runs a backward pass uncompiled: {first_line(error)}"
+                warnings.warn(message, FallbackWarning, stacklevel=1)
+                return None
 
         try:
             function = lowered(module, arguments, compiler)
             if not self._trains:
                 return function
             if is_pure(graphs[0]) and not ends_without_gradient(module.graph):
-                return recomputing(function, module)
+                return differentiable(function, module, joint_for)
+            names = {id(x): name for name, x in weights.items() if not x.requires_grad}
             return lowered(module, arguments, compiler, trains=True)
         except Exception as error:  # tracing may raise anything, and the graph is still right
             message = f"PyTorch runs a graph uncompiled: {first_line(error)}"

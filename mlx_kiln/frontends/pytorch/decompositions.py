@@ -16,8 +16,8 @@ from mlx_kiln.frontends.pytorch.dialect import CONVERTERS, PREFIX
 from mlx_kiln.frontends.pytorch.importer import op_name
 
 aten = torch.ops.aten
-_KEPT = re.compile("backward|linspace|logspace|soft_margin_loss")
-"""PyTorch runs these whole: its backward kernels, and ops whose decompositions differ from them."""
+_KEPT = re.compile("linspace|logspace|soft_margin_loss")
+"""PyTorch runs these whole, since their decompositions differ from them."""
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _BY_KEY = 1
 """The kind of mask that is [batch, keys]. The others broadcast to [batch, heads, queries, keys]."""
@@ -34,7 +34,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     table = {
         op: function
         for op, function in core_aten_decompositions().items()
-        if not (op_name(op) in CONVERTERS or _KEPT.search(op_name(op)) or _is_composite(op))
+        if not (op_name(op) in CONVERTERS or _KEPT.search(op_name(op)))
+        and ("backward" in op_name(op) or not _is_composite(op))  # autograd calls those whole
     }
     return table | {
         aten._assert_tensor_metadata.default: lambda *_, **__: None,  # tracing has checked it
@@ -47,7 +48,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 @cache
 def composites() -> dict[Any, Callable[..., Any]]:
     """What to trace in place of the ops that PyTorch would take apart before we saw them."""
-    ops = filter(None, map(overload_named, CONVERTERS))
+    ops = filter(None, (overload_named(x) for x in CONVERTERS if x.startswith(PREFIX)))
     kept: dict[Any, Callable[..., Any]] = {op: _kept_whole for op in ops if _is_composite(op)}
     return kept | {
         aten.instance_norm.default: _instance_norm,

@@ -43,13 +43,15 @@ _Function = TypeVar("_Function", bound=Converter)
 CONVERTERS: dict[str, Converter] = {}
 
 
-def converter(names: str, **fixed: Any) -> Callable[[_Function], _Function]:
+def converter(
+    names: str, namespace: str = "aten", **fixed: Any
+) -> Callable[[_Function], _Function]:
     """Register a function for the overloads in `names`, with `fixed` as further arguments."""
 
     def register(function: _Function) -> _Function:
         for name in names.split():
-            CONVERTERS[PREFIX + name] = partial(function, **fixed)
-            DIALECT_OPS[PREFIX + name] = expand
+            CONVERTERS[f"{namespace}.{name}"] = partial(function, **fixed)
+            DIALECT_OPS[f"{namespace}.{name}"] = expand
         return function
 
     return register
@@ -73,5 +75,7 @@ def expand(b: Builder, node: Node, operands: Sequence[Node]) -> list[Node]:
 
 
 def _fitted(b: Builder, x: Node, dtype: DType, shape: Shape) -> Node:
+    if 0 in shape:
+        return b.full(shape, 0, dtype)
     x = b.cast(x, dtype)
     return b.reshape(x, shape) if x.size == math.prod(shape) else broadcast(b, x, shape)

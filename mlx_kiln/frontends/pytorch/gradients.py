@@ -1,9 +1,11 @@
-"""PyTorch's own gradients through a compiled graph."""
+"""PyTorch's own gradients through a compiled graph, compiled too."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from mlx_kiln.frontends.pytorch.importer import results_of
+from mlx_kiln.frontends.pytorch.joint import Flags, Joint
 from mlx_kiln.frontends.pytorch.lowering import Function
 
 
@@ -26,38 +29,115 @@ def ends_without_gradient(graph: fx.Graph) -> bool:
     return bool(switches) and not switches[-1].args[0]
 
 
-def recomputing(forward: Function, module: fx.GraphModule) -> Function:
-    """`forward`, which keeps only its inputs. Its backward pass runs `module` again, in PyTorch.
+def differentiable(
+    forward: Function,
+    module: fx.GraphModule,
+    joint_for: Callable[[Sequence[Any], Flags, Flags], Joint | None],
+) -> Function:
+    """`forward`, with the gradient of `module`, which has no effects.
 
-    So a call outside `torch.no_grad()` has the same plan, time and memory as one inside.
+    `joint_for` takes the arguments, which of them need a gradient, and which results are read.
+    A call keeps only its arguments, so one outside `torch.no_grad()` costs no more than one
+    inside. But after a backward pass, the next call keeps what another such pass would read.
     """
     examples = (getattr(x, "meta", {}).get("example_value") for x in results_of(module.graph))
     is_tracked = list(map(_is_tracked, examples))
+    joints: dict[tuple[Flags, Flags], Joint | None] = {}
+    expected: list[Joint] = []
 
     class CompiledGraph(torch.autograd.Function):
         @staticmethod
         def forward(context: Any, *arguments: Any) -> tuple[Any, ...]:
             context.set_materialize_grads(False)
             context.save_for_backward(*(x if torch.is_tensor(x) else None for x in arguments))
-            context.autocasts = _autocasts()
+            context.autocasts, context.kept = _autocasts(), {}
+            if expected and (joint := expected[0]).has_forward:
+                results, context.kept[joint] = joint.forward(arguments)
+            else:
+                results = forward(*arguments)
             # Detached, since autograd would forbid a later write to a view.
-            outputs = [x.detach() if torch.is_tensor(x) else x for x in forward(*arguments)]
+            outputs = [x.detach() if torch.is_tensor(x) else x for x in results]
             untracked = (x for x, tracked in zip(outputs, is_tracked, strict=True) if not tracked)
             context.mark_non_differentiable(*filter(torch.is_tensor, untracked))
             return tuple(outputs)
 
         @staticmethod
         def backward(context: Any, *cotangents: torch.Tensor | None) -> tuple[Any, ...]:
-            with torch.enable_grad(), ExitStack() as modes:
-                for setting in context.autocasts:
-                    modes.enter_context(torch.autocast(*setting))
-                # Aliases, so that an input which was computed from another is not counted twice.
-                inputs = [x.view_as(x) if _is_tracked(x) else x for x in context.saved_tensors]
-                outputs = module.forward(*inputs)
-            return pulled_back(outputs, inputs, cotangents, torch.is_grad_enabled())
+            arguments, kept, context.kept = context.saved_tensors, context.kept, {}
+            pairs = zip(cotangents, is_tracked, strict=True)
+            read = tuple(is_float and x is not None for x, is_float in pairs)
+            wanted = _wanted(context, arguments)
+            if not (any(read) and any(wanted)):
+                return (None,) * len(arguments)
+            if (wanted, read) not in joints:
+                with _under(context.autocasts):
+                    joints[wanted, read] = joint_for(arguments, wanted, read)
+            in_pytorch = partial(_in_pytorch, module, context.autocasts, read)
+            operands = (*arguments, *compress(cotangents, read))
+            if not (joint := joints[wanted, read]):
+                return in_pytorch(operands, torch.is_grad_enabled())
+            expected[:], count = [joint], len(arguments)
+            compiled = partial(joint.backward, operands[:count], operands[count:], kept.get(joint))
+            apply: Function = _Gradients.apply
+            return tuple(apply(compiled, in_pytorch, *operands))
 
     function: Function = CompiledGraph.apply
     return function
+
+
+class _Gradients(torch.autograd.Function):
+    """A compiled backward pass. If that is differentiated in its turn, PyTorch does it."""
+
+    @staticmethod
+    def forward(context: Any, compiled: Function, in_pytorch: Function, *operands: Any) -> Any:
+        context.set_materialize_grads(False)
+        context.save_for_backward(*operands)
+        context.in_pytorch = in_pytorch
+        return tuple(x if x is None else x.detach() for x in compiled())
+
+    @staticmethod
+    def backward(context: Any, *cotangents: torch.Tensor | None) -> tuple[Any, ...]:
+        with torch.enable_grad():
+            operands = _aliases(context.saved_tensors)
+            gradients = context.in_pytorch(operands, True)
+        return None, None, *pulled_back(gradients, operands, cotangents, torch.is_grad_enabled())
+
+
+def _in_pytorch(
+    module: fx.GraphModule, autocasts: Any, read: Flags, operands: Sequence[Any], keeps_graph: bool
+) -> tuple[Any, ...]:
+    """Return the arguments' gradients. The cotangents that are `read` follow the arguments."""
+    count = len(operands) - sum(read)
+    with torch.enable_grad(), _under(autocasts):
+        inputs = _aliases(operands[:count])
+        outputs = list(compress(module.forward(*inputs), read))
+    return pulled_back(outputs, inputs, operands[count:], keeps_graph)
+
+
+def _aliases(values: Sequence[Any]) -> list[Any]:
+    """So that an input which was computed from another is not counted twice."""
+    return [x.view_as(x) if _is_tracked(x) else x for x in values]
+
+
+def _wanted(context: Any, arguments: Sequence[Any]) -> Flags:
+    """Which gradients this backward pass will use. `autograd.grad` may ask for only a few."""
+
+    def is_used(node: Any) -> bool:
+        try:
+            return node is not None and bool(torch._C._will_engine_execute_node(node))
+        except RuntimeError:  # as it is for a leaf that `autograd.grad` was given
+            return True
+
+    nodes = (node for node, _ in context.next_functions)
+    return tuple(x is not None and is_used(next(nodes)) for x in arguments)
+
+
+@contextmanager
+def _under(autocasts: Sequence[tuple[str, torch.dtype, bool]]) -> Iterator[None]:
+    with ExitStack() as modes:
+        for setting in autocasts:
+            modes.enter_context(torch.autocast(*setting))
+        yield
 
 
 def _is_tracked(value: Any) -> bool:

@@ -175,6 +175,7 @@ def _described(node: fx.Node) -> tuple[dict[str, Any], list[fx.Node]]:
     results = node.meta["val"]
     if isinstance(results, list | tuple):
         results = results[: 1 + max(map(_picked, node.users), default=0)]
+        results = [torch.empty(0) if x is None else x for x in results]  # a gradient left out
     else:
         results = [results]
     if not all(map(has_type, results)):
@@ -193,7 +194,8 @@ def _names(nodes: Iterable[fx.Node], prefix: str) -> dict[fx.Node, str]:
     """Each op's module and kind, as in `decoder.conv_in/convolution`, numbered if need be."""
     names, counts = {}, Counter[str]()
     for node in (x for x in nodes if isinstance(x.target, torch._ops.OpOverload)):
-        path, _ = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", None))
+        stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack", {})
+        path, _ = next(reversed(stack.values()), ("", None))
         path = _SUBSCRIPT.sub(r".\2", _ROOT.sub("", path)).strip(".")
         kind = op_name(node.target).split(".")[1].strip("_")
         name = f"{f'{prefix}.{path}'.strip('.')}/{kind}".removeprefix("/")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,9 +11,11 @@ from torch import fx
 from torch._dynamo.convert_frame import compile_lock
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.aot_autograd import aot_module_simplified
+from torch._functorch.partitioners import default_partition
 from torch.export.exported_program import _override_composite_implicit_decomp
 
 from mlx_kiln.frontends.pytorch.decompositions import composites, decompositions
+from mlx_kiln.frontends.pytorch.layers import layers_kept_whole
 
 Function = Callable[..., Any]
 
@@ -24,26 +26,50 @@ def lowered(
     compiler: Callable[[fx.GraphModule], Function],
     *,
     trains: bool = False,
+    partition: Function = default_partition,
 ) -> Function:
     """A function like `module`, for arguments like these, whose forward graph `compiler` runs.
 
-    If it `trains`, there is a backward graph too, which PyTorch runs. Composite ops have no
-    derivative of their own, so they are kept whole only if it does not.
+    If it `trains`, there is a backward graph too, which `compiler` also runs.
     """
     if not trains:
         examples = [x.detach() if isinstance(x, torch.Tensor) else x for x in examples]
-    whole = nullcontext() if trains else _override_composite_implicit_decomp(composites())
+    whole = layers_kept_whole() if trains else _override_composite_implicit_decomp(composites())
     # Tracing leaves the gradient mode as the graph does.
     with compile_lock, whole, torch.set_grad_enabled(torch.is_grad_enabled()):
         function: Function = aot_module_simplified(
             module,
             examples,
             fw_compiler=lambda graph, _: make_boxed_func(compiler(graph)),
-            bw_compiler=lambda graph, _: make_boxed_func(graph.forward),
+            bw_compiler=lambda graph, _: make_boxed_func(compiler(graph)),
+            partition_fn=partition,
             decompositions=decompositions(),
             keep_inference_input_mutations=True,
         )
     return function
+
+
+class _FoundError(Exception):
+    """Ends AOTAutograd's work early."""
+
+
+def joint_module(module: fx.GraphModule, examples: Sequence[Any]) -> fx.GraphModule:
+    """Return the graph of `module` and of its gradient, with PyTorch's own derivatives.
+
+    It takes the arguments and then a cotangent for each result that needs one. It gives the
+    results, and then a gradient or None for each argument.
+    """
+    found = []
+
+    def keep(joint: fx.GraphModule, *_: Any, **__: Any) -> None:
+        found.append(joint)
+        raise _FoundError
+
+    with suppress(_FoundError), torch.enable_grad():
+        lowered(module, examples, lambda graph: graph.forward, trains=True, partition=keep)
+    (joint,) = found
+    joint.graph.set_codegen(fx.graph.CodeGen())
+    return joint
 
 
 def first_line(error: Exception) -> str:

@@ -37,6 +37,9 @@ class Planner(Protocol):
 
     def run(self, plans: Any, inputs: Mapping[str, mx.array]) -> list[mx.array]: ...
 
+    def halves(self, plans: Any) -> Any:
+        """The forward and backward plans of a joint graph, which are about to run."""
+
     def scope_of(self, weights: Mapping[str, torch.Tensor]) -> str:
         """The path of the module that has these weights under these names."""
 

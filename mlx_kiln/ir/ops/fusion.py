@@ -26,9 +26,10 @@ def _fusion_type(*operands: TensorType, body: Graph, **_: int) -> tuple[TensorTy
 
 @op("fusion", _fusion_type)
 def fusion(
-    *operands: mx.array, body: Graph, moments: int = 0, by_rows: bool = False
+    *operands: mx.array, body: Graph, moments: int = 0, paired: int = -1, by_rows: bool = False
 ) -> list[mx.array]:
     """`moments` asks the kernel to also gather statistics for groups of that many channels.
+    With a `paired` operand, they are those of a `norm_sums` that has it as its `x`.
 
     `by_rows` marks a row region.
     """

@@ -69,6 +69,12 @@ def channel_balance(weight: mx.array) -> mx.array:
     return mx.clip(16 * mx.where(mx.isnan(shares), 1, shares).max(0), least, 1)[:, None]
 
 
+@op("stored", lambda x: x, scratch=temporaries(0))
+def stored(x: mx.array) -> mx.array:
+    """The operand, in order in memory. No kernel reads through it."""
+    return mx.contiguous(x)
+
+
 def _stacked_type(x: TensorType, *, window: int, ways: int) -> TensorType:
     batch, rows, columns = x.shape
     count = rows - window + 1

@@ -91,10 +91,11 @@ def _scatter(arrays: Arrays, shape: Shape, _: mx.Dtype, how: int, axes: Shape) -
 
 
 def _scatter_axis(arrays: Arrays, shape: Shape, _: mx.Dtype, how: int, axis: int) -> mx.array:
-    if not how:
-        raise ValueError("it adds along an axis")
     x, indices, values = arrays
-    return mx.put_along_axis(x, indices, values, axis)
+    if how:
+        return mx.put_along_axis(x, indices, values, axis)
+    # Python has no name for the form that adds, but it is the gradient of the gather.
+    return x + mx.vjp(lambda y: mx.take_along_axis(y, indices, axis), [x], [values])[1][0]
 
 
 def _pad(arrays: Arrays, shape: Shape, _: mx.Dtype, axes: Shape, low: Shape, high: Shape) -> Any:

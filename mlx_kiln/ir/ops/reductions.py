@@ -74,9 +74,14 @@ def _pool_part(node: Node, rows: Rows) -> Part:
 
 @op("pool", _pool_type, part=_pool_part, costly=True, scratch=_pool_scratch)
 def pool(
-    x: mx.array, *, how: Literal["max", "mean"], window: Shape, strides: Shape, dilations: Shape
+    x: mx.array,
+    *,
+    how: Literal["max", "mean", "sum"],
+    window: Shape,
+    strides: Shape,
+    dilations: Shape,
 ) -> mx.array:
-    """The `max` or `mean` of each window of a channels-last tensor, without padding."""
+    """The `max`, `mean` or `sum` of each window of a channels-last tensor, without padding."""
     counts = window_counts(x.shape[1:-1], window, strides, dilations)
     taps_by_axis = [
         [slice(tap * gap, tap * gap + (count - 1) * stride + 1, stride) for tap in range(size)]
@@ -85,4 +90,5 @@ def pool(
     taps = [x[(slice(None), *tap)] for tap in itertools.product(*taps_by_axis)]
     if how == "max":  # of equal taps, MLX gives the last the gradient, and PyTorch the first
         return functools.reduce(mx.maximum, reversed(taps))
-    return (functools.reduce(mx.add, map(widened, taps)) / len(taps)).astype(x.dtype)
+    total = functools.reduce(mx.add, map(widened, taps))
+    return (total / len(taps) if how == "mean" else total).astype(x.dtype)

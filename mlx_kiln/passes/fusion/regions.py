@@ -14,7 +14,7 @@ from mlx_kiln.passes.fusion.grouping import Grouping
 from mlx_kiln.passes.fusion.open_norms import norm_prologues
 from mlx_kiln.settings import Fusions
 
-_NORMS = ("group_norm", "moments")
+_NORMS = ("group_norm", "moments", "norm_factors", "norm_sums")
 _LONGEST_EPILOGUE = 24
 
 
@@ -65,7 +65,9 @@ class Regions:
         prologue = (anchor.op == "conv" and self._norms.get(anchor)) or self._before(anchor)
 
         def gathered(node: Node) -> list[Node]:
-            return [x for x in node.inputs if x in prologue or _is_gathered(x)]
+            if node.op == "stored":
+                return []
+            return [x for x in node.inputs if x in prologue or _is_gathered(x) or x.op == "stored"]
 
         after = self._followers(anchor)
         nodes = tuple(dict.fromkeys((*ancestors([anchor], operands_of=gathered), *after)))

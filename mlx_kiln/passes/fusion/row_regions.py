@@ -150,7 +150,7 @@ class _Finder:
             is_wanted = step in after or (step.size in sizes and not self._reduces(step))
             if is_wanted and steps.issuperset(self._graph.users[step]):
                 steps.add(step)
-        return steps
+        return {x for x in steps if x.op != "result" or x.inputs[0] in steps}
 
     def _reduces(self, step: Node) -> bool:
         node = anchor_of(step)

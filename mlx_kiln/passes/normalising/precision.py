@@ -28,6 +28,8 @@ class _Retyper(Builder):
         if node.dtype in ADJUSTABLE:
             if node.op == "conv":
                 return self.rebuild(node, self._halved(operands), dtype=self._stream)
+            if node.op == "weight_gradient":
+                return self.rebuild(node, self._halved(operands))
             if node.op == "matmul":
                 return self._product(node, operands)
             if node.op == "quantised_matmul":

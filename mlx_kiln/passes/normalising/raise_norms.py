@@ -61,24 +61,46 @@ def group_norm_by_rows(
     build: Rewriter, node: Node, norm: Node, gathering: Node, x: Node
 ) -> Node | None:
     """MLX's norms move each group of an image into a row, normalise it, and move it back."""
-    perm, (_, scale, shift) = gathering.attrs["perm"], norm.inputs
+    _, scale, shift = norm.inputs
+    is_undone = node.attrs["perm"] == inverse(gathering.attrs["perm"]) and node.shape == x.shape
+    if not is_undone or (uniform_value(scale), uniform_value(shift)) != (1, 0):
+        return None
+    if not (image := _image_of_rows(build, norm.inputs[0], gathering, x)):
+        return None
+    build.absorb_between(node, x)
+    normal = _plain_group_norm(build, image, norm.shape[1], norm.attrs["eps"])
+    return build.reshape(build.cast(normal, node.dtype), node.shape)
+
+
+@rule(Op("norm_gradient", Value("dy"), _ROWS, Value("scale")))
+def group_norm_gradient_by_rows(
+    build: Rewriter, node: Node, dy: Node, scale: Node, gathering: Node, x: Node
+) -> Node | None:
+    """The gradient of such a norm moves its cotangent into rows too."""
+    if (node.attrs["norm"], node.attrs["wrt"]) != ("layer_norm", "x") or uniform_value(scale) != 1:
+        return None
+    if not (image := _image_of_rows(build, node.inputs[1], gathering, x)):
+        return None
+    perm = gathering.attrs["perm"]
+    dy = build.transpose(build.reshape(dy, gathering.shape), inverse(perm))
+    operands = [build.reshape(dy, image.shape), image, build.full(image.shape[-1:], 1, DType.f32)]
+    dx = build.rebuild(node, operands, norm="group_norm", groups=node.shape[1])
+    return build.reshape(build.transpose(build.reshape(dx, x.shape), perm), node.shape)
+
+
+def _image_of_rows(build: Rewriter, rows: Node, gathering: Node, x: Node) -> Node | None:
+    """Return the channels-last image, if `gathering` has made a row of each of its groups."""
+    perm = gathering.attrs["perm"]
     is_by_group = perm == (0, 2, 1, 3)
     if x.rank < 4 or not (is_by_group or perm == (0, x.rank - 1, *range(1, x.rank - 1))):
         return None
-    is_undone = node.attrs["perm"] == inverse(perm) and node.shape == x.shape
-    if not is_undone or norm.shape[:-1] != gathering.shape[:2] or norm.dtype is DType.f64:
+    if rows.shape[:-1] != gathering.shape[:2] or rows.dtype is DType.f64:
         return None
-    if (uniform_value(scale), uniform_value(shift)) != (1, 0):
-        return None
-    build.absorb_between(node, x)
     channels = math.prod(x.shape[2:]) if is_by_group else x.shape[-1]
     image = beneath_reshapes(x)
     if image.rank < 3 or (image.shape[0], image.shape[-1]) != (x.shape[0], channels):
         image = build.reshape(x, (x.shape[0], x.size // x.shape[0] // channels, channels))
-    normal = _plain_group_norm(
-        build, build.cast(image, norm.dtype), norm.shape[1], norm.attrs["eps"]
-    )
-    return build.reshape(build.cast(normal, node.dtype), node.shape)
+    return build.cast(image, rows.dtype)
 
 
 def _plain_group_norm(build: Rewriter, image: Node, groups: int, eps: float | None) -> Node:
@@ -151,5 +173,11 @@ def l2_norm(
 
 
 raise_norms = rewriting(
-    *TIDYING, group_norm, group_norm_by_rows, norm_by_division, norm_by_reciprocal, l2_norm
+    *TIDYING,
+    group_norm,
+    group_norm_by_rows,
+    group_norm_gradient_by_rows,
+    norm_by_division,
+    norm_by_reciprocal,
+    l2_norm,
 )

@@ -85,12 +85,12 @@ def test_second_order(function):
     assert_close(mx.grad(lambda x: gradient(x).square().sum())(x), expected, 1e-5)
 
 
-def test_jvp_and_vmap_raise(function):
-    x, _ = noise()
-    with pytest.raises(kiln.UnsupportedError, match="jvp"):
-        mx.jvp(function, [x], [x])
-    with pytest.raises(kiln.UnsupportedError, match="jvp"):
-        mx.jvp(mx.grad(lambda x: function(x).sum()), [x], [x])
+def test_jvp_works_and_vmap_raises(function):
+    (x, x64), (t, t64) = noise(), noise(seed=1)
+    expected = torch.autograd.functional.jvp(by_torch, x64, t64)[1]
+    assert_close(mx.jvp(function, [x], [t])[1][0], expected, 1e-5)
+    expected = torch.autograd.functional.hvp(lambda x: by_torch(x).sum(), x64, t64)[1]
+    assert_close(mx.jvp(mx.grad(lambda x: function(x).sum()), [x], [t])[1][0], expected, 1e-5)
     with pytest.raises(kiln.UnsupportedError, match="vmap"):
         mx.vmap(function)(mx.stack([x, x]))
 
@@ -116,7 +116,8 @@ def test_dumps_show_the_backward_kernels(tmp_path, variant, limit, kernels):
     x, x64 = noise()
     gradient = mx.grad(lambda x: model(x).sum())(x)
     assert_close(gradient, torch_gradient(by_torch(x64).sum(), x64), 1e-5)
-    assert f"using {variant}" in (tmp_path / "backward_1_00_resample.kir").read_text()
+    (chosen,) = tmp_path.glob("backward_1_*_select_variants.kir")
+    assert f"using {variant}" in chosen.read_text()
     assert len(list(tmp_path.glob("backward_1_kiln_resample_*.metal"))) == kernels
 
 

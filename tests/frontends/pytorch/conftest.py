@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 import torch
 
+from mlx_kiln.compiler.autodiff.halves import Halves
 from mlx_kiln.model.plans import Plans
 from mlx_kiln.model.setup import Setup
 
@@ -24,4 +25,5 @@ def counts(monkeypatch):
 
     count(Setup, "compiled", "plans")
     count(Plans, "run", "runs")
+    count(Halves, "backward", "runs")
     return found

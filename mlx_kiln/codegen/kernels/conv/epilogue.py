@@ -11,7 +11,7 @@ from mlx_kiln.codegen.emit.index_maps import chosen
 from mlx_kiln.codegen.emit.snippet import Position, Snippet, at_coords, in_row, length
 from mlx_kiln.codegen.kernels.norm.kernels import Coverage, partials_type
 from mlx_kiln.codegen.step import PARTIALS, BoundStep
-from mlx_kiln.ir import Node
+from mlx_kiln.ir import Builder, DType, Graph, Node
 from mlx_kiln.ir.graph import ancestors
 
 
@@ -67,10 +67,25 @@ def epilogue_of(draft: Draft, step: BoundStep, lanes: int, coords: Sequence[str]
             at = _scattered(work.code, result, at)
         for output in outputs:
             work.store(output, at)
-        if step.moments:
+        if centred:
+            work.define("dy", outputs[0], at)
+            work.define("centred", centred[0], at)
+            pair = f"x[e] = dy[e]; x[{lanes} + e] = dy[e] * centred[e];"
+            work.code.line(f"float x[{2 * lanes}]; KILN_EACH(e, {lanes}) {{ {pair} }}")
+        elif step.moments:
             work.define("x", outputs[0], at)
 
-    return draft.fragment(write, (), outputs, {result: "y"})
+    centred = []
+    if "paired" in step.node.attrs:
+        build, (norm, *_) = Builder(), normalisings_of(step.body, step.node.attrs["paired"])
+        centred = [build.emit("sub", build.cast(norm.inputs[0], DType.f32), norm.inputs[1])]
+    return draft.fragment(write, centred, outputs, {result: "y"})
+
+
+def normalisings_of(body: Graph, operand: int) -> list[Node]:
+    """Return the nodes of a step's body that apply a norm to one of its operands."""
+    x = body.inputs[operand]
+    return [user for user in body.users[x] if user.op == "normalise" and user.inputs[0] is x]
 
 
 def _gated(draft: Draft, step: BoundStep, halves: Sequence[Node], lanes: int) -> str:

@@ -94,7 +94,7 @@ class Halo(Variant):
             axis_sizes((depth, height, width))
             | {"blocks": blocks, "tiles_down": tiles[0], "tiles_across": tiles[1]},
             threads=threads,
-            headers=("moments.h",) * bool(step.moments),
+            headers=step.statistic,
             arithmetic=Work(0, multiplies(conv), Unit.HALO_TILE, utilisation=share),
             depth=depth,
             height=height,

@@ -11,7 +11,13 @@ from mlx_kiln.codegen.draft import Draft
 from mlx_kiln.codegen.emit.snippet import Size, at_coords
 from mlx_kiln.codegen.kernels.conv.epilogue import epilogue_of, finishing, sums_of, woven_result
 from mlx_kiln.codegen.kernels.conv.few_rows import is_small_layer, row_count
-from mlx_kiln.codegen.kernels.conv.phases import BY_PHASES, by_phases, has_phases, phase_outline
+from mlx_kiln.codegen.kernels.conv.phases import (
+    BY_PHASES,
+    by_phases,
+    can_be_rearranged,
+    has_phases,
+    phase_outline,
+)
 from mlx_kiln.codegen.kernels.conv.staging import Staging, least_instructions
 from mlx_kiln.codegen.kernels.conv.windows import is_dense, is_one_tap, window_origin
 from mlx_kiln.codegen.kernels.norm.kernels import Coverage
@@ -91,7 +97,7 @@ class ImplicitGemm(Variant):
 
     def prepare(self, build: Builder, node: Node, device: Device) -> Node:
         x, weight = node.inputs
-        if device.settings.is_exact or not weight.is_constant:
+        if device.settings.is_exact or not can_be_rearranged(weight):
             return node
         if has_phases(node):
             phases = by_phases(build, node)
@@ -189,7 +195,7 @@ class _Kernel:
             splits * images * blocks * tiles,
             {"rows": rows, "blocks": blocks},
             threads=tile.threads,
-            headers=("moments.h",) * bool(step.moments) + tile.headers,
+            headers=step.statistic + tile.headers,
             shared_bytes=tile.shared_bytes,
             arithmetic=Work(0, multiplies(conv), tile.unit, self._x.dtype, share),
             tile=tile,

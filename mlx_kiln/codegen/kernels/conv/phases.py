@@ -47,9 +47,14 @@ def _upsample_before(conv: Node) -> Node | None:
     )
 
 
+def can_be_rearranged(weight: Node) -> bool:
+    """Whether it is a constant, or a weight in training, which a pass rearranges at each call."""
+    return weight.is_constant or weight.op == "stored"
+
+
 def has_phases(conv: Node) -> bool:
     is_real = conv.size and conv.inputs[0].size and conv.dtype is not DType.f64
-    return bool(is_real and conv.inputs[1].is_constant and _upsample_before(conv))
+    return bool(is_real and can_be_rearranged(conv.inputs[1]) and _upsample_before(conv))
 
 
 def _axes(conv: Node, aligned: bool, block: Shape) -> list[_Axis]:
@@ -111,7 +116,8 @@ def by_phases(build: Builder, conv: Node, *, aligned: bool = False, block: Shape
     outputs, channels, groups = weight.shape[0], weight.shape[-1], conv.attrs["groups"]
     # One product, since a table of taps would take many times the weight's size to apply.
     shares = reduce(np.kron, (along.merging.reshape(-1, along.merging.shape[2]) for along in axes))
-    taps = build.reshape(build.cast(weight, DType.f32), (outputs, shares.shape[1], channels))
+    given = weight if weight.is_constant else weight.inputs[0]
+    taps = build.reshape(build.cast(given, DType.f32), (outputs, shares.shape[1], channels))
     merged = build.emit("matmul", build.constant(shares, DType.f32), taps)
     pairs = [n for along in axes for n in along.merging.shape[:2]]
     split = (groups, outputs // groups, *pairs, channels)
@@ -119,6 +125,7 @@ def by_phases(build: Builder, conv: Node, *, aligned: bool = False, block: Shape
     phases_first = (0, *range(2, last, 2), *range(1, last, 2), last)
     merged = build.transpose(build.reshape(merged, split), phases_first)
     stacked = build.cast(build.reshape(merged, _stacked_shape(weight, axes)), weight.dtype)
+    stacked = stacked if weight.is_constant else build.emit("stored", stacked)
     return Phases(_on_phases(build, conv, axes, stacked), tuple(x.shifts for x in axes), conv)
 
 

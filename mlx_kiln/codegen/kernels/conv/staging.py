@@ -18,12 +18,12 @@ from mlx_kiln.ir.ops.movement import fill_of
 
 
 class Staging:
-    """How a tile reads one operand."""
+    """How a tile reads one operand. No vector lies across two runs of `group_channels`."""
 
-    def __init__(self, operand: Node, tile: Tile, draft: Draft) -> None:
+    def __init__(self, operand: Node, tile: Tile, draft: Draft, group_channels: int = 0) -> None:
         self._operand, self._tile, self._draft = operand, tile, draft
         self._computed = list(ancestors([operand], draft.stored))
-        self._neighbours = lane_limit([operand], draft.stored)
+        self._neighbours = math.gcd(lane_limit([operand], draft.stored), group_channels)
         self._leaves = [x for x in ancestors([operand]) if x in draft.stored]
         self._is_copied = tile.can_copy and self._is_copyable()
         self._lanes = math.gcd(tile.lanes, self._neighbours)
@@ -74,6 +74,16 @@ class Staging:
                 self._load(work, weight, at if is_stored else work.code.reshaped(at, weight.shape))
 
         return self._staged(self._draft.fragment(write, [weight]))
+
+    def rows(self) -> Staged:
+        """Declare the reads of channel `o` in the operand's `row`."""
+
+        def write(work: Expressions) -> None:
+            with work.code.block("if (live)"):
+                at = work.code.at_row(self._operand.shape, "row", "o", self._lanes)
+                self._load(work, self._operand, at)
+
+        return self._staged(self._draft.fragment(write, [self._operand]))
 
     def _staged(self, code: str) -> Staged:
         draft, floats = self._draft, [x for x in self._leaves if x.dtype.is_float]

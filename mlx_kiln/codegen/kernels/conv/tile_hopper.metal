@@ -1,7 +1,7 @@
 {# Leaves the products in `tile`, by NVIDIA's asynchronous copies and warpgroup multiplies. #}
 {# A staged row is 128 bytes, whose 16-byte pieces are permuted by the row's low three bits. #}
 %% set stage_bytes = (tile.rows + tile.columns) * 128
-%% set steps = (own_depth + tile.depth - 1) // tile.depth
+%% set steps = "steps" if by_positions is defined else (own_depth + tile.depth - 1) // tile.depth
 {# With four stages, one multiply stays in flight while the next is set up. #}
 %% set in_flight = 1 if tile.stages > 3 else 0
 %% set ahead = tile.stages - 1 - in_flight

@@ -44,6 +44,14 @@ class Coverage:
         return math.gcd(self.lanes, group_channels)
 
 
+def covering(channels: int, lanes: int) -> tuple[Coverage, int]:
+    """Return how a threadgroup covers rows of so many channels, and how many share a row."""
+    columns = channels // lanes
+    tiles = ceil_div(columns, THREADS)
+    across = ceil_div(columns, tiles)
+    return Coverage(lanes, across, THREADS // across), tiles
+
+
 def affine_of(draft: Draft, norm: Node, lanes: int) -> str:
     """Declare statements that define `gain` and `shift` at `column`, if the norm has them."""
     vectors = zip(("gain", "shift"), norm.inputs[1:], strict=False)
@@ -114,7 +122,7 @@ class NormKernels:
 
     def _gather_partials(self) -> Held:
         draft = self._draft()
-        cover, tiles = self._cover(draft.lanes((self._x, *self._early)))
+        cover, tiles = covering(self._channels, draft.lanes((self._x, *self._early)))
         wanted = ceil_div(max(1, self._device.threshold("group_norm.blocks")), self._images * tiles)
         steps = min(_MAX_STEPS, max(_VECTORS_A_THREAD, ceil_div(self._rows, wanted * cover.down)))
         blocks = ceil_div(self._rows, steps * cover.down)
@@ -155,7 +163,7 @@ class NormKernels:
 
     def _apply(self, statistics: Node) -> Held:
         draft = self._draft()
-        cover, tiles = self._cover(draft.lanes((*self._norm.inputs, *self._late)))
+        cover, tiles = covering(self._channels, draft.lanes((*self._norm.inputs, *self._late)))
         steps = min(_MAX_STEPS, max(1, self._device.threshold("group_norm.apply_steps")))
         blocks = ceil_div(self._rows, steps * cover.down)
         return draft.launch(
@@ -175,9 +183,3 @@ class NormKernels:
 
     def _draft(self) -> Draft:
         return Draft(self._step, self._stored, shares_widths=True)
-
-    def _cover(self, lanes: int) -> tuple[Coverage, int]:
-        columns = self._channels // lanes
-        tiles = ceil_div(columns, THREADS)
-        across = ceil_div(columns, tiles)
-        return Coverage(lanes, across, THREADS // across), tiles

@@ -177,7 +177,7 @@ class Launches:
             "winograd_output",
             images * blocks * column_tiles,
             {**sizes, "rows": self._rows, "pieces": pieces, "blocks": blocks, "steps": steps},
-            headers=(*self._headers(), *["moments.h"] * bool(step.moments)),
+            headers=(*self._headers(), *step.statistic),
             column_tiles=Size(column_tiles, "column_tiles"),
             ways=self._ways,
             products=[draft.input(x) for x in products],

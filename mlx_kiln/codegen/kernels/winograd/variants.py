@@ -69,7 +69,7 @@ class FusedWinograd(Variant):
             return "it takes no stride, dilation or groups"
         if not 1 < max(axis.taps for axis in tiled_axes(conv)[1:]) < POINTS:
             return f"it takes windows of 2 to {POINTS - 1} taps a side"
-        if node.inputs[1].op not in LEAVES:
+        if node.inputs[1].op not in (*LEAVES, "stored"):
             return "it cannot transform weights that are computed"
         limit = "conv.transient_bytes"
         if least_made_bytes(conv, self.depth_points, device) > 2 * device.threshold(limit):

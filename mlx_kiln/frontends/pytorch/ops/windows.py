@@ -13,7 +13,9 @@ from mlx_kiln.ir import Builder, Node, Shape
 from mlx_kiln.ir.types import require
 
 
-def _path(sizes: Shape, kernel: Shape, strides: Shape, padding: Shape, gaps: Shape) -> list[Slide]:
+def path_of(
+    sizes: Shape, kernel: Shape, strides: Shape, padding: Shape, gaps: Shape
+) -> list[Slide]:
     """One number stands for every axis, and no stride for the window's size."""
     given = (kernel, strides or kernel, gaps, padding, padding)
     by_axis = (x * len(sizes) if len(x) == 1 else x for x in given)
@@ -39,7 +41,10 @@ def convolution(
     groups: int,
 ) -> Node:
     require(x.size and x.dtype.is_float, "it is empty, or of integers")
-    path, x = _path(x.shape[2:], weight.shape[2:], strides, padding, dilations), b.channels_last(x)
+    path, x = (
+        path_of(x.shape[2:], weight.shape[2:], strides, padding, dilations),
+        b.channels_last(x),
+    )
     if is_transposed:
         y = convolve_transposed(b, x, weight, path, out.shape[2:], groups)
     else:
@@ -62,7 +67,7 @@ def max_pool(
     rank: int,
 ) -> list[Node]:
     x = with_batch(b, x, rank)
-    path = _path(x.shape[2:], kernel, strides, padding, dilations)
+    path = path_of(x.shape[2:], kernel, strides, padding, dilations)
     y = b.channels_first(pool(b, b.channels_last(x), "max", path, ceil_mode))
     if out.count == 1:
         return [y]
@@ -96,7 +101,7 @@ def average_pool(
 ) -> Node:
     require(x.dtype.is_float, "it is of integers")
     x = b.channels_last(with_batch(b, x, rank))
-    path = _path(x.shape[1:-1], kernel, strides, padding, (1,))
+    path = path_of(x.shape[1:-1], kernel, strides, padding, (1,))
     if divisor is None:
         return b.channels_first(average(b, x, path, ceil_mode, counts_padding))
     mean = pool(b, widen(b, x), "mean", path, ceil_mode)
@@ -114,5 +119,5 @@ def fold(
     padding: Shape,
     strides: Shape,
 ) -> Node:
-    path = _path(out.shape[-2:], kernel, strides, padding, dilations)
+    path = path_of(out.shape[-2:], kernel, strides, padding, dilations)
     return summed_windows(b, widen(b, b.with_rank(x, 3)), path)

@@ -1,0 +1,1 @@
+"""The kernels that only a backward pass has."""

@@ -1,0 +1,1 @@
+"""Passes that prepare a backward pass for the kernels, and for little memory."""

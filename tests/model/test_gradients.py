@@ -1,0 +1,177 @@
+"""Gradients of MLX code, taken inside a compiled function and around one. They are MLX's own."""
+
+import copy
+import gc
+
+import mlx.core as mx
+import pytest
+from mlx import nn, optimizers
+
+import mlx_kiln as kiln
+from mlx_kiln.model import differentiated
+from tests.frontends.mlx.modules import assert_same
+
+IMAGE = mx.random.normal((2, 8, 6, 4), key=mx.random.key(0))
+
+
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        mx.random.seed(0)
+        self.first, self.down = nn.Conv2d(4, 8, 3, padding=1), nn.Conv2d(8, 8, 3, 2, 1)
+        self.norm = nn.GroupNorm(2, 8, pytorch_compatible=True)
+        self.up, self.last = nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(16, 2, 1)
+
+    def __call__(self, x):
+        skip = nn.silu(self.norm(self.first(x)))
+        deep = self.up(nn.Upsample(2)(nn.relu(self.down(skip))))
+        return self.last(mx.concatenate([skip, deep], -1))
+
+
+def ops_of(model):
+    return [op for step in model.plan().steps for op in step.ops]
+
+
+def test_a_compiled_training_step_follows_the_plain_one(counts):
+    labels, curves = (IMAGE[..., 0] > IMAGE[..., 1]).astype(mx.int32), []
+    for compiler in (lambda step: kiln.compile(step, kernels="generated"), lambda step: step):
+        model, optimiser = UNet(), optimizers.Adam(0.01)
+
+        def step(x, model=model, optimiser=optimiser):
+            loss, gradients = nn.value_and_grad(
+                model, lambda: nn.losses.cross_entropy(model(x), labels, reduction="mean")
+            )()
+            optimiser.update(model, gradients)
+            return loss
+
+        curves.append([(run := compiler(step))(IMAGE).item()])
+        curves[-1] += [run(IMAGE).item() for _ in range(49)]
+        if run is not step:
+            assert ops_of(run).count("weight_gradient") == 4
+    assert curves[0] == pytest.approx(curves[1], rel=2e-2)
+    assert curves[0][:10] == pytest.approx(curves[1][:10], rel=1e-4)
+    assert curves[0][-1] < curves[0][0] / 4 and len(counts.plans) <= 3
+
+
+LAYERS = {
+    "strided": lambda: nn.Conv2d(4, 6, (3, 2), (2, 1), (1, 0)),
+    "dilated": lambda: nn.Conv2d(4, 6, 2, 1, 1, 2),
+    "grouped": lambda: nn.Conv2d(4, 6, 2, 2, 1, groups=2),
+    "transposed": lambda: nn.ConvTranspose2d(4, 6, 3, 2, 1),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_spelling_of_a_weight_gradient_is_one_op(name):
+    layer = LAYERS[name]()
+
+    def gradients(x):
+        return mx.grad(lambda w, x: layer.update(w)(x).square().sum(), (0, 1))(
+            layer.parameters(), x
+        )
+
+    compiled = kiln.compile(gradients, kernels="stock")
+    assert_same(compiled(IMAGE), gradients(IMAGE), 1e-5)
+    assert ops_of(compiled).count("weight_gradient") == 1
+
+
+def test_the_gradient_of_a_compiled_module_is_compiled():
+    module = UNet()
+    compiled, twin = kiln.compile(module, kernels="stock"), copy.deepcopy(module)
+    for x in (IMAGE, IMAGE * 2):
+        slopes = (mx.grad(lambda x, f=f: f(mx.tanh(x)).square().sum())(x) for f in (compiled, twin))
+        assert_same(*slopes, 1e-4)
+    assert ops_of(compiled).count("conv") == 8 and "weight_gradient" not in ops_of(compiled)
+    pairs = ((compiled, module), (twin, twin))
+    assert_same(*(nn.value_and_grad(m, lambda f=f: f(IMAGE).sum())() for f, m in pairs), 1e-4)
+    assert ops_of(compiled).count("weight_gradient") == 4
+
+
+def test_the_code_runs_once_and_a_result_that_is_not_read_gives_no_nan():
+    calls, x = [], mx.array([0.0, 1.0, 2.0])
+    compiled = kiln.compile(lambda x: calls.append(0) or (x * x, mx.log(x), x.argmax()))
+    assert mx.grad(lambda x: compiled(x)[0].sum())(x).tolist() == [0, 2, 4]
+    assert mx.grad(lambda x: compiled(x)[1].sum())(x + 1)[:2].tolist() == [1, 0.5]
+    assert len(calls) == 2 and "div" in ops_of(compiled)
+
+
+def hidden_state():
+    """A feature that a hook keeps where no walk from the function leads."""
+    features = iter([found := []])
+
+    def function(x):
+        next(features).append(x.sin())
+        return x * x
+
+    return function, lambda: found[0].sum()
+
+
+def collecting(x):
+    y = x.exp()
+    gc.collect()
+    return y * x
+
+
+def assigning(x):
+    x *= 3
+    return x.square()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        hidden_state,
+        lambda: (collecting, lambda: 0),
+        lambda: (assigning, lambda: 0),
+        lambda: (lambda x: x + mx.stop_gradient(x.round() - x), lambda: 0),
+        lambda: (lambda x: mx.maximum(x, 1) * (x.sum().item() > 0), lambda: 0),
+    ],
+)
+def test_whatever_the_code_does_the_gradient_is_mlxs(make):
+    def gradient(compiler):
+        function, extra = make()
+        function = compiler(function)
+        return mx.grad(lambda x: function(x).sum() + x.sum() + extra())(mx.array([0.3, 1.0, 2.0]))
+
+    assert_same(gradient(kiln.compile), gradient(lambda function: function))
+
+
+def test_a_traced_array_that_no_walk_finds_keeps_its_gradient():
+    def loss(x, scale, compiler):
+        hidden = iter([scale])
+        return compiler(lambda x: x.square() * next(hidden))(x).sum()
+
+    mx.eval(x := mx.array([1.0, 2.0]))
+    for scale in (x, x * 3):
+        found = mx.grad(loss, (0, 1))(x, scale, kiln.compile)
+        assert_same(found, mx.grad(loss, (0, 1))(x, scale, lambda function: function))
+
+
+def test_higher_orders_and_jvp():
+    compiled, x = kiln.compile(lambda x: x**3), mx.array([1.0, 2.0])
+    slope = mx.grad(lambda x: compiled(x).sum())
+    assert_same(mx.grad(lambda x: slope(x).sum())(x), 6 * x)
+    assert_same(mx.jvp(compiled, [x], [x])[1][0], 3 * x**3)
+
+
+def test_a_gradient_that_cannot_be_compiled_runs_on_mlx(monkeypatch):
+    monkeypatch.setattr(differentiated, "obstacle_in", lambda *_: "Unheard")
+    compiled, x = kiln.compile(lambda x: (x.sin(), (x * x).sum())), mx.array([1.0, 2.0])
+    slope = mx.grad(lambda x: (3 * compiled(x)[0]).sum() + compiled(x)[1])
+    with pytest.warns(kiln.FallbackWarning, match="Unheard"):
+        assert_same(slope(x), 3 * x.cos() + 2 * x)
+
+
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_a_small_gradient_survives_float16(is_inside):
+    module = UNet()
+
+    def gradient(model):
+        return mx.grad(lambda x: 1e-9 * model(x).square().sum())
+
+    def compiled(function):
+        return kiln.compile(function, precision="float16", kernels="stock")
+
+    found = (compiled(gradient(module)) if is_inside else gradient(compiled(module)))(IMAGE)
+    expected = gradient(module)(IMAGE)
+    assert mx.linalg.norm(found - expected) < 0.1 * mx.linalg.norm(expected)
