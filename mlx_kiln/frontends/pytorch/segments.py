@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import mlx.core as mx
 import torch
 
-from mlx_kiln.frontends.pytorch.snapshots import Snapshot, snapshot_of
+from mlx_kiln.frontends.pytorch.snapshots import Snapshot, snapshots_of
 from mlx_kiln.frontends.pytorch.tensors import Layout, to_arrays, to_tensors
 from mlx_kiln.ir import Graph
 from mlx_kiln.ir.graph import constant_node
@@ -74,7 +74,8 @@ class Segment:
         earlier = next(reversed(self._plans.copy().values()), None)
         if self._restless and self._has_settled(tensors):
             self._restless.clear()
-        key = tuple((i, snapshot_of(tensors[i])) for i in self._weights if i not in self._restless)
+        steady = [i for i in self._weights if i not in self._restless]
+        key = tuple(zip(steady, snapshots_of([tensors[i] for i in steady]), strict=True))
         if (plans := self._plans.get(key)) is not None:
             self._changes.clear()
         else:

@@ -2,14 +2,14 @@
 
 A snapshot is a copy-on-write clone, so it takes no memory. Any write to the weight, even through
 `.data`, moves the weight to new memory, and its address shows that. Memory that PyTorch does not
-own alone, such as a NumPy array's, is copied, and compared on each call.
+own alone, such as a NumPy array's, is copied, and compared on each call. So is a weight on MPS.
 """
 
 from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 
 import torch
@@ -20,6 +20,8 @@ from mlx_kiln.ir import Array, Constant
 from mlx_kiln.ir.constant import VECTOR
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_COPYING_ON_WRITE = ("cpu", "cuda")
+"""MPS accepts such a clone too, but its kernels write to the shared memory without moving it."""
 _snapshots: dict[int, Snapshot] = {}
 """By the identity of each weight that is alive."""
 _lock = threading.RLock()
@@ -73,6 +75,16 @@ def snapshot_of(tensor: torch.Tensor) -> Snapshot:
         return known
 
 
+def snapshots_of(tensors: Sequence[torch.Tensor]) -> list[Snapshot]:
+    """Each one's snapshot. Those that a device has to compare take one wait for it between them."""
+    with _lock:
+        remote = {id(x): x for x in tensors if x.device.type not in _COPYING_ON_WRITE}
+        known = {key: _snapshots[key] for key in remote if key in _snapshots}
+        if not _are_all_identical([(remote[key], x._values[0]) for key, x in known.items()]):
+            known = {}
+        return [known.get(id(x)) or snapshot_of(x) for x in tensors]
+
+
 def forget(tensor: torch.Tensor) -> None:
     """Free all that was made from a weight's values."""
     _forget(id(tensor))
@@ -91,19 +103,32 @@ def _place(tensor: torch.Tensor) -> Hashable:
 def _can_share(tensor: torch.Tensor) -> bool:
     """PyTorch fixes the size of memory that it has borrowed, or has lent to NumPy."""
     storage = tensor.untyped_storage()
-    return storage.resizable() and not (tensor.is_cpu and storage.is_shared())
+    is_own = storage.resizable() and not (tensor.is_cpu and storage.is_shared())
+    return is_own and tensor.device.type in _COPYING_ON_WRITE
 
 
 def _clone(tensor: torch.Tensor) -> torch.Tensor:
     if _can_share(tensor):
-        with suppress(RuntimeError):  # not every device's allocator can copy on write
+        with suppress(RuntimeError):  # not every allocator can copy on write
             return torch._lazy_clone(tensor.detach())
     return tensor.detach().clone()
 
 
 def _are_identical(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Bit for bit, so that a NaN equals itself."""
-    if (one.dtype, one.device) != (other.dtype, other.device):
+    return _are_alike(one, other) and torch.equal(_bits(one), _bits(other))
+
+
+def _are_all_identical(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> bool:
+    if not all(_are_alike(*pair) and pair[0].device == pairs[0][0].device for pair in pairs):
         return False
-    word = _WORDS[one.element_size()]
-    return torch.equal(one.detach().view(word), other.view(word))
+    differences = [(_bits(one) != _bits(other)).any() for one, other in pairs]
+    return not (differences and torch.stack(differences).any())
+
+
+def _are_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return (one.dtype, one.device, one.shape) == (other.dtype, other.device, other.shape)
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """As integers, so that a NaN equals itself."""
+    return tensor.detach().view(_WORDS[tensor.element_size()])

@@ -117,6 +117,20 @@ def test_a_weight_from_a_file_is_never_compared_and_its_views_still_write_to_it(
     assert compared == [view.shape]
 
 
+def test_a_device_that_cannot_copy_on_write_as_mps_cannot(monkeypatch, counts):
+    monkeypatch.setattr(snapshots, "_COPYING_ON_WRITE", ())
+    monkeypatch.delattr(torch, "_lazy_clone")
+    module, x = nn.Linear(4, 4), noise(2, 4)
+    model = stock(module)
+    model(x)
+    with monkeypatch.context() as patch:
+        patch.delattr(snapshots, "_are_identical")  # which would wait for each weight
+        assert_same(model(x), module(x))
+    module.weight.data[3, 3] += 1
+    assert_same(model(x), module(x))
+    assert counts["plans"] == 1
+
+
 def test_two_models_both_see_a_write():
     module, x = nn.Linear(4, 4), noise(2, 4)
     models = [stock(module), stock(module)]
