@@ -58,6 +58,7 @@ _CALLS: dict[str, Callable[..., Call | None]] = {
     "group_norm": _group_norm,
     "instance_norm": _instance_norm,
     "layer_norm": _named("native_layer_norm", 5),
+    "max_pool1d": _named("max_pool1d"),
     "max_pool2d": _named("max_pool2d_with_indices"),
     "max_pool3d": _named("max_pool3d_with_indices"),
     "scaled_dot_product_attention": _attention,

@@ -52,6 +52,7 @@ def convolution(
     return b.channels_first(biased(b, y, bias))
 
 
+@converter("max_pool1d", rank=1)
 @converter("max_pool2d_with_indices", rank=2)
 @converter("max_pool3d_with_indices", rank=3)
 def max_pool(
