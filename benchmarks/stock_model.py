@@ -3,6 +3,7 @@
 That is each op in turn, by MLX's own routes, with each chain of elementwise ops as one kernel.
 """
 
+import math
 from dataclasses import replace
 
 import mlx_kiln as kiln
@@ -10,7 +11,17 @@ from mlx_kiln.codegen.variant import work_of
 from mlx_kiln.codegen.work import Work, traffic
 from mlx_kiln.ir import Graph, Kind, kind_of
 
-AS_WRITTEN = {"kernels": "stock", "disable": ("select_conv", "select_attention", "merge_products")}
+AS_WRITTEN = {
+    "kernels": "stock",
+    "disable": (
+        "select_conv",
+        "select_attention",
+        "merge_products",
+        "raise_frames",
+        "separate_caches",
+    ),
+    "thresholds": dict.fromkeys(("memory.slab_bytes", "launch.flops"), math.inf),
+}
 NN_PASSES = {"group_norm": 3, "l2_norm": 2}
 NN_PASSES |= dict.fromkeys(("layer_norm", "rms_norm", "upsample", "reduce", "pool"), 1)
 """Over memory. A GroupNorm is a copy, a layer norm and a copy back; its affine joins the SiLU."""

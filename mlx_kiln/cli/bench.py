@@ -49,11 +49,15 @@ def bench(
         stages.append(compiled)
         planned = plan_rows(compiled.solution)
         for done in step_through(compiled.program, compiled.solution.device.name, arrays):
+            if done.turn:
+                continue
             step, number = planned[done.step], number + 1
             if step.launches:
                 times = race(done.again, done.stock) if step.kernels else race(done.again)
                 ours, timings[done.step] = times[0], Timing(times[0], times[-1])
-                rates = (f"{amount / ours / 1e9:.0f}" for amount in (step.flops, step.bytes_moved))
+                rates = (
+                    f"{x / step.turns / ours / 1e9:.0f}" for x in (step.flops, step.bytes_moved)
+                )
                 names = [str(number), label(step.ops), step.results[-1], step.variant]
                 rows.append([*names, *_comparison(timings[done.step]), *rates])
     stock_runner = compiled_file(path, **options | AS_STOCK)

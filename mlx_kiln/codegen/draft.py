@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mlx_kiln.codegen.emit.exact_silu import silu_table
 from mlx_kiln.codegen.emit.index_maps import lane_limit
+from mlx_kiln.codegen.emit.mosaics import Mosaic
 from mlx_kiln.codegen.emit.snippet import Place, Size, in_row
 from mlx_kiln.codegen.step import BoundStep, Held
 from mlx_kiln.codegen.work import Work
 from mlx_kiln.ir import DType, Node, Shape, TensorType
 from mlx_kiln.ir.graph import ancestors, input_node, result_node
+from mlx_kiln.ir.ops.streams import LOOP_MARKS
 from mlx_kiln.ir.types import ceil_div
 
 if TYPE_CHECKING:
@@ -23,6 +26,8 @@ THREADS = 256
 """The largest threadgroup that every Apple GPU runs, whatever registers a kernel needs."""
 
 AT_ROW = in_row()
+_ROOMY = 22
+"""Buffers that leave a kernel room for those of its own, and for its sizes."""
 
 
 class Fragment(NamedTuple):
@@ -56,7 +61,7 @@ class Dispatch:
 
 def starts_buffer(holder: Node) -> bool:
     """Whether vectors of a value are aligned. A caller's array, or a view, may start anywhere."""
-    while holder.op in ("reshape", "transpose", "result"):
+    while holder.op in ("reshape", "transpose", "result", *LOOP_MARKS):
         holder = holder.inputs[0]
     if holder.op == "input":  # an excerpt of a graph says what its inputs were
         return "aligned" in holder.attrs
@@ -83,8 +88,9 @@ class Draft:
         """For each value that is in memory, the node that holds it there."""
         self.inputs: dict[Node, str] = {}
         self.outputs: dict[Node | str, TensorType] = {}
-        self.strips: dict[Node, list[tuple[Node, int, int]]] = {}
-        """For a concat that joins a strip to its halo: each buffer, its first row, and its rows."""
+        self.mosaics: dict[Node, Mosaic] = {}
+        self._boxed: Counter[Node] = Counter()
+        """The bytes that mosaics read of each buffer."""
         self._fragments: list[Fragment] = []
         self._seldom_read: set[Node] = set()
 
@@ -124,11 +130,15 @@ class Draft:
     ) -> str:
         """Declare statements that compute the values `reads`, and that store those in `stores`."""
         known, stored = given or {}, self.stored
-        for x in ancestors((*reads, *stores), known, lambda x: () if x in stored else x.inputs):
+
+        def operands_of(x: Node) -> tuple[Node, ...]:
+            if x not in stored and x not in self.mosaics:
+                self._note_mosaic(x)
+            return () if x in stored or x in self.mosaics else x.inputs
+
+        for x in ancestors((*reads, *stores), known, operands_of):
             if x in stored:
                 self.input(x)
-            elif x.op == "concat" and x not in self.strips:
-                self._note_strips(x)
             elif self.is_tabulated(x):
                 self.input(silu_table())
         for x in stores:
@@ -136,21 +146,25 @@ class Draft:
         self._fragments.append(Fragment(write, known))
         return f"@{len(self._fragments) - 1}@"
 
-    def _note_strips(self, concat: Node) -> None:
-        """Give every strip's halo three buffers, so that the first and the last share the text."""
-        axis, strips = concat.attrs["axis"], []
-        for part in concat.inputs:
-            is_cut = part.op == "slice" and (part.attrs["axis"], part.attrs["step"]) == (axis, 1)
-            buffer, start = (part.inputs[0], part.attrs["start"]) if is_cut else (part, 0)
-            strips.append((buffer, start, part.shape[axis]))
-        has_halo = axis < concat.rank - 1 and any(x not in self.stored for x in concat.inputs)
-        if has_halo and all(buffer in self.stored for buffer, _, _ in strips):
-            if len(strips) == 2:
-                spare = input_node("spare", strips[-1][0].type)
-                self.stored[spare] = self.stored[strips[-1][0]]
-                self.seldom_read(spare)
-                strips.append((spare, 0, 0))
-            self.strips[concat] = strips
+    def _note_mosaic(self, node: Node) -> None:
+        """Give each box an input of its own, so that the text is the same whichever they lie in."""
+        mosaic = Mosaic.of(node, self.stored)
+        if not mosaic:
+            return
+        buffers, boxes = {box.buffer for box in mosaic.boxes}, []
+        if len(self.stored) + len(self.body.outputs) + len(mosaic.boxes) - len(buffers) > _ROOMY:
+            return
+        for box in mosaic.boxes:
+            own = box.buffer if box.buffer in buffers else input_node("again", box.buffer.type)
+            buffers.discard(own)
+            self.stored[own] = self.stored[box.buffer]
+            self.input(own)
+            self._boxed[own] += box.size * own.dtype.itemsize
+            boxes.append(box._replace(buffer=own))
+        for x in ancestors([node], operands_of=lambda y: () if y in self.stored else y.inputs):
+            if x in self.stored and x not in self.inputs:  # no box lies in it
+                self.seldom_read(x)
+        self.mosaics[node] = replace(mosaic, boxes=boxes)
 
     def is_tabulated(self, node: Node) -> bool:
         return node.op == "silu" and node.dtype is DType.f16 and self.settings.is_exact
@@ -245,6 +259,8 @@ class Draft:
 
     def _bytes_read(self, value: Node) -> int:
         """Return all of an input's bytes, unless only slices of it are read, as of a strip."""
+        if value in self._boxed:
+            return min(value.type.nbytes, self._boxed[value])
         users = list(self._readers(value))
         is_sliced = users and all(user.op == "slice" for user in users)
         return min(value.type.nbytes, sum(x.type.nbytes for x in (users if is_sliced else [value])))

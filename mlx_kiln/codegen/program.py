@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
 
 from mlx_kiln.codegen.kernel import Launch
 from mlx_kiln.codegen.work import Work
@@ -58,6 +60,17 @@ class Schedule:
         return [call.attrs["launch"] for call in self.calls if call.op == "launch"]
 
 
+class Loop(NamedTuple):
+    """Steps that are run several times. `ir/ops/streams.py` says how a graph marks them."""
+
+    steps: range
+    calls: range
+    turns: int
+    variables: tuple[Node, ...]
+    latest: tuple[Node, ...]
+    """What each variable holds at the next turn."""
+
+
 @dataclass(frozen=True)
 class Program:
     """The schedules of a graph's steps, in the order in which they run."""
@@ -73,6 +86,26 @@ class Program:
     @property
     def launches(self) -> list[Launch]:
         return [launch for step in self.steps for launch in step.launches]
+
+    @cached_property
+    def loops(self) -> list[Loop]:
+        loops, variables, start = [], list[Node](), 0
+        calls = [0, *accumulate(len(step.calls) for step in self.steps)]
+        for number, step in enumerate(self.steps):
+            if step.node.op == "loop_variable":
+                variables, start = [*variables, *step.results], number + 1
+            elif step.node.op == "loop_result" and variables:
+                latest = tuple(x.operands[0] for x in self.steps[number : number + len(variables)])
+                body = range(start, number), range(calls[start], calls[number])
+                loops.append(Loop(*body, step.node.attrs["turns"], tuple(variables), latest))
+                variables = []
+        return loops
+
+    @cached_property
+    def turns(self) -> list[int]:
+        """How often each step is run."""
+        looped = {number: loop.turns for loop in self.loops for number in loop.steps}
+        return [looped.get(number, 1) for number in range(len(self.steps))]
 
     @cached_property
     def tf32(self) -> dict[Node, bool]:

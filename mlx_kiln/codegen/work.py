@@ -6,7 +6,7 @@ import enum
 import math
 from dataclasses import dataclass
 
-from mlx_kiln.ir import DType, Kind, Node, kind_of
+from mlx_kiln.ir import DType, Kind, Node, kind_of, traits
 from mlx_kiln.ir.types import ceil_div
 
 
@@ -45,6 +45,8 @@ class Work:
 
 def traffic(node: Node) -> int:
     """Return the bytes of a node's operands and results. A gather reads no more than it writes."""
+    if traits(node).in_place:
+        return 2 * node.inputs[1].type.nbytes
     most = node.type.nbytes if kind_of(node) is Kind.INDEX_MAP else math.inf
     read = sum(min(x.type.nbytes, most) for x in node.inputs)
     return int(read) + sum(type_.nbytes for type_ in node.types)

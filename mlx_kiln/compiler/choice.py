@@ -34,6 +34,7 @@ from mlx_kiln.settings import Fusions
 
 TIMED = "timed as the fastest on this device"
 _COSTLY_SCRATCH_MARGIN = 1.5
+_THIN_STRIP_REACH = 16.0
 _STRIP_REACH, _SIZE_REACH = 1.3, 4.0
 """How many times larger or smaller a layer may be to keep a ruling: of this plan, or another."""
 _SELECTING = {"select_conv": ("conv", "matmul"), "select_attention": ("attention",)}
@@ -47,6 +48,8 @@ class Price:
     """For the whole region."""
     scratch_bytes: int
     """For the anchor's step, as are the others."""
+    weight_scratch_bytes: int
+    """The part of that which no strip lessens."""
     flops: float
     excess: float
     """How many times too large the step is for one buffer, one launch or its scratch."""
@@ -68,11 +71,18 @@ class Chooser:
     ) -> None:
         self.device, self.precedents = device, Precedents()
         self._disable, self._pinned, self._earlier = disable, pinned or {}, earlier or Precedents()
+        self._is_split = False
         self._regions: tuple[Graph, Regions] | None = None
         self._prices: dict[tuple[Variant, str], Price] = {}
 
-    def steps(self, graph: Graph, observe: Observer = lambda record: None) -> Graph:
-        """Run the choosing passes: return the graph of steps, each marked with its variant."""
+    def steps(
+        self, graph: Graph, observe: Observer = lambda record: None, *, is_split: bool = False
+    ) -> Graph:
+        """Run the choosing passes: return the graph of steps, each marked with its variant.
+
+        If the graph `is_split`, a layer's thin strips go as its largest, and share its kernels.
+        """
+        self._is_split = is_split
         self.precedents = self.precedents.without("conv")  # whose regions splitting changes
         passes = {name: partial(run, self) for name, run in CHOOSING.items()}
         return run_passes(passes, graph, self.device.settings, self._disable, observe)
@@ -106,7 +116,8 @@ class Chooser:
     def choose(self, node: Node, around: Callable[[Node], Region | None]) -> Choice | None:
         """Return a node's variant, with the reason. Its region is formed only if it is priced."""
         layer, sizes = layer_and_sizes(node)
-        ruling = self.precedents.nearest(layer, sizes, _STRIP_REACH)
+        reach = _THIN_STRIP_REACH if self._is_split and node.op == "conv" else _STRIP_REACH
+        ruling = self.precedents.nearest(layer, sizes, reach)
         ruling = ruling or self._earlier.nearest(layer, sizes, _SIZE_REACH)
         region = None if ruling else around(node)
         if not (region or (ruling and ruling.contenders)):
@@ -156,6 +167,7 @@ class Chooser:
             self._prices[key] = Price(
                 sum(self.device.chip.seconds((*x.work, *memory.copies(x))) for x in program.steps),
                 memory.scratch_bytes(step),
+                memory.weight_scratch_bytes(step),
                 2 * sum(work.multiplies for work in step.work),
                 memory.excess(step),
             )
@@ -193,7 +205,8 @@ class Chooser:
     def _select(self, graph: Graph, context: Context, ops: tuple[str, ...]) -> Graph:
         """Choose for these ops, and prepare them. Regions are formed once, for all early ops."""
         around, choices = self.regions(graph), dict[Node, Choice]()
-        for node in (x for x in graph.nodes if x.op in BEFORE_FUSION and not x.choice):
+        early = [x for x in graph.nodes if x.op in BEFORE_FUSION and not x.choice]
+        for node in sorted(early, key=lambda x: -x.size) if self._is_split else early:
             if (node.op in ops or "conv" in ops) and (choice := self.choose(node, around)):
                 choices |= {node: choice} if node.op in ops else {}
         return self._prepared(graph, choices, ops, context)

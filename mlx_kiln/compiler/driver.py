@@ -12,6 +12,7 @@ from mlx_kiln.compiler.autodiff.pullbacks import with_open_pullbacks
 from mlx_kiln.compiler.choice import Chooser
 from mlx_kiln.compiler.memory.checkpoints import with_checkpoints
 from mlx_kiln.compiler.memory.fitting import Candidate, candidate, fitted
+from mlx_kiln.compiler.memory.slowdown import warn_if_slow
 from mlx_kiln.compiler.options import Options
 from mlx_kiln.compiler.precedents import Precedents, family_of
 from mlx_kiln.compiler.progress import Progress
@@ -33,6 +34,8 @@ class Experience:
     """Variants to take wherever they can run, by op. Tests and examples set them."""
     precedents: dict[int, Precedents] = field(default_factory=dict)
     """By the family of the normalised graph."""
+    has_warned: bool = False
+    """Whether the user has been told what the memory limit costs."""
 
 
 @building_in_bulk()
@@ -84,6 +87,8 @@ def compile_graph(
         if entry:
             entry.store(solution, precedents, facts)
     earlier.update(precedents)
+    if options.memory_limit is not None and not experience.has_warned:
+        experience.has_warned = warn_if_slow(solution, options.memory_limit)
     if observe:
         for record in records:
             observe(record)

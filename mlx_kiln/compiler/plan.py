@@ -36,19 +36,21 @@ class Step:
     memory_bytes: int
     seconds: float
     """By the cost model."""
+    turns: int = 1
+    """How often a loop runs it. The launches, the work and the time are for all of them."""
 
 
 def plan_rows(solution: Solution) -> dict[Schedule, Step]:
     """Return the steps that a plan lists, each with its row."""
-    pairs = zip(solution.program.steps, solution.memory.steps, strict=True)
-    return {x: _described(x, use, solution) for x, use in pairs if x.calls and x.node.inputs}
+    pairs = zip(solution.program.steps, solution.memory.steps, solution.program.turns, strict=True)
+    return {x: _described(x, use, n, solution) for x, use, n in pairs if x.calls and x.node.inputs}
 
 
 def _has_float32(node: Node) -> bool:
     return any(x.dtype is DType.f32 for x in (node, *node.inputs))
 
 
-def _described(step: Schedule, use: StepUse, solution: Solution) -> Step:
+def _described(step: Schedule, use: StepUse, turns: int, solution: Solution) -> Step:
     node, works, launches = step.node, (*step.work, *use.copies), step.launches
     variant, reason = ("stock", "MLX's own op") if use.launches else ("view", "no data moves")
     if node.choice:
@@ -65,12 +67,13 @@ def _described(step: Schedule, use: StepUse, solution: Solution) -> Step:
         variant=variant,
         reason=reason,
         thresholds=cited_in(reason),
-        launches=use.launches,
+        launches=turns * use.launches,
         kernels=tuple(dict.fromkeys(launch.kernel.name for launch in launches)),
         nodes=node.sources,
         results=tuple(map(str, node.types)),
-        flops=round(2 * sum(work.multiplies for work in works)),
-        bytes_moved=round(sum(work.bytes_moved for work in works)),
+        flops=round(2 * turns * sum(work.multiplies for work in works)),
+        bytes_moved=round(turns * sum(work.bytes_moved for work in works)),
         memory_bytes=use.peak_bytes,
-        seconds=solution.device.chip.seconds(works),
+        seconds=turns * solution.device.chip.seconds(works),
+        turns=turns,
     )

@@ -24,6 +24,9 @@ class Rows(NamedTuple):
     def height(self) -> int:
         return self.stop - self.start
 
+    def moved(self, by: int) -> Rows:
+        return Rows(self.axis, self.start + by, self.stop + by)
+
 
 def all_rows(node: Node, axis: int) -> Rows:
     return Rows(axis, 0, node.shape[axis])

@@ -86,6 +86,10 @@ class OpDef:
     """For a product, how many it takes when done directly."""
     part: Callable[[Node, Rows], Part | None] | None = None
     """For an op that is local in space, how it makes some rows of its result."""
+    tabulates_rows: bool = False
+    """Its `part` looks rows up in a table, and so may follow no pattern."""
+    in_place: bool = False
+    """MLX writes the result into the first operand's buffer, if nothing else holds that."""
     scratch: Callable[[Node], int] = _USUAL_SCRATCH
     """A bound on the bytes that the meaning allocates besides its results."""
 

@@ -12,7 +12,9 @@ from mlx_kiln.passes.gradients.convolutions import prepare_convolutions
 from mlx_kiln.passes.gradients.norms import open_norm_gradients
 from mlx_kiln.passes.gradients.recompute import recompute
 from mlx_kiln.passes.matching.rewriter import Context
+from mlx_kiln.passes.normalising.caches import separate_caches
 from mlx_kiln.passes.normalising.fold_affine import fold_affine
+from mlx_kiln.passes.normalising.frame_convs import raise_frames
 from mlx_kiln.passes.normalising.layout import layout
 from mlx_kiln.passes.normalising.merge_products import merge_products
 from mlx_kiln.passes.normalising.packed_weights import packed_weights
@@ -35,6 +37,7 @@ def _gradients(graph: Graph, context: Context) -> Graph:
 RAISING: dict[str, Pass] = {
     "raise_torch_ops": raise_torch_ops,
     "simplify": simplify,
+    "raise_frames": raise_frames,
     "raise_norms": raise_norms,
     "raise_activations": raise_activations,
     "raise_attention": raise_attention,
@@ -50,8 +53,9 @@ NORMALISING: dict[str, Pass] = {
     "packed_weights": packed_weights,
     "gradients": _gradients,
     "recompute": recompute,
+    "separate_caches": separate_caches,
 }
-_INEXACT = ("patches", "fold_affine", "merge_products")
+_INEXACT = ("raise_frames", "patches", "fold_affine", "merge_products")
 """These reorder sums, or round where the model does not."""
 
 

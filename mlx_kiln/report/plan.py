@@ -103,7 +103,7 @@ def label(every_op: Sequence[str], most: int = 6) -> str:
 
 def _cells(step: Step) -> list[str]:
     return [
-        label(step.ops),
+        label(step.ops) + f" (x{step.turns})" * (step.turns > 1),
         step.results[-1],
         step.kind,
         step.variant,

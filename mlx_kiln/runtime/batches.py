@@ -11,11 +11,13 @@ import mlx.core as mx
 
 from mlx_kiln.ir import Node
 from mlx_kiln.ir.ops.attention import has_untamed_mask
+from mlx_kiln.ir.ops.streams import LOOP_MARKS, TURNING
 from mlx_kiln.ir.table import is_view
 
 _FIRST_BATCH, _LARGEST_BATCH = 2, 32
 """In values. The device starts early, and the cost of submitting is then shared by more."""
 _UNFUSABLE = ("launch", "conv", "matmul", "quantised_matmul", "concat")
+_FILLING = ("begin_rows", "put_rows", *LOOP_MARKS)
 
 
 class Checkpoint(NamedTuple):
@@ -57,6 +59,8 @@ class Batch(NamedTuple):
     work: Instruction
     checkpoint: Checkpoint | None
     allows_tf32: bool
+    watched: tuple[int, ...] = ()
+    """The results that may be held, to be waited for. One that is written in place may not."""
 
 
 def batches(
@@ -75,7 +79,40 @@ def batches(
         for is_replayed, run in groupby(nodes, lambda node: replay and _is_unfusable(node)):
             own = [instructions[node] for node in run]
             parts += [_replayed(_joined(own, weights))] if is_replayed and len(own) > 1 else own
-        yield Batch(_joined(parts, weights), checkpoints.get(nodes[-1]), any(map(tf32.get, nodes)))
+        work = _joined(parts, weights)
+        filled = {slot for x in nodes if x.op in _FILLING for slot in instructions[x].results}
+        watched = tuple(slot for slot in work.results if slot not in filled)
+        yield Batch(work, checkpoints.get(nodes[-1]), any(map(tf32.get, nodes)), watched)
+
+
+def repeated(
+    body: Sequence[Batch],
+    turns: int,
+    counter: int,
+    carried: Mapping[int, int],
+    weights: Mapping[int, mx.array],
+) -> list[Batch]:
+    """Return a loop's batches for all its turns.
+
+    The slot `counter` holds the turn. `carried` says from which slot each variable's is filled.
+    """
+    allows_tf32, fixed = (
+        body[-1].allows_tf32,
+        {x: weights[x] for x in carried.values() if x in weights},
+    )
+    sources = tuple({*carried.values()} - fixed.keys())
+
+    def hand_over(*arrays: mx.array) -> list[mx.array]:
+        values = fixed | dict(zip(sources, arrays, strict=True))
+        return [values[source] for source in carried.values()]
+
+    handover = Instruction(hand_over, sources, (*carried,), tuple({*sources} - carried.keys()))
+
+    def counting(turn: int) -> Batch:
+        return Batch(Instruction(lambda: turn, (), (counter,), ()), None, allows_tf32)
+
+    again = [Batch(handover, None, allows_tf32), *body]
+    return [counting(0), *body, *(x for turn in range(1, turns) for x in (counting(turn), *again))]
 
 
 def _is_unfusable(node: Node) -> bool:
@@ -83,7 +120,7 @@ def _is_unfusable(node: Node) -> bool:
     if node.op == "attention":  # with no cast and no mask to tame, it is one call among views
         dtypes = {node.attrs["scores"], *(x.dtype for x in node.inputs)}
         return node.dtype.is_half and dtypes == {node.dtype} and not has_untamed_mask(node)
-    return node.op in _UNFUSABLE or is_view(node)
+    return node.op in _UNFUSABLE or (is_view(node) and node.op not in (*LOOP_MARKS, *TURNING))
 
 
 def _replayed(work: Instruction) -> Instruction:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import mlx.core as mx
 
@@ -13,10 +14,11 @@ from mlx_kiln.ir import Node
 from mlx_kiln.ir.constant import Constant, copied
 from mlx_kiln.ir.graph import last_uses
 from mlx_kiln.ir.interpret import stock_function
+from mlx_kiln.ir.ops.streams import TURNING
 from mlx_kiln.ir.table import is_view
 from mlx_kiln.ir.tracing import submit
 from mlx_kiln.runtime import targets
-from mlx_kiln.runtime.batches import Instruction, Waits, batches
+from mlx_kiln.runtime.batches import Batch, Instruction, Waits, batches, repeated
 from mlx_kiln.runtime.pacing import Clearance, Pacer
 from mlx_kiln.runtime.targets.metal import Launcher
 
@@ -62,32 +64,58 @@ class Executor:
 
         reads = [tuple(slots[buffer_of(x)] for x in node.inputs) for node in work]
         writes = [tuple(slots[node, i] for i in range(len(node.types))) for node in work]
-        dying = last_uses([a + b for a, b in zip(reads, writes, strict=True)], self._outputs)
-        instructions = {}
+        # A loop reads the inputs again at each turn.
+        kept = [*self._outputs, *(range(len(program.inputs)) if program.loops else ())]
+        dying = last_uses([a + b for a, b in zip(reads, writes, strict=True)], kept)
+        self._turn = turn = len(slots)
+        instructions = []
         for node, operands, results, dead in zip(work, reads, writes, dying, strict=True):
             function = functions.get(node) or stock_function(node)
             if node.op == "all_gather":
                 function = partial(function, group=group)
-            instructions[node] = Instruction(function, operands, results, tuple(dead))
+            if node.op in TURNING:
+                function, operands = partial(_at_turn, function), (turn, *operands)
+            instructions.append((node, Instruction(function, operands, results, tuple(dead))))
         checkpoints = {work[number]: each for number, each in self._waits.checkpoints.items()}
-        self._batches = list(
-            batches(instructions, weights, checkpoints, targets.replays(target), program.tf32)
-        )
+
+        def batched(start: int, stop: int) -> list[Batch]:
+            some, replay = dict(instructions[start:stop]), targets.replays(target)
+            return list(batches(some, weights, checkpoints, replay, program.tf32))
+
+        self._batches: list[Batch] = []
+        done = 0
+        for loop in program.loops:
+            old, new = ([slots[buffer_of(x)] for x in xs] for xs in (loop.variables, loop.latest))
+            body = batched(loop.calls.start, loop.calls.stop)
+            self._batches += batched(done, loop.calls.start)
+            self._batches += repeated(
+                body, loop.turns, turn, dict(zip(old, new, strict=True)), weights
+            )
+            done = loop.calls.stop
+        self._batches += batched(done, len(work))
+        self._checkpoints = sum(batch.checkpoint is not None for batch in self._batches)
         self._is_all_tf32 = {*program.tf32.values()} == {True}
 
-    def __call__(self, inputs: Sequence[mx.array], submitting: bool = True) -> list[mx.array]:
+    def __call__(
+        self, inputs: Sequence[mx.array], submitting: bool = True, turn: int = 0
+    ) -> list[mx.array]:
         """The work is submitted, unless a transform is tracing it, but not waited for.
 
-        Without `submitting`, kernels stay as lazy as MLX's own ops.
+        Without `submitting`, kernels stay as lazy as MLX's own ops. `turn` is for a step of a
+        loop that is run alone.
         """
-        values = dict(enumerate(inputs)) | self._output_weights
+        values: dict[int, Any] = {
+            **dict(enumerate(inputs)),
+            **self._output_weights,
+            self._turn: turn,
+        }
         is_tf32_on = targets.is_tf32_on()
         with targets.running_on(self._target):
             if self._waits.at_start:
                 self._clearance.wait()
-            pacer = Pacer(self._waits, is_lazy=self._is_lazy)
+            pacer = Pacer(self._checkpoints, is_lazy=self._is_lazy)
             for batch in self._batches:
-                work, checkpoint, allows_tf32 = batch
+                work, checkpoint, allows_tf32, watched = batch
                 with pacer.building():
                     work.apply(values)
                 if submitting and (checkpoint or batch is not self._batches[-1]):
@@ -95,7 +123,7 @@ class Executor:
                     with targets.with_tf32(is_tf32_on and allows_tf32):
                         submitting = submit(latest)
                     if submitting and checkpoint:
-                        pacer.reach(checkpoint, latest)
+                        pacer.reach(checkpoint, [values[slot] for slot in watched])
                     del latest  # or it would keep values alive past their last read
             outputs = [
                 copied(values[slot]) if is_weight else values[slot]
@@ -109,6 +137,10 @@ class Executor:
             elif submitting:
                 submit(outputs)
         return outputs
+
+
+def _at_turn(function: Callable[..., Any], turn: int, *operands: mx.array) -> Any:
+    return function(*operands, turn=turn)
 
 
 def _lies_in_a_weight(node: Node) -> bool:

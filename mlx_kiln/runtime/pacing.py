@@ -10,7 +10,7 @@ from contextvars import ContextVar
 
 import mlx.core as mx
 
-from mlx_kiln.runtime.batches import Checkpoint, Waits
+from mlx_kiln.runtime.batches import Checkpoint
 
 progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress", default=None)
 """Is told, at each checkpoint, how many have been passed and how many there are."""
@@ -107,8 +107,8 @@ class Pacer:
     too late to keep the device busy. From the first long one on, it waits for the work itself.
     """
 
-    def __init__(self, waits: Waits, *, is_lazy: bool) -> None:
-        self._total, self._passed = len(waits.checkpoints), 0
+    def __init__(self, checkpoints: int, *, is_lazy: bool) -> None:
+        self._total, self._passed = checkpoints, 0
         self._before = mx.get_active_memory()
         self._is_lazy = self._watches = is_lazy
         self._reached: Checkpoint | None = None

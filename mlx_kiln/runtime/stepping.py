@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 
 import mlx.core as mx
 
@@ -26,6 +27,9 @@ class Stepped:
     """A step that has run, and can run again."""
 
     step: Schedule
+    number: int
+    """Its row in the plan."""
+    turn: int
     target: str
     operands: list[mx.array]
     results: list[mx.array]
@@ -40,23 +44,36 @@ class Stepped:
 
 
 def step_through(program: Program, target: str, inputs: Sequence[mx.array]) -> Iterator[Stepped]:
+    """Run each step, and those of a loop at each of its turns."""
     targets.launchers(target, program.launches)  # in parallel
     values: dict[Node, mx.array] = dict(zip(program.inputs, inputs, strict=True))
     reads = [_reads(step) for step in program.steps]
-    for step, read, dead in zip(program.steps, reads, last_uses(reads), strict=True):
+    dying = last_uses(reads, program.inputs)
+    numbers = list(accumulate(bool(x.calls and x.operands) for x in program.steps))
+
+    def run(index: int, turn: int) -> Iterator[Stepped]:
+        step, read = program.steps[index], reads[index]
         with targets.running_on(target):
-            values |= {x: x.constant.resident for x in read if x.is_constant}
+            values.update({x: x.constant.resident for x in read if x.is_constant})
         executor = Executor(Program(read, (step,), step.results), target)
-        given = [values[x] for x in read]
-        results = executor(given)
-        mx.eval(results)
+        again = partial(executor, [values[x] for x in read], turn=turn)
+        mx.eval(results := again())
         values.update(zip(step.results, results, strict=True))
         if step.calls and step.operands:
             operands = [values[x] for x in step.operands]
             own = results[: len(step.node.types)]
-            yield Stepped(step, target, operands, own, partial(executor, given))
-        for x in dead:
+            yield Stepped(step, numbers[index], turn, target, operands, own, again)
+        for x in dying[index]:
             del values[x]
+
+    loops = {loop.steps[-1]: loop for loop in program.loops}
+    for index in range(len(program.steps)):
+        yield from run(index, 0)
+        if loop := loops.get(index):
+            for turn in range(1, loop.turns):
+                values.update(zip(loop.variables, [values[x] for x in loop.latest], strict=True))
+                for each in loop.steps:
+                    yield from run(each, turn)
 
 
 def _reads(step: Schedule) -> tuple[Node, ...]:

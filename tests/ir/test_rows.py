@@ -11,6 +11,7 @@ from mlx_kiln.ir.interpret import evaluate
 from mlx_kiln.ir.rows import Rows, all_rows, part_of
 from mlx_kiln.ir.verify import verify
 from mlx_kiln.passes.splitting.split import Splitter
+from mlx_kiln.passes.splitting.streams import one_by_one
 from mlx_kiln.passes.splitting.sweeps import Sweeps, divided
 from tests.support import Sketch, assert_close
 
@@ -85,15 +86,15 @@ OPS = {
 def test_strips_along_every_axis_that_a_rule_takes_make_the_whole(name):
     sketch = Sketch()
     y = OPS[name](sketch)
-    graph, inputs = sketch.graph(y), list(map(mx.array, sketch.arrays.values()))
+    graph = sketch.graph(sketch.emit("neg", y))  # since a view alone is never divided
+    inputs = list(map(mx.array, sketch.arrays.values()))
     axes = [axis for axis in range(y.rank) if part_of(y, all_rows(y, axis))]
     assert 1 in axes
     for axis, count in itertools.product(axes, (2, 3, y.size)):
-        sweeps = Sweeps(graph)
-        sweeps.axes[y] = axis
-        split = Splitter(
-            sweeps, frozenset(), lambda s, n=count, y=y: n if s.target is y else 1
-        ).run()
+        sweeps = Sweeps(graph, output_axis=axis)
+        assert sweeps.axes[y] == axis
+        streams = one_by_one(sweeps.in_order(), lambda _, n=count: n)
+        split = Splitter(sweeps, streams).run()
         verify(split)
         assert len(split.outputs) > 2
         assert_close(evaluate(split, inputs)[-1], evaluate(graph, inputs)[0], 1e-6)

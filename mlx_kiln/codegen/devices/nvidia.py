@@ -71,6 +71,7 @@ _THRESHOLDS = {
     "conv.wave_results": Threshold(132 * 128**2, "exact: a tile for each of an H200's SMs"),
     "conv.direct_channels": Threshold(8, "measured: the variants cross about here"),
     "resize.fused_elements": Threshold(2**21, "measured: either takes under 0.1 ms here"),
+    "memory.slab_bytes": Threshold(1024 * MiB, "modelled: a millisecond of work in each launch"),
     "memory.window_bytes": Threshold(512 * MiB, "measured: as fast as never waiting"),
     "memory.slack_bytes": Threshold(
         224 * MiB, "measured: 5% of the time, for a quarter of the peak"

@@ -37,6 +37,8 @@ SHARED = {
     "packed.expanded_bytes": Threshold(256 * MiB, "modelled: one window"),
     "memory.working_set_bytes": Threshold(UNLIMITED, "exact: the device's own, if it is present"),
     "memory.buffer_bytes": Threshold(UNLIMITED, "exact: the device's own, if it is present"),
+    "memory.slab_bytes": Threshold(256 * MiB, "modelled: milliseconds of work in each launch"),
+    "memory.carried_bytes": Threshold(2048 * MiB, "chosen: a quarter of the smallest Mac"),
     "memory.page_bytes": Threshold(16384, "exact: MLX's allocator"),
     "memory.unpaced_bytes": Threshold(0, "chosen: waits cost up to a tenth, and halve the peak"),
     "memory.workspace_bytes": Threshold(0, "exact: only NVIDIA's libraries take one"),

@@ -70,9 +70,6 @@ class Expressions:
         """Return the name of a stored value, which the draft must have declared."""
         return self._draft.inputs[node]
 
-    def strips_of(self, concat: Node) -> list[tuple[Node, int, int]]:
-        return self._draft.strips.get(concat, [])
-
     def _must_round(self, node: Node) -> bool:
         if node.op == "cast":
             return True
@@ -180,25 +177,38 @@ class Expressions:
                 return self.value(source.operand, source.at)
             return _rounded(literal(source.operand), node.dtype)
 
+        if mosaic := self._draft.mosaics.get(node):
+            return self._load_picked(
+                node, at, all(self._draft.is_aligned(x.buffer) for x in mosaic.boxes)
+            )
         sources = INDEX_MAPS[node.op](self, node, at)
         if len(sources) == 1:
             return lane_of(sources[0])
-        name = self.code.fresh("v")
-        result = self._array(name, at.lanes)
         picks = self._only_picks(node, lambda x: _is_vector(x, at) and self._draft.is_aligned(x))
         if picks and not lane_limit([node], self._draft.stored) % at.lanes:
-            # One load and no branch, so that it can be in flight together with others.
-            self.code.line(f"kiln_fetch({name}, {self._picked(node, at)});")
-            return result
+            return self._load_picked(node, at, True)
+        name = self.code.fresh("v")
+        result = self._array(name, at.lanes)
         self._branch(
             sources, lambda s: self.code.line(f"KILN_EACH(e, {at.lanes}) {name}[e] = {lane_of(s)};")
         )
+        return result
+
+    def _load_picked(self, node: Node, at: Position, is_aligned: bool) -> str:
+        """Write one load and no branch, so that it can be in flight together with others."""
+        name, address = self.code.fresh("v"), self._picked(node, at)
+        if at.lanes == 1:
+            return self._array(name, 1, f"float(*({address}))")
+        result = self._array(name, at.lanes)
+        self.code.line(f"{'kiln_fetch' if is_aligned else 'kiln_fetch_packed'}({name}, {address});")
         return result
 
     def _only_picks(self, node: Node, suits: Callable[[Node], bool]) -> bool:
         """Whether each vector of a node is a whole vector of some stored operand that `suits`."""
         if node in self._draft.stored:
             return suits(node)
+        if mosaic := self._draft.mosaics.get(node):
+            return all(suits(box.buffer) for box in mosaic.boxes)
         is_pick = node.op in ("concat", "slice")
         return is_pick and all(self._only_picks(x, suits) for x in node.inputs)
 
@@ -212,6 +222,8 @@ class Expressions:
         if node in self._draft.stored:
             return self.buffer(node), at.row, at.pitch, at.column
         types = (f"device {METAL_TYPES[node.dtype]}*", "kiln_index", "int", "int")
+        if mosaic := self._draft.mosaics.get(node):
+            return *mosaic.place(self.code, at, self.buffer, types[0]), at.pitch, at.column
         found: tuple[str, ...] = ()
         for source in reversed(INDEX_MAPS[node.op](self, node, at)):
             assert isinstance(source.operand, Node)

@@ -27,8 +27,6 @@ class Reader(Protocol):
 
     def buffer(self, node: Node) -> str: ...
 
-    def strips_of(self, concat: Node) -> list[tuple[Node, int, int]]: ...
-
 
 IndexMap = Callable[[Reader, Node, Position], list[Source]]
 INDEX_MAPS: dict[str, IndexMap] = {}
@@ -103,13 +101,10 @@ def _gather_rows(reader: Reader, node: Node, at: Position) -> list[Source]:
 @_index_map
 def _concat(reader: Reader, node: Node, at: Position) -> list[Source]:
     axis, code, edge, sources = node.attrs["axis"], reader.code, 0, []
-    strips = reader.strips_of(node)
-    for index, (part, start, count) in enumerate(
-        strips or ((x, 0, x.shape[axis]) for x in node.inputs)
-    ):
-        along = at.coords[axis]
-        if index or strips:
-            along += f" - {code.extent(node.shape, axis, edge - start, f'shift{index}')}"
+    for index, part in enumerate(node.inputs):
+        along, count = at.coords[axis], part.shape[axis]
+        if index:
+            along += f" - {code.extent(node.shape, axis, edge, f'shift{index}')}"
         edge += count
         condition = f"{at.coords[axis]} < {code.extent(node.shape, axis, edge, f'edge{index}')}"
         where = moved(code, part, at, {axis: along})
@@ -124,8 +119,10 @@ def _pad(reader: Reader, node: Node, at: Position) -> list[Source]:
     x, mode = node.inputs[0], node.attrs["mode"]
     changes, tests = {}, []
     for axis, (low, high) in enumerate(zip(node.attrs["low"], node.attrs["high"], strict=True)):
-        if low or high:
-            shifted = reader.code.let("int", f"{at.coords[axis]} - {low}")
+        # An inner strip has none left along its axis, and shares the text of the first and last.
+        if low or high or (mode != "constant" and axis == 1 < node.rank - 1):
+            first = low if axis == node.rank - 1 else Size(low, f"low{axis}")
+            shifted = reader.code.let("int", f"{at.coords[axis]} - {first}")
             last = f"({reader.code.extent(x.shape, axis, x.shape[axis])} - 1)"
             tests.append(f"{shifted} >= 0 && {shifted} <= {last}")
             changes[axis] = (

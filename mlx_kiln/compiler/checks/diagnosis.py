@@ -39,12 +39,11 @@ def _fingerprint(array: mx.array) -> mx.array:
 
 
 def first_overflow(compiled: Compiled, inputs: Sequence[mx.array]) -> str | None:
-    stepping = step_through(compiled.program, compiled.solution.device.name, inputs)
-    for number, done in enumerate(stepping, 1):
+    for done in step_through(compiled.program, compiled.solution.device.name, inputs):
         for result, type_ in zip(done.results, done.step.node.types, strict=True):
             if not is_finite(result) and all(map(is_finite, done.operands)):
                 cause = "overflows" if type_.dtype.is_half else "is not finite in"
-                step = _name(number, done.step.node)
+                step = _name(done.number, done.step.node)
                 return f"The first value that {cause} {type_.dtype} is made by {step}."
     return None
 
@@ -63,8 +62,8 @@ def first_departure(source: Graph, compiled: Compiled, inputs: Sequence[mx.array
     allowed = tolerance(compiled.solution.graph.nodes)
     drifting: dict[Node, str] = {}
     agreeing: list[Node] = []
-    for number, done in enumerate(step_through(compiled.program, target, inputs), 1):
-        node = done.step.node
+    for done in step_through(compiled.program, target, inputs):
+        node, number = done.step.node, done.number
         if node.choice:
             with targets.running_on(target):
                 alone = body_of(node)

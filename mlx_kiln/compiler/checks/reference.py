@@ -24,6 +24,7 @@ from mlx_kiln.ir.ops.gradients import GRADIENT_OPS
 from mlx_kiln.ir.ops.moments import merge_moments
 from mlx_kiln.ir.table import is_view, traits
 from mlx_kiln.passes.splitting.split import Splitter
+from mlx_kiln.passes.splitting.streams import one_by_one
 from mlx_kiln.passes.splitting.sweeps import Sweep, Sweeps
 
 _TOLERANCES = {DType.bf16: 5e-2, DType.f16: 1e-2}
@@ -128,7 +129,7 @@ def _strips(graph: Graph, x: Node) -> tuple[Sequence[Node], int]:
 
     # The cast changes nothing. It gives even an input a sweep, and makes any concat the strips'.
     sweeps = Sweeps(graph.with_outputs([Builder().emit("cast", x, dtype=x.dtype)]))
-    joined = Splitter(sweeps, sweeps.optional, count).run().outputs[-1]
+    joined = Splitter(sweeps, one_by_one(sweeps.in_order(sweeps.optional), count)).run().outputs[-1]
     return (joined.inputs, joined.attrs["axis"]) if joined.op == "concat" else ([x], 0)
 
 

@@ -49,7 +49,7 @@ class Candidate:
 def candidate(whole: Graph, split: PassRecord | None, chooser: Chooser) -> Candidate:
     """Choose, fuse and schedule a graph, or its strips if it was `split`."""
     records = [split] if split else []
-    graph = chooser.steps(split.graph if split else whole, records.append)
+    graph = chooser.steps(split.graph if split else whole, records.append, is_split=bool(split))
     program, memory, least = ordered(graph, len(whole.outputs), chooser.device)
     return Candidate(split, graph, program, chooser, chooser.precedents, records, memory, least)
 
@@ -133,17 +133,18 @@ class _Search:
         self._tried: dict[Rung, Candidate] = {}
 
     def rungs(self, *, only_first: bool) -> Iterator[Rung | None]:
-        """Yield them from the quickest, which splits only among ranks and what is oversize."""
-        whole = self._whole
+        """Yield them from the quickest, which splits only among ranks and what is very large."""
+        whole, slab = self._whole, self._chooser.device.threshold("memory.slab_bytes")
         may_be_whole = self._ranks == 1 and all(
             whole.memory.excess(x) <= 1 for x in whole.program.steps
         )
-        if may_be_whole:
+        is_small = all(x.type.nbytes <= slab for x in self._graph.nodes)
+        if may_be_whole and (is_small or not self._ladder.first.is_split):
             yield None
+        elif only_first:
+            yield self._ladder.first
         if not only_first:
             yield from self._ladder.rungs()
-        elif not may_be_whole:
-            yield next(self._ladder.rungs())
 
     def estimate(self, rung: Rung | None) -> int:
         whole = self._whole
@@ -173,11 +174,13 @@ class _Search:
         return Ladder(self._graph, self._chooser, self._ranks)
 
     def _split(self, rung: Rung, rank: int) -> Candidate:
-        counts = self._ladder.strip_counts(rung)
-        how = (self._ladder.sweeps, rung.recomputed, lambda sweep: counts.get(sweep.target, 1))
+        how, chooser = (rung.sweeps, self._ladder.streams(rung)), self._chooser
         splitter = Distributor(*how, rank, self._ranks) if self._ranks > 1 else Splitter(*how)
         records: list[PassRecord] = []
-        settings = self._chooser.device.settings
+        settings = chooser.device.settings
         run_passes({"split": lambda *_: splitter.run()}, self._graph, settings, (), records.append)
-        self._progress.report(f"planning {sum(counts.values())} strips, to fit in memory")
-        return candidate(self._graph, records[0], self._chooser)
+        if self._ladder.weight_scratch > rung.strip_bytes:  # those layers alone give way
+            settings = settings.with_default("conv.transient_bytes", int(rung.strip_bytes))
+            chooser = chooser.on(replace(chooser.device, settings=settings))
+        self._progress.report(f"planning {rung.products} strips, to fit in memory")
+        return candidate(self._graph, records[0], chooser)

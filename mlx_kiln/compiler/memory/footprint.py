@@ -95,7 +95,10 @@ class Memory:
         """Return the memory of the steps in this order, with as many waits as `limit` needs."""
         events = self._events(steps, map(self._owner, self._program.outputs))
         forced = window_ends(steps, self._scratch)
-        during, waits = paced(events, self.fixed_bytes, forced, self._device.settings, limit)
+        bodies = [loop.calls for loop in self._program.loops]
+        during, waits = paced(
+            events, self.fixed_bytes, forced, bodies, self._device.settings, limit
+        )
         peaks, uses = iter(during), []
         for step in steps:
             peak = max((next(peaks) for _ in step.calls), default=0)
@@ -165,6 +168,10 @@ class Memory:
         if is_view(call) and (call.op != "reshape" or not strided or only_splits(call)):
             self._owners[call] = self._owner(call.inputs[0])
             return
+        if traits(call).in_place:
+            self._owners[call] = self._owner(call.inputs[0])
+            self._sizes[call, 0] = self._scratch[call] = 0
+            return
         allocation = self._device.allocation
         for index, type_ in enumerate(call.types):
             self._sizes[call, index] = allocation(type_.nbytes)
@@ -185,9 +192,11 @@ class Memory:
                 return False  # only a product is given one, and reads it as it lies
             case "reshape":
                 return inherits and only_splits(call)
-            case "slice":
+            case "loop_variable" | "loop_result":
+                return inherits
+            case "slice" | "get_rows":
                 leading = math.prod(call.shape[: call.attrs["axis"]])
-                return inherits or not leading == call.attrs["step"] == 1
+                return inherits or not leading == call.attrs.get("step", 1) == 1
             case "attention":
                 return not attends_in_place(call, self._device)
         keeps_order = inherits and kind_of(call) is Kind.ELEMENTWISE  # as MLX does

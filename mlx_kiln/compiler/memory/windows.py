@@ -8,7 +8,7 @@ Near a limit the windows shrink, until each call is waited for.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from mlx_kiln.runtime.batches import Checkpoint, Waits
@@ -70,14 +70,22 @@ def paced(
     events: Sequence[Event],
     fixed: int,
     forced: Mapping[int, bool],
+    loops: Sequence[range],
     settings: Settings,
     limit: float,
 ) -> tuple[list[int], Waits]:
     """Return the bytes in use during each call, and the waits that keep them within `limit`.
 
     `fixed` bytes are in use throughout. `forced` has the calls that must start a window, each with
-    whether to wait for all work first.
+    whether to wait for all work first. Each of `loops` is some calls that are repeated.
     """
+
+    def moving(calls: Iterable[int]) -> int:
+        return next(call for call in calls if events[call].moves_data)
+
+    # Every turn starts with nothing queued, and so needs the same memory.
+    edges = [edge for loop in loops for edge in (loop.start, loop.stop)]
+    forced = {**forced, **{moving(range(edge, len(events))): True for edge in edges}}
     ceiling, windows, is_used_up = _allowance(events, fixed, settings, limit)
     window_bytes = settings.threshold("memory.window_bytes")
     during: list[int] = []
@@ -103,4 +111,7 @@ def paced(
         end: Checkpoint(drains, own_peak - int(size))
         for (end, drains, _), size in zip(ends, next_windows, strict=True)
     }
+    for loop in loops:  # a turn's last window is followed by its first too
+        before, end = (moving(reversed(range(edge))) for edge in (loop.start, loop.stop))
+        checkpoints[end] = Checkpoint(True, min(checkpoints[x].room for x in (before, end)))
     return during, Waits(checkpoints, at_start=fixed + 2 * own_peak > ceiling)

@@ -22,6 +22,7 @@ from mlx_kiln.ir.ops import (
     reductions,
     resample,
     special,
+    streams,
 )
 
 __all__ = [
@@ -46,4 +47,5 @@ __all__ = [
     "reductions",
     "resample",
     "special",
+    "streams",
 ]

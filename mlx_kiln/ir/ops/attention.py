@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx_kiln.ir.bands import Band
 from mlx_kiln.ir.graph import Node
 from mlx_kiln.ir.ops.elementwise import broadcast_shape
-from mlx_kiln.ir.rows import Part, Rows
+from mlx_kiln.ir.rows import Part, Rows, aligned_rows
 from mlx_kiln.ir.table import op
 from mlx_kiln.ir.types import DType, TensorType, require
 
@@ -71,7 +71,9 @@ def _attention_multiplies(node: Node) -> int:
 
 
 def _attention_part(node: Node, rows: Rows) -> Part | None:
-    """Some of the queries, against every key."""
+    """Some of the batch, or some of the queries against every key."""
+    if rows.axis == 0:
+        return Part(aligned_rows(node, rows, range(len(node.inputs))))
     if rows.axis != 1 or Band.of(node).attrs:
         return None
     is_masked_by_query = len(node.inputs) > 3 and node.inputs[3].shape[2] > 1

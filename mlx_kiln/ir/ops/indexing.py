@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kiln.errors import InputError
+from mlx_kiln.ir.rows import same_rows
 from mlx_kiln.ir.table import op, temporaries
 from mlx_kiln.ir.types import DType, TensorType, require, with_size
 
@@ -60,7 +61,7 @@ def _arg_reduce_type(x: TensorType, *, how: str, axis: int) -> TensorType:
     return TensorType(DType.i64, with_size(x.shape, axis, 1))
 
 
-@op("arg_reduce", _arg_reduce_type, scratch=temporaries(1))
+@op("arg_reduce", _arg_reduce_type, part=same_rows, scratch=temporaries(1))
 def arg_reduce(x: mx.array, *, how: Literal["max", "min"], axis: int) -> mx.array:
     """The position of the first `max` or `min`. The axis is kept."""
     return (mx.argmax if how == "max" else mx.argmin)(x, axis, keepdims=True).astype(mx.int64)

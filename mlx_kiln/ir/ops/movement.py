@@ -330,6 +330,14 @@ def _take_scratch(node: Node) -> int:
     return max(node.type.nbytes, node.inputs[1].type.nbytes)
 
 
-@op("take", _take_type, Kind.INDEX_MAP, part=_take_part, side_operands=True, scratch=_take_scratch)
+@op(
+    "take",
+    _take_type,
+    Kind.INDEX_MAP,
+    part=_take_part,
+    tabulates_rows=True,
+    side_operands=True,
+    scratch=_take_scratch,
+)
 def take(x: mx.array, indices: mx.array, *, axis: int) -> mx.array:
     return mx.take(x, indices, axis)

@@ -41,6 +41,7 @@ def _resample_part(node: Node, rows: Rows) -> Part | None:
     "resample",
     _resample_type,
     part=_resample_part,
+    tabulates_rows=True,
     side_operands=True,
     costly=True,
     scratch=_resample_scratch,

@@ -21,9 +21,16 @@ def norm_prologues(graph: Graph) -> dict[Node, list[Node]]:
         ends: list[Node] = []
         for user in _followers(graph, chain):
             (chain if is_local(user) and len(chain) < _LONGEST_PROLOGUE else ends).append(user)
-        if [end.op for end in ends] == ["conv"] and not any(map(graph.is_output, chain)):
+        is_private = [end.op for end in ends] == ["conv"] and not any(map(graph.is_output, chain))
+        if is_private and not (norm.op in ROW_NORMS and _meets_other_rows(chain)):
             found.setdefault(ends[0], []).extend(chain)
     return found
+
+
+def _meets_other_rows(chain: list[Node]) -> bool:
+    """Whether it is joined to stored frames, so that each load of a prologue would be a branch."""
+    joins = (x for x in chain if x.op == "concat" and x.attrs["axis"] < x.rank - 1)
+    return any(part not in chain for x in joins for part in x.inputs)
 
 
 def _followers(graph: Graph, growing: list[Node]) -> Iterator[Node]:

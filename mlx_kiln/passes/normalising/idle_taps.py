@@ -38,7 +38,7 @@ def drop_taps_on_padding(build: Rewriter, node: Node, x: Node, weight: Node) -> 
     return None
 
 
-def _repeated(build: Rewriter, x: Node, axis: int) -> Node | None:
+def repeated_frame(build: Rewriter, x: Node, axis: int) -> Node | None:
     """A value with one place along the axis, if that is all that `x` repeats along it."""
     one = with_size(x.shape, axis, 1)
     if x.shape == one or not x.inputs:
@@ -46,15 +46,15 @@ def _repeated(build: Rewriter, x: Node, axis: int) -> Node | None:
     source = x.inputs[0]
     match x.op:
         case "concat" if x.attrs["axis"] == axis:
-            parts = {_repeated(build, part, axis) for part in x.inputs}
+            parts = {repeated_frame(build, part, axis) for part in x.inputs}
             return parts.pop() if len(parts) == 1 else None
         case "transpose":
-            frame = _repeated(build, source, x.attrs["perm"][axis])
+            frame = repeated_frame(build, source, x.attrs["perm"][axis])
             return frame and build.rebuild(x, [frame])
         case "reshape":
             runs = regroupings(source.shape, x.shape)
             same = [old[0] for old, new in runs if new == [axis] and len(old) == 1]
-            frame = _repeated(build, source, same[0]) if same else None
+            frame = repeated_frame(build, source, same[0]) if same else None
             return frame and build.reshape(frame, one)
     copies = x.op in ("upsample", "broadcast") or (x.op == "pad" and x.attrs["mode"] == "edge")
     return source if copies and source.shape == one else None
@@ -66,7 +66,7 @@ def merge_taps_on_one_frame(build: Rewriter, node: Node, x: Node, weight: Node) 
         is_padded = node.attrs["low"][axis - 1] or node.attrs["high"][axis - 1]
         if node.shape[axis] > 1 or is_padded or weight.dtype is DType.f64:
             continue
-        if (frame := _repeated(build, x, axis)) and ask(_has_room, weight.constant):
+        if (frame := repeated_frame(build, x, axis)) and ask(_has_room, weight.constant):
             merged = build.emit("reduce", weight, how="sum", axes=(axis,))
             return build.rebuild(node, [frame, merged])
     return None

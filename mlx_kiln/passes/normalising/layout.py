@@ -17,8 +17,11 @@ from mlx_kiln.passes.normalising.channel_shuffles import (
     read_channels_as_stored,
     shuffle_channels_last,
 )
+from mlx_kiln.passes.normalising.frame_convs import merge_depth_taps
 from mlx_kiln.passes.normalising.idle_taps import drop_taps_on_padding, merge_taps_on_one_frame
+from mlx_kiln.passes.normalising.joined_padding import raise_joined_padding
 from mlx_kiln.passes.normalising.pixel_shuffles import (
+    merge_shuffles,
     reorder_channels_in_weights,
     shuffle_as_interleave,
 )
@@ -187,6 +190,9 @@ _settle = rewriting(
     transpose_as_reshape,
     *SINKING_UPSAMPLES,
     fold_zero_padding,
+    merge_shuffles,
+    merge_depth_taps,
+    raise_joined_padding,
     drop_taps_on_padding,
     merge_taps_on_one_frame,
     drop_casts_around_norm,

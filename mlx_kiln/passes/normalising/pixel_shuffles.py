@@ -6,7 +6,7 @@ import math
 
 from mlx_kiln.ir import Builder, Kind, Node, kind_of
 from mlx_kiln.ir.graph import ancestors
-from mlx_kiln.ir.ops.movement import inverse, permuted
+from mlx_kiln.ir.ops.movement import inverse, moves_last_axis, permuted, regroupings
 from mlx_kiln.passes.matching.patterns import Op, Value
 from mlx_kiln.passes.matching.rewriter import Rewriter, rule
 
@@ -83,3 +83,37 @@ def _by_channel(node: Node) -> list[Node]:
 
 def _is_layer(node: Node) -> bool:
     return node.op == "conv" and node.attrs["groups"] == 1 and node.inputs[1].is_constant
+
+
+@rule(Op("transpose", Op("reshape", Op("transpose", Value("x"), name="inner"), name="merged")))
+def merge_shuffles(build: Rewriter, node: Node, merged: Node, inner: Node, x: Node) -> Node | None:
+    """A shuffle that goes through channels-first and back is one that leaves the channels last."""
+    if not node.size or not moves_last_axis(inner) or build.is_shared(merged):
+        return None
+    runs = list(regroupings(inner.shape, merged.shape))
+    if any(len(result) > 1 for _, result in runs):
+        return None
+    sources = {result[0]: source for source, result in runs}
+    order = [inner.attrs["perm"][y] for axis in node.attrs["perm"] for y in sources.get(axis, ())]
+    if order[-1:] != [x.rank - 1]:
+        return None
+    units = [axis for axis in range(x.rank) if axis not in order]
+    return build.reshape(build.transpose(x, (*units, *order)), node.shape)
+
+
+@rule(Op("concat"))
+def stack_as_transpose(build: Rewriter, node: Node) -> Node | None:
+    """A stack of all of a tensor's slices, in order, moves an axis."""
+    cuts = [x.inputs[0] if x.op == "reshape" else x for x in node.inputs]
+    first, axis = cuts[0], node.attrs["axis"]
+    if first.op != "slice" or len(cuts) < 2 or not node.size or node.shape[axis] != len(cuts):
+        return None
+    (x,), along = first.inputs, first.attrs["axis"]
+    each = [((x,), {**first.attrs, "start": i, "count": 1}) for i in range(x.shape[along])]
+    if [(cut.inputs, cut.attrs) for cut in cuts] != each:
+        return None
+    rest, before = [a for a in range(x.rank) if a != along], math.prod(node.shape[:axis])
+    places = (i for i in range(x.rank) if math.prod(permuted(x.shape, rest[:i])) == before)
+    if (place := next(places, None)) is None:
+        return None
+    return build.reshape(build.move_axis(x, along, place), node.shape)

@@ -172,11 +172,23 @@ def l2_norm(
     return _along(build, "l2_norm", x, total, eps)
 
 
+@rule(Op("div", X, Op("sqrt", Op("maximum", _reduced_square(X), _EPS))))
+def l2_norm_by_squares(
+    build: Rewriter, node: Node, x: Node, total: Node, eps: Node
+) -> Node | Declined | None:
+    """Its floor is on the sum of squares, and not on the length."""
+    if total.attrs["how"] != "sum" or not (eps.scalar or 0) > 0:
+        return None
+    build.absorb_between(node, x)
+    return _along(build, "l2_norm", x, total, build.constant((eps.scalar or 0) ** 0.5, DType.f32))
+
+
 raise_norms = rewriting(
     *TIDYING,
     group_norm,
     group_norm_by_rows,
     group_norm_gradient_by_rows,
+    l2_norm_by_squares,
     norm_by_division,
     norm_by_reciprocal,
     l2_norm,

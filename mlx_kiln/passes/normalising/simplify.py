@@ -16,6 +16,7 @@ from mlx_kiln.passes.matching.rewriter import Rewriter, rewriting, rule
 from mlx_kiln.passes.normalising.flags import FLAGS
 from mlx_kiln.passes.normalising.framing import gather_as_frames, scatter_as_overlap_add
 from mlx_kiln.passes.normalising.index_grids import INDEX_GRIDS
+from mlx_kiln.passes.normalising.pixel_shuffles import stack_as_transpose
 
 ELEMENTWISE = ops_that(lambda op: op.kind is Kind.ELEMENTWISE)
 X = Value("x")
@@ -127,6 +128,18 @@ def rejoin_slices(build: Rewriter, node: Node) -> Node | None:
     return build.slice(whole[0], node.attrs["axis"], 0, start)
 
 
+@rule(Op("concat"))
+def merge_concats(build: Rewriter, node: Node) -> Node | None:
+    """Results that a loop joins one by one are copied once, and not at each turn."""
+
+    def parts_of(x: Node) -> tuple[Node, ...]:
+        is_inner = x.op == "concat" and x.attrs == node.attrs and not build.is_shared(x)
+        return x.inputs if is_inner else (x,)
+
+    parts = [part for x in node.inputs for part in parts_of(x)]
+    return build.rebuild(node, parts) if len(parts) > len(node.inputs) else None
+
+
 @rule(Op("upsample", Op("upsample", X, name="inner")))
 def merge_upsamples(build: Rewriter, node: Node, inner: Node, x: Node) -> Node:
     build.absorb(inner)
@@ -176,4 +189,4 @@ SIMPLIFYING = (
     repeat_as_upsample,
     scatter_as_overlap_add,
 )
-simplify = rewriting(*SIMPLIFYING, *INDEX_GRIDS)
+simplify = rewriting(*SIMPLIFYING, *INDEX_GRIDS, merge_concats, stack_as_transpose)

@@ -30,6 +30,17 @@ def sink_upsample(build: Rewriter, node: Node, upsample: Node, x: Node) -> Node 
     return build.rebuild(upsample, [build.reshape(x, small)], factors=tuple(factors))
 
 
+@rule(Op("transpose", Op("upsample", X, name="upsample")))
+def sink_upsample_below_shuffle(
+    build: Rewriter, node: Node, upsample: Node, x: Node
+) -> Node | None:
+    """A shuffle of frames may lie between an upsample and the layer that can absorb it."""
+    if [each.op for each in build.consumers] != ["conv"]:
+        return None
+    factors = permuted(upsample.attrs["factors"], node.attrs["perm"])
+    return build.rebuild(upsample, [build.rebuild(node, [x])], factors=factors)
+
+
 @rule(Op("concat"))
 def sink_upsample_below_concat(build: Rewriter, node: Node) -> Node | None:
     if any(part.op != "upsample" for part in node.inputs):
@@ -113,6 +124,7 @@ def share_heads(build: Rewriter, node: Node) -> Node | None:
 
 SINKING_UPSAMPLES = (
     sink_upsample,
+    sink_upsample_below_shuffle,
     sink_upsample_below_concat,
     sink_upsample_below_elementwise,
     sink_upsample_below_one_tap,

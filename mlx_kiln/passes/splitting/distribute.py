@@ -5,30 +5,24 @@ Every rank takes part in the same exchanges in the same order, whether or not it
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from mlx_kiln.ir import DType, Node
+from mlx_kiln.ir import Builder, DType, Node
 from mlx_kiln.ir.graph import result_node
 from mlx_kiln.ir.rows import Rows, all_rows
 from mlx_kiln.ir.table import infer_types
-from mlx_kiln.ir.types import with_size
-from mlx_kiln.passes.splitting.split import Splitter, Strip, cut, join, read
+from mlx_kiln.ir.types import ceil_div, with_size
+from mlx_kiln.passes.splitting.split import Splitter
+from mlx_kiln.passes.splitting.streams import Stream
+from mlx_kiln.passes.splitting.strips import Strip, cut, join, read, strip_of
 from mlx_kiln.passes.splitting.sweeps import Sweep, Sweeps, divided
 
 
 class Distributor(Splitter):
-    """Builds one rank's graph."""
+    """Builds one rank's graph. Ranks exchange halos after each sweep, so a stream has only one."""
 
-    def __init__(
-        self,
-        sweeps: Sweeps,
-        recomputed: frozenset[Node],
-        count: Callable[[Sweep], int],
-        rank: int,
-        ranks: int,
-    ) -> None:
-        """`count` says how many strips a sweep takes on each rank."""
-        super().__init__(sweeps, recomputed, count)
+    def __init__(self, sweeps: Sweeps, streams: Sequence[Stream], rank: int, ranks: int) -> None:
+        super().__init__(sweeps, streams)
         self._rank, self._ranks = rank, ranks
         self._turn = self._build.constant(0, DType.i32)
         self._edges: dict[tuple[Node, int, int], Node] = {}
@@ -36,21 +30,41 @@ class Distributor(Splitter):
     def _slabs(self, x: Node) -> list[Rows]:
         return divided(all_rows(x, self._sweeps.axes[x]), self._ranks)
 
-    def _is_divided(self, sweep: Sweep) -> bool:
-        return sweep.rows >= self._ranks
+    def _is_divided(self, stream: Stream) -> bool:
+        return stream.sweeps[0].rows >= self._ranks
 
-    def _own_strips(self, sweep: Sweep) -> list[Rows]:
+    def _run_stream(self, stream: Stream) -> None:
+        x = stream.sweeps[0].target
+        self._strips[x] = self._all_strips(stream)
+        for strip in self._strips[x]:
+            self._store(strip.value)
+        if x in self._sweeps.joined:
+            self._finish_joining(x)
+
+    def _all_strips(self, stream: Stream) -> list[Strip]:
+        (sweep,) = stream.sweeps
+        self._given(stream)  # first, since ranks must exchange in one order
+        held = {x: self._readable(x, sweep) for x in sweep.reads if x in self._strips}
+
+        def fetch(build: Builder, x: Node, rows: Rows | None) -> Node:
+            return (
+                read(build, held[x], rows)
+                if rows and x in held
+                else self._fetch({}, build, x, rows)
+            )
+
         slabs = self._slabs(sweep.target)
-        count = min(self._count(sweep), *(slab.height for slab in slabs))  # alike on every rank
-        return divided(slabs[self._rank], count)
+        height = stream.cuts[sweep.target].height if stream.cuts else sweep.rows
+        count = min(ceil_div(sweep.rows, height * self._ranks), *(slab.height for slab in slabs))
+        own = divided(slabs[self._rank], count)  # as many on every rank
+        return [Strip(rows, strip_of(sweep, rows, fetch, self._factors)) for rows in own]
 
     def _gather(self, x: Node) -> Node:
         operands, attrs = (x, self._turn), {"ranks": self._ranks}
         types = infer_types("all_gather", operands, attrs)
         node = Node("all_gather", operands, attrs, types)  # a builder would fold one of constants
         self._turn = result_node(node, 1)
-        self._made.append(node)
-        return node
+        return self._store(node)
 
     def _from_rank(self, gathered: Node, rank: int) -> Node:
         each = gathered.shape[0] // self._ranks
@@ -75,13 +89,13 @@ class Distributor(Splitter):
         ]
         return join(build, parts, axis)
 
-    def _moments_of_strips(self, strips: Sequence[Strip], groups: int) -> Node:
+    def _moments_of_strips(self, strips: Sequence[Node], groups: int) -> Node:
         return self._gather(super()._moments_of_strips(strips, groups))
 
     def _readable(self, x: Node, sweep: Sweep) -> Sequence[Strip]:
         """This rank's strips, between the rows that its neighbours send."""
         slabs = self._slabs(x)
-        needs = [sweep.rows_read(x, slab) for slab in self._slabs(sweep.target)]
+        needs = [sweep.rows_read(slab).get(x) for slab in self._slabs(sweep.target)]
         pairs = [(slab, need or slab) for slab, need in zip(slabs, needs, strict=True)]
         above = max(0, *(slab.start - need.start for slab, need in pairs))
         below = max(0, *(need.stop - slab.stop for slab, need in pairs))

@@ -6,90 +6,70 @@ made. The passes that follow then store each, and keep that order.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
 
 from mlx_kiln.ir import Builder, DType, Graph, Node
-from mlx_kiln.ir.rows import Part, Rows, all_rows
+from mlx_kiln.ir.rows import Rows, all_rows
+from mlx_kiln.ir.table import LEAVES, infer_types
 from mlx_kiln.passes.fusion.open_norms import normalised
-from mlx_kiln.passes.splitting.sweeps import Sweep, Sweeps, divided
-
-
-class Strip(NamedTuple):
-    rows: Rows
-    value: Node
-
-
-def cut(build: Builder, x: Node, rows: Rows) -> Node:
-    is_all = rows == all_rows(x, rows.axis)
-    return x if is_all else build.slice(x, rows.axis, rows.start, rows.height)
-
-
-def join(build: Builder, parts: Sequence[Node], axis: int) -> Node:
-    return parts[0] if len(parts) == 1 else build.emit("concat", *parts, axis=axis)
-
-
-def read(build: Builder, strips: Sequence[Strip], rows: Rows) -> Node:
-    """Some rows of a tensor, from the strips that hold them."""
-    parts = [
-        cut(build, value, Rows(axis, max(0, rows.start - start), min(stop, rows.stop) - start))
-        for (axis, start, stop), value in strips
-        if start < rows.stop and rows.start < stop
-    ]
-    return join(build, parts, rows.axis)
+from mlx_kiln.passes.splitting.itinerary import Leg, Visit, legs
+from mlx_kiln.passes.splitting.streams import Stream
+from mlx_kiln.passes.splitting.strips import Strip, cut, in_bands, join, read, strip_of
+from mlx_kiln.passes.splitting.sweeps import Sweep, Sweeps, band_axis
 
 
 class Splitter:
-    """Builds the graph of strips."""
+    """Builds the graph of strips, a stream at a time."""
 
-    def __init__(
-        self, sweeps: Sweeps, recomputed: frozenset[Node], count: Callable[[Sweep], int]
-    ) -> None:
-        """`count` says how many strips a sweep takes."""
-        self._sweeps, self._count = sweeps, count
-        self._stored = sweeps.stored(recomputed)
-        self._build = Builder()
-        self._whole = {node: node for node in sweeps.graph.inputs}
+    def __init__(self, sweeps: Sweeps, streams: Sequence[Stream]) -> None:
+        self._sweeps, self._streams = sweeps, streams
+        self._build, constants = Builder(), (x for x in sweeps.graph.nodes if x.is_constant)
+        self._whole = {x: x for x in (*sweeps.graph.inputs, *constants)}
         self._strips: dict[Node, list[Strip]] = {}
+        self._filling: dict[Node, Node] = {}
+        """The tensors that strips are being written into."""
+        self._unstored: dict[Node, Stream] = {}
+        """For a norm's operand that is computed again, how to make it for its moments."""
         self._factors: dict[Node, Node] = {}
-        self._made: list[Node] = []
+        self._made: dict[Node, None] = {}
+        self._in_memory = set(sweeps.graph.inputs)
 
     def run(self) -> Graph:
+        for stream in self._streams:
+            if not stream.sweeps[0].stores:
+                self._unstored[stream.sweeps[0].target] = stream
+            elif self._is_divided(stream):
+                self._run_stream(stream)
+            else:
+                for sweep in stream.sweeps:
+                    self._whole[sweep.target] = self._at_once(sweep)
         graph = self._sweeps.graph
-        for node in graph.nodes:
-            if node in self._stored:
-                self._store(self._sweeps.of(node, self._stored))
         outputs = [self._joined(output) for output in graph.outputs]
         return Graph(graph.inputs, (*self._made, *outputs))
 
-    def _is_divided(self, sweep: Sweep) -> bool:
-        return self._count(sweep) > 1
+    def _is_divided(self, stream: Stream) -> bool:
+        return bool(stream.cuts)
 
-    def _own_strips(self, sweep: Sweep) -> list[Rows]:
-        return divided(all_rows(sweep.target, self._sweeps.axes[sweep.target]), self._count(sweep))
-
-    def _store(self, sweep: Sweep) -> None:
-        if not self._is_divided(sweep):
-            self._whole[sweep.target] = self._at_once(sweep)
-            return
-        self._strips[sweep.target] = strips = list(self._strip_by_strip(sweep))
-        self._made += [strip.value for strip in strips]
-        if sweep.target in self._sweeps.joined:
-            self._made.append(self._joined(sweep.target))
+    def _store(self, value: Node) -> Node:
+        """Have a value stored, at this point of the order."""
+        self._made[value] = None
+        self._in_memory.add(value)
+        return value
 
     def _at_once(self, sweep: Sweep) -> Node:
-        new = {x: self._joined(x) for x in sweep.reads}
+        build, new = Builder(), {x: self._joined(x) for x in sweep.reads}
         for node in sweep.nodes:
             operands = [new[x] for x in node.inputs]
             is_norm = node.op == "group_norm" and node in self._sweeps.axes
-            if is_norm and self._is_in_strips(node.inputs[0]):  # whose kernels give their moments
-                new[node] = self._normalised(self._build, node, operands)
+            if is_norm and node.inputs[0] in self._strips:  # whose kernels give their moments
+                factors = self._factors_of(node)
+                with build.standing_for(node.sources):
+                    new[node] = normalised(build, operands[0], factors, operands[2])
             else:
-                new[node] = self._build.rebuild(node, operands)
+                new[node] = build.rebuild(node, operands)
         return new[sweep.target]
-
-    def _is_in_strips(self, x: Node) -> bool:
-        return x in self._strips and x not in self._sweeps.joined
 
     def _joined(self, x: Node) -> Node:
         if x not in self._whole:
@@ -99,75 +79,141 @@ class Splitter:
     def _join_strips(self, x: Node) -> Node:
         return join(self._build, [strip.value for strip in self._strips[x]], self._sweeps.axes[x])
 
-    def _readable(self, x: Node, sweep: Sweep) -> Sequence[Strip]:
-        """The strips from which a sweep reads a stored tensor."""
-        return self._strips[x]
-
-    def _strip_by_strip(self, sweep: Sweep) -> Iterator[Strip]:
-        for norm in (node for node in sweep.nodes if node.op == "group_norm"):
-            self._factors_of(norm)  # first, since ranks must exchange in one order
-        held = {x: self._readable(x, sweep) for x in filter(self._is_in_strips, sweep.reads)}
-        for rows in self._own_strips(sweep):
-            yield Strip(rows, self._strip(sweep, rows, held))
-
-    def _strip(self, sweep: Sweep, rows: Rows, held: dict[Node, Sequence[Strip]]) -> Node:
-        build = Builder()  # a shared one would merge what is meant to be computed again
-        held, parts = dict(held), sweep.parts(rows)
-
-        def operand(x: Node, wanted: Rows | None) -> Node:
-            if wanted and x in held:
-                return read(build, held[x], wanted)
-            return cut(build, self._joined(x), wanted) if wanted else self._joined(x)
-
-        def piece(node: Node, made: Rows, part: Part) -> Strip:
-            if part.is_copy:
-                ((index, source),) = part.reads.items()
-                return Strip(made, operand(node.inputs[index], source))
-            operands = [
-                build.constant(part.tables[i], x.dtype)
-                if i in part.tables
-                else operand(x, part.reads.get(i))
-                for i, x in enumerate(node.inputs)
-            ]
-            if node.op == "group_norm":
-                value = self._normalised(build, node, operands)
+    def _run_stream(self, stream: Stream) -> None:
+        targets = [sweep.target for sweep in stream.sweeps]
+        given = [x for x in self._given(stream) if x not in targets]
+        may_loop = not any(x in self._strips for x in given)
+        self._strips |= {x: [] for x in targets}
+        for leg in legs(stream, may_loop=may_loop):
+            if leg.turns > 1:
+                self._loop(stream, leg, given)
             else:
-                value = build.rebuild(node, operands, **part.changes)
-            first = made.start - part.surplus
-            whole = Strip(Rows(made.axis, first, first + value.shape[made.axis]), value)
-            # Surplus rows could overlap another piece.
-            return whole if len(parts[node]) == 1 else Strip(made, read(build, [whole], made))
+                for visit in leg.visits:
+                    self._visit(stream, visit)
+        for x in (x for x in targets if x not in stream.kept):
+            del self._strips[x]
+        self._whole |= self._filling
+        self._filling = {}
+        for x in (x for x in targets if x in stream.kept and x in self._sweeps.joined):
+            self._finish_joining(x)
 
-        for node in sweep.nodes:
-            held[node] = [piece(node, made, part) for made, part in parts[node]]
-        return read(build, held[sweep.target], rows)
+    def _finish_joining(self, x: Node) -> None:
+        self._store(self._joined(x))
+        del self._strips[x]
 
-    def _normalised(self, build: Builder, norm: Node, operands: Sequence[Node]) -> Node:
-        factors = self._factors_of(norm)
-        with build.standing_for(norm.sources):
-            return normalised(build, operands[0], factors, operands[2])
+    def _given(self, stream: Stream) -> list[Node]:
+        """Return the stored tensors and the norms that a stream reads. Their factors come first."""
+        norms = [x for sweep in stream.sweeps for x in sweep.nodes if x.op == "group_norm"]
+        for norm in norms:
+            self._factors_of(norm)
+        return list(dict.fromkeys((*(x for sweep in stream.sweeps for x in sweep.reads), *norms)))
+
+    def _fetch(
+        self, strides: Mapping[Node, int], build: Builder, x: Node, rows: Rows | None
+    ) -> Node:
+        if rows and x in self._strips:
+            return read(build, self._strips[x], rows)
+        whole = self._joined(x)
+        if rows and strides.get(x):
+            place = {"axis": rows.axis, "start": rows.start, "count": rows.height}
+            whole, rows = _unfolded("get_rows", whole, **place, stride=strides[x]), None
+        self._in_memory.add(whole)
+        return cut(build, whole, rows)
+
+    def _strip(self, sweep: Sweep, rows: Rows, strides: Mapping[Node, int]) -> Node:
+        return strip_of(sweep, rows, partial(self._fetch, strides), self._factors)
+
+    def _visit(self, stream: Stream, visit: Visit) -> None:
+        x, rows = visit.sweep.target, visit.rows
+        value = self._strip(visit.sweep, rows, visit.strides)
+        bands = in_bands(value, rows.axis, stream.cuts[x].bands, self._in_memory)
+        operands = [each for each in visit.held if each is not x]
+        if len(bands) > 1:  # first, so that each band of an operand is freed as it is read
+            self._let_go(visit, operands)
+        value = join(Builder(), list(map(self._store, bands)), band_axis(value, rows.axis) or 0)
+        self._strips[x].append(Strip(rows, value))
+        if x in stream.placed:
+            self._place(x, Strip(rows, value), visit.strides.get(x, 0))
+        self._let_go(visit, list(visit.held))
+
+    def _place(self, x: Node, strip: Strip, stride: int) -> None:
+        (axis, start, _), value = strip
+        if x in self._filling:
+            where = {"axis": axis, "start": start, "stride": stride}
+            filled = _unfolded("put_rows", self._filling[x], value, **where)
+        elif strip.rows == all_rows(x, axis):
+            filled = value
+        else:
+            filled = _unfolded("begin_rows", value, axis=axis, size=x.shape[axis])
+        self._filling[x] = self._store(filled)
+
+    def _let_go(self, visit: Visit, tensors: Sequence[Node]) -> None:
+        """Keep only the rows that are held after a strip. Part of a strip is copied out of it."""
+        for x in tensors:
+            strips, values = self._strips[x], dict(self._strips[x])
+            for rows in (rows for rows in visit.held[x] if rows not in values):
+                values[rows] = self._store(_unfolded("copy", read(Builder(), strips, rows)))
+            self._strips[x] = [Strip(rows, values[rows]) for rows in visit.held[x]]
+
+    def _loop(self, stream: Stream, leg: Leg, given: Sequence[Node]) -> None:
+        """Build one turn, between marks through which pass all the values that it is given."""
+        fixed = [(y, x) for y in (self._whole, self._factors) for x in given if x in y]
+        slots = [(y, x) for y, x in fixed if y[x].op not in LEAVES]
+        slots += [(self._filling, x) for x in self._filling]
+
+        def mark(op: str, **attrs: int) -> None:
+            held = [(self._strips[x], i) for x in leg.strides for i in range(len(self._strips[x]))]
+            values = [*(y[x] for y, x in slots), *(strips[i].value for strips, i in held)]
+            values = list(map(self._store, values))
+            new = [self._store(_unfolded(op, x, index=i, **attrs)) for i, x in enumerate(values)]
+            for (holder, x), value in zip(slots, new, strict=False):
+                holder[x] = value
+            for (strips, i), value in zip(held, new[len(slots) :], strict=True):
+                strips[i] = strips[i]._replace(value=value)
+
+        mark("loop_variable")
+        for visit in leg.visits:
+            self._visit(stream, visit)
+        mark("loop_result", turns=leg.turns)
+        for x, stride in leg.strides.items():
+            skipped = (leg.turns - 1) * stride
+            self._strips[x] = [Strip(rows.moved(skipped), y) for rows, y in self._strips[x]]
 
     def _factors_of(self, norm: Node) -> Node:
-        """The factors of a norm over the whole image."""
+        """Return the factors of a norm over the whole image."""
         if norm not in self._factors:
             with self._build.standing_for(norm.sources):
                 moments = self._moments(norm.inputs[0], norm.attrs["groups"])
                 scale = self._build.cast(self._joined(norm.inputs[1]), DType.f32)
                 merged = self._build.emit("merge_moments", moments, scale, eps=norm.attrs["eps"])
-            self._made.append(merged)
-            self._factors[norm] = merged
+            self._factors[norm] = self._store(merged)
         return self._factors[norm]
 
     def _moments(self, x: Node, groups: int) -> Node:
-        if self._is_in_strips(x):
-            return self._moments_of_strips(self._strips[x], groups)
-        if x in self._stored:
+        if x in self._strips:
+            return self._moments_of_strips([strip.value for strip in self._strips[x]], groups)
+        if x in self._whole:
             return self._build.emit("moments", self._whole[x], groups=groups)
-        sweep = self._sweeps.of(x, self._stored)
-        if not self._is_divided(sweep):
-            return self._build.emit("moments", self._at_once(sweep), groups=groups)
-        return self._moments_of_strips(list(self._strip_by_strip(sweep)), groups)
+        stream = self._unstored[x]
+        if not self._is_divided(stream):
+            return self._build.emit("moments", self._at_once(stream.sweeps[0]), groups=groups)
+        return self._moments_of_strips([strip.value for strip in self._all_strips(stream)], groups)
 
-    def _moments_of_strips(self, strips: Sequence[Strip], groups: int) -> Node:
-        parts = [self._build.emit("moments", strip.value, groups=groups) for strip in strips]
-        return join(self._build, parts, 0)
+    def _all_strips(self, stream: Stream) -> list[Strip]:
+        """Return the strips of a stream of one sweep, without storing them."""
+        self._given(stream)
+        visits = (visit for leg in legs(stream, may_loop=False) for visit in leg.visits)
+        return [Strip(x.rows, self._strip(x.sweep, x.rows, {})) for x in visits]
+
+    def _moments_of_strips(self, strips: Sequence[Node], groups: int) -> Node:
+        bands = (y for x in strips for y in (x.inputs if self._is_in_bands(x) else [x]))
+        return join(self._build, [self._build.emit("moments", x, groups=groups) for x in bands], 0)
+
+    def _is_in_bands(self, x: Node) -> bool:
+        is_spatial = x.op == "concat" and 0 < x.attrs["axis"] < x.rank - 1
+        return is_spatial and x not in self._in_memory and self._in_memory.issuperset(x.inputs)
+
+
+def _unfolded(op: str, *operands: Node, **attrs: Any) -> Node:
+    """Return a new node, which a builder might have folded or shared."""
+    return Node(op, operands, attrs, infer_types(op, operands, attrs))

@@ -5,6 +5,10 @@
   const int size2 = kiln_sizes[4];
   const int size3 = kiln_sizes[5];
   const int size4 = kiln_sizes[6];
+  const int size5 = kiln_sizes[7];
+  const int size6 = kiln_sizes[8];
+  const int size7 = kiln_sizes[9];
+  const int size8 = kiln_sizes[10];
   const int worker = int(thread_position_in_threadgroup.x);
   const int job = int(threadgroup_position_in_grid.x);
   if (job == last_group && worker > last_thread) return;
@@ -16,15 +20,15 @@
   const int i2 = int(i1 % size2);
   const kiln_index i3 = i1 / size2;
   const int i4 = int(i3);
-  const kiln_index i6 = kiln_index(i2);
-  const kiln_index i7 = i6 * size1 + i0;
-  float v8[1];
-  if (i4 < size3) {
-    float v9[1]; KILN_EACH(e, 1) v9[e] = float(in0[i7 * size4 + column + e]);
-    KILN_EACH(e, 1) v8[e] = v9[0];
-  }
-  else {
-    float v10[1]; KILN_EACH(e, 1) v10[e] = float(in1[i7 * size4 + column + e]);
-    KILN_EACH(e, 1) v8[e] = v10[0];
-  }
-  KILN_EACH(e, 1) out0[row * size4 + column + e] = float(v8[0]);
+  const int i9 = size3;
+  const bool i10 = i4 < size4;
+  const device float* i11 = i10 ? in1 : in2;
+  const int i12 = i10 ? size5 : i9;
+  const bool i13 = i4 < size6;
+  const device float* i14 = i13 ? in0 : i11;
+  const int i15 = i13 ? size7 : i12;
+  const kiln_index i16 = kiln_index(i15 + i4);
+  const kiln_index i17 = i16 * size2 + i2;
+  const kiln_index i18 = i17 * size1 + i0;
+  float v6[1]; KILN_EACH(e, 1) v6[e] = float(*(i14 + (i18 * size8 + column)));
+  KILN_EACH(e, 1) out0[row * size8 + column + e] = float(v6[0]);

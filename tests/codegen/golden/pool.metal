@@ -6,6 +6,8 @@
   const int size3 = kiln_sizes[5];
   const int size4 = kiln_sizes[6];
   const int size5 = kiln_sizes[7];
+  const int size6 = kiln_sizes[8];
+  const int size7 = kiln_sizes[9];
   const int worker = int(thread_position_in_threadgroup.x);
   const int job = int(threadgroup_position_in_grid.x);
   if (job == last_group && worker > last_thread) return;
@@ -33,14 +35,14 @@
       const int i7 = origin[i][2] + tap1 * 1;
       const int i8 = origin[i][0];
       const kiln_index i9 = kiln_index(i8);
-      const int i12 = i6 - 1;
-      const int i13 = i7 - 1;
-      const int i14 = metal::clamp(i12, 0, (size4 - 1));
-      const int i15 = metal::clamp(i13, 0, (size5 - 1));
-      const kiln_index i16 = i9 * size4 + i14;
-      const kiln_index i17 = i16 * size5 + i15;
+      const int i12 = i6 - size4;
+      const int i13 = i7 - size5;
+      const int i14 = metal::clamp(i12, 0, (size6 - 1));
+      const int i15 = metal::clamp(i13, 0, (size7 - 1));
+      const kiln_index i16 = i9 * size6 + i14;
+      const kiln_index i17 = i16 * size7 + i15;
       float v18[8];
-      if (i12 >= 0 && i12 <= (size4 - 1) && i13 >= 0 && i13 <= (size5 - 1)) {
+      if (i12 >= 0 && i12 <= (size6 - 1) && i13 >= 0 && i13 <= (size7 - 1)) {
         float v19[8]; kiln_fetch_packed(v19, in0 + (i17 * 24 + c));
         float v20[8]; kiln_fetch_packed(v20, in1 + (c));
         float v21[8]; KILN_EACH(e, 8) v21[e] = v19[e] + v20[e];

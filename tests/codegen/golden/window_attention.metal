@@ -20,6 +20,30 @@
   const int size14 = kiln_sizes[19];
   const int size15 = kiln_sizes[20];
   const int size16 = kiln_sizes[21];
+  const int size17 = kiln_sizes[22];
+  const int size18 = kiln_sizes[23];
+  const int size19 = kiln_sizes[24];
+  const int size20 = kiln_sizes[25];
+  const int size21 = kiln_sizes[26];
+  const int size22 = kiln_sizes[27];
+  const int size23 = kiln_sizes[28];
+  const int size24 = kiln_sizes[29];
+  const int size25 = kiln_sizes[30];
+  const int size26 = kiln_sizes[31];
+  const int size27 = kiln_sizes[32];
+  const int size28 = kiln_sizes[33];
+  const int size29 = kiln_sizes[34];
+  const int size30 = kiln_sizes[35];
+  const int size31 = kiln_sizes[36];
+  const int size32 = kiln_sizes[37];
+  const int size33 = kiln_sizes[38];
+  const int size34 = kiln_sizes[39];
+  const int size35 = kiln_sizes[40];
+  const int size36 = kiln_sizes[41];
+  const int size37 = kiln_sizes[42];
+  const int size38 = kiln_sizes[43];
+  const int size39 = kiln_sizes[44];
+  const int size40 = kiln_sizes[45];
   const int worker = int(thread_position_in_threadgroup.x);
   const int job = int(threadgroup_position_in_grid.x);
   const int head = job / blocks % heads, window = job / blocks / heads;
@@ -34,12 +58,17 @@
     const int query = metal::min(first_query + i * 64, queries - 1);
     KILN_EACH(part, 2) {
       const int column = first_column + part * 8;
-      const kiln_index i0 = kiln_index(window);
-      const kiln_index i1 = i0 * size0 + query;
-      const int i3 = size1 + head;
-      const kiln_index i4 = i1 * size2 + i3;
-      float v5[8]; kiln_fetch_packed(v5, in0 + (i4 * size3 + column));
-      float x[8]; KILN_EACH(e, 8) x[e] = v5[e];
+      const int i6 = window * size0 + query * size1 + size2;
+      const bool i7 = head < size3;
+      const device float16_t* i8 = i7 ? in1 : in2;
+      const int i9 = i7 ? window * size4 + query * size5 + size6 : i6;
+      const bool i10 = head < size7;
+      const device float16_t* i11 = i10 ? in0 : i8;
+      const int i12 = i10 ? window * size8 + query * size9 + size10 : i9;
+      const kiln_index i13 = kiln_index(i12 + head);
+      float v3[8];
+      kiln_fetch_packed(v3, i11 + (i13 * size11 + column));
+      float x[8]; KILN_EACH(e, 8) x[e] = v3[e];
       KILN_EACH(e, 8) q[i][part * 8 + e] = x[e] * 0.25f;
     }
     KILN_EACH(c, 16) sums[i][c] = 0.0f;
@@ -55,23 +84,33 @@
     for (int item = worker; item < 64; item += 64) {
       const int wanted = first_key + item / 2, column = item % 2 * 8;
       const int key = metal::min(wanted, keys - 1);
-      const kiln_index i6 = kiln_index(window);
-      const kiln_index i7 = i6 * size4 + key;
-      const int i9 = size5 + key_head;
-      const kiln_index i10 = i7 * size6 + i9;
-      float v11[8]; kiln_fetch_packed(v11, in0 + (i10 * size7 + column));
-      float x[8]; KILN_EACH(e, 8) x[e] = v11[e];
+      const int i20 = window * size12 + key * size13 + size14;
+      const bool i21 = key_head < size15;
+      const device float16_t* i22 = i21 ? in3 : in4;
+      const int i23 = i21 ? window * size16 + key * size17 + size18 : i20;
+      const bool i24 = key_head < size19;
+      const device float16_t* i25 = i24 ? in0 : i22;
+      const int i26 = i24 ? window * size20 + key * size21 + size22 : i23;
+      const kiln_index i27 = kiln_index(i26 + key_head);
+      float v17[8];
+      kiln_fetch_packed(v17, i25 + (i27 * size23 + column));
+      float x[8]; KILN_EACH(e, 8) x[e] = v17[e];
       KILN_EACH(e, 8) staged_keys[item * 8 + e] = wanted == key ? x[e] : 0.0f;
     }
     for (int item = worker; item < 64; item += 64) {
       const int wanted = first_key + item / 2, column = item % 2 * 8;
       const int key = metal::min(wanted, keys - 1);
-      const kiln_index i12 = kiln_index(window);
-      const kiln_index i13 = i12 * size8 + key;
-      const int i15 = size9 + key_head;
-      const kiln_index i16 = i13 * size10 + i15;
-      float v17[8]; kiln_fetch_packed(v17, in0 + (i16 * size11 + column));
-      float x[8]; KILN_EACH(e, 8) x[e] = v17[e];
+      const int i34 = window * size24 + key * size25 + size26;
+      const bool i35 = key_head < size27;
+      const device float16_t* i36 = i35 ? in5 : in6;
+      const int i37 = i35 ? window * size28 + key * size29 + size30 : i34;
+      const bool i38 = key_head < size31;
+      const device float16_t* i39 = i38 ? in0 : i36;
+      const int i40 = i38 ? window * size32 + key * size33 + size34 : i37;
+      const kiln_index i41 = kiln_index(i40 + key_head);
+      float v31[8];
+      kiln_fetch_packed(v31, i39 + (i41 * size35 + column));
+      float x[8]; KILN_EACH(e, 8) x[e] = v31[e];
       KILN_EACH(e, 8) staged_values[item * 8 + e] = wanted == key ? x[e] : 0.0f;
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -90,14 +129,14 @@
         KILN_EACH(j, 4) {
           const int query = metal::min(first_query + i * 64, queries - 1);
           const int key = metal::min(first_key + first + j, keys - 1);
-          const kiln_index i18 = kiln_index(window);
-          const kiln_index i21 = kiln_index(head);
-          const kiln_index i23 = i21 * size12 + key;
-          float v24[1]; KILN_EACH(e, 1) v24[e] = float(in1[i23 * size13 + query + e]);
-          const kiln_index i26 = i18 * size12 + key;
-          float v27[1]; KILN_EACH(e, 1) v27[e] = float(in2[i26 * size13 + query + e]);
-          float v28[1]; KILN_EACH(e, 1) v28[e] = v24[0] + v27[0];
-          float x[1]; KILN_EACH(e, 1) x[e] = v28[0];
+          const kiln_index i42 = kiln_index(window);
+          const kiln_index i45 = kiln_index(head);
+          const kiln_index i47 = i45 * size36 + key;
+          float v48[1]; KILN_EACH(e, 1) v48[e] = float(in7[i47 * size37 + query + e]);
+          const kiln_index i50 = i42 * size36 + key;
+          float v51[1]; KILN_EACH(e, 1) v51[e] = float(in8[i50 * size37 + query + e]);
+          float v52[1]; KILN_EACH(e, 1) v52[e] = v48[0] + v51[0];
+          float x[1]; KILN_EACH(e, 1) x[e] = v52[0];
           // In half, so low an entry would swamp the score, and any other term of the mask.
           x[0] = float(float16_t(x[0]));
           const bool is_swamped = x[0] < (-32768.0f) && metal::fabs(scores[i][j]) < 32768.0f;
@@ -129,10 +168,10 @@
     KILN_EACH(part, 2) {
       const int column = first_column + part * 8;
       float y[8]; KILN_EACH(e, 8) y[e] = !is_alive[i] ? 0.0f : sums[i][part * 8 + e] * factor;
-      const kiln_index i29 = kiln_index(window);
-      const kiln_index i30 = i29 * size14 + query;
-      const kiln_index i31 = i30 * size15 + head;
-      float v32[8]; KILN_EACH(e, 8) v32[e] = float(float16_t(y[e]));
-      kiln_put(out0 + (i31 * size16 + column), v32);
+      const kiln_index i53 = kiln_index(window);
+      const kiln_index i54 = i53 * size38 + query;
+      const kiln_index i55 = i54 * size39 + head;
+      float v56[8]; KILN_EACH(e, 8) v56[e] = float(float16_t(y[e]));
+      kiln_put(out0 + (i55 * size40 + column), v56);
     }
   }

@@ -10,6 +10,7 @@ channels, which suits a convolution that has too few to fill a tile.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
@@ -33,15 +34,20 @@ class _Axis:
     high: int
 
 
+def _cuts_before(conv: Node) -> tuple[Node, Counter[int]]:
+    """Return what a convolution reads a strip of, and by axis where that strip starts."""
+    x, starts = conv.inputs[0], Counter[int]()
+    while x.op == "slice" and x.attrs["step"] == 1 and 0 < (axis := x.attrs["axis"]) < x.rank - 1:
+        before, after = x.attrs["start"], x.inputs[0].shape[axis] - x.attrs["start"] - x.shape[axis]
+        if (before and conv.attrs["low"][axis - 1]) or (after and conv.attrs["high"][axis - 1]):
+            break
+        x, starts[axis] = x.inputs[0], starts[axis] + before
+    return x, starts
+
+
 def _upsample_before(conv: Node) -> Node | None:
     """Return the spatial upsample that a convolution reads, whole or as one strip."""
-    x = conv.inputs[0]
-    if x.op == "slice" and x.attrs["step"] == 1 and 0 < (axis := x.attrs["axis"]) < x.rank - 1:
-        before, after = x.attrs["start"], x.inputs[0].shape[axis] - x.attrs["start"] - x.shape[axis]
-        if not (before and conv.attrs["low"][axis - 1]) and not (
-            after and conv.attrs["high"][axis - 1]
-        ):
-            x = x.inputs[0]
+    x, _ = _cuts_before(conv)
     return (
         x if x.op == "upsample" and x.attrs["factors"][0] == x.attrs["factors"][-1] == 1 else None
     )
@@ -62,8 +68,8 @@ def _axes(conv: Node, aligned: bool, block: Shape) -> list[_Axis]:
     for axis, outputs in enumerate((1,) * (conv.rank - 2 - len(block)) + block, 1):
         factor = upsample.attrs["factors"][axis] if upsample else 1
         stride, gap, low = (conv.attrs[key][axis - 1] for key in ("strides", "dilations", "low"))
-        if upsample and x.op == "slice" and x.attrs["axis"] == axis:
-            low -= x.attrs["start"]
+        if upsample:
+            low -= _cuts_before(conv)[1][axis]
         window = (weight.shape[axis], stride, gap, low)
         sizes = ((upsample or x).shape[axis] // factor, conv.shape[axis])
         found.append(_axis(factor, window, sizes, aligned and axis >= conv.rank - 3, outputs))

@@ -104,8 +104,8 @@ class ShallowWinograd(FusedWinograd):
         if node.rank != 5:
             return "it is for volumes"
         depth, *planar = tiled_axes(_outline(node), self.depth_points)
-        if min(axis.taps for axis in (depth, *planar)) == 1 or depth.results == 1:
-            return "it takes several taps along every axis, and several planes"
+        if min(axis.taps for axis in (depth, *planar)) == 1:
+            return "it takes several taps along every axis"
         if depth.tile not in _CUBE_DEPTHS:
             return f"{self.depth_points} points do not suit {depth.taps} taps along the depth"
         limit = "conv.float16_depth_points"
