@@ -6,7 +6,7 @@ import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 
-from mlx_kiln.ir import TensorType
+from mlx_kiln.ir import DType, TensorType
 
 SIZES = "kiln_sizes"
 """The last input of every kernel: the launch's `sizes`, as int32."""
@@ -24,6 +24,8 @@ class Kernel:
     outputs: tuple[str, ...]
     body: str
     header: str = ""
+    dtypes: tuple[DType, ...] = ()
+    """Those of its buffers. The text may not name them, but each set is built apart."""
 
     @cached_property
     def name(self) -> str:

@@ -3,6 +3,8 @@
 import dataclasses
 import re
 
+import ml_dtypes
+import numpy as np
 import pytest
 
 import mlx_kiln as kiln
@@ -12,7 +14,9 @@ from mlx_kiln.compiler import progress
 from mlx_kiln.compiler.checks.examples import examples, scheduled_example
 from mlx_kiln.compiler.choice import Chooser
 from mlx_kiln.compiler.options import Options
+from mlx_kiln.ir import DType
 from tests.runtime.networks import shallow, smallest_limit
+from tests.support import Sketch
 
 
 @pytest.mark.parametrize("target", ["metal", "cuda"])
@@ -52,6 +56,14 @@ def test_only_the_winners_are_written(monkeypatch):
     plan = kiln.compile(graph, "metal", memory_limit=limit).plan()
     assert {x.kernel.name for x in written} == {name for x in plan.steps for name in x.kernels}
     assert len(written) < sum(step.launches for step in plan.steps)  # strips repeat
+
+
+def test_one_text_on_other_element_types_is_another_kernel():
+    g = Sketch()
+    given = (g.given(np.ones((4, 8), dtype))[0] for dtype in (np.float16, ml_dtypes.bfloat16))
+    results = [g.emit("exp", g.emit("neg", g.cast(x, DType.f32))) for x in given]
+    first, second = kiln.compile(g.graph(*results), "cuda").plan().steps
+    assert first.kernels != second.kernels
 
 
 def test_settings_cannot_be_changed():

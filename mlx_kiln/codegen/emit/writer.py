@@ -46,7 +46,7 @@ class _Writer:
 
     def __init__(self) -> None:
         self._launches: dict[Hashable, Launch] = {}
-        self._kernels: dict[tuple[str, str], Kernel] = {}
+        self._kernels: dict[Hashable, Kernel] = {}
 
     def launch(self, call: Node) -> Launch:
         dispatch: Dispatch = call.attrs["dispatch"]
@@ -91,8 +91,10 @@ class _Writer:
 
         outputs = tuple(f"out{index}" for index in range(len(call.types)))
         inputs = tuple(draft.inputs.values())
-        if (key := (f"{inputs} {outputs} {body}", header)) not in self._kernels:
-            self._kernels[key] = Kernel(dispatch.template, inputs, outputs, _indented(body), header)
+        dtypes = tuple(x.dtype for x in (*operands, *call.types))
+        if (key := (inputs, dtypes, body, header)) not in self._kernels:
+            text = _indented(body)
+            self._kernels[key] = Kernel(dispatch.template, inputs, outputs, text, header, dtypes)
         grid = dispatch.threadgroups * dispatch.threads, dispatch.threads
         return Launch(self._kernels[key], operands, call.types, sizes, *grid, dispatch.shared_bytes)
 

@@ -129,9 +129,10 @@ def launchers(launches: Sequence[Launch]) -> list[Launcher]:
     info = mx.device_info(mx.gpu)
     version = f"{info['compute_capability_major']}{info['compute_capability_minor']}"
     architecture = "sm_90a" if version == "90" else f"sm_{version}"
-    sources = {launch.kernel.name: complete_source(launch) for launch in launches}
+    sources = [complete_source(launch) for launch in launches]  # each for its threadgroup's size
+    distinct = dict.fromkeys(sources)
     _nvrtc().nvrtcVersion()  # loads the library from this thread, which outlives the pool's
     with ThreadPoolExecutor() as pool:
-        built = pool.map(lambda source: compile_source(source, architecture), sources.values())
-        cubins = dict(zip(sources, built, strict=True))
-    return [_launcher(launch, cubins[launch.kernel.name]) for launch in launches]
+        built = pool.map(lambda source: compile_source(source, architecture), distinct)
+        cubins = dict(zip(distinct, built, strict=True))
+    return [_launcher(x, cubins[source]) for x, source in zip(launches, sources, strict=True)]

@@ -2,11 +2,16 @@
 
 import subprocess
 import sys
+from collections import defaultdict
+from types import SimpleNamespace
 
+import mlx.core as mx
 import pytest
 
 from mlx_kiln.codegen.devices.nvidia import Nvidia
+from mlx_kiln.codegen.kernel import Kernel, Launch
 from mlx_kiln.compiler.checks.examples import compile_example, examples
+from mlx_kiln.runtime.targets import cuda
 from mlx_kiln.runtime.targets.cuda import compile_source, complete_source
 
 
@@ -21,6 +26,16 @@ def test_every_family_compiles(architecture, monkeypatch):
     sources = {complete_source(launch) for program in programs for launch in program.launches}
     assert any("wgmma" in source for source in sources) == (architecture == "sm_90a")
     assert all(compile_source(source, architecture).startswith(b"\x7fELF") for source in sources)
+
+
+def test_launches_that_share_a_text_are_each_built_for_their_own_threadgroup(monkeypatch):
+    monkeypatch.setattr(mx, "device_info", lambda _: defaultdict(int))
+    monkeypatch.setattr(cuda, "_nvrtc", lambda: SimpleNamespace(nvrtcVersion=tuple))
+    monkeypatch.setattr(cuda, "compile_source", lambda source, _: source)
+    monkeypatch.setattr(cuda, "_launcher", lambda _, built: built)
+    kernel = Kernel("empty", (), (), "")
+    wide, narrow = cuda.launchers([Launch(kernel, (), (), (), n, n) for n in (256, 160)])
+    assert "__launch_bounds__(256," in wide and "__launch_bounds__(160," in narrow
 
 
 def test_importing_leaves_the_environment_alone():
