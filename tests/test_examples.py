@@ -5,7 +5,7 @@ import numpy as np
 from PIL import Image
 
 import mlx_kiln as kiln
-from examples import fit_latent, mlx_decoder
+from examples import decode_clip, fit_latent, mlx_decoder
 
 
 def test_the_latent_comes_to_match_the_picture():
@@ -19,3 +19,10 @@ def test_the_compiled_decoder_draws_the_wheel(tmp_path):
     mlx_decoder.main(["--size", "32", "--steps", "40", "--out", str(tmp_path / "wheel.png")])
     red = np.asarray(Image.open(tmp_path / "wheel.png"))[16, :, 0]
     assert red[-4] > 200 and red[4] < 55
+
+
+def test_the_clip_is_decoded_within_less_than_one_layer(tmp_path):
+    sizes = ["--frames", "120", "--size", "12", "--memory-limit", "1MiB"]
+    limited = sizes if mx.default_device() == mx.cpu else sizes[:-2]  # a GPU's workspace is larger
+    assert decode_clip.main([*limited, "--out", str(tmp_path / "clip.gif")]) < 1e-5
+    assert Image.open(tmp_path / "clip.gif").n_frames > 100  # it merges frames that are equal

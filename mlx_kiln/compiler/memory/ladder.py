@@ -29,7 +29,7 @@ _MAX_WORK = 8
 _MAX_PRODUCTS, _MAX_UNREPEATED_PRODUCTS = 3000, 4500
 """In the split graph, to bound the time that planning takes. A quicker plan is worth more of it."""
 _WORTHWHILE = 0.93
-"""Each rung needs at most this share of the memory of the one before."""
+"""A rung with more strips needs at most this share of the memory of the one before."""
 _WORTH_STREAMING = 0.8
 """With no limit, streams must bring the peak down to this share."""
 _SHARPNESS = 4
@@ -164,7 +164,8 @@ class Ladder:
                     most, 2 * first.products
                 ):
                     rungs += [rung] * (rung.sweeps is self._sweeps)
-                    if rung.peak < _WORTHWHILE * last.peak:
+                    share = 1 if rung.products < last.products else _WORTHWHILE
+                    if rung.peak < share * last.peak:
                         yield (last := rung)
             recomputed = (
                 self._one_more(min(rungs, key=_pressure)) if rungs and last.stages else None

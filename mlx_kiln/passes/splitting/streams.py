@@ -6,6 +6,7 @@ A stream ends where a tensor must be complete before its reader can start, as be
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -56,72 +57,87 @@ def one_by_one(order: Sequence[Sweep], count: Callable[[Sweep], int]) -> list[St
 
 
 def grouped(
-    sweeps: Sweeps,
-    order: Sequence[Sweep],
-    is_large: Callable[[Sweep], bool],
-    least_bytes: float,
+    sweeps: Sweeps, order: Sequence[Sweep], is_large: Callable[[Sweep], bool], least_bytes: float
 ) -> list[tuple[Stream, bool]]:
     """Return the streams in order, each with whether it is to be divided.
 
     Large sweeps are. So is a small one, as long as a tensor of the stream above `least_bytes`
     awaits a reader, since that would otherwise be held whole.
     """
-    readers: dict[Node, list[Sweep]] = {}
+    readers: dict[Node, list[Sweep]] = defaultdict(list)
     for sweep in order:
         for x in sweep.reads:
-            readers.setdefault(x, []).append(sweep)
-    groups: list[tuple[list[Sweep], bool]] = []
+            readers[x].append(sweep)
+    runs = list(_runs(sweeps, order, readers, is_large, least_bytes))
+    cut = {sweep for run, is_cut in runs if is_cut for sweep in run}
+    streams: list[tuple[Stream, bool]] = []
+    in_strips: set[Node] = set()
+
+    def stream_of(run: Sequence[Sweep]) -> Stream:
+        inside, kept, placed = set(run), set(), set()
+        # Strips that a lone sweep frees make room for its own, which are then joined.
+        replaces_strips = len(run) == 1 and not in_strips.isdisjoint(run[0].reads)
+        for x in (sweep.target for sweep in run if sweep.stores):
+            later = [each for each in readers[x] if each not in inside]
+            is_wanted_whole = later and not any(y in cut or x in y.measured for y in later)
+            if (x in sweeps.joined and not replaces_strips) or (is_wanted_whole and len(run) > 1):
+                placed.add(x)
+            elif later or x in sweeps.joined:
+                kept.add(x)
+        return Stream(tuple(run), frozenset(kept), frozenset(placed))
+
+    for run, is_cut in runs:
+        parts = [run] if len(run) == 1 or _saves_memory(stream_of(run)) else [[x] for x in run]
+        for stream in map(stream_of, parts):
+            streams.append((stream, is_cut))
+            in_strips |= stream.kept - sweeps.joined if is_cut else set()
+    return streams
+
+
+def _runs(
+    sweeps: Sweeps,
+    order: Sequence[Sweep],
+    readers: Mapping[Node, list[Sweep]],
+    is_large: Callable[[Sweep], bool],
+    least_bytes: float,
+) -> Iterator[tuple[list[Sweep], bool]]:
+    """Yield the longest runs of divided sweeps, and each other sweep before or after its run."""
     members: dict[Node, Sweep] = {}
     waiting: dict[Node, Sweep] = {}
     awaited: set[Node] = set()
 
-    def close() -> None:
-        groups.extend([(list(members.values()), True)] * bool(members))
-        groups.extend(([x], False) for x in waiting.values())
+    def closed() -> Iterator[tuple[list[Sweep], bool]]:
+        if members:
+            yield list(members.values()), True
+        yield from (([x], False) for x in waiting.values())
         for each in (members, waiting, awaited):
             each.clear()
 
     for sweep in order:
-        fed = [x for x in sweep.reads if x in members]
-        may_join = sweep.stores and not any(x in waiting for x in sweep.reads)
-        may_join = may_join and all(sweeps.flows(x, sweep) for x in fed)
-        if sweep.rows > 1 and (is_large(sweep) or (may_join and fed and awaited)):
-            if not may_join:
-                close()
-            members[sweep.target] = sweep
-            if sweep.target.type.nbytes > least_bytes and sweep.target in readers:
-                awaited.add(sweep.target)
-            if not sweep.stores:
-                close()
-        elif not sweep.stores:
-            close()
-            groups.append(([sweep], False))
+        x, fed = sweep.target, [y for y in sweep.reads if y in members]
+        may_join = waiting.keys().isdisjoint(sweep.reads) and all(
+            sweeps.flows(y, sweep) for y in fed
+        )
+        is_cut = sweep.rows > 1 and bool(is_large(sweep) or (may_join and fed and awaited))
+        if not sweep.stores:
+            yield from closed()
+            yield [sweep], is_cut
+        elif is_cut:
+            yield from () if may_join else closed()
+            members[x] = sweep
+            awaited.update([x] if x.type.nbytes > least_bytes and readers[x] else [])
         elif fed or waiting:
-            waiting[sweep.target] = sweep
+            waiting[x] = sweep
         else:
-            groups.append(([sweep], False))
-        awaited -= {x for x in fed if readers[x][-1] is sweep}
-    close()
+            yield [sweep], False
+        awaited.difference_update(y for y in fed if readers[y][-1] is sweep)
+    yield from closed()
 
-    cut = {x for group, is_cut in groups if is_cut for x in group}
-    in_strips: set[Node] = set()
 
-    def stream_of(group: list[Sweep]) -> Stream:
-        inside, kept, placed = set(group), set(), set()
-        # Strips that a lone sweep frees make room for its own, which are then joined.
-        replaces_strips = len(group) == 1 and not in_strips.isdisjoint(group[0].reads)
-        for x in (sweep.target for sweep in group if sweep.stores):
-            later = [each for each in readers.get(x, ()) if each not in inside]
-            is_wanted_whole = len(group) > 1 and later and cut.isdisjoint(later)
-            is_wanted_whole = is_wanted_whole and all(x not in y.measured for y in later)
-            if (x in sweeps.joined and not replaces_strips) or is_wanted_whole:
-                placed.add(x)
-            elif later or x in sweeps.joined:
-                kept.add(x)
-        in_strips.update(kept - sweeps.joined if group[0] in cut else ())
-        return Stream(tuple(group), frozenset(kept), frozenset(placed))
-
-    return [(stream_of(group), is_cut) for group, is_cut in groups]
+def _saves_memory(stream: Stream) -> bool:
+    """Whether its sweeps one by one would hold more than the strips that it keeps in the end."""
+    passing = sorted(x.target.type.nbytes for x in stream.sweeps if x.target not in stream.kept)
+    return sum(passing[-2:]) > sum(x.type.nbytes for x in stream.kept)
 
 
 class Pace(NamedTuple):
