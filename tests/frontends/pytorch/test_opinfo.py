@@ -20,6 +20,8 @@ TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, tor
 """Of the result's largest element."""
 UNINITIALISED = ("empty", "new_empty", "resize_")
 """Ops whose names start like this give memory that nothing has written to."""
+WITH_HALF_COORDINATES = ("grid_sample", "grid_sampler_2d", "grid_sampler_3d")
+"""PyTorch's CPU rounds their coordinates to half at each step. Its float32 result is the truth."""
 
 
 @cache
@@ -88,7 +90,11 @@ def fault(op, sample, compiler):
         return f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
     if len(got) != len(expected):
         return f"{len(got)} results, not {len(expected)}"
-    return next(filter(None, map(difference, got, expected)), "")
+    found = next(filter(None, map(difference, got, expected)), "")
+    if found and op.name.endswith(WITH_HALF_COORDINATES):
+        wide = outcome(function, [x.float() for x in tensors])
+        return difference(got[0], wide[0].to(expected[0].dtype))
+    return found
 
 
 def faults(op, dtype, **options):
