@@ -38,7 +38,8 @@ def test_convolution_with_bias(name, dtype):
     g = Sketch(dtype)
     (x, x64), (w, w64) = g.input(*shape), g.weight(*window, shape[-1], deviation=0.1)
     bias, bias64 = g.weight(window[0])
-    (y,), steps = g.run(g.emit("add", g.conv(x, w, **attrs), bias), prefer=ON_THE_TILE)
+    y, unsplit = g.emit("add", g.conv(x, w, **attrs), bias), {"conv.wave_results": 0}
+    (y,), steps = g.run(y, prefer=ON_THE_TILE, thresholds=unsplit)
     assert_close(y, support.conv(x64, w64, **attrs) + bias64, ROUNDING[dtype])
     assert [(step.op, step.kind, step.launches) for step in steps] == [("conv", "generated", 1)]
 
