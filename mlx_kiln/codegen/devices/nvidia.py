@@ -225,8 +225,6 @@ class Nvidia(Device):
         return replace(plain, utilisation=plain.utilisation * _PACKED_SHARE, scratch_bytes=scratch)
 
     def streams_attention(self, node: Node) -> bool:
-        if "window" in node.attrs:
-            return False
         return node.dtype.is_half if node.shape[1] > 1 else len(node.inputs) == 3
 
     def attention_work(self, call: Node, plain: Work) -> Work:
