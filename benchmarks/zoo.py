@@ -190,7 +190,7 @@ def summary(results):
     mean = statistics.geometric_mean(result.ratio for result in results)
     heavy = [result.name for result in results if not result.is_lean]
     return [
-        ["Geometric mean", f"{mean:.2f}x", "1.3x"],
+        ["Geometric mean", f"{mean:.2f}x", "1.45x"],
         ["The slowest", f"{slowest.ratio:.2f}x, {slowest.name}", "1.0x"],
         [f"Peaks over {PEAK_FACTOR}x and 128 MiB more", ", ".join(heavy) or "None", "None"],
     ]
@@ -215,8 +215,9 @@ def main():
     printed, kept = tee(result for group in groups for result in side_by_side(group, options))
     measure.print_table(COLUMNS, (result.row() for result in printed))
     results = list(kept)
-    if results and not options.no_peers and not options.quick:
-        measure.print_table(["Against torch.compile", "Measured", "Target"], summary(results))
+    counted = [result for result in results if result.name in MODELS]
+    if counted and not options.no_peers and not options.quick:
+        measure.print_table(["Against torch.compile", "Measured", "Target"], summary(counted))
     right = {result.name for result in results if result.is_right}
     if wrong := [name for name in names if name not in right]:
         sys.exit(f"no output that matches PyTorch's in float32: {', '.join(wrong)}")

@@ -4,6 +4,7 @@ Each builder returns a PyTorch module and the shapes of its inputs. With `small`
 same family, which runs anywhere in seconds.
 """
 
+import copy
 import warnings
 from functools import partial
 
@@ -171,6 +172,8 @@ def built(name, device, dtype, small=False):
 
 
 def export(name, model, inputs, path):
+    if name in NEEDS_DYNAMO:  # it runs nothing, and cannot export the GPU's fused RMSNorm
+        model, inputs = copy.deepcopy(model).cpu(), {key: x.cpu() for key, x in inputs.items()}
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             model,

@@ -195,12 +195,13 @@ class Chooser:
         return tuple(each.name for each in (best, *rivals)), tuple(notes)
 
     def _costly_scratch(self, region: Region, variant: Variant, price: Price) -> Bound | None:
-        """Return the size of a convolution's scratch, if that would set the model's peak."""
+        """Return the size of a variant's scratch, if that would set the model's peak."""
         scratch = price.scratch_bytes
         if variant.scratch_limit:
             scratch = min(scratch, self.device.threshold(variant.scratch_limit))
         bound = Bound(scratch, "bytes of scratch", ">", "conv.cheap_scratch_bytes")
-        return bound if region.anchor.op == "conv" and bound.holds(self.device.settings) else None
+        may_set_peak = region.anchor.op in ("conv", "attention")
+        return bound if may_set_peak and bound.holds(self.device.settings) else None
 
     def _select(self, graph: Graph, context: Context, ops: tuple[str, ...]) -> Graph:
         """Choose for these ops, and prepare them. Regions are formed once, for all early ops."""
