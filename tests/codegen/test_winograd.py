@@ -297,3 +297,17 @@ def test_a_norms_affine_may_have_any_size(gain):
     y = g.conv(g.emit("group_norm", x, affine, affine, groups=16, eps=1e-5), w, **SAME)
     expected = support.conv(support.group_norm(x64, affine64, affine64, 16, 1e-5), w64, **SAME)
     assert rms_error(run(g, y)[0], expected) < RMS[DType.bf16]
+
+
+@pytest.mark.parametrize("dtype", [DType.f32, DType.bf16], ids=str)
+def test_a_few_large_planes_multiply_no_row_that_gives_no_result(dtype):
+    g = Sketch(dtype)
+    ranges = np.reshape([1, 1e4, 1, 1e-6, 1], (5, 1, 1, 1))  # so that products are made again
+    (x, x64), (w, w64) = g.input(2, 5, 64, 64, 2, deviation=ranges), g.weight(2, 3, 3, 3, 2)
+    pads = dict.fromkeys(("low", "high"), (0, 1, 1))
+    result, _ = run(g, y := g.conv(x, w, **pads))
+    for plane, expected in enumerate(support.conv(x64, w64, **pads).swapaxes(0, 1)):
+        assert rms_error(result[:, plane], expected) < RMS[dtype]
+    on_metal = kiln.compile(g.graph(y), "metal")
+    on_metal._runner.setup.experience.pinned["conv"] = "fused_winograd"
+    assert sum(step.flops for step in on_metal.plan().steps) == 2 * 6.75 * y.size * 2

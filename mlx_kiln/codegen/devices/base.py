@@ -58,7 +58,7 @@ class Device(ABC):
     """The most in one loop's body that the instruction cache holds."""
     has_stock_winograd: ClassVar[bool] = False
     multiplies_overlapping_rows: ClassVar[bool] = True
-    """Whether MLX's product takes rows that overlap in memory."""
+    """Whether MLX's product takes rows that overlap in memory, or that have gaps between them."""
     copies_heads: ClassVar[bool] = False
     """Whether MLX copies each head's rows together before a batched product."""
     imitates_attention_kernel: ClassVar[bool] = False

@@ -75,19 +75,20 @@ def stored(x: mx.array) -> mx.array:
     return mx.contiguous(x)
 
 
-def _stacked_type(x: TensorType, *, window: int, ways: int) -> TensorType:
+def _stacked_type(x: TensorType, *, window: int, ways: int, period: int) -> TensorType:
     batch, rows, columns = x.shape
-    count = rows - window + 1
-    require(count > 0 and count % ways == 0, f"{x} has no windows of {window} in {ways} ways")
-    return TensorType(x.dtype, (batch, ways, count // ways, window * columns))
+    count, rest = divmod(rows - window + 1 - ways, period)
+    require(count >= 0 and not rest, f"{x} has no windows of {window} in {ways} ways")
+    return TensorType(x.dtype, (batch, ways, count + 1, window * columns))
 
 
 @op("stack_rows", _stacked_type, view=True, scratch=temporaries(0))
-def stack_rows(x: mx.array, *, window: int, ways: int) -> mx.array:
-    """For a matrix product: a view in which row r runs on through the next `window` - 1 rows.
+def stack_rows(x: mx.array, *, window: int, ways: int, period: int) -> mx.array:
+    """Return a view for a matrix product, in which row r runs on through `window` - 1 more rows.
 
-    It is row r // ways of matrix r % ways. With `window` ways, no matrix overlaps itself.
+    It is row r // period of matrix r % period, and only the first `ways` matrices are given. With a
+    period of `window` or more, no matrix overlaps itself.
     """
     batch, rows, columns = x.shape
-    shape = (batch, ways, (rows - window + 1) // ways, window * columns)
-    return mx.as_strided(x, shape, (rows * columns, columns, ways * columns, 1))
+    shape = (batch, ways, (rows - window + 1 - ways) // period + 1, window * columns)
+    return mx.as_strided(x, shape, (rows * columns, columns, period * columns, 1))

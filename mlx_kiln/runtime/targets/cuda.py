@@ -23,6 +23,7 @@ from mlx_kiln.runtime.targets.metal import Launcher
 _COMPATIBILITY = files(__package__).joinpath("metal_on_cuda.h").read_text(encoding="utf-8")
 _THREADGROUP_ARRAY = re.compile(r"\bthreadgroup (?=\w+ \w+\[)")
 _PACKED_LOAD = re.compile(r"kiln_fetch_packed\(\w+, (\w+)")
+_INPUT = re.compile(r"\bin\d+\b")
 _SHARED_BYTES = 226 * 1024
 # NVRTC's cache would repeat ours, and call into the driver from each thread that compiles.
 _OPTIONS = ("--std=c++17", "-default-device", "--no-cache")
@@ -46,6 +47,8 @@ def _with_wide_loads(body: str) -> str:
     buffers = dict.fromkeys(_PACKED_LOAD.findall(body))
     if not buffers or "threadgroup_barrier" in body:
         return body
+    if not all(map(_INPUT.fullmatch, buffers)):  # a load picks its buffer as it runs
+        buffers = dict.fromkeys(_INPUT.findall(body))
     addresses = " | ".join(f"reinterpret_cast<ulong>({name})" for name in buffers)
     aligned = body.replace("kiln_fetch_packed", "kiln_fetch")
     return f"if (({addresses}) % 16 == 0) {{\n{aligned}}} else {{\n{body}}}\n"

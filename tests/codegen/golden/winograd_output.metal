@@ -39,7 +39,7 @@
 
   for (int r = thread_row; r < block_pieces; r += 21) {
     const int place = first_piece + r, row = image * tiles + place;
-    const int stored_row = row % 1 * (rows / 1) + row / 1;
+    const int stored_row = row;
 
     float tile[6][6][2];
     KILN_EACH(i, 6) KILN_EACH(j, 6) {

@@ -8,11 +8,14 @@ from types import SimpleNamespace
 import mlx.core as mx
 import pytest
 
+import mlx_kiln as kiln
 from mlx_kiln.codegen.devices.nvidia import Nvidia
 from mlx_kiln.codegen.kernel import Kernel, Launch
 from mlx_kiln.compiler.checks.examples import compile_example, examples
+from mlx_kiln.ir import DType
 from mlx_kiln.runtime.targets import cuda
 from mlx_kiln.runtime.targets.cuda import compile_source, complete_source
+from tests.support import Sketch
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
@@ -26,6 +29,16 @@ def test_every_family_compiles(architecture, monkeypatch):
     sources = {complete_source(launch) for program in programs for launch in program.launches}
     assert any("wgmma" in source for source in sources) == (architecture == "sm_90a")
     assert all(compile_source(source, architecture).startswith(b"\x7fELF") for source in sources)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
+def test_a_load_that_picks_among_the_callers_arrays_compiles():
+    g = Sketch(DType.f16)
+    both = g.emit("concat", g.input(1, 2, 4, 8)[0], g.input(1, 3, 4, 8)[0], axis=1)
+    (stage,), _ = kiln.compile(g.graph(g.emit("silu", both)), "cuda")._runner.planned({})
+    (launch,) = stage.program.launches
+    assert "kiln_fetch_packed" in launch.kernel.body
+    assert compile_source(complete_source(launch), "sm_90a").startswith(b"\x7fELF")
 
 
 def test_launches_that_share_a_text_are_each_built_for_their_own_threadgroup(monkeypatch):

@@ -29,6 +29,8 @@ _MOST_STEPS = 4
 """Tiles to a thread."""
 _POINT_INSTRUCTIONS = 6
 _SIMD = 32
+_FEW_PLANES, _MANY_TILES = 16, 512
+"""With these, a matrix for each plane is large enough, and saves the rows that give no result."""
 
 
 def _even_share(count: int, most: int) -> int:
@@ -57,7 +59,7 @@ class Launches:
 
     A row is one tile, in the order image, tile row, tile column, depth. Where the depth is not
     transformed, it is one plane of a tile. A volume's depth taps are then neighbouring rows, and
-    the last `taps - 1` planes of each tile give no result.
+    the last `taps - 1` planes of each tile start no window.
     """
 
     def __init__(self, step: BoundStep, depth_points: int) -> None:
@@ -66,13 +68,16 @@ class Launches:
         self._axes = depth, height, width = tiled_axes(self._conv, depth_points)
         window = depth.summed_taps
         self._tiles, self._planes = height.tiles * width.tiles, depth.tiles + window - 1
-        rows = self._x.shape[0] * self._tiles * self._planes
-        if self._planes == window:  # windows do not overlap, so the product has a row for each
-            self._ways, self._point_rows, self._rows = window, rows, rows // window
+        tiles = self._x.shape[0] * self._tiles
+        any_stride = step.device.multiplies_overlapping_rows
+        is_shallow = any_stride and depth.tiles <= _FEW_PLANES and tiles >= _MANY_TILES
+        if window > 1 and (depth.tiles == 1 or is_shallow):  # a way for each plane of the result
+            self._ways, self._period, count = depth.tiles, self._planes, tiles
         else:  # where rows may not overlap, each way has every `taps`-th row
-            self._ways = 1 if step.device.multiplies_overlapping_rows else window
-            self._rows = ceil_div(rows, self._ways) * self._ways
-            self._point_rows = self._rows + window - 1
+            self._ways = self._period = 1 if any_stride else window
+            count = ceil_div(tiles * self._planes, self._ways)
+        self._rows = count * self._ways
+        self._point_rows = (count - 1) * self._period + self._ways + window - 1
         self._ranges: Ranges | None = None
         if self._x.dtype.is_half and self._weight.dtype.is_half:
             self._ranges = CUBIC if depth.points > 1 else SUMMED_PLANES if window > 1 else PLANAR
@@ -81,11 +86,8 @@ class Launches:
         build, window = Builder(), self._axes[0].summed_taps
         weights = weights_at_points(self._step, self._axes, self._ranges)
         tiles = self._input_transform(weights)
-        points, channels = tiles["points"], self._x.shape[-1]
-        if self._planes == window or window == 1:
-            rows = build.reshape(points, (points.shape[0], 1, self._rows, window * channels))
-        else:
-            rows = build.emit("stack_rows", points, window=window, ways=self._ways)
+        layout = {"window": window, "ways": self._ways, "period": self._period}
+        rows = build.emit("stack_rows", tiles["points"], **layout)
         count, products = weights.parts[0].shape[0], []
         for number, part in enumerate(weights.parts):
             own = build.slice(rows, 0, number * count, count) if count < rows.shape[0] else rows
@@ -161,6 +163,8 @@ class Launches:
         blocks = ceil_div(pieces, steps * cover.down)
         finish = finishing(draft, step, cover, blocks, coords_of(conv, "at"))
         sizes, context = self._shared()
+        if self._period > 1:
+            sizes |= {"period": self._period, "way_rows": self._rows // self._ways}
         if weights.scales:
             context["scales"] = draft.input(weights.scales)
             context["row_ranges"] = draft.input(tiles["ranges"])
@@ -179,7 +183,7 @@ class Launches:
             {**sizes, "rows": self._rows, "pieces": pieces, "blocks": blocks, "steps": steps},
             headers=(*self._headers(), *step.statistic),
             column_tiles=Size(column_tiles, "column_tiles"),
-            ways=self._ways,
+            has_ways=self._period > 1,
             products=[draft.input(x) for x in products],
             is_vector=lanes > 1 and products[0].size >= MIN_ELEMENTS,
             inputs=Size(self._x.shape[-1], "inputs"),

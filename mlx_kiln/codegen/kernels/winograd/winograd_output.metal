@@ -67,7 +67,7 @@ for (int r = thread_row; r < block_pieces; r += {{ cover.down }}) {
   %% else
   const int place = first_piece + r, row = image * tiles + place;
   %% endif
-  const int stored_row = row % {{ ways }} * (rows / {{ ways }}) + row / {{ ways }};
+  const int stored_row = {{ "row % period * way_rows + row / period" if has_ways else "row" }};
 
   float tile[{{ height.points }}][{{ width.points }}][{{ lanes }}];
   KILN_EACH(i, {{ height.points }}) KILN_EACH(j, {{ width.points }}) {
