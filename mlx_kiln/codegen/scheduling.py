@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.program import Program
+from mlx_kiln.codegen.step import BoundStep
 from mlx_kiln.codegen.variant import variant_of
 from mlx_kiln.ir import Graph, Node
 from mlx_kiln.ir.ops.fusion import anchor_source
@@ -14,6 +15,7 @@ from mlx_kiln.ir.ops.fusion import anchor_source
 def scheduled(graph: Graph, device: Device) -> Program:
     """Return the program of a graph's steps, in the graph's order. It has no text yet."""
     results: dict[Node, Sequence[Node]] = {node: [node] for node in graph.inputs}
+    repacked: dict[Hashable, tuple[Node | None, ...]] = {}
     steps = []
     for node in graph.nodes:
         if node.is_constant:
@@ -23,7 +25,8 @@ def scheduled(graph: Graph, device: Device) -> Program:
         else:
             operands, source = tuple(results[x][0] for x in node.inputs), moments_source(node)
             partials = source and results[source][-1]
-            steps.append(variant_of(node).schedule(node, operands, device, partials))
+            step = BoundStep(node.reading(operands), device, partials, repacked)
+            steps.append(variant_of(node).schedule(node, step))
             results[node] = steps[-1].results
     return Program(graph.inputs, tuple(steps), tuple(results[out][0] for out in graph.outputs))
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from mlx_kiln.codegen.devices import Device
@@ -26,6 +26,8 @@ class BoundStep:
     device: Device
     partials: Node | None = None
     """The partial moments of its anchor's operand, for a variant that `takes_moments`."""
+    repacked: dict[Hashable, tuple[Node | None, ...]] = field(default_factory=dict)
+    """What `once` has built for the program's earlier steps."""
 
     @staticmethod
     def of(body: Graph, operands: tuple[Node, ...], device: Device) -> BoundStep:
@@ -56,6 +58,15 @@ class BoundStep:
     def statistic(self) -> tuple[str, ...]:
         """The header that defines what it gathers, if anything."""
         return ("norm_sums.h" if "paired" in self.node.attrs else "moments.h",) * bool(self.moments)
+
+    def once(
+        self, build: Callable[..., tuple[Node | None, ...]], *arguments: Hashable
+    ) -> tuple[Node | None, ...]:
+        """Return `build(*arguments)`. If it gives constants, a layer's other strips reuse them."""
+        found = self.repacked.get(key := (build, *arguments)) or build(*arguments)
+        if all(x is None or x.is_constant for x in found):
+            self.repacked[key] = found
+        return found
 
     def rewritten(
         self, rebuild: Callable[[Node, tuple[Node, ...]], Node], repacked: Mapping[Node, Node]

@@ -100,11 +100,10 @@ class Variant(ABC):
         """Whether its products need every bit of float32, as Winograd's do."""
         return False
 
-    def schedule(
-        self, node: Node, operands: tuple[Node, ...], device: Device, partials: Node | None = None
-    ) -> Schedule:
-        """Return how it would run a step whose operands are held by these values."""
-        results = tuple(self.calls(BoundStep(node.reading(operands), device, partials)))
+    def schedule(self, node: Node, step: BoundStep) -> Schedule:
+        """Return how it would run a graph's node, given as a step on the values that it reads."""
+        operands, device, partials = step.node.inputs, step.device, step.partials
+        results = tuple(self.calls(step))
         given = {*operands, partials} if partials else {*operands}
         if any(x.is_constant and x.constant.shared for x in operands):
             results = making_their_copies(results, given)

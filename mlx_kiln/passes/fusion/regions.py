@@ -101,11 +101,21 @@ class Regions:
     def _before(self, anchor: Node) -> list[Node]:
         maps = ancestors([anchor], operands_of=lambda y: filter(_is_gathered, y.inputs))
         read = (x for y in maps for x in y.inputs if kind_of(x) is Kind.ELEMENTWISE)
-        if all(map(self._graph.is_output, read)):  # as strips are, which need no grouping
-            return []
+        if all(self._graph.is_output(x) or self._is_epilogue(x) for x in read):
+            return []  # which spares a graph of many strips its grouping
         floating = self._grouping.floating
         behind = ancestors([anchor], operands_of=lambda y: (x for x in y.inputs if x in floating))
         return [x for x in behind if kind_of(x) is Kind.ELEMENTWISE]
+
+    def _is_epilogue(self, node: Node) -> bool:
+        """Whether an elementwise op ends a chain that is all that reads some kernel's result."""
+
+        def own_operands(x: Node) -> list[Node]:
+            own = (y for y in x.inputs if y.size == x.size and self._graph.use_count(y) == 1)
+            return list(own) if kind_of(x) is Kind.ELEMENTWISE else []
+
+        anchors = (x for x in ancestors([node], (), own_operands) if kind_of(x) is Kind.ANCHOR)
+        return any(Fusions.EPILOGUE in self._widest(x) for x in anchors)
 
     def _loose_chain_after(self, anchor: Node) -> list[Node]:
         path = [anchor]

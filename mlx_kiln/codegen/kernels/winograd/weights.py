@@ -32,22 +32,30 @@ def weights_at_points(
     step: BoundStep, axes: Sequence[TiledAxis], ranges: Ranges | None
 ) -> PointWeights:
     """Transform the weights. A large layer's, at 4 to 8 times the size, are made at each call."""
-    build, weight = Builder(), step.stored[step.anchor.inputs[1]]
-    shares = _shares_of(*((x.taps, x.points) for x in axes if x.points > 1))
-    shape = (len(shares), 1, axes[0].summed_taps * weight.shape[-1], weight.shape[0])
+    weight = step.stored[step.anchor.inputs[1]]
+    tiled = tuple((x.taps, x.points) for x in axes if x.points > 1)
+    shape = (len(_shares_of(*tiled)), 1, axes[0].summed_taps * weight.shape[-1], weight.shape[0])
     type_ = TensorType(DType.f16 if ranges else DType.f32, shape)
-    balance = build.emit("channel_balance", weight) if ranges else None
-    if type_.nbytes <= step.device.threshold("conv.resident_bytes"):
-        values = _transformed(build, weight, shares, balance)
-        divisors = balance and _divisors(build, _sums(build, values, 2))
-        parts = [build.cast(build.emit("div", values, divisors), DType.f16) if divisors else values]
-    else:
-        divisors = balance and _divisors(build, _bounds_on_sums(build, weight, shares, balance))
-        parts = _made_each_time(step, axes, type_, balance, divisors)
-    if not (ranges and divisors):
-        return PointWeights(parts)
-    scales = build.emit("div", divisors, build.scalar(ranges.headroom, divisors))
+    is_kept = type_.nbytes <= step.device.threshold("conv.resident_bytes")
+    headroom = ranges and ranges.headroom
+    kept, balance, divisors, scales = step.once(_recipes, weight, tiled, is_kept, headroom)
+    parts = [kept] if kept else _made_each_time(step, axes, type_, balance, divisors)
     return PointWeights(parts, balance, scales)
+
+
+def _recipes(
+    weight: Node, tiled: tuple[tuple[int, int], ...], is_kept: bool, headroom: float | None
+) -> tuple[Node | None, ...]:
+    """Build the weights that are kept; in float16, also their balance, divisors and scales."""
+    build, shares = Builder(), _shares_of(*tiled)
+    balance = build.emit("channel_balance", weight) if headroom else None
+    values = _transformed(build, weight, shares, balance) if is_kept else None
+    if not (balance and headroom):
+        return values, None, None, None
+    sums = _sums(build, values, 2) if values else _bounds_on_sums(build, weight, shares, balance)
+    divisors = _divisors(build, sums)
+    kept = values and build.cast(build.emit("div", values, divisors), DType.f16)
+    return kept, balance, divisors, build.emit("div", divisors, build.scalar(headroom, divisors))
 
 
 def least_made_bytes(conv: Node, depth_points: int, device: Device) -> int:
