@@ -17,7 +17,7 @@ from mlx_kiln.ir.table import is_view
 _FIRST_BATCH, _LARGEST_BATCH = 2, 32
 """In values. The device starts early, and the cost of submitting is then shared by more."""
 _UNFUSABLE = ("launch", "conv", "matmul", "quantised_matmul", "concat")
-_FILLING = ("begin_rows", "put_rows", *LOOP_MARKS)
+_FILLING = ("begin_rows", "put_rows")
 
 
 class Checkpoint(NamedTuple):
@@ -59,8 +59,12 @@ class Batch(NamedTuple):
     work: Instruction
     checkpoint: Checkpoint | None
     allows_tf32: bool
+    submitted: tuple[int, ...] = ()
+    """The results that it makes, as against passing them on."""
     watched: tuple[int, ...] = ()
-    """The results that may be held, to be waited for. One that is written in place may not."""
+    """Those that may be held, to be waited for. One that is written in place may not."""
+    fills: frozenset[Node] = frozenset()
+    """The call that began each tensor that it writes in place."""
 
 
 def batches(
@@ -80,9 +84,18 @@ def batches(
             own = [instructions[node] for node in run]
             parts += [_replayed(_joined(own, weights))] if is_replayed and len(own) > 1 else own
         work = _joined(parts, weights)
-        filled = {slot for x in nodes if x.op in _FILLING for slot in instructions[x].results}
-        watched = tuple(slot for slot in work.results if slot not in filled)
-        yield Batch(work, checkpoints.get(nodes[-1]), any(map(tf32.get, nodes)), watched)
+        filling = [x for x in nodes if x.op in _FILLING]
+        passed = {slot for x in nodes if x.op in LOOP_MARKS for slot in instructions[x].results}
+        submitted = tuple(slot for slot in work.results if slot not in passed)
+        watched = {*submitted}.difference(*(instructions[x].results for x in filling))
+        waiting = checkpoints.get(nodes[-1]), any(map(tf32.get, nodes)), submitted, (*watched,)
+        yield Batch(work, *waiting, frozenset(map(_beginning, filling)))
+
+
+def _beginning(call: Node) -> Node:
+    while call.op in ("put_rows", *LOOP_MARKS):
+        call = call.inputs[0]
+    return call
 
 
 def repeated(

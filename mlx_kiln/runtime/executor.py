@@ -115,11 +115,13 @@ class Executor:
                 self._clearance.wait()
             pacer = Pacer(self._checkpoints, is_lazy=self._is_lazy)
             for batch in self._batches:
-                work, checkpoint, allows_tf32, watched = batch
+                work, checkpoint, allows_tf32, submitted, watched, fills = batch
                 with pacer.building():
                     work.apply(values)
+                if submitting and fills:
+                    pacer.release(fills)
                 if submitting and (checkpoint or batch is not self._batches[-1]):
-                    latest = [values[slot] for slot in work.results]
+                    latest = [values[slot] for slot in submitted]
                     with targets.with_tf32(is_tf32_on and allows_tf32):
                         submitting = submit(latest)
                     if submitting and checkpoint:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -114,10 +114,21 @@ class Pacer:
         self._reached: Checkpoint | None = None
         self._latest: list[mx.array] = []
         self._window_before: list[mx.array] = []
+        self._held: set[Hashable] = set()
 
     def reach(self, checkpoint: Checkpoint, latest: list[mx.array]) -> None:
         """A window has been submitted, which ends in these arrays."""
         self._reached, self._latest = checkpoint, latest
+
+    def release(self, tensors: Set[Hashable]) -> None:
+        """Let the next work write into these tensors in place.
+
+        MLX holds what was submitted until it is done, and meanwhile a write would copy it all.
+        """
+        if not self._held.isdisjoint(tensors):
+            mx.synchronize()
+            self._held.clear()
+        self._held |= tensors
 
     @contextmanager
     def building(self) -> Iterator[None]:

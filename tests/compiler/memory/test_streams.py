@@ -201,6 +201,16 @@ def test_ten_times_the_length_takes_the_same_memory_steps_and_kernels(sides, fra
     assert 9 < seconds[1] / seconds[0] < 11
 
 
+def test_a_result_is_written_in_place_however_far_ahead_the_host_runs():
+    clip = Clip()
+    graph = clip.graph(clip.layer(clip.layer(clip.input(1, 2**14, 1)[0], outputs=32), outputs=32))
+    thresholds = {"memory.slab_bytes": 2**16, "memory.workspace_bytes": 0}
+    model = kiln.compile(graph, kernels="stock", thresholds=thresholds)
+    result_bytes = graph.outputs[0].type.nbytes
+    peak = max(measured(model, clip.arrays)[1] for _ in range(3))
+    assert peak <= model.plan().peak_bytes < 2 * result_bytes
+
+
 def test_frames_that_are_too_large_are_also_cut_into_bands():
     graph, arrays = decoder(20, (32, 4))
     model = kiln.compile(graph, kernels="stock", thresholds={"memory.slab_bytes": 2**13})
