@@ -95,10 +95,11 @@ def test_a_shuffle_of_frames_is_an_index_map(is_stacked):
     assert (first.op, second.op) == ("conv", "conv") and "by phases" in second.reason
 
 
-def test_a_cache_is_normalised_once_into_its_own_buffer():
+@pytest.mark.parametrize("divides", [True, False])
+def test_a_cache_is_normalised_once_into_its_own_buffer(divides):
     def chunk(x, cache):
-        length = mx.sqrt(mx.maximum((x * x).sum(-1, keepdims=True), 1e-12))
-        x = nn.silu(x / length * BIAS)
+        squares = mx.maximum((x * x).sum(-1, keepdims=True), 2.0)
+        x = nn.silu((x / mx.sqrt(squares) if divides else x * mx.rsqrt(squares)) * BIAS)
         return [mx.conv3d(mx.concatenate([cache, x], 1), WEIGHT), x[:, -2:]]
 
     steps = steps_of(chunk, CLIP, mx.tanh(CLIP[:, :2]))

@@ -172,15 +172,34 @@ def l2_norm(
     return _along(build, "l2_norm", x, total, eps)
 
 
-@rule(Op("div", X, Op("sqrt", Op("maximum", _reduced_square(X), _EPS))))
-def l2_norm_by_squares(
+_FLOORED = Op("maximum", _reduced_square(X), _EPS)
+
+
+def _by_floored_squares(
     build: Rewriter, node: Node, x: Node, total: Node, eps: Node
 ) -> Node | Declined | None:
-    """Its floor is on the sum of squares, and not on the length."""
-    if total.attrs["how"] != "sum" or not (eps.scalar or 0) > 0:
+    """An L2 norm whose floor is on the sum of squares, and not on the length."""
+    floor = eps.scalar or 0
+    if total.attrs["how"] != "sum" or not floor > 0:
         return None
     build.absorb_between(node, x)
-    return _along(build, "l2_norm", x, total, build.constant((eps.scalar or 0) ** 0.5, DType.f32))
+    return _along(build, "l2_norm", x, total, build.constant(floor**0.5, DType.f32))
+
+
+@rule(Op("div", X, Op("sqrt", _FLOORED)))
+def l2_norm_by_division(build: Rewriter, node: Node, **bound: Node) -> Node | Declined | None:
+    return _by_floored_squares(build, node, **bound)
+
+
+@rule(
+    Op(
+        "mul",
+        X,
+        Either(Op("div", Scalar(1), Op("sqrt", _FLOORED)), Op("pow", _FLOORED, Scalar(-0.5))),
+    )
+)
+def l2_norm_by_reciprocal(build: Rewriter, node: Node, **bound: Node) -> Node | Declined | None:
+    return _by_floored_squares(build, node, **bound)
 
 
 raise_norms = rewriting(
@@ -188,8 +207,9 @@ raise_norms = rewriting(
     group_norm,
     group_norm_by_rows,
     group_norm_gradient_by_rows,
-    l2_norm_by_squares,
     norm_by_division,
     norm_by_reciprocal,
     l2_norm,
+    l2_norm_by_division,
+    l2_norm_by_reciprocal,
 )
