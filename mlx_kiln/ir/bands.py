@@ -9,8 +9,6 @@ import numpy.typing as npt
 
 from mlx_kiln.ir.graph import Node
 
-_ROWS_AT_ONCE = 256
-
 
 class Band(NamedTuple):
     """As in MLX, the last query stands at the last key. No query is without a key."""
@@ -26,19 +24,6 @@ class Band(NamedTuple):
     def of(attention: Node) -> Band:
         (q, k), attrs = attention.inputs[:2], attention.attrs
         return Band(q.shape[1], k.shape[1], attrs.get("causal", False), attrs.get("window", 0))
-
-    @staticmethod
-    def matching(seen: npt.NDArray[np.bool_]) -> Band | None:
-        """Return the band that is true where a matrix of queries by keys is, if there is one."""
-        queries, keys = seen.shape
-        if not 0 < queries <= keys:
-            return None
-        behind, ahead = int(seen[-1].sum()), int(seen[0, keys - queries :].sum())
-        window = behind if behind < keys else 0
-        band = Band(queries, keys, ahead == 1, window)
-        starts = range(0, queries, _ROWS_AT_ONCE)
-        blocks = (slice(start, start + _ROWS_AT_ONCE) for start in starts)
-        return band if all(np.array_equal(seen[x], band.seen(x)) for x in blocks) else None
 
     @property
     def attrs(self) -> dict[str, Any]:

@@ -65,9 +65,9 @@ def with_one_hole(allowed):
     ("allowed", "fill", "is_band"),
     [
         (seen(20, 24, causal=True), -np.inf, True),
-        (seen(24, 24, causal=True, window=6), -1e9, True),
+        (seen(24, 24, causal=True, window=6), -np.inf, True),
         (seen(24, 24, window=6), np.finfo(np.float32).min, True),
-        (seen(24, 24, causal=True), -2.0, False),
+        (seen(24, 24, causal=True), -1e9, False),
         (np.tri(20, 24, dtype=bool), -np.inf, False),
         (seen(24, 24, causal=True).T, -np.inf, False),
         (with_one_hole(seen(24, 24, causal=True)), -np.inf, False),
@@ -93,6 +93,30 @@ def test_an_mlx_call_keeps_its_band(band):
     assert_close(kiln.compile(attend)(*operands, **band), attend(*operands, **band), 1e-5)
     banded, whole = (kiln.compile(attend, "metal").plan(*operands, **x) for x in (band, {}))
     assert flops(banded) < 0.55 * flops(whole)
+
+
+@pytest.mark.parametrize(
+    ("allows", "share"),
+    [
+        (lambda query, key: query >= key, 0.5),
+        (lambda query, key: (query >= key) & (query < key + 512), 1 / 64),
+        (lambda query, key: mx.abs(query - key) < 256, 1 / 64),
+        (lambda query, key: query <= key, 1),
+        (lambda query, key: query > key, 1),
+        (lambda query, key: (query >= key) & ((query - key) % 7 != 3), 1),
+        (lambda query, key: (query >= key) & ((query != 900) | (key != 5)), 1),
+        (lambda query, key: query // 2 * 2 + query // 32767 >= key, 1),
+    ],
+)
+def test_a_mask_that_is_too_large_to_fold_is_known_by_its_formula(allows, share):
+    def attend(x):
+        positions = mx.arange(32768)
+        mask = allows(positions[:, None], positions[None])
+        return mx.fast.scaled_dot_product_attention(x, x, x, scale=0.1, mask=mask)
+
+    plan = kiln.compile(attend, "metal").plan(mx.zeros((1, 1, 32768, 64), mx.float16))
+    work = sum(step.flops for step in plan.steps if step.op == "attention")
+    assert work == pytest.approx(share * 4 * 64 * 32768**2, rel=0.02)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(16, 16), (9, 16), (16, 9), (1, 5)])

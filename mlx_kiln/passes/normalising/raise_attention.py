@@ -18,6 +18,7 @@ from mlx_kiln.ir.graph import beneath_reshapes
 from mlx_kiln.ir.ops.attention import SWAP_HEADS_AND_TOKENS
 from mlx_kiln.passes.matching.patterns import Either, Op, Scalar, Value, maybe_cast
 from mlx_kiln.passes.matching.rewriter import Declined, Rewriter, rewriting, rule
+from mlx_kiln.passes.normalising.attention_bands import HIDING, band_in
 from mlx_kiln.passes.normalising.simplify import TIDYING, uniform_value
 from mlx_kiln.settings import Settings
 
@@ -26,10 +27,6 @@ _GUARDED = Op("where", Op("is_nan", _SOFTMAX), Scalar(0), _SOFTMAX, name="guard"
 _WEIGHTS = maybe_cast(Either(_GUARDED, _SOFTMAX))
 _SCALED = Op(("mul", "div"), Value("x"), Scalar(name="factor"))
 _LONGEST_PATH = 10
-_HIDING = -1e36
-"""Adding any score to this changes nothing, so adding it is the same as filling with it."""
-_HIGHEST_HIDING = -9.9e8
-"""-1e9, as bfloat16 has it. Added to any score that has a unit's precision, it hides the key."""
 _HIGHEST_FILL = -9984
 """-1e4, as bfloat16 has it. A higher fill is not taken for a mask."""
 
@@ -98,7 +95,7 @@ def _fills_hide(path: list[Node]) -> bool:
     for node in reversed(path):
         if scaling := _scaling(node):
             scale *= scaling[1]
-        if node.op == "where" and _fill(node) * scale > _HIDING:
+        if node.op == "where" and _fill(node) * scale > HIDING:
             is_lowest = _fill(node) == mx.finfo(node.dtype.mlx).min
             if not (is_lowest and is_last):
                 return False
@@ -127,7 +124,7 @@ def _framed(build: Builder, x: Node, user: Node, frame: Shape) -> Node:
 
 def _scale_and_mask(build: Builder, path: list[Node], frame: Shape) -> tuple[float, Node]:
     """What the path multiplies its product by, and what it then adds or has in its place."""
-    highest = _HIDING if _fills_hide(path) else 0
+    highest = HIDING if _fills_hide(path) else 0
     scale, mask = 1.0, build.constant(0, DType.f32)
     for scores, node in itertools.pairwise(path):
         if scaling := _scaling(node):
@@ -200,20 +197,7 @@ def _with_keys_of_zeros(
 
 
 def _band_in(build: Rewriter, mask: Node, q: Node, k: Node) -> Band | None:
-    """The band that a constant mask leaves visible, if that is all that the mask does."""
-    is_by_pair = mask.is_constant and mask.shape[2:] == (q.shape[1], k.shape[1])
-    if not is_by_pair or build.settings.is_exact:
-        return None
-    return ask(_band_of, mask.constant) if mask.size else None
-
-
-def _band_of(mask: Constant) -> Band | None:
-    values = mask.numpy()
-    seen = values if mask.type.dtype is DType.bool else values == 0
-    if seen is not values and not (seen | (values.astype(np.float32) <= _HIGHEST_HIDING)).all():
-        return None
-    first, *others = seen.reshape(-1, *seen.shape[2:])
-    return Band.matching(first) if all(np.array_equal(first, x) for x in others) else None
+    return None if build.settings.is_exact else band_in(mask, q.shape[1], k.shape[1])
 
 
 def _warn_of_promotion(half: DType, settings: Settings) -> None:
