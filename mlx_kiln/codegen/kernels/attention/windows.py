@@ -101,6 +101,8 @@ class WindowAttention(Variant):
         spent = floats * (1 + 0.25 / own) + width / team / _RUN + 2 * math.log2(team)
         spent += _SCORE_INSTRUCTIONS + _MASK_INSTRUCTIONS * terms
         share = floats / spent * filled(queries * team, own * threads) * filled(k.shape[1], _RUN)
+        chunk = min(_CHUNK, _STAGED_FLOATS // (depth + width) // _RUN * _RUN)
+        share *= step.device.residency(chunk * (depth + width), threads)
         held = draft.launch(
             "window_attention",
             windows * heads * blocks,
@@ -114,7 +116,7 @@ class WindowAttention(Variant):
             depth=depth,
             width=width,
             lanes=lanes,
-            chunk=min(_CHUNK, _STAGED_FLOATS // (depth + width) // _RUN * _RUN),
+            chunk=chunk,
             run=_RUN,
             scale=node.attrs["scale"],
             zeroes_dead_rows=masks and node.attrs["masked_rows"] == "zero",
