@@ -9,7 +9,8 @@ from dataclasses import replace
 import mlx_kiln as kiln
 from mlx_kiln.codegen.variant import work_of
 from mlx_kiln.codegen.work import Work, traffic
-from mlx_kiln.ir import Graph, Kind, kind_of
+from mlx_kiln.ir import Kind, kind_of
+from mlx_kiln.report.comparison import compiled_chains
 
 AS_WRITTEN = {
     "kernels": "stock",
@@ -34,20 +35,6 @@ def as_written(source, *arguments, **options):
     return stage
 
 
-def compiled_chains(program):
-    """The work of the kernels that `mx.compile` makes of a program's elementwise ops."""
-    users = Graph(program.inputs, program.outputs).users
-    chains = {}
-    for call in (x for x in reversed(program.calls) if kind_of(x) is Kind.ELEMENTWISE):
-        ends = {chains.get(user) if user.size == call.size else None for user in users[call]}
-        is_inner = len(ends) == 1 and None not in ends and call not in program.outputs
-        chains[call] = ends.pop() if is_inner else call
-    read = {end: {end} for end in chains.values()}
-    for call, end in chains.items():
-        read[end] |= {x for x in call.inputs if chains.get(x) is not end}
-    return [Work(sum(x.type.nbytes for x in values)) for values in read.values()]
-
-
 def stock_work(stage, device):
     def works(call):
         if kind_of(call) is Kind.ELEMENTWISE:
@@ -63,4 +50,5 @@ def stock_work(stage, device):
 
     copies = [work for step in stage.solution.memory.steps for work in step.copies]
     ops = [work for call in stage.program.calls for work in works(call)]
-    return [*ops, *copies, *compiled_chains(stage.program)]
+    chains = [work for works in compiled_chains(stage.program).values() for work in works]
+    return [*ops, *copies, *chains]

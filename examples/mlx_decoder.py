@@ -72,6 +72,7 @@ def main(arguments=None):
     expected, before = vae.decode(latent), milliseconds(vae.decode, latent)
 
     vae.decode = kiln.compile(vae.decode)
+    vae.decode.plan(latent)  # or MLX would run it until its calls had repaid a plan
 
     picture, after = vae.decode(latent), milliseconds(vae.decode, latent)
     Image.fromarray(np.array(mx.round(255 * picture[0]).astype(mx.uint8))).save(options.out)

@@ -5,7 +5,7 @@ import mlx.core as mx
 import pytest
 
 from mlx_kiln.codegen.variant import VARIANTS
-from mlx_kiln.compiler import choice, plan_cache, tuning
+from mlx_kiln.compiler import accounts, choice, plan_cache, rates, tuning
 from mlx_kiln.compiler.checks import first_use
 from mlx_kiln.ir import OPS
 from mlx_kiln.ir.verify import verify
@@ -62,6 +62,15 @@ def plan_afresh():
     """Tests patch the compiler, so a plan from an earlier one would prove nothing."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plan_cache, "is_usable", lambda: False)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def plan_by_the_table():
+    """On a GPU, what a test expects must not depend on timings, and every plan runs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(accounts, "may_choose", lambda _: False)
+        patch.setattr(rates, "is_for_this_gpu", lambda _: False)
         yield
 
 

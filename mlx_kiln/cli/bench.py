@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 from mlx_kiln.cli.arrays import InputFiles, gather_inputs
@@ -10,7 +9,6 @@ from mlx_kiln.cli.media.conversion import Converter
 from mlx_kiln.cli.media.options import MediaOptions, with_media_options
 from mlx_kiln.cli.models import compiled_file
 from mlx_kiln.cli.options import (
-    AS_STOCK,
     ModelPath,
     PagePath,
     Shapes,
@@ -19,9 +17,12 @@ from mlx_kiln.cli.options import (
     with_compile_options,
 )
 from mlx_kiln.compiler.plan import plan_rows
+from mlx_kiln.model.benchmark import benchmark
+from mlx_kiln.model.rivals import COMPILED, OURS, PLAIN
+from mlx_kiln.report.comparison import under_mx_compile
 from mlx_kiln.report.inspection import Inspection
 from mlx_kiln.report.page import Timing, write_page
-from mlx_kiln.report.plan import Plan, label, plain_table
+from mlx_kiln.report.plan import label, plain_table
 from mlx_kiln.runtime.inputs import as_arrays
 from mlx_kiln.runtime.stepping import race, step_through
 
@@ -36,7 +37,7 @@ def bench(
     shapes: Shapes = None,
     page: PagePath = None,
 ) -> None:
-    """Time a model against stock MLX ops, whole and step by step."""
+    """Time a model against MLX's own ops under mx.compile, whole and step by step."""
     require_folder_of(page)
     runner = compiled_file(path, **options)
     types = runner.input_types()
@@ -44,6 +45,7 @@ def bench(
     converter = Converter(media, types, runner.output_names)
     given = gather_inputs(files, parse_shapes(shapes, types), types, converter)
     inputs = dict(zip(types, as_arrays(given, types), strict=True))
+    measured = benchmark(runner, (), inputs)  # first, for its first call and its races
     rows, stages, timings, number = [], [], {}, 0
     for _, compiled, arrays in runner.stages(inputs):
         stages.append(compiled)
@@ -60,15 +62,16 @@ def bench(
                 )
                 names = [str(number), label(step.ops), step.results[-1], step.variant]
                 rows.append([*names, *_comparison(timings[done.step]), *rates])
-    stock_runner = compiled_file(path, **options | AS_STOCK)
-    whole = Timing(*race(partial(runner.run, inputs), partial(stock_runner.run, inputs)))
+    stock = measured.rows.get(COMPILED) or measured.rows[PLAIN]
+    whole = Timing(measured.rows[OURS].seconds, stock.seconds)
     rows.append(["", "whole model", "", "", *_comparison(whole), "", ""])
     columns = ["#", "step", "result", "variant", "ms", "stock ms", "speed-up", "GFLOP/s", "GB/s"]
     print(plain_table(columns, rows))
+    print(f"\n{measured}")
     if page:
-        stock = Plan.of([compiled for _, compiled, _ in stock_runner.stages(inputs)], ())
+        stock_plan = under_mx_compile([x for _, x, _ in runner.on_stock().stages(inputs)])
         inspection = Inspection(runner.bound(inputs)[0].graph, stages, history)
-        write_page(page, path.name, inspection, timings, whole, stock)
+        write_page(page, path.name, inspection, timings, whole, stock_plan)
 
 
 def _comparison(timing: Timing) -> list[str]:

@@ -9,7 +9,6 @@ import typer
 
 from mlx_kiln.cli.models import compiled_file
 from mlx_kiln.cli.options import (
-    AS_STOCK,
     ModelPath,
     PagePath,
     Shapes,
@@ -18,9 +17,9 @@ from mlx_kiln.cli.options import (
     require_shapes,
     with_compile_options,
 )
+from mlx_kiln.report.comparison import under_mx_compile
 from mlx_kiln.report.inspection import Inspection
 from mlx_kiln.report.page import write_page
-from mlx_kiln.report.plan import Plan
 
 
 @with_compile_options
@@ -41,6 +40,6 @@ def inspect(
     stages, waiting = runner.planned(given)
     inspection = Inspection(runner.shaped(given)[0].graph, stages, history, waiting)
     if page:
-        stock = Plan.of(*compiled_file(path, **options | AS_STOCK).planned(given))
+        stock = under_mx_compile(*runner.on_stock().planned(given))
         write_page(page, path.name, inspection, stock=stock)
     print(json.dumps(inspection.to_dict(), indent=1) if as_json else inspection)

@@ -30,15 +30,6 @@ PagePath = Annotated[
     Path | None, typer.Option("--html", metavar="FILE", help="Also write a page to explore.")
 ]
 
-AS_STOCK: dict[str, Any] = {
-    "kernels": "stock",
-    "numerics": "fast",
-    "memory_limit": None,
-    "tune": False,
-    "dump_dir": None,
-}
-"""What overrides the user's options in the model that theirs is compared with."""
-
 
 def parse_pairs(
     usage: str, texts: list[str] | None, parse: Callable[[str], _Value]

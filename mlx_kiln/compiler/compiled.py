@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+
+import mlx.core as mx
 
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.emit.writer import emit
 from mlx_kiln.codegen.kernel import Launch
 from mlx_kiln.codegen.program import Program
 from mlx_kiln.compiler.checks import first_use
-from mlx_kiln.compiler.choice import Chooser
-from mlx_kiln.compiler.memory.fitting import fitted, ordered
+from mlx_kiln.compiler.driver import searched_again
+from mlx_kiln.compiler.memory.fitting import ordered
 from mlx_kiln.compiler.options import Options
-from mlx_kiln.compiler.progress import Progress
+from mlx_kiln.compiler.races import Doubts
 from mlx_kiln.compiler.solution import Solution
 from mlx_kiln.ir.substitution import Substitution
 from mlx_kiln.runtime.executor import Executor, Function
@@ -35,7 +38,7 @@ class Compiled:
         return self.solution.program
 
     def substituted(self, substitution: Substitution) -> Compiled | None:
-        """Return the same kernels on other weights; None if a failed check has replaced some."""
+        """Return the same kernels on other weights; None if a check or a race has replaced some."""
         if self.solution is not self._chosen:
             return None
         new = Compiled(self.solution.substituted(substitution), self._options)
@@ -56,9 +59,9 @@ class Compiled:
         footprint = memory.footprint(program.steps, options.limit_bytes)
         return replace(old, graph=graph, program=emit(program), memory=footprint)
 
-    def _refitted(self, device: Device) -> Solution:
+    def _refitted(self, device: Device, pinned: Mapping[str, str] | None = None) -> Solution:
         old, options = self.solution, self._options
-        best = fitted(old.whole, Chooser(device, options.disable), options, Progress())
+        best = searched_again(old.whole, device, options, pinned)
         footprint = best.memory.footprint(best.program.steps, options.limit_bytes)
         return replace(
             old,
@@ -68,10 +71,31 @@ class Compiled:
             device=best.chooser.device,
         )
 
+    def run(self, arrays: Sequence[mx.array]) -> list[mx.array]:
+        if self._doubts and self._doubts.are_due():
+            self.settle_doubts()
+        return self._function(arrays)
+
+    def settle_doubts(self) -> None:
+        """Race the doubtful kernels, and plan again if MLX's own ops have beaten any."""
+        self._vet()
+        doubts, self._doubts = self._doubts, None
+        if doubts and self.solution is self._chosen and (winners := doubts.winners()):
+            self.solution = self._refitted(self.solution.device, winners)
+            self._is_vetted = not first_use.needs_vetting(self.solution.device)
+            vars(self).pop("_function", None)
+
     @cached_property
-    def run(self) -> Function:
+    def _doubts(self) -> Doubts | None:
+        return Doubts.of(self.solution, self._options)
+
+    def _vet(self) -> None:
         if not self._is_vetted:
             self.solution, self._is_vetted = self._vetted(), True
+
+    @cached_property
+    def _function(self) -> Function:
+        self._vet()
         whole, device, group = self.solution.whole, self.solution.device, self._options.group
         waits = self.solution.memory.waits
         executor = Executor(self.program, device.name, waits, group, self._launchers)

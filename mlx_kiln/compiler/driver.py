@@ -16,6 +16,7 @@ from mlx_kiln.compiler.memory.slowdown import warn_if_slow
 from mlx_kiln.compiler.options import Options
 from mlx_kiln.compiler.precedents import Precedents, family_of
 from mlx_kiln.compiler.progress import Progress
+from mlx_kiln.compiler.rates import rated
 from mlx_kiln.compiler.solution import Solution
 from mlx_kiln.compiler.tuning import tune
 from mlx_kiln.ir import Graph
@@ -51,7 +52,7 @@ def compile_graph(
     With an observer, every pass is run, whatever the cache holds.
     """
     device, experience = (
-        options.device.with_settings(wide_names=wide_names or {}),
+        rated(options).with_settings(wide_names=wide_names or {}),
         experience or Experience(),
     )
     progress, records = Progress(), list[PassRecord]()
@@ -94,6 +95,14 @@ def compile_graph(
             observe(record)
     kept_wide = {name: why for x in records for name, why in x.context.kept_wide.items()}
     return replace(solution, kept_wide=kept_wide)
+
+
+def searched_again(
+    whole: Graph, device: Device, options: Options, pinned: Mapping[str, str] | None = None
+) -> Candidate:
+    """Choose and fit once more, after a check or a race has overruled a plan."""
+    experience, untuned = Experience(pinned=dict(pinned or {})), replace(options, tune=False)
+    return _searched(whole, device, untuned, experience, Precedents(), Progress())
 
 
 def _searched(

@@ -41,11 +41,8 @@ def _tuned(
     regions: Iterable[Region | None], chooser: Chooser, room: int, known: MutableMapping[str, str]
 ) -> Chooser:
     device, winners = targets.device_identity(chooser.device.name), dict[str, str]()
-    # Noise is no stand-in for a table that is computed at run time, such as a neighbour map.
     distinct = {
-        signature(region.anchor): region
-        for region in regions
-        if region and all(x.dtype.is_float or x.is_constant for y in region.nodes for x in y.inputs)
+        signature(region.anchor): region for region in regions if region and is_timeable(region)
     }
     progress, is_first = Progress(), True
     for number, (key, region) in enumerate(distinct.items(), 1):
@@ -64,12 +61,22 @@ def _tuned(
     return chooser.pinning(winners)
 
 
+def is_timeable(region: Region) -> bool:
+    """Noise is no stand-in for a table that is computed at run time, such as a neighbour map."""
+    return all(x.dtype.is_float or x.is_constant for y in region.nodes for x in y.inputs)
+
+
 def _fastest(region: Region, chooser: Chooser, rivals: list[Variant]) -> bytes:
+    times = times_of(region, chooser, rivals)
+    return rivals[times.index(min(times))].name.encode()
+
+
+def times_of(region: Region, chooser: Chooser, rivals: list[Variant]) -> list[float]:
+    """Return the seconds that the region takes under each variant."""
     target = chooser.device.name
     programs = [emit(chooser.program(region, variant)) for variant in rivals]
     with targets.running_on(target):
         # Copies, so that no rival is timed gathering the noise, or fetching it from the host.
         inputs = [mx.pad(x, 0) for x in seeded_inputs(Graph(programs[0].inputs, ()))]
         mx.eval(inputs)
-    times = race(*(partial(Executor(program, target), inputs) for program in programs))
-    return rivals[times.index(min(times))].name.encode()
+    return race(*(partial(Executor(program, target), inputs) for program in programs))

@@ -16,6 +16,7 @@ from mlx_kiln.compiler.saved_options import to_saved
 from mlx_kiln.errors import InputError
 from mlx_kiln.files import user_path
 from mlx_kiln.frontends.artifact import Artifact, check_destination, save_artifact
+from mlx_kiln.model.benchmark import Benchmark, benchmark
 from mlx_kiln.model.results import AppliedLora, Calibration, TensorInfo, described
 from mlx_kiln.model.runner import Adapters, Runner
 from mlx_kiln.model.setup import Setup
@@ -48,10 +49,19 @@ class Model:
         """
         runner, is_alone = self._runner, not (positional or named)
         if shapes is None and not positional:
-            return Plan.of(*runner.planned(named))
-        if isinstance(shapes, Mapping) and is_alone and runner.are_arguments(shapes):
-            return Plan.of(*runner.planned(shapes))
-        return Plan.of(*runner.planned(runner.by_name((shapes, *positional), named)))
+            given: Mapping[str, Any] = named
+        elif isinstance(shapes, Mapping) and is_alone and runner.are_arguments(shapes):
+            given = shapes
+        else:
+            given = runner.by_name((shapes, *positional), named)
+        return Plan.of(*runner.planned(given), runner.verdict())
+
+    def bench(self, /, *positional: Any, **named: Any) -> Benchmark:
+        """Time this call beside the source's own, plain and under `mx.compile`.
+
+        The call is made a few dozen times, with whatever side effects it has.
+        """
+        return benchmark(self._runner, positional, named)
 
     @property
     def inputs(self) -> dict[str, TensorInfo]:

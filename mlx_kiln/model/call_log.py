@@ -37,7 +37,7 @@ class CallLog:
         self._parameters = parameters
         self._entries: dict[Hashable, _Entry] = {}
         self._signatures: set[int] = set()
-        self._keeps_state = False
+        self.keeps_state = False
         self._last_plans: list[ref[Plans]] = []
 
     def call_of(self, given: Mapping[str, Any]) -> Call | None:
@@ -57,8 +57,10 @@ class CallLog:
         """Take these for the last call's."""
         self._last_plans = list(map(ref, plans))
 
-    def add(self, call: Call | None, result: Any, capture: Capture) -> None:
-        self._last_plans, self._keeps_state = capture.plans, capture.keeps_state
+    def add(self, call: Call | None, result: Any, capture: Capture | None) -> None:
+        """A call that was not read is taken to keep state if the last that was read did."""
+        self._last_plans = capture.plans if capture else []
+        self.keeps_state = capture.keeps_state if capture else self.keeps_state
         if call is None:
             return
         self._signatures.add(hash(tuple(call.arrays.items())))
@@ -78,7 +80,7 @@ class CallLog:
 
     def without_plans(self) -> CallLog:
         log = CallLog(self._parameters)
-        log._entries, log._keeps_state = dict(self._entries), self._keeps_state
+        log._entries, log.keeps_state = dict(self._entries), self.keeps_state
         return log
 
     def input_types(self) -> dict[str, TensorType]:
@@ -104,7 +106,7 @@ class CallLog:
 
     def calls_to_save(self) -> list[Call]:
         entries = list(self._entries.values())
-        if self._keeps_state:
+        if self.keeps_state:
             raise UnsupportedError(
                 "a model that keeps state cannot be saved, and its last call changed what it holds"
             )

@@ -32,6 +32,7 @@ from mlx_kiln.frontends.mlx.tape import (
 from mlx_kiln.ir.bulk import building_in_bulk
 from mlx_kiln.ir.tracing import is_under_a_transform, submit
 from mlx_kiln.model.plans import Plans
+from mlx_kiln.model.policy import Visit
 from mlx_kiln.model.segments import Segment, Segments, paths_of_leaves
 
 _SLIGHT_SHARE, _REAL_SHARE = 0.02, 0.1
@@ -55,6 +56,8 @@ class Capture(ModuleListener):
     ) -> None:
         super().__init__()
         self.new_graphs, self.keeps_state = 0, False
+        self.visit: Visit | None = None
+        """It says which segments are worth a plan. Without one, all are."""
         self.plans: list[weakref.ref[Plans]] = []
         """Those that have served its segments, in order."""
         self._original, self._segments, self._arguments = original, segments, arguments
@@ -277,24 +280,33 @@ class Capture(ModuleListener):
         self._total += outline.work
         with segments.lock:
             segment = segments.segment(outline)
-            segment.runs += 1
-            if bound := segment.bound(outline, tape):
-                return bound
-            if not (segment.refusal or is_slight or self._is_unlikely_to_repay(segment)):
-                self.new_graphs += 1
-                try:
-                    return segments.bind(
-                        outline,
-                        tape,
-                        self._weight_places(),
-                        lambda: self.owners(arrays, self._cuts, outline),
-                    )
-                except InputError:
-                    raise
-                except KilnError as error:
-                    segment.refusal = str(error)
+            bound = segment.bound(outline, tape)
+            is_eligible = bound or not (segment.refusal or is_slight or self._drags(segment))
+            if is_eligible and (not self.visit or self.visit.runs_plan(outline, self.is_dry)):
+                bound = bound or self._bound(segment, arrays, outline, tape)
+                if self.visit:
+                    self.visit.note_outcome(segment)
+                if bound:
+                    return bound
         if segment.refusal:
             self._refused[segment.refusal] += outline.work
+        return None
+
+    def _bound(
+        self, segment: Segment, arrays: list[mx.array], outline: Outline, tape: Tape
+    ) -> tuple[Plans, list[int]] | None:
+        self.new_graphs += 1
+        try:
+            return self._segments.bind(
+                outline,
+                tape,
+                self._weight_places(),
+                lambda: self.owners(arrays, self._cuts, outline),
+            )
+        except InputError:
+            raise
+        except KilnError as error:
+            segment.refusal = str(error)
         return None
 
     def _is_slight(self, outline: Outline, cause: Cause) -> bool:
@@ -307,15 +319,9 @@ class Capture(ModuleListener):
         is_small = outline.work < _SLIGHT_SHARE * heaviest or outline.kinds in self._segments.slight
         return is_small or (is_an_aside and options.memory_limit is None)
 
-    def _is_unlikely_to_repay(self, segment: Segment) -> bool:
-        """While graphs keep changing, as with a growing cache, one must recur to be planned."""
-        options = self._segments.setup.options
-        is_wanted = options.kernels == "generated" or options.memory_limit is not None
-        if self.is_dry or options.settings.is_exact:
-            return False
-        if is_wanted or options.device.name == "host":
-            return segment.drags_history
-        return segment.drags_history or segment.runs < 2 ** (self._segments.unrepaid() // 8)
+    def _drags(self, segment: Segment) -> bool:
+        is_needed = self.is_dry or self._segments.setup.options.settings.is_exact
+        return segment.drags_history and not is_needed
 
 
 class Rehearsal(Capture):

@@ -32,9 +32,12 @@ from mlx_kiln.model.capture import Capture, Rehearsal
 from mlx_kiln.model.differentiated import Differentiated
 from mlx_kiln.model.pickling import packed_setup, unpacked_setup
 from mlx_kiln.model.plans import Plans
+from mlx_kiln.model.policy import Policy, Signature, Visit
+from mlx_kiln.model.rivals import COMPILED, OURS, Rivals, plain_and_compiled
 from mlx_kiln.model.runner import Adapters, Arguments, Runner
 from mlx_kiln.model.segments import Segments
 from mlx_kiln.model.setup import Setup
+from mlx_kiln.report.plan import Verdict
 from mlx_kiln.weights.modules import ModuleWeights
 from mlx_kiln.weights.values import listed
 
@@ -72,7 +75,7 @@ class LiveRunner(Runner):
         self.setup, self.lock = setup, threading.RLock()
         self._original, self._segments = Original(code), Segments(setup)
         self._differentiated = Differentiated(self._original, setup)
-        self._log = CallLog(parameters)
+        self._log, self._policy = CallLog(parameters), Policy(setup)
         self._calling, self._call_ended = Counter[int](), threading.Condition()
         self._names_nodes = True
         self._warned: set[str] = set()
@@ -99,16 +102,34 @@ class LiveRunner(Runner):
         code, given = partial(self.code, *positional, **named), self.by_name(positional, named)
         if current_listener():
             return code()  # as part of the call that is being captured
-        arrays = arrays_in([x for x in given.values() if type(x) in (mx.array, list, tuple, dict)])
-        if not is_under_a_transform():
-            submit(arrays)
-        elif self._is_differentiated(arrays):
+        arrays, is_transformed = _arrays_of(given), is_under_a_transform()
+        if is_transformed and self._is_differentiated(arrays):
             return self._inside_a_gradient(code, given)
+        call, visit = self._log.call_of(given), self._visit(given, is_transformed)
+        if visit and visit.is_plain:
+            with self._in_a_call():
+                result = visit.run_plain(code)
+            self._log.add(call, result, None)
+            return result
+        if not is_transformed:
+            submit(arrays)
         capture = Capture(self._original, self._segments, given)
-        call = self._log.call_of(given)
-        result = self._captured(capture, code, self._log.is_new(call))
+        capture.visit = visit
+        is_new = visit.may_plan if visit else self._log.is_new(call)
+        captured = partial(self._captured, capture, code, is_new)
+        result = visit.timed(captured) if visit else captured()
         self._log.add(call, result, capture)
-        return self._generated(capture, result) if type(result) is GeneratorType else result
+        if type(result) is GeneratorType:
+            return self._generated(capture, result)
+        if visit:
+            visit.end(has_run=True)
+        return result
+
+    def _visit(self, given: Arguments, is_transformed: bool = False) -> Visit | None:
+        """None if every plan must run."""
+        if not self._policy.may_choose:
+            return None
+        return self._policy.visit(Signature.of(self.name, given, _arrays_of(given)), is_transformed)
 
     def _is_differentiated(self, arguments: Sequence[mx.array]) -> bool:
         """Whether a transform is tracing an array that has contents, as `mx.compile`'s have not."""
@@ -116,7 +137,10 @@ class LiveRunner(Runner):
         return any(is_traced(x) and submit([x], mx.eval) for x in held)
 
     def _inside_a_gradient(self, code: Any, given: Arguments) -> Any:
+        signature = Signature.of(self.name, given, _arrays_of(given))
         with self._in_a_call():
+            if self._policy.may_choose and not self._policy.plans_gradient(signature):
+                return code()
             result, plans = self._differentiated.call(code, given)
         if plans:
             self._log.note_plans([plans])
@@ -155,6 +179,8 @@ class LiveRunner(Runner):
                 # In a list, so that this frame does not keep what the caller has dropped.
                 yielded = [self._captured(capture, step, False, generator)]
             except StopIteration as end:
+                if capture.visit:
+                    capture.visit.end(has_run=False)  # its steps are not timed
                 return end.value
             try:
                 step = partial(generator.send, (yield yielded.pop()))
@@ -202,6 +228,29 @@ class LiveRunner(Runner):
         parts = [each.planned({}) for each in plans]
         return [stage for stages, _ in parts for stage in stages], parts[-1][1]
 
+    def verdict(self) -> Verdict:
+        return self._policy.verdict()
+
+    @property
+    def is_racing(self) -> bool:
+        return self._policy.is_racing
+
+    def rivals(self, positional: Sequence[Any], named: Arguments) -> Rivals:
+        call = self.parameters.call(
+            self.by_name(positional, named), lambda x: isinstance(x, mx.array)
+        )
+
+        def plain(arrays: Mapping[str, mx.array]) -> list[mx.array]:
+            positional, named = call.arguments(arrays.values())
+            return _all_results(self.code(*positional, **named))
+
+        rivals: Rivals = {**plain_and_compiled(plain, call.arrays)}
+        if self._log.keeps_state:
+            rivals[COMPILED] = "a trace would leave its placeholders in the state"
+        if self._policy.needs_memory:
+            rivals = dict.fromkeys(rivals, self.verdict().reason)
+        return rivals | {OURS: lambda: _all_results(self.call(positional, named))}
+
     def needing_float32(self, sample: Arguments) -> dict[str, str]:
         found = (plans.needing_float32(inputs) for plans, inputs in self._rehearsed(sample))
         return {name: reason for reasons in found for name, reason in reasons.items()}
@@ -213,6 +262,7 @@ class LiveRunner(Runner):
         copies = {id(x): frozen(x) for x in call.arrays.values()}
         positional, named = call.arguments(copies[id(x)] for x in call.arrays.values())
         rehearsal = Rehearsal(self._original, self._segments, self.by_name(positional, named))
+        rehearsal.visit = self._visit(self.by_name(positional, named))
 
         def rehearse(unused: mx.array) -> mx.array:
             result = self._captured(rehearsal, partial(self.code, *positional, **named), True)
@@ -226,6 +276,8 @@ class LiveRunner(Runner):
             mx.export_function(lambda _: None, rehearse, mx.array(0))
         if refusal := rehearsal.refusal():
             raise UnsupportedError(f"{self.name} cannot be planned as a whole: {refusal}")
+        if rehearsal.visit:
+            rehearsal.visit.end(has_run=False)
         return rehearsal.planned
 
     def input_types(self) -> Mapping[str, TensorType]:
@@ -273,6 +325,17 @@ class LiveRunner(Runner):
 
     def description(self) -> str:
         return f"of {self.name} {super().description() if self.input_types() else 'not called yet'}"
+
+
+def _all_results(result: Any) -> list[mx.array]:
+    results_of(
+        list(result) if type(result) is GeneratorType else result, arrays := dict[str, mx.array]()
+    )
+    return list(arrays.values())
+
+
+def _arrays_of(given: Arguments) -> list[mx.array]:
+    return arrays_in([x for x in given.values() if type(x) in (mx.array, list, tuple, dict)])
 
 
 def _unpickled(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -28,6 +29,7 @@ from mlx_kiln.model.base import Model
 from mlx_kiln.model.gradient_plans import JointPlans
 from mlx_kiln.model.pickling import packed_setup, unpacked_setup
 from mlx_kiln.model.plans import Plans
+from mlx_kiln.model.rivals import OURS, PYTORCH, Rivals
 from mlx_kiln.model.runner import Adapters, Arguments, Runner
 from mlx_kiln.model.setup import Setup
 from mlx_kiln.weights.adapters import SUFFIX, changes_by_layer
@@ -95,8 +97,18 @@ class TorchRunner(Runner):
         self._last_plans = used or self._last_plans
 
     def run(self, inputs: Arguments) -> dict[str, mx.array]:
-        outputs = outputs_of(self.call((), inputs)).items()
-        return {k: arrays.as_array(x) if torch.is_tensor(x) else mx.asarray(x) for k, x in outputs}
+        return _as_arrays(self.call((), inputs))
+
+    def rivals(self, positional: Sequence[Any], named: Arguments) -> Rivals:
+        @torch.no_grad()
+        def results(function: Callable[[], Any]) -> list[mx.array]:
+            return list(_as_arrays(function()).values())
+
+        own = partial(self.source.original, *positional, **named)
+        rivals: Rivals = {OURS: partial(results, partial(self.call, positional, named))}
+        if self.adapters or self.source.stand_ins.assigned:
+            return rivals | {PYTORCH: "the module lacks this model's adapters and updates"}
+        return rivals | {PYTORCH: partial(results, own)}
 
     def by_name(self, positional: Sequence[Any], named: Arguments) -> dict[str, Any]:
         return self.source.parameters.by_name(positional, named)
@@ -216,6 +228,11 @@ class TorchModule(TorchModel, Proxy):
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return type(self), (self._runner,)
+
+
+def _as_arrays(result: Any) -> dict[str, mx.array]:
+    outputs = outputs_of(result).items()
+    return {k: arrays.as_array(x) if torch.is_tensor(x) else mx.asarray(x) for k, x in outputs}
 
 
 def torch_model(source: Any, static: Collection[str | int], setup: Setup) -> Model:

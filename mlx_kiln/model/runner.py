@@ -5,6 +5,8 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -15,8 +17,13 @@ from mlx_kiln.ir import Graph, TensorType
 from mlx_kiln.ir.types import Value
 from mlx_kiln.model.plans import Plans, Shapes
 from mlx_kiln.model.results import described
+from mlx_kiln.model.rivals import OURS, Rival, Rivals, plain_and_compiled
 from mlx_kiln.model.setup import Setup
 from mlx_kiln.passes.specialise import Stage
+from mlx_kiln.report.plan import Verdict
+from mlx_kiln.runtime import targets
+from mlx_kiln.runtime.executor import dispatch
+from mlx_kiln.runtime.inputs import as_arrays
 from mlx_kiln.weights.adapters import Adapter
 
 Adapters = Mapping[str, Adapter]
@@ -54,6 +61,19 @@ class Runner(ABC):
 
         A shape may stand for an array.
         """
+
+    def verdict(self) -> Verdict:
+        """Whether the plans that were last asked for are what such a call runs."""
+        return Verdict()
+
+    @property
+    def is_racing(self) -> bool:
+        """Whether calls like the last are still being timed against MLX."""
+        return False
+
+    @abstractmethod
+    def rivals(self, positional: Sequence[Any], named: Arguments) -> Rivals:
+        """This call by the model, and as it would be made without it. It has been planned."""
 
     @abstractmethod
     def needing_float32(self, sample: Arguments) -> dict[str, str]:
@@ -126,6 +146,32 @@ class FileRunner(Runner):
     def needing_float32(self, sample: Arguments) -> dict[str, str]:
         plans, inputs = self.bound(sample)
         return plans.needing_float32(inputs)
+
+    def on_stock(self) -> FileRunner:
+        """The same model in MLX's own ops, with which this one is compared."""
+        options = replace(
+            self.setup.options, kernels="stock", numerics="fast", memory_limit=None, tune=False
+        )
+        stock = self.with_setup(Setup(options))
+        assert isinstance(stock, FileRunner)
+        return stock
+
+    def rivals(self, positional: Sequence[Any], named: Arguments) -> Rivals:
+        """A file has no code of its own, so its graph runs on MLX's ops."""
+        given, options = self.by_name(positional, named), self.setup.options
+        (plans, inputs), (stock_plans, _) = self.bound(given), self.on_stock().bound(given)
+        arrays = dict(zip(plans.types, as_arrays(inputs, plans.types), strict=True))
+
+        def in_full_float32(rival: Rival) -> list[mx.array]:
+            with targets.running_on(options.device.name):
+                dispatch(results := rival())
+            return results
+
+        others = plain_and_compiled(stock_plans.run, arrays).items()
+        return {
+            OURS: partial(plans.run, arrays),
+            **{k: partial(in_full_float32, x) for k, x in others},
+        }
 
     def stages(self, given: Arguments) -> Iterator[tuple[Stage, Compiled, list[mx.array]]]:
         """Each stage of a run, with its inputs."""

@@ -92,7 +92,6 @@ class Segment:
         self.bindings: list[Binding] = []
         self.refusal = ""
         """Why it cannot be compiled."""
-        self.runs = 0
         self.drags_history = False
         self.rebindings = 0
         self._varying = varying
@@ -208,10 +207,6 @@ class Segments:
         steps = [b - a for a, b in zip(self._lengths, list(self._lengths)[1:], strict=False)]
         segment.drags_history = len(steps) == 3 and steps[0] > 0 and len(set(steps)) == 1
         return self._segments.put(outline.key, segment)
-
-    def unrepaid(self) -> int:
-        """How many segments have a plan that has run only once."""
-        return sum(bool(x.bindings) and x.runs == 1 for _, x in self._segments.items())
 
     def graphs(self) -> list[Graph]:
         bindings = (x for _, segment in self._segments.items() for x in segment.bindings)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.compiler.plan import Step, plan_rows
@@ -31,6 +31,13 @@ def plain_table(columns: list[str], rows: list[list[str]]) -> str:
     return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
 
 
+class Verdict(NamedTuple):
+    """Who runs a call of an MLX function."""
+
+    is_for_the_plan: bool = True
+    reason: str = ""
+
+
 @dataclass(frozen=True)
 class Plan:
     """What a model will do for one set of input shapes."""
@@ -45,9 +52,15 @@ class Plan:
     """Between stages, the model waits for checks or sizes. The plan assumes how they turn out."""
     chip: str = ""
     """The chip for which each step's `seconds` are modelled."""
+    runs: bool = True
+    """False if MLX runs such calls itself, as it was timed to be faster."""
+    why: str = ""
+    """For MLX code, the reason for `runs`."""
 
     @staticmethod
-    def of(stages: Sequence[Compiled], waiting: tuple[str, ...]) -> Plan:
+    def of(
+        stages: Sequence[Compiled], waiting: tuple[str, ...], verdict: Verdict | None = None
+    ) -> Plan:
         solutions = [stage.solution for stage in stages]
         weight_bytes = sum(x.type.nbytes for x in {y for x in solutions for y in x.program.held})
         steps = []
@@ -59,7 +72,8 @@ class Plan:
                 )
         peak = weight_bytes + max(x.memory.peak_bytes - x.memory.weight_bytes for x in solutions)
         device = solutions[0].device
-        return Plan(device.name, steps, peak, weight_bytes, waiting, len(stages), device.chip.name)
+        facts = steps, peak, weight_bytes, waiting, len(stages), device.chip.name
+        return Plan(device.name, *facts, *(verdict or Verdict()))
 
     def to_dict(self) -> dict[str, Any]:
         def listed(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -93,6 +107,8 @@ class Plan:
             summary += f"\nIt has {self.stages} stages. Sizes that depend on data are assumed."
         if self.waiting:
             summary += f"\nThe rest depends on data, at {', '.join(map(repr, self.waiting))}."
+        if self.why:
+            summary += f"\n{'The plan runs' if self.runs else 'MLX runs in its place'}: {self.why}."
         return summary
 
 

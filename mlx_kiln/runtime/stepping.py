@@ -5,8 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
+from typing import Any
 
 import mlx.core as mx
 
@@ -35,10 +36,15 @@ class Stepped:
     results: list[mx.array]
     again: Callable[[], object]
 
+    @cached_property
+    def _compiled(self) -> Callable[..., Any]:
+        function = stock_function(self.step.node)
+        return mx.compile(lambda *operands: function(*operands))
+
     def stock(self) -> list[mx.array]:
-        """The same results, from MLX's own ops."""
+        """The same results, from MLX's own ops under `mx.compile`."""
         with targets.running_on(self.target):
-            results = stock_function(self.step.node)(*self.operands)
+            results = self._compiled(*self.operands)
             mx.async_eval(results)
         return results if isinstance(results, list) else [results]
 
@@ -49,7 +55,7 @@ def step_through(program: Program, target: str, inputs: Sequence[mx.array]) -> I
     values: dict[Node, mx.array] = dict(zip(program.inputs, inputs, strict=True))
     reads = [_reads(step) for step in program.steps]
     dying = last_uses(reads, program.inputs)
-    numbers = list(accumulate(bool(x.calls and x.operands) for x in program.steps))
+    numbers = list(accumulate(1 if x.calls and x.operands else 0 for x in program.steps))
 
     def run(index: int, turn: int) -> Iterator[Stepped]:
         step, read = program.steps[index], reads[index]

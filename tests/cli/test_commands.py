@@ -140,10 +140,19 @@ def test_check_names_the_step_where_a_wrong_rewrite_shows(kiln, monkeypatch):
 def test_bench_times_each_step_and_the_whole(kiln):
     status, out, _ = kiln("bench", save(), "--shape", "x=3,8")
     assert status == 0
-    assert [line.split()[:2] for line in out.splitlines()[1:]] == [
+    assert [line.split()[:2] for line in out.splitlines()[1:3]] == [
         ["1", "silu"],
         ["whole", "model"],
     ]
+    assert "\nmx.compile " in out
+
+
+@pytest.mark.slow
+def test_doctor_benches_each_workload_in_one_table(kiln):
+    status, out, _ = kiln("doctor", "--target", "host", "--bench")
+    header, _, *rows = (line.split("|")[1:-1] for line in out.splitlines() if line.startswith("|"))
+    assert (status, len(rows), {len(row) for row in rows}) == (0, 3, {len(header)})
+    assert all(float(row[header.index(" Error ")]) < 0.05 for row in rows)
 
 
 def test_doctor_passes_sound_kernels(kiln):

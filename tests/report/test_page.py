@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 import mlx_kiln as kiln
 from mlx_kiln.cli import app
 from mlx_kiln.compiler.plan import plan_rows
+from mlx_kiln.report.comparison import under_mx_compile
 from mlx_kiln.report.page import Timing, write_page
 from mlx_kiln.report.plan import in_units
 from mlx_kiln.runtime.targets.host import complete_source
@@ -267,12 +268,14 @@ def test_a_near_miss_and_the_peak_link_to_their_nodes_and_steps(visit, report, p
 
 @at_three_widths
 def test_stock_mlx_stands_beside_ours(visit, strips, size):
-    stock = kiln.compile(tower(2, 128), target="metal", kernels="stock").plan()
+    model = kiln.compile(tower(2, 128), target="metal", kernels="stock")
+    stock = under_mx_compile(*model._runner.planned({}))
+    assert sum(x.bytes_moved for x in stock.steps) < sum(x.bytes_moved for x in model.plan().steps)
     page = visit(strips, size)
     figures = page.inner_text("#figures")
     assert f"stock {in_units(stock.peak_bytes)}" in figures
     assert f"stock {in_units(sum(step.bytes_moved for step in stock.steps))}" in figures
-    assert f"stock {1000 * sum(step.seconds for step in stock.steps):.1f} ms" in figures
+    assert f"stock {1e6 * sum(step.seconds for step in stock.steps):.0f} µs" in figures
     row = page.locator("#list .step", has_text="conv").first
     row.scroll_into_view_if_needed()
     for name, unit in (("time", "s"), ("moved", "B"), ("memory", "B")):

@@ -156,18 +156,22 @@ def frozen(array: mx.array) -> mx.array:
     return array.astype(array.dtype)
 
 
+def multiplies_of(name: str, operands: Sequence[Sequence[int]], result: Sequence[int]) -> int:
+    """Those of a primitive's products, from its shapes."""
+    if name == "Convolution":
+        return math.prod(result) * math.prod(operands[1][1:])
+    if name == "ScaledDotProductAttention":
+        return 2 * math.prod(result) * operands[1][-2]
+    return math.prod(result) * operands[0][-1] if name in PRODUCTS else 0
+
+
 def work_of(primitives: Iterable[Record], per_element: int = _MULTIPLIES_PER_ELEMENT) -> int:
     """A rough cost, in multiplies, for comparing one part of a call with another."""
     total = 0
     for record in primitives:
         name, shapes = record["name"], [shape for _, shape, _ in record["inputs"]]
-        size = math.prod(record["outputs"][0][1])
-        if name == "Convolution":
-            total += size * math.prod(shapes[1][1:])
-        elif name in PRODUCTS:
-            total += size * shapes[0][-1]
-        elif name == "ScaledDotProductAttention":
-            total += 2 * size * shapes[1][-2]
+        size = math.prod(result := record["outputs"][0][1])
+        total += multiplies_of(name, shapes, result)
         if name not in MOVES:
             total += per_element * max([size, *map(math.prod, shapes[:1])])
     return total

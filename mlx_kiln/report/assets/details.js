@@ -134,8 +134,8 @@ function planDetails() {
   const costliest = steps.filter((step) => step.seconds).sort((a, b) => b.seconds - a.seconds);
   const times = isTimed ? "measured" : `modelled on an ${data.chip}`;
   const stock =
-    " Stock MLX is this model in MLX's own ops, one by one, " +
-    "with no mx.compile and no memory limit.";
+    " Stock MLX is this model in MLX's own ops under mx.compile, with no memory limit. " +
+    "Its memory is counted as if each op ran apart.";
   const staged = `It has ${data.stages} stages, between which the model waits for checks or sizes.`;
   return [
     element("h2", "", "The plan"),

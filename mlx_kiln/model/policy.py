@@ -1,0 +1,304 @@
+"""Decides who runs each call of an MLX function, so that compiling it never loses time.
+
+Reading a call's graph costs time, and turns MLX's own fusion off. So a call is read only when it is
+the first of its form, or when what is known of calls like it says that a plan is due.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from time import perf_counter
+from typing import Any, NamedTuple, TypeVar
+from weakref import ref
+
+import mlx.core as mx
+
+from mlx_kiln.compiler import accounts, rates
+from mlx_kiln.compiler.saved_options import to_saved
+from mlx_kiln.frontends.mlx.holdings import arrays_within
+from mlx_kiln.frontends.mlx.outline import Outline
+from mlx_kiln.model.appraisal import Appraisal, appraised
+from mlx_kiln.model.prospects import Prospect
+from mlx_kiln.model.segments import Segment
+from mlx_kiln.model.setup import Setup
+from mlx_kiln.report.plan import Verdict
+
+_DOUBTFUL_GAIN = 1.5
+_SAMPLES, _LONG_SECONDS = 3, 0.1
+"""The calls that are timed on each side. One warm call is enough if it takes so long."""
+_TRACED_RUNS = 20
+"""The runs that a trace by the caller's `mx.compile` is taken to stand for: a sampler's steps."""
+_FREE_GRADIENTS, _RECURRENCES = 2, 16
+"""The kinds of call inside a gradient that get plans at once, and the calls that another needs."""
+_KEPT = 2**10
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
+
+
+class Signature(NamedTuple):
+    """What tells kinds of call apart, at next to no cost."""
+
+    form: Hashable
+    shapes: tuple[tuple[int, ...], ...]
+
+    @staticmethod
+    def of(name: str, given: Mapping[str, Any], arrays: Sequence[mx.array]) -> Signature:
+        kinds = frozenset((key, type(x)) for key, x in given.items())
+        form = name, kinds, tuple((x.ndim, x.dtype) for x in arrays)
+        return Signature(form, tuple(x.shape for x in arrays))
+
+    @property
+    def size(self) -> int:
+        return max(1, sum(map(math.prod, self.shapes)))
+
+
+@dataclass(eq=False)
+class Route:
+    """The segments of one kind of call, as the last such call that was read had them."""
+
+    prospects: Counter[Prospect] = field(default_factory=Counter)
+    is_guess: bool = False
+    """Whether no such call has been read, so that one prospect stands for all, by another size."""
+    is_warm: bool = False
+    """Whether its plans have run, so that the next call can be timed."""
+    planned_times: list[float] = field(default_factory=list)
+    plain_times: list[float] = field(default_factory=list)
+
+    @property
+    def wanted(self) -> list[Prospect]:
+        """Those that a plan is to run in the next call."""
+        return [x for x, count in self.prospects.items() if x.is_wanted(count)]
+
+    @property
+    def planned(self) -> list[Prospect]:
+        return [x for x in self.prospects if x.has_plan and not x.has_lost]
+
+    @property
+    def is_racing(self) -> bool:
+        planned = self.planned
+        is_open = self.is_warm and any(x.times is None for x in planned)
+        return is_open and not any(x.needs_memory for x in planned)
+
+    @property
+    def is_mlxs_turn(self) -> bool:
+        return self.is_racing and _are_enough(self.planned_times, True)
+
+    def note_time(self, seconds: float, is_plain: bool) -> None:
+        """Add a call's time, and end the race if that decides it."""
+        (self.plain_times if is_plain else self.planned_times).append(seconds)
+        if not _are_enough(self.planned_times, True):
+            return
+        times = [min(self.planned_times)]
+        modelled = sum(count * x.appraisal.seconds for x, count in self.prospects.items())
+        # If MLX has run it already, a few more such calls raise no peak.
+        is_cheap = all(x.has_run_on_mlx for x in self.prospects)
+        if is_cheap or modelled < _DOUBTFUL_GAIN * times[0]:
+            if not _are_enough(self.plain_times, is_cheap):
+                return
+            times.append(min(self.plain_times))
+        for prospect in self.planned:
+            prospect.note_times(times)
+        self.planned_times, self.plain_times = [], []
+
+
+def _are_enough(times: list[float], is_warm: bool) -> bool:
+    return len(times) >= _SAMPLES or (len(times) >= 2 - is_warm and min(times) >= _LONG_SECONDS)
+
+
+class Policy:
+    """What is known of one source's calls."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._lock = setup, threading.Lock()
+        self._routes: dict[Signature, Route] = {}
+        self._prospects: dict[tuple[bytes, bool], Prospect] = {}
+        self._last_read: dict[Hashable, tuple[Signature, Route]] = {}
+        self._gradients: dict[Signature, int] = {}
+        self._planned_gradients: set[Signature] = set()
+        self._built: set[str] = set()
+        self._last: Route | None = None
+
+    @cached_property
+    def _wishes(self) -> list[str]:
+        """The options that are set. MLX would pay no heed to them."""
+        setup, options = self._setup, self._setup.options
+        others = {
+            "chip": options.chip,
+            "group": options.group,
+            "progress": setup.progress,
+            "dump_dir": setup.history is not None,
+        }
+        return [*to_saved(options), *(name for name, x in others.items() if x)]
+
+    @cached_property
+    def may_choose(self) -> bool:
+        """If not, every plan runs."""
+        return accounts.may_choose(self._setup.options.device) and not self._wishes
+
+    def verdict(self) -> Verdict:
+        """For the last call, or the last `plan`."""
+        if not self.may_choose:
+            return Verdict(True, next((f"`{name}` asks for it" for name in self._wishes), ""))
+        prospects = self._last.prospects if self._last else ()
+        verdicts = (x.verdict() for x in prospects if x.has_plan)
+        return min(verdicts, default=Verdict(True, "it is made"))
+
+    @property
+    def is_racing(self) -> bool:
+        return bool(self._last and self._last.is_racing)
+
+    @property
+    def needs_memory(self) -> bool:
+        return bool(self._last and any(x.needs_memory for x in self._last.prospects))
+
+    def plans_gradient(self, signature: Signature) -> bool:
+        """Count a call inside a gradient. They recur, unless every batch has a new size."""
+        with self._lock:
+            planned = self._planned_gradients
+            calls = _put(self._gradients, signature, self._gradients.get(signature, 0) + 1)
+            if calls > _RECURRENCES * (len(planned) + 1 - _FREE_GRADIENTS):
+                planned.add(signature)
+            return signature in planned
+
+    def visit(self, signature: Signature, is_traced: bool = False) -> Visit:
+        with self._lock:
+            route = self._routes.get(signature) or self._guessed(signature)
+        return Visit(self, signature, route, is_traced)
+
+    def remember(self, signature: Signature, route: Route) -> None:
+        with self._lock:
+            self._last = _put(self._routes, signature, route)
+            if not route.is_guess:
+                _put(self._last_read, signature.form, (signature, route))
+
+    def prospect(self, outline: Outline, is_fused: bool) -> Prospect:
+        with self._lock:
+            if not (prospect := self._prospects.get((outline.key, is_fused))):
+                device = rates.as_known(self._setup.options)
+                family = hashlib.sha256(str(outline.kinds).encode()).hexdigest()
+                appraisal = appraised(outline, device, is_fused)
+                prospect = self._prospect(f"{outline.key.hex()} {is_fused}", family, appraisal)
+            return _put(self._prospects, (outline.key, is_fused), prospect)
+
+    def note_plan(self, prospect: Prospect) -> None:
+        prospect.note_plan()
+        with self._lock:
+            self._built.add(prospect.family)
+            for route in self._routes.values():
+                for other in route.prospects:
+                    other.shares_kernels |= other.family == prospect.family
+
+    def _prospect(self, key: str, family: str, appraisal: Appraisal) -> Prospect:
+        prospect = Prospect(self._setup.options.device, key, family, appraisal)
+        prospect.shares_kernels = family in self._built
+        return prospect
+
+    def _guessed(self, signature: Signature) -> Route | None:
+        """Scale the last call of this form that was read. Attention grows as the size squared."""
+        other, route = self._last_read.get(signature.form, (signature, None))
+        if not (route and route.prospects):
+            return None
+        growth = signature.size / other.size
+        parts = [x.appraisal.grown(count) for x, count in route.prospects.items()]
+        peak = max(x.appraisal.peak_bytes for x in route.prospects)
+        whole = Appraisal(*map(sum, zip(*parts, strict=True)))._replace(peak_bytes=peak)
+        family = max(route.prospects, key=lambda x: x.appraisal.seconds).family
+        appraisal = whole.grown(max(growth, growth**2))
+        guess = self._prospect(f"{family} {signature.shapes}", family, appraisal)
+        return Route(Counter([guess]), is_guess=True)
+
+
+class Visit:
+    """One call, from the decision whether to read it to the lesson that it leaves."""
+
+    def __init__(
+        self, policy: Policy, signature: Signature, route: Route | None, is_traced: bool
+    ) -> None:
+        self._policy, self._signature, self._is_traced = policy, signature, is_traced
+        self._before, self._seen = route, Counter[Prospect]()
+        self._latest: Prospect
+        self.may_plan = not route or any(not x.has_plan for x in route.wanted)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the code is to run as it is, without being read."""
+        if not (route := self._before) or self._is_traced:
+            return False
+        # Without arrays, nothing tells a call's size beforehand.
+        is_known = self._signature.shapes or any(x.has_lost for x in route.prospects)
+        is_unwanted = is_known and not route.wanted
+        return bool(route.is_mlxs_turn or is_unwanted)
+
+    def run_plain(self, code: Callable[[], _Value]) -> _Value:
+        """Run a call that `is_plain`, and count the runs that its segments will have had."""
+        assert self._before
+        result = self.timed(code, is_plain=True)
+        for prospect, count in self._before.prospects.items():
+            prospect.account.count(count)
+            prospect.has_run_on_mlx = True
+        self._before.is_warm = self._before.is_racing
+        self._policy.remember(self._signature, self._before)
+        return result
+
+    def runs_plan(self, outline: Outline, is_rehearsal: bool) -> bool:
+        """Count a run of a segment, and return whether a plan is to take it."""
+        prospect = self._latest = self._policy.prospect(outline, is_fused=False)
+        if self._is_traced and not (prospect.has_plan or prospect.times):
+            return self._is_worth_tracing(outline)
+        if self._before and self._before.is_guess and prospect not in self._seen:
+            prospect.account.take_over(*(x.account for x in self._before.prospects))
+        self._seen[prospect] += 1
+        prospect.account.count(not is_rehearsal)
+        prospect.has_run_on_mlx |= not (is_wanted := is_rehearsal or prospect.is_wanted())
+        return is_wanted
+
+    def _is_worth_tracing(self, outline: Outline) -> bool:
+        """The caller's `mx.compile` keeps what it gets, and no race can follow."""
+        prospect = self._latest = self._policy.prospect(outline, is_fused=True)
+        prospect.account.count(_TRACED_RUNS)
+        seconds, saving = prospect.appraisal[:2]
+        is_sure = seconds >= _DOUBTFUL_GAIN * (seconds - saving)
+        return prospect.needs_memory or (is_sure and prospect.is_wanted())
+
+    def note_outcome(self, segment: Segment) -> None:
+        """The segment that was last given to a plan has one now, or cannot be compiled."""
+        self._latest.is_refused, self._latest.segment = bool(segment.refusal), ref(segment)
+        if not (segment.refusal or self._latest.has_plan):
+            self._policy.note_plan(self._latest)
+
+    def timed(self, call: Callable[[], _Value], is_plain: bool = False) -> _Value:
+        """Make the call. During a race that waits for the device, before and after."""
+        route = self._before
+        if not (route and route.is_racing) or self._is_traced:
+            return call()
+        mx.synchronize()
+        start = perf_counter()
+        mx.eval(arrays_within([result := call()]))
+        mx.synchronize()
+        if is_plain or self._seen == route.prospects:
+            route.note_time(perf_counter() - start, is_plain)
+        return result
+
+    def end(self, has_run: bool) -> None:
+        """Keep what was read of the call."""
+        if self._is_traced:
+            return
+        route = self._before
+        if not route or route.is_guess or route.prospects != self._seen:
+            route = Route(self._seen)
+        route.is_warm = has_run
+        self._policy.remember(self._signature, route)
+
+
+def _put(kept: dict[_Key, _Value], key: _Key, value: _Value) -> _Value:
+    kept.pop(key, None)
+    kept[key] = value
+    if len(kept) > _KEPT:
+        del kept[next(iter(kept))]
+    return value

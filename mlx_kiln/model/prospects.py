@@ -1,0 +1,94 @@
+"""Whether one segment of an MLX call is to be run by a plan or by MLX, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import mlx.core as mx
+
+from mlx_kiln.codegen.devices import Device
+from mlx_kiln.compiler.accounts import Account
+from mlx_kiln.model.appraisal import Appraisal
+from mlx_kiln.model.segments import Segment
+from mlx_kiln.report.plan import Verdict, in_units
+
+_LOADING = 0.5
+"""The share of planning that a plan from the disk still takes."""
+_RETRIAL = 50
+"""How many times over the modelled savings must repay a plan that has lost, for another race."""
+_LEAST_FREE = 0.1
+_TIE = 1.02
+"""A plan that is no slower than this is kept, since it takes less memory."""
+
+
+class Prospect:
+    """What a plan would gain for one graph, and what has become of it."""
+
+    def __init__(self, device: Device, key: str, family: str, appraisal: Appraisal) -> None:
+        self.family, self.appraisal = family, appraisal
+        """`family` is equal for the same ops at any size. Their plans share kernels."""
+        saving = max(0, appraisal.saving - appraisal.reading)
+        self.account = Account(device, f"{device.settings.allows_tf32} {key}", saving)
+        self.has_plan = self.is_refused = self.has_run_on_mlx = self.shares_kernels = False
+        self.segment: Callable[[], Segment | None] = lambda: None
+        self._working_set = device.threshold("memory.working_set_bytes")
+
+    @property
+    def needs_memory(self) -> bool:
+        """If the weights alone all but fill the memory, a plan mends nothing."""
+        free = self._working_set - mx.get_active_memory()
+        return self.appraisal.peak_bytes > max(free, _LEAST_FREE * self._working_set)
+
+    @property
+    def times(self) -> list[float] | None:
+        """The seconds of a whole call with its plans, and then on MLX if that was in doubt.
+
+        A loss is forgotten after a long while, as other work on the machine may have caused it.
+        """
+        account = self.account
+        times: list[float] | None = account.notes.get("times")
+        since = (account.all_runs - account.notes.get("timed_at", 0)) * account.saving
+        is_stale = since >= _RETRIAL * (self.appraisal.planning + self.appraisal.building)
+        return None if times and is_stale and _is_a_loss(times) else times
+
+    @property
+    def has_lost(self) -> bool:
+        return (times := self.times) is not None and _is_a_loss(times)
+
+    def is_wanted(self, coming: int = 0) -> bool:
+        """Whether a plan is to run it, counting so many runs that are about to come."""
+        if self.is_refused:
+            return False
+        return self.needs_memory or (not self.has_lost and (self.has_plan or self._repays(coming)))
+
+    def _repays(self, coming: int) -> bool:
+        planning, building = self.appraisal.planning, self.appraisal.building
+        cost, loading = planning + building * (not self.shares_kernels), _LOADING * planning
+        is_stored = "is_stored" in self.account.notes
+        return self.account.repays(loading if is_stored else cost, loading, coming)
+
+    def note_plan(self) -> None:
+        self.has_plan = True
+        if "is_stored" not in self.account.notes:
+            self.account.note(is_stored=True)
+
+    def note_times(self, times: list[float]) -> None:
+        """A plan that has lost is let go, with the weights that it has repacked."""
+        self.account.note(times=times, timed_at=self.account.all_runs)
+        if self.has_lost and (segment := self.segment()):
+            segment.bindings = []
+
+    def verdict(self) -> Verdict:
+        """For a segment that has had a plan."""
+        if self.needs_memory:
+            return Verdict(True, f"MLX would take about {in_units(self.appraisal.peak_bytes)}")
+        if self.times is None:
+            return Verdict(True, "it is made, and its next calls are timed")
+        ours, *plain = (f"{1000 * seconds:.3g} ms" for seconds in self.times)
+        modelled = f"is modelled at {1000 * self.appraisal.seconds:.3g} ms"
+        other = f"took {plain[0]}" if plain else modelled
+        return Verdict(not self.has_lost, f"a call took {ours} with it, and on MLX {other}")
+
+
+def _is_a_loss(times: list[float]) -> bool:
+    return times[0] > _TIE * times[-1]
