@@ -130,6 +130,16 @@ def test_a_near_size_reuses_decisions_and_kernels_and_a_far_one_does_not(priced)
     assert priced
 
 
+def test_patches_of_a_square_picture_need_the_kernel_of_any_other():
+    def kernels(height, width):
+        g = Sketch()
+        cut = g.reshape(g.input(1, 3, 2 * height, 2 * width)[0], (3, height, 2, width, 2))
+        patches = g.reshape(g.transpose(cut, (1, 3, 0, 2, 4)), (height, width, 12))
+        return kiln.compile(g.graph(g.emit("silu", patches)), "metal").plan().steps[-1].kernels
+
+    assert kernels(8, 8) == kernels(6, 10) != ()
+
+
 def test_long_planning_shows_its_progress(monkeypatch, capsys):
     graph, _, _ = shallow(31, 33)
     limit = smallest_limit(graph, target="metal")

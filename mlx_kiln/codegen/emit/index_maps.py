@@ -66,8 +66,9 @@ def _broadcast(reader: Reader, node: Node, at: Position) -> list[Source]:
 
 @_index_map
 def _transpose(reader: Reader, node: Node, at: Position) -> list[Source]:
-    axes = inverse(node.attrs["perm"])
-    return _only(reader, node, at, {axis: at.coords[moved] for axis, moved in enumerate(axes)})
+    (x,), coords = node.inputs, [at.coords[axis] for axis in inverse(node.attrs["perm"])]
+    # Its axes may be as long as the result's by chance, as in a square picture.
+    return [Source(x, reader.code.at_coords(x.shape, coords, at.lanes, "source"))]
 
 
 @_index_map

@@ -46,9 +46,9 @@ class Size:
         return self if role == 1 else Size(apply(self.value, value), f"{self.role}{sign}{role}")
 
 
-def length(shape: Shape, axis: int) -> Size:
+def length(shape: Shape, axis: int, role: str = "") -> Size:
     """Return the length of a tensor's axis, as an argument."""
-    return Size(shape[axis], f"axis{axis - len(shape)}")
+    return Size(shape[axis], f"{role}axis{axis - len(shape)}")
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,10 @@ class Snippet:
         self.known = self.known.parents
         self.line("}")
 
-    def at_coords(self, shape: Shape, coords: Sequence[str], lanes: int) -> Position:
+    def at_coords(
+        self, shape: Shape, coords: Sequence[str], lanes: int, role: str = ""
+    ) -> Position:
+        """Return the position at these coordinates. A `role` sets its lengths apart."""
         shape = shape or (1,)
         named = tuple(
             "0" if n == 1 else self.let("int", coord)
@@ -125,7 +128,7 @@ class Snippet:
         row = "0"
         for axis, coord in enumerate(named[:-1]):
             if shape[axis] > 1:
-                rows = f"{row} * {length(shape, axis)} + {coord}"
+                rows = f"{row} * {length(shape, axis, role)} + {coord}"
                 row = self.let("kiln_index", f"kiln_index({coord})" if row == "0" else rows)
         return Position(shape, named, row, lanes if shape[-1] > 1 else 1, self.pitch(shape))
 
