@@ -12,6 +12,12 @@ from mlx_kiln.codegen.work import Work, traffic
 from mlx_kiln.ir import Kind, kind_of
 from mlx_kiln.report.comparison import compiled_chains
 
+_SPLITTING = (
+    "memory.slab_bytes",
+    "memory.working_set_bytes",
+    "memory.buffer_bytes",
+    "launch.flops",
+)
 AS_WRITTEN = {
     "kernels": "stock",
     "disable": (
@@ -21,7 +27,7 @@ AS_WRITTEN = {
         "raise_frames",
         "separate_caches",
     ),
-    "thresholds": dict.fromkeys(("memory.slab_bytes", "launch.flops"), math.inf),
+    "thresholds": dict.fromkeys(_SPLITTING, math.inf),
 }
 NN_PASSES = {"group_norm": 3, "l2_norm": 2}
 NN_PASSES |= dict.fromkeys(("layer_norm", "rms_norm", "upsample", "reduce", "pool"), 1)

@@ -44,7 +44,7 @@ class Cutter:
     """Cuts streams so that a strip of any op, with its scratch, stays under some size."""
 
     def __init__(self, sizes: Sizes, ranks: int) -> None:
-        self._sizes, self._ranks = sizes, ranks
+        self._sizes, self.ranks = sizes, ranks
         self._costs: dict[tuple[tuple[Sweep, ...], float, bool], Cost] = {}
         self._paces: dict[tuple[Sweep, ...], dict[Node, Pace]] = {}
         self._extents: dict[Sweep, tuple[float, float]] = {}
@@ -64,8 +64,8 @@ class Cutter:
         return self._costs[key]
 
     def _cost(self, sweeps: tuple[Sweep, ...], strip_bytes: float, may_loop: bool) -> Cost:
-        ranks = self._ranks if sweeps[0].rows >= self._ranks else 1
-        if ranks < self._ranks or sweeps[0].rows == 1:
+        ranks = self.ranks if sweeps[0].rows >= self.ranks else 1
+        if ranks < self.ranks or sweeps[0].rows == 1:
             cuts, pace = {x.target: Cut(x.rows) for x in sweeps}, {sweeps[0].target: Pace(1, 0)}
         else:
             cuts, pace = self._cuts(sweeps, strip_bytes, may_loop)
@@ -114,7 +114,7 @@ class Cutter:
         if max(wanted, oversize) == 1:
             return Cut(sweep.rows)
         rows, needed = sweep.rows / max(wanted, oversize), sweep.rows / max(1, oversize)
-        across = band_axis(sweep.target, sweep.axis) if self._ranks == 1 else None
+        across = band_axis(sweep.target, sweep.axis) if self.ranks == 1 else None
         least = 1 if may_loop else ceil_div(sweep.rows, MOST_STRIPS)
         if across is None or not _is_slab(sweep):
             height = _in_step(rate, rows, max(least, _LEAST_ROWS))

@@ -13,8 +13,9 @@ from mlx_kiln.codegen.scheduling import scheduled
 from mlx_kiln.compiler.choice import Chooser
 from mlx_kiln.compiler.memory.expansions import sparing
 from mlx_kiln.compiler.memory.footprint import Memory
-from mlx_kiln.compiler.memory.ladder import Ladder, Rung
+from mlx_kiln.compiler.memory.ladder import Ladder
 from mlx_kiln.compiler.memory.ordering import longest_branch_first
+from mlx_kiln.compiler.memory.rungs import Rung
 from mlx_kiln.compiler.options import Options
 from mlx_kiln.compiler.precedents import Precedents
 from mlx_kiln.compiler.progress import Progress

@@ -106,7 +106,7 @@ class Splitter:
         norms = [x for sweep in stream.sweeps for x in sweep.nodes if x.op == "group_norm"]
         for norm in norms:
             self._factors_of(norm)
-        return list(dict.fromkeys((*(x for sweep in stream.sweeps for x in sweep.reads), *norms)))
+        return list(dict.fromkeys((*stream.reads, *norms)))
 
     def _fetch(
         self, strides: Mapping[Node, int], build: Builder, x: Node, rows: Rows | None

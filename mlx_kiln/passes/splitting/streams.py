@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import cached_property
 from typing import NamedTuple
 
 from mlx_kiln.ir import Node
@@ -44,6 +45,10 @@ class Stream:
     """The targets whose strips are written into one tensor as they are made."""
     cuts: Mapping[Node, Cut] = field(default_factory=dict)
     """By each sweep's target."""
+
+    @cached_property
+    def reads(self) -> tuple[Node, ...]:
+        return tuple(dict.fromkeys(x for sweep in self.sweeps for x in sweep.reads))
 
 
 def one_by_one(order: Sequence[Sweep], count: Callable[[Sweep], int]) -> list[Stream]:
