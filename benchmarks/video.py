@@ -60,10 +60,9 @@ def decoder_of(who, name, dtype, small, options):
         return partial(FastVAEDecoder.from_vae(vae).decode, latents)
     if who == "torch.compile":
         torch._dynamo.config.recompile_limit = 256
-        vae.decoder = torch.compile(
-            vae.decoder.to(memory_format=torch.channels_last_3d) if name == "ltx" else vae.decoder,
-            dynamic=False,
-        )
+        for layer in (x for x in vae.modules() if isinstance(x, torch.nn.Conv3d)):
+            layer.to(memory_format=torch.channels_last_3d)
+        vae.decoder = torch.compile(vae.decoder, dynamic=False)
     elif who == "mlx-kiln":
         vae = kiln.compile(vae, **options)
     return lambda: vae.decode(latents).sample

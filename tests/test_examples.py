@@ -2,6 +2,7 @@
 
 import mlx.core as mx
 import numpy as np
+import pytest
 from PIL import Image
 
 import mlx_kiln as kiln
@@ -21,6 +22,7 @@ def test_the_compiled_decoder_draws_the_wheel(tmp_path):
     assert red[-4] > 200 and red[4] < 55
 
 
+@pytest.mark.slow
 def test_the_clip_is_decoded_within_less_than_one_layer(tmp_path):
     sizes = ["--frames", "120", "--size", "12", "--memory-limit", "1MiB"]
     limited = sizes if mx.default_device() == mx.cpu else sizes[:-2]  # a GPU's workspace is larger

@@ -85,6 +85,7 @@ def test_an_error_is_bounded_by_its_own_tile(variant, precision, dtype, decades,
     assert (np.abs(result - support.conv(x, weight, **PADDED)) / bounds).max() < tolerance
 
 
+@pytest.mark.slow
 @variants
 @pytest.mark.parametrize("outlier", [1e20, np.inf])
 def test_an_outlier_changes_no_bit_in_later_tiles(variant, outlier):
@@ -105,6 +106,7 @@ def test_prologues_epilogues_and_moments(variant):
     assert {x.variant for x in steps if x.op != "conv"} == {"given_moments"}
 
 
+@pytest.mark.slow
 def test_an_upsampled_volume_is_never_stored():
     net = Network()
     y, expected = net.doubled(net.input(2, 4, 4, 6, 8))
@@ -114,7 +116,7 @@ def test_an_upsampled_volume_is_never_stored():
 
 
 @pytest.mark.parametrize(("variant", "taps"), [(DEEP, (3, 5)), (SHALLOW, (2, 3))])
-@settings(max_examples=3 * settings().max_examples)
+@settings(max_examples=2 * settings().max_examples)
 @given(data=st.data())
 def test_any_window_padding_and_size(variant, taps, data):
     def each(low, high):

@@ -171,7 +171,7 @@ def own_bytes(graph, plan):
     return plan.peak_bytes - sum(x.type.nbytes for x in (*graph.inputs, *graph.outputs))
 
 
-@pytest.mark.parametrize("kernels", ["stock", "generated"])
+@pytest.mark.parametrize("kernels", ["stock", pytest.param("generated", marks=pytest.mark.slow)])
 def test_a_limit_below_one_activation_is_met_as_measured(kernels):
     graph, arrays = decoder(200, (64,))
     limit = 400 * 64 * 8 * 4
@@ -187,7 +187,11 @@ def test_a_limit_below_one_activation_is_met_as_measured(kernels):
 
 @pytest.mark.parametrize(
     ("sides", "frames"),
-    [((120, 208), 80), ((), 2**21), pytest.param((480, 832), 24, marks=pytest.mark.slow)],
+    [
+        ((120, 208), 80),
+        pytest.param((), 2**21, marks=pytest.mark.slow),
+        pytest.param((480, 832), 24, marks=pytest.mark.slow),
+    ],
     ids=["video", "sound", "video in bands"],
 )
 def test_ten_times_the_length_takes_the_same_memory_steps_and_kernels(sides, frames):
@@ -219,6 +223,7 @@ def test_frames_that_are_too_large_are_also_cut_into_bands():
     assert "f32[1,4,8,4,8]" in shapes
 
 
+@pytest.mark.slow
 def test_a_streamed_model_can_be_stepped_through_and_differentiated():
     graph, arrays = decoder(100, ())
     model = kiln.compile(graph, kernels="stock", thresholds={"memory.slab_bytes": 2**9})
@@ -231,6 +236,7 @@ def test_a_streamed_model_can_be_stepped_through_and_differentiated():
     assert_close(gradient, support.gradient_of_squares(graph, x), 1e-4)
 
 
+@pytest.mark.slow
 def test_time_rises_smoothly_as_the_limit_falls():
     graph, _ = decoder(40, (96, 96), 128, DType.bf16)
     free = kiln.compile(graph, "metal", thresholds={"memory.slab_bytes": math.inf}).plan()
