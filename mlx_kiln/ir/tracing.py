@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 from mlx_kiln.errors import UnsupportedError
 
@@ -49,9 +50,13 @@ def submit(arrays: list[Any], how: Callable[[Any], None] = _submit) -> bool:
     try:
         how(arrays)
     except ValueError as error:
-        if not is_from_tracing(error):
+        if is_from_tracing(error):
+            return False
+        each = list(dict(tree_flatten(arrays)).values())
+        if "float64" not in str(error) or len(each) == 1:
             raise
-        return False
+        # MLX joins the arrays on the stream of the first, and a GPU's takes no float64.
+        return all(submit([array], how) for array in each)
     return True
 
 

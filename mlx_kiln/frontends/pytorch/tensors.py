@@ -15,6 +15,7 @@ from torch.utils.dlpack import from_dlpack
 from mlx_kiln.errors import UnsupportedError
 from mlx_kiln.ir import Array, DType, Shape, TensorType
 from mlx_kiln.ir.ops.movement import inverse
+from mlx_kiln.ir.tracing import submit
 
 TORCH_TYPES: dict[DType, torch.dtype] = {x: getattr(torch, x.numpy_name) for x in DType}
 DTYPES = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
@@ -96,7 +97,7 @@ def to_tensors(
     """Tensors that take over the arrays' memory, unless one of the `others` or of them has it."""
     orders = [_axes_by_stride(layout.strides) for layout in layouts]
     stored = [_in_order(*pair) for pair in zip(arrays, orders, strict=True)]
-    mx.eval(stored)
+    submit(stored, mx.eval)
     taken, tensors = [_span(x) for x in others if x.is_cpu], []
     views = _views(stored, [layout.device for layout in layouts])
     for view, order, layout in zip(views, orders, layouts, strict=True):
