@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from contextlib import suppress
 from typing import Any
@@ -18,6 +19,12 @@ _NOTABLE_SECONDS, _NOTABLE_GROWTH = 0.01, 1.2
 def may_choose(device: Device) -> bool:
     """Whether timings mean anything. The simulator is for checking, so its plans always run."""
     return device.is_present()
+
+
+@functools.cache
+def _trim_once() -> None:
+    """A scan of the shelf takes as long as a short call does."""
+    cache.trim(_SHELF, _MOST_BYTES, _MOST_ENTRIES)
 
 
 class Account:
@@ -55,8 +62,7 @@ class Account:
         self.notes |= notes
         stored = self.all_runs, self._earlier_processes + 1, self.notes
         cache.write(_SHELF, self._key, json.dumps(stored).encode())
-        if not (self._written_runs or self._earlier_processes):
-            cache.trim(_SHELF, _MOST_BYTES, _MOST_ENTRIES)
+        _trim_once()
         self._written_runs = self.runs
 
     def repays(self, cost: float, cost_again: float = 0, coming: int = 0) -> bool:
