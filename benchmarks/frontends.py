@@ -78,7 +78,8 @@ def benchmark(name, small, target, is_wide):
         path = workload.export(model, Path(folder, "model.onnx"), small)
         first = seconds(lambda: result_or_plan(kiln.compile(path, target)))
         result_or_plan(imported := kiln.compile(path, target))
-    traced = kiln.compile(port := PORTS[workload.build](model), target)
+    # With an option set, the plan runs even where MLX would be faster.
+    traced = kiln.compile(port := PORTS[workload.build](model), target, progress=lambda *_: None)
     rows = []
     for route, compiled in {"ONNX": imported, "mlx.nn": traced}.items():
         steps = compiled.plan(*arrays).steps
