@@ -72,7 +72,8 @@ class Draft:
     """Gathers one launch of a step. `held` has the values that its earlier launches stored.
 
     A method that declares a fragment returns a marker, for the template to put where it belongs.
-    A kernel that is bound by memory `shares_widths`: it takes its channel counts as arguments.
+    A kernel that is bound by memory `shares_widths`: if the device gains by that, it takes its
+    channel counts as arguments.
     """
 
     def __init__(
@@ -82,7 +83,7 @@ class Draft:
         *,
         shares_widths: bool = False,
     ) -> None:
-        self.shares_widths = shares_widths
+        self.shares_widths = shares_widths and step.device.shares_widths
         self.body, self.settings = step.body, step.device.settings
         self.stored = {**step.stored, **(held or {})}
         """For each value that is in memory, the node that holds it there."""

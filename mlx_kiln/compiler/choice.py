@@ -33,7 +33,7 @@ from mlx_kiln.passes.pipeline import Observer, run_passes
 from mlx_kiln.settings import Fusions
 
 TIMED = "timed as the fastest on this device"
-_COSTLY_SCRATCH_MARGIN = 1.5
+_COSTLY_SCRATCH_MARGIN = 1.6
 _THIN_STRIP_REACH = 16.0
 _STRIP_REACH, _SIZE_REACH = 1.3, 4.0
 """How many times larger or smaller a layer may be to keep a ruling: of this plan, or another."""

@@ -56,6 +56,8 @@ class Device(ABC):
     """The threadgroup memory within which enough groups of 128 threads share a core."""
     unrolled_multiplies: ClassVar[int]
     """The most in one loop's body that the instruction cache holds."""
+    shares_widths: ClassVar[bool] = True
+    """Whether building fewer kernels is worth more than having channel counts in their text."""
     has_stock_winograd: ClassVar[bool] = False
     multiplies_overlapping_rows: ClassVar[bool] = True
     """Whether MLX's product takes rows that overlap in memory, or that have gaps between them."""

@@ -108,6 +108,7 @@ class Nvidia(Device):
     attention_heads = tuple(range(8, 129, 8))
     multiplies_overlapping_rows = False
     copies_heads = True
+    shares_widths = False  # kernels build side by side, and would be 20 to 50% slower
     split_depth, lean_floats, unrolled_multiplies = 3072, 7000, 2**13
 
     @classmethod

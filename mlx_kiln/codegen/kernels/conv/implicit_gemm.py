@@ -8,7 +8,7 @@ from mlx_kiln.codegen.bounds import Bound
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.devices.tiles import GROUP_MULTIPLE, has_whole_groups
 from mlx_kiln.codegen.draft import Draft
-from mlx_kiln.codegen.emit.snippet import Size, at_coords
+from mlx_kiln.codegen.emit.snippet import at_coords
 from mlx_kiln.codegen.kernels.conv.epilogue import epilogue_of, finishing, sums_of, woven_result
 from mlx_kiln.codegen.kernels.conv.few_rows import is_small_layer, row_count
 from mlx_kiln.codegen.kernels.conv.phases import (
@@ -232,7 +232,7 @@ class _Kernel:
             "merge_splits",
             self._conv.size // lanes // len(reads),
             {"splits": sums.shape[0]},
-            columns=Size(sums.shape[-1] // lanes // len(reads), "columns"),
+            columns=draft.width(sums.shape[-1] // lanes // len(reads), "columns"),
             lanes=lanes,
             reads=reads,
             epilogue=epilogue_of(draft, self._step, lanes, ()),

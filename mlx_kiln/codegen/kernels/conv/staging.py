@@ -11,7 +11,13 @@ from mlx_kiln.codegen.emit.expressions import Expressions
 from mlx_kiln.codegen.emit.index_maps import INDEX_MAPS, lane_limit
 from mlx_kiln.codegen.emit.snippet import Position
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
-from mlx_kiln.codegen.kernels.conv.windows import Loader, into_registers, is_one_tap, window_gather
+from mlx_kiln.codegen.kernels.conv.windows import (
+    Loader,
+    at_origin,
+    into_registers,
+    is_one_tap,
+    window_gather,
+)
 from mlx_kiln.ir import Kind, Node, kind_of
 from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.ops.movement import fill_of
@@ -54,9 +60,8 @@ class Staging:
 
         def write(work: Expressions) -> None:
             # With no branch around a prologue, the loads of all rows can be in flight together.
-            pixel = (f"origin[i][{axis}]" for axis in range(x.rank - 1))
             channel = f"metal::min(k, {work.code.pitch(x.shape)} - {lanes})"
-            lane = work.value(x, work.code.at_coords(x.shape, [*pixel, channel], lanes))
+            lane = work.value(x, at_origin(self._draft, work.code, conv, channel, lanes))
             work.code.line(f"KILN_EACH(e, {lanes}) staged[e] = live ? {lane} : 0.0f;")
 
         return self._staged(self._draft.fragment(write, [x]))

@@ -60,8 +60,17 @@ def into_registers(work: Expressions, operand: Node, at: Position) -> None:
     work.code.line(f"KILN_EACH(e, {at.lanes}) staged[e] = {work.value(operand, at)};")
 
 
+def _reads_own_row(draft: Draft, conv: Node) -> bool:
+    """Whether each row of a result needs only the same row of a buffer, and so no coordinates."""
+    is_pointwise = conv.op == "conv" and is_one_tap(conv) and set(conv.attrs["strides"]) == {1}
+    return is_pointwise and conv.inputs[0] in draft.stored
+
+
 def window_origin(draft: Draft, conv: Node, lanes: int) -> str:
     """Declare statements that set `origin[i]` to where the window of a thread's `row` starts."""
+
+    if _reads_own_row(draft, conv):
+        return "origin[i][0] = int(row);"
 
     def write(work: Expressions) -> None:
         at = work.code.at_row(conv.shape, "row", "0", lanes)
@@ -72,6 +81,15 @@ def window_origin(draft: Draft, conv: Node, lanes: int) -> str:
             work.code.line(f"origin[i][{axis}] = {at.coords[axis]} * {stride} - {first};")
 
     return draft.fragment(write)
+
+
+def at_origin(draft: Draft, code: Snippet, conv: Node, channel: str, lanes: int) -> Position:
+    """Return the position of a channel where window `i` starts."""
+    shape = conv.inputs[0].shape
+    if _reads_own_row(draft, conv):
+        return code.at_row(shape, "kiln_index(origin[i][0])", channel, lanes)
+    pixel = (f"origin[i][{axis}]" for axis in range(conv.rank - 1))
+    return code.at_coords(shape, [*pixel, channel], lanes)
 
 
 def window_taps(code: Snippet, conv: Node) -> list[str]:
@@ -88,6 +106,10 @@ def window_gather(
     x = conv.inputs[0]
 
     def write(work: Expressions) -> None:
+        if is_one_tap(conv):
+            with work.code.block(f"if ({condition})"):
+                load(work, x, at_origin(draft, work.code, conv, "c", lanes))
+            return
         coords, tests = window_taps(work.code, conv), [condition]
         pads = list(map(max, conv.attrs["low"], conv.attrs["high"]))
         for axis, pad in enumerate(pads, 1):

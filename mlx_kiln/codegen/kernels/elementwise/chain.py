@@ -6,7 +6,6 @@ import math
 
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.draft import Draft
-from mlx_kiln.codegen.emit.snippet import Size
 from mlx_kiln.codegen.step import BoundStep
 from mlx_kiln.codegen.variant import Example, Variant, variant
 from mlx_kiln.ir import Node
@@ -40,7 +39,7 @@ class Chain(Variant):
             "elementwise",
             vectors,
             {},
-            columns=Size(shape[-1] // lanes, "columns"),
+            columns=draft.width(shape[-1] // lanes, "columns"),
             lanes=lanes,
             work=work,
         )

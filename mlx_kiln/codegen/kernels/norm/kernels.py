@@ -34,9 +34,9 @@ class Coverage:
     across: int
     down: int
 
-    def as_arguments(self) -> dict[str, Size | int]:
-        """Return it for a template whose text is to serve any number of channels."""
-        across, down = Size(self.across, "across"), Size(self.down, "down")
+    def as_widths(self, draft: Draft) -> dict[str, Size | int]:
+        """Return it for a template whose text may serve any number of channels."""
+        across, down = draft.width(self.across, "across"), draft.width(self.down, "down")
         return {"lanes": self.lanes, "across": across, "down": down}
 
     def unit(self, group_channels: int) -> int:
@@ -95,7 +95,7 @@ class NormKernels:
             op=self._norm.op,
             eps=self._eps,
             groups=groups,
-            width=width if "groups" in self._norm.attrs else Size(width, "width"),
+            width=width if "groups" in self._norm.attrs else draft.width(width, "width"),
             bundle=bundle,
             lanes=lanes,
             in_flight=min(_LOADS_IN_FLIGHT, _FLOATS_IN_FLIGHT // lanes),
@@ -132,9 +132,9 @@ class NormKernels:
             self._images * blocks * tiles,
             {"rows": self._rows, "blocks": blocks, "steps": steps},
             headers=("moments.h",),
-            channels=Size(self._channels, "channels"),
-            cover=cover.as_arguments(),
-            tiles=Size(tiles, "tiles"),
+            channels=draft.width(self._channels, "channels"),
+            cover=cover.as_widths(draft),
+            tiles=draft.width(tiles, "tiles"),
             unit=unit,
             prologue=draft.read(self._x, cover.lanes, stores=self._early),
             partials=draft.output(
@@ -154,7 +154,7 @@ class NormKernels:
             headers=("moments.h",),
             op=self._norm.op,
             groups=self._groups,
-            width=Size(self._width, "width"),
+            width=draft.width(self._width, "width"),
             affine=self._norm.op == "norm_factors" and affine_of(draft, self._norm, 1),
             eps=self._eps,
             partials=draft.input(partials),
@@ -170,10 +170,10 @@ class NormKernels:
             "apply_moments",
             self._images * blocks * tiles,
             {"rows": self._rows, "blocks": blocks},
-            channels=Size(self._channels, "channels"),
+            channels=draft.width(self._channels, "channels"),
             groups=self._groups,
-            cover=cover.as_arguments(),
-            tiles=Size(tiles, "tiles"),
+            cover=cover.as_widths(draft),
+            tiles=draft.width(tiles, "tiles"),
             steps=steps,
             statistics=draft.input(statistics),
             operand=draft.read(self._x, cover.lanes),

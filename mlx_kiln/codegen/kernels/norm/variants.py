@@ -7,7 +7,6 @@ from typing import Literal
 from mlx_kiln.codegen.bounds import Bound
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.draft import Draft
-from mlx_kiln.codegen.emit.snippet import Size
 from mlx_kiln.codegen.kernels.norm.kernels import NormKernels
 from mlx_kiln.codegen.step import BoundStep
 from mlx_kiln.codegen.variant import Example, Variant, variant
@@ -114,7 +113,7 @@ class MergedMoments(Variant):
     examples = Statistics.examples
 
     def calls(self, step: BoundStep) -> list[Node]:
-        node, draft = step.anchor, Draft(step)
+        node, draft = step.anchor, Draft(step, shares_widths=True)
         parts, scale = node.inputs
         count, images, groups, _ = parts.shape
         held = draft.launch_each(
@@ -124,7 +123,7 @@ class MergedMoments(Variant):
             headers=("moments.h",),
             eps=node.attrs["eps"],
             groups=groups,
-            channels=Size(scale.size, "channels"),
+            channels=draft.width(scale.size, "channels"),
             parts=draft.input(parts),
             scale=draft.input(scale),
             factors=draft.output(node, node.type),

@@ -140,7 +140,7 @@ class _Launches:
             headers=("totals.h",),
             how=self._reduce.attrs["how"],
             cover=cover,
-            columns=Size(columns, "columns"),
+            columns=draft.width(columns, "columns"),
             count=Size(self._x.size // self._reduce.size, "count") if is_mean else None,
             prologue=draft.read(x, lanes, rows_in, stores=early),
             epilogue=draft.epilogue(self._reduce, self._late, lanes, totals)

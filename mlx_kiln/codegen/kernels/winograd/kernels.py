@@ -8,7 +8,7 @@ from typing import Any
 
 from mlx_kiln.codegen.draft import THREADS, Draft
 from mlx_kiln.codegen.emit.expressions import instructions
-from mlx_kiln.codegen.emit.snippet import Size, at_coords
+from mlx_kiln.codegen.emit.snippet import at_coords
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
 from mlx_kiln.codegen.kernels.conv.epilogue import finishing, woven_result
 from mlx_kiln.codegen.kernels.conv.windows import axis_sizes, coords_of
@@ -124,7 +124,7 @@ class Launches:
         if depth.points > 1:
             across = _even_share(vectors, _SIMD)
             team = _Team(ceil_div(across * depth.points, _SIMD) * _SIMD, 1, _SIMD)
-            context["across"] = Size(across, "across")
+            context["across"] = draft.width(across, "across")
         tile_rows = ceil_div(shape[1], self._planes * width.tiles)
         walks = ceil_div(width.tiles, steps)
         sizes |= {"rows": shape[1], "images": x.shape[0], "steps": steps, "walks_across": walks}
@@ -140,9 +140,9 @@ class Launches:
             threads=ceil_div(team.count * team.size, _SIMD) * _SIMD,
             headers=self._headers(),
             arithmetic=Work(0, instructions=read * (instructions(x) + _POINT_INSTRUCTIONS)),
-            channels=Size(x.shape[-1], "channels"),
+            channels=draft.width(x.shape[-1], "channels"),
             lanes=lanes,
-            team={key: Size(value, key) for key, value in vars(team).items()},
+            team={key: draft.width(value, key) for key, value in vars(team).items()},
             most_threads=_SIMD * depth.points if depth.points > 1 else THREADS,
             most_steps=_MOST_STEPS,
             dtype=dtype,
@@ -182,11 +182,11 @@ class Launches:
             images * blocks * column_tiles,
             {**sizes, "rows": self._rows, "pieces": pieces, "blocks": blocks, "steps": steps},
             headers=(*self._headers(), *step.statistic),
-            column_tiles=Size(column_tiles, "column_tiles"),
+            column_tiles=draft.width(column_tiles, "column_tiles"),
             has_ways=self._period > 1,
             products=[draft.input(x) for x in products],
             is_vector=lanes > 1 and products[0].size >= MIN_ELEMENTS,
-            inputs=Size(self._x.shape[-1], "inputs"),
+            inputs=draft.width(self._x.shape[-1], "inputs"),
             **finish,
             **context,
         )

@@ -11,7 +11,6 @@ import numpy as np
 
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.draft import Draft
-from mlx_kiln.codegen.emit.snippet import Size
 from mlx_kiln.codegen.kernels.winograd.ranges import WEIGHT_SUM, Ranges
 from mlx_kiln.codegen.kernels.winograd.tiling import FINITE_POINTS, TiledAxis, tiled_axes
 from mlx_kiln.codegen.step import BoundStep
@@ -130,7 +129,7 @@ def _made_each_time(
     (*_, terms, outputs), lanes = type_.shape, math.gcd(2, weight.shape[-1])
 
     def made(mixes: Array | None) -> Node:
-        draft, count = Draft(step), 1 if mixes is None else len(mixes)
+        draft, count = Draft(step, shares_widths=True), 1 if mixes is None else len(mixes)
         shape = (count * len(shares), 1, outputs, terms)
         held = draft.launch_each(
             "winograd_weights",
@@ -138,8 +137,8 @@ def _made_each_time(
             {"count": outputs * terms, "depth_points": count},
             shares=shares.tolist(),
             mixed_taps=depth.taps // depth.summed_taps,
-            terms=Size(terms, "terms"),
-            channels=Size(weight.shape[-1], "channels"),
+            terms=draft.width(terms, "terms"),
+            channels=draft.width(weight.shape[-1], "channels"),
             lanes=lanes,
             dtype=type_.dtype,
             weights=draft.input(weight),
