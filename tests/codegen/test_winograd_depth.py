@@ -150,3 +150,14 @@ def test_the_transform_suits_the_frames_and_the_precision(frames, dtype, variant
     y = g.conv(x, weight, low=(0, 1, 1), high=(0, 1, 1))
     (step,) = kiln.compile(g.graph(y), "metal").plan().steps
     assert (step.variant, step.flops) == (variant, 2 * multiplies * y.size * 192)
+
+
+def test_beside_volumes_an_upsampler_keeps_more_of_float16s_digits():
+    errors = []
+    for has_volume in (False, True):
+        net = Network(DType.f16)
+        y, expected = net.doubled(net.input(2, 8, 8, 32))
+        volume = [net.convolve(net.input(1, 2, 2, 2, 1), taps=1)[0]] * has_volume
+        (result, *_), _ = net.run(y, *volume, prefer={"conv": "fused_winograd"})
+        errors.append(rms_error(result, expected))
+    assert errors[1] < min(6e-4, errors[0] / 2)

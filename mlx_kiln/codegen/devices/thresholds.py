@@ -25,6 +25,9 @@ SHARED = {
     "conv.cheap_scratch_bytes": Threshold(256 * MiB, "chosen: about what waiting adds to a peak"),
     "conv.direct_channels": Threshold(8, "modelled: fewer leave MLX's tiles mostly padding"),
     "conv.float16_depth_points": Threshold(4, "measured: six cost a video decoder 2 dB"),
+    "conv.float16_phase_points": Threshold(
+        6, "modelled: four cost an image decoder 3% of its time"
+    ),
     "conv.winograd_channels": Threshold(0, "chosen: the cost model decides"),
     "conv.winograd_positions": Threshold(0, "chosen: the cost model decides"),
     "index.narrow_elements": Threshold(2**31 - 2**16, "exact: int32, less a threadgroup's reach"),

@@ -115,6 +115,9 @@ def _thriftier(graph: Graph, device: Device) -> Iterator[Device]:
     largest = max((node.type.nbytes for node in graph.nodes if node.op == "conv"), default=0)
     room = max(device.threshold("conv.cheap_scratch_bytes"), _TENSORS_ALIVE * largest)
     settings = sparing(graph, device.settings).with_default("conv.cheap_scratch_bytes", room)
+    if any(node.op == "conv" and node.rank == 5 for node in graph.nodes):
+        # Volumes spend float16's digits. Upsamplers, whose error nothing dilutes, save some.
+        settings = settings.with_default("conv.float16_phase_points", 4)
     yield (device := replace(device, settings=settings))
     plain = {"packed.expanded_bytes": 0, "conv.resident_bytes": 0}
     yield (device := device.with_settings(thresholds={**settings.thresholds, **plain}))

@@ -14,7 +14,7 @@ from mlx_kiln.codegen.kernels.conv.epilogue import finishing, woven_result
 from mlx_kiln.codegen.kernels.conv.windows import axis_sizes, coords_of
 from mlx_kiln.codegen.kernels.norm.kernels import Coverage
 from mlx_kiln.codegen.kernels.winograd.ranges import CUBIC, PLANAR, SUMMED_PLANES, Ranges
-from mlx_kiln.codegen.kernels.winograd.tiling import POINTS, tiled_axes
+from mlx_kiln.codegen.kernels.winograd.tiling import planar_points, tiled_axes
 from mlx_kiln.codegen.kernels.winograd.weights import PointWeights, weights_at_points
 from mlx_kiln.codegen.step import BoundStep, Held
 from mlx_kiln.codegen.work import Work
@@ -65,7 +65,8 @@ class Launches:
     def __init__(self, step: BoundStep, depth_points: int) -> None:
         self._step, self._conv = step, step.anchor
         self._x, self._weight = self._conv.inputs
-        self._axes = depth, height, width = tiled_axes(self._conv, depth_points)
+        points = planar_points(self._conv, step.device)
+        self._axes = depth, height, width = tiled_axes(self._conv, depth_points, points)
         window = depth.summed_taps
         self._tiles, self._planes = height.tiles * width.tiles, depth.tiles + window - 1
         tiles = self._x.shape[0] * self._tiles
@@ -132,7 +133,7 @@ class Launches:
         if weights.balance:
             context["balance"] = draft.input(weights.balance)
             context["row_ranges"] = draft.output("ranges", TensorType(DType.f32, shape[1:2]))
-        read = math.prod(shape) * (1 - (steps - 1) / steps * (width.taps - 1) / POINTS)
+        read = math.prod(shape) * (1 - (steps - 1) / steps * (width.taps - 1) / width.points)
         return draft.launch(
             "winograd_input",
             ceil_div(tile_rows * walks * self._planes, team.count),

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.kernels.conv.windows import Axis, axes_of
-from mlx_kiln.ir import Node
+from mlx_kiln.ir import DType, Node
 from mlx_kiln.ir.types import ceil_div
 
 POINTS, FEW_POINTS = 6, 4
@@ -37,11 +38,22 @@ class TiledAxis(Axis):
         return self.taps if self.points == 1 else 1
 
 
-def tiled_axes(conv: Node, depth_points: int = 1) -> list[TiledAxis]:
+def planar_points(conv: Node, device: Device) -> int:
+    """Return the points along the height and the width. An upsampler's phases may take fewer."""
+    x, weight = conv.inputs
+    is_phases = x.dtype is DType.f16 and weight.shape[1:-1] == (2, 2)
+    return (
+        FEW_POINTS
+        if is_phases and device.threshold("conv.float16_phase_points") < POINTS
+        else POINTS
+    )
+
+
+def tiled_axes(conv: Node, depth_points: int = 1, points: int = POINTS) -> list[TiledAxis]:
     """Return the depth, the height and the width."""
     axes = axes_of(conv)
-    counts = (depth_points, *(POINTS if x.taps > 1 else 1 for x in axes[1:]))
+    counts = (depth_points, *(points if x.taps > 1 else 1 for x in axes[1:]))
     return [
-        TiledAxis(x.size, x.results, x.taps, x.low, points)
-        for x, points in zip(axes, counts, strict=True)
+        TiledAxis(x.size, x.results, x.taps, x.low, count)
+        for x, count in zip(axes, counts, strict=True)
     ]

@@ -1,5 +1,5 @@
 {# Applies `function` to each run of `points` values in `tile` along one axis, from `count` runs. #}
-%% macro along(function, element, count, lanes, points=6)
+%% macro along(function, element, count, lanes, points)
 KILN_EACH(run, {{ count }}) KILN_EACH(e, {{ lanes }}) {
   float line[{{ points }}]; KILN_EACH(k, {{ points }}) line[k] = {{ element }}[e];
   {{ function }}(line);

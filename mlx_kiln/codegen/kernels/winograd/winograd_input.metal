@@ -17,7 +17,7 @@ KILN_EACH(i, {{ height.points }}) KILN_EACH(j, {{ stop - first }}) {
   %% endif
 }
 %% if height.points > 1
-{{ transforms.along("kiln_to_points", "tile[k][%d + run]" % first, stop - first, lanes) | trim }}
+{{ transforms.along("kiln_to_points", "tile[k][%d + run]" % first, stop - first, lanes, height.points) | trim }}
 %% endif
 %% endmacro
 {# The range of the walk's tile at `turn`, from the peaks that the team's threads found. #}
@@ -94,7 +94,7 @@ for (int column = member * {{ lanes }}; count > 0 && column < {{ channels }}; co
       KILN_EACH(j, {{ width.points }}) KILN_EACH(e, {{ lanes }}) points[j][e] = tile[i][j][e];
       %% if shared
       KILN_EACH(j, {{ shared }}) KILN_EACH(e, {{ lanes }}) tile[i][j][e] = points[{{ width.tile }} + j][e];
-      {{ transforms.along("kiln_to_points", "points[k]", 1, lanes) | trim }}
+      {{ transforms.along("kiln_to_points", "points[k]", 1, lanes, width.points) | trim }}
       %% endif
       %% if is_cubic
       {{ transform_depth() | trim }}

@@ -106,10 +106,10 @@ for (int r = thread_row; r < block_pieces; r += {{ cover.down }}) {
   float grow[{{ lanes }}]; KILN_EACH(e, {{ lanes }}) grow[e] = scale[e] * range;
   %% endif
   %% if width.points > 1
-  {{ transforms.along("kiln_from_points<%d>" % width.tile, "tile[run][k]", height.points, lanes) | trim }}
+  {{ transforms.along("kiln_from_points<%d>" % width.tile, "tile[run][k]", height.points, lanes, width.points) | trim }}
   %% endif
   %% if height.points > 1
-  {{ transforms.along("kiln_from_points<%d>" % height.tile, "tile[k][run]", width.tile, lanes) | trim }}
+  {{ transforms.along("kiln_from_points<%d>" % height.tile, "tile[k][run]", width.tile, lanes, height.points) | trim }}
   %% endif
 
   %% if unit
