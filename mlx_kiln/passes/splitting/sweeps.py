@@ -21,6 +21,8 @@ _SETTING_AXES = ("conv", "overlap_add")
 """These take their own axis, unless their readers would like a long one."""
 _LONG_ENOUGH = 8
 """The rows from which an axis is worth dividing along, where there is another."""
+_MOST_READERS = 8
+"""A tensor with more is stored, however cheap. A loop over its frames would make it for each."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,6 +160,7 @@ class Sweeps:
         self.joined = self.read_whole | self._results
         """The tensors that must be in one piece."""
         ends = {self._end_of_epilogue(node) for node in graph.nodes if traits(node).costly}
+        ends |= {x for x in self.axes if x.inputs and len(graph.users[x]) > _MOST_READERS}
         self.optional = frozenset(ends - self.joined)
         """The tensors that are better stored, but could be computed again."""
         self._orders: dict[frozenset[Node], list[Sweep]] = {}

@@ -268,3 +268,11 @@ def test_labels_need_no_whole_resampled_logits(scale):
     labels, peak = measured(model, s.feeds)
     assert np.mean(np.array(labels) != expected) < 1e-3  # rounding may turn a tie
     assert peak <= limit
+
+
+def test_a_cheap_tensor_is_not_made_again_for_each_frame_that_is_read():
+    clip = Clip(DType.f32)
+    cheap = clip.normalised(clip.input(1, 12, 64, 8, 4)[0])
+    frames = [clip.layer(clip.slice(cheap, 1, i, 1)) for i in range(12)]
+    sweeps = Sweeps(clip.graph(clip.emit("concat", *frames, axis=1)))
+    assert sum(cheap in sweep.nodes for sweep in sweeps.in_order()) == 1
