@@ -18,6 +18,7 @@ OPTIONS = {
     "tower.kir": {},
     "packed.kir": {},
     "gradient.kir": {},
+    "clip.kir": {},
     "exact.kir": {"numerics": "torch-x86_64"},
     "strips.kir": {"thresholds": {"memory.buffer_bytes": 2048}},
 }
