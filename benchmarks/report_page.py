@@ -44,6 +44,7 @@ def visit(browser, report):
     """A new tab's times, and the number of steps that it lists."""
     with browser.new_page(viewport={"width": 1280, "height": 720}) as page:
         times = [seconds_until_painted(page, page.goto, report.as_uri())]
+        page.goto(f"{report.as_uri()}#plan")
         times.append(seconds_until_painted(page, page.keyboard.press, "End"))
         steps = int(page.inner_text('[aria-selected="true"] .number'))
         times.append(seconds_until_painted(page, page.keyboard.press, "ArrowLeft"))

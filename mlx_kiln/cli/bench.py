@@ -22,7 +22,8 @@ from mlx_kiln.model.rivals import COMPILED, OURS, PLAIN
 from mlx_kiln.report.comparison import under_mx_compile
 from mlx_kiln.report.inspection import Inspection
 from mlx_kiln.report.page import Timing, write_page
-from mlx_kiln.report.plan import label, plain_table
+from mlx_kiln.report.plan import Plan
+from mlx_kiln.report.text import label, plain_table
 from mlx_kiln.runtime.inputs import as_arrays
 from mlx_kiln.runtime.stepping import race, step_through
 
@@ -60,17 +61,18 @@ def bench(
                 rates = (
                     f"{x / step.turns / ours / 1e9:.0f}" for x in (step.flops, step.bytes_moved)
                 )
-                names = [str(number), label(step.ops), step.results[-1], step.variant]
+                names = [str(number), step.layer, label(step.ops), step.results[-1], step.variant]
                 rows.append([*names, *_comparison(timings[done.step]), *rates])
     stock = measured.rows.get(COMPILED) or measured.rows[PLAIN]
     whole = Timing(measured.rows[OURS].seconds, stock.seconds)
-    rows.append(["", "whole model", "", "", *_comparison(whole), "", ""])
-    columns = ["#", "step", "result", "variant", "ms", "stock ms", "speed-up", "GFLOP/s", "GB/s"]
+    rows.append(["", "whole model", "", "", "", *_comparison(whole), "", ""])
+    columns = ["#", "layer", "step", "result", "variant"]
+    columns += ["ms", "stock ms", "speed-up", "GFLOP/s", "GB/s"]
     print(plain_table(columns, rows))
     print(f"\n{measured}")
     if page:
         stock_plan = under_mx_compile([x for _, x, _ in runner.on_stock().stages(inputs)])
-        inspection = Inspection(runner.bound(inputs)[0].graph, stages, history)
+        inspection = Inspection([runner.bound(inputs)[0].graph], stages, history, Plan.of(stages))
         write_page(page, path.name, inspection, timings, whole, stock_plan)
 
 

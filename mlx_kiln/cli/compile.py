@@ -15,7 +15,7 @@ from mlx_kiln.cli.options import ModelPath, Shapes, parse_shapes, with_compile_o
 from mlx_kiln.files import user_path
 from mlx_kiln.frontends.artifact import check_destination
 from mlx_kiln.model.base import Model
-from mlx_kiln.report.plan import in_units
+from mlx_kiln.report.text import in_units
 
 
 @with_compile_options

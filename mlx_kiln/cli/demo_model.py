@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -20,9 +22,16 @@ class _Writer:
         self.nodes: list[onnx.NodeProto] = []
         self.weights: list[TensorProto] = []
         self._random = np.random.default_rng(0)
+        self._scope = "/"
+
+    @contextmanager
+    def inside(self, module: str) -> Iterator[None]:
+        outer, self._scope = self._scope, f"{self._scope}{module}/"
+        yield
+        self._scope = outer
 
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        name = f"{kind}_{len(self.nodes)}"
+        name = f"{self._scope}{kind}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
         return name
 
@@ -37,9 +46,10 @@ class _Writer:
     def reshape(self, x: str, *shape: int) -> str:
         return self.op("Reshape", x, self.constant(shape, np.int64))
 
-    def conv(self, x: str, channels: int, outputs: int, taps: int = 3) -> str:
+    def conv(self, name: str, x: str, channels: int, outputs: int, taps: int = 3) -> str:
         weight = self.noise(outputs, channels, taps, taps, deviation=channels**-0.5 / taps)
-        return self.op("Conv", x, weight, self.noise(outputs), pads=[taps // 2] * 4)
+        with self.inside(name):
+            return self.op("Conv", x, weight, self.noise(outputs), pads=[taps // 2] * 4)
 
     def group_norm(self, x: str, channels: int) -> str:
         ones, zeros = (self.constant([fill] * _GROUPS) for fill in (1, 0))
@@ -48,13 +58,18 @@ class _Writer:
         scaled = self.op("Mul", normal, self.noise(channels, 1, 1, mean=1))
         return self.op("Add", scaled, self.noise(channels, 1, 1))
 
-    def norm_silu_conv(self, x: str, channels: int, outputs: int) -> str:
-        x = self.group_norm(x, channels)
-        return self.conv(self.op("Mul", x, self.op("Sigmoid", x)), channels, outputs)
+    def norm_silu_conv(self, suffix: str, x: str, channels: int, outputs: int) -> str:
+        with self.inside(f"norm{suffix}"):
+            x = self.group_norm(x, channels)
+            x = self.op("Mul", x, self.op("Sigmoid", x))
+        return self.conv(f"conv{suffix}", x, channels, outputs)
 
-    def residual_block(self, x: str, channels: int, outputs: int) -> str:
-        h = self.norm_silu_conv(self.norm_silu_conv(x, channels, outputs), outputs, outputs)
-        return self.op("Add", x if channels == outputs else self.conv(x, channels, outputs, 1), h)
+    def residual_block(self, name: str, x: str, channels: int, outputs: int) -> str:
+        with self.inside(name):
+            h = self.norm_silu_conv("1", x, channels, outputs)
+            h = self.norm_silu_conv("2", h, outputs, outputs)
+            skip = x if channels == outputs else self.conv("shortcut", x, channels, outputs, 1)
+            return self.op("Add", skip, h)
 
     def attention_block(self, x: str, channels: int) -> str:
         def linear(tokens: str) -> str:
@@ -78,14 +93,19 @@ class _Writer:
 
 def small_decoder(extra_blocks: int = 0) -> onnx.ModelProto:
     write, channels = _Writer(), _WIDTHS[0]
-    x = write.residual_block(write.conv("latent", _LATENT[1], channels), channels, channels)
-    x = write.attention_block(x, channels)
-    for _ in range(1 + extra_blocks):
-        x = write.residual_block(x, channels, channels)
-    for width in _WIDTHS[1:]:
-        x = write.residual_block(write.conv(write.upsample(x), channels, channels), channels, width)
+    x = write.conv("conv_in", "latent", _LATENT[1], channels)
+    with write.inside("mid_block"):
+        x = write.residual_block("resnets.0", x, channels, channels)
+        with write.inside("attention"):
+            x = write.attention_block(x, channels)
+        for index in range(1, 2 + extra_blocks):
+            x = write.residual_block(f"resnets.{index}", x, channels, channels)
+    for index, width in enumerate(_WIDTHS[1:]):
+        with write.inside(f"up_blocks.{index}"):
+            x = write.conv("upsampler", write.upsample(x), channels, channels)
+            x = write.residual_block("resnet", x, channels, width)
         channels = width
-    write.norm_silu_conv(x, channels, 3)
+    write.norm_silu_conv("_out", x, channels, 3)
     write.nodes[-1].output[0] = "image"
     side = _LATENT[-1] * 2 ** (len(_WIDTHS) - 1)
     latent = helper.make_tensor_value_info("latent", TensorProto.FLOAT, _LATENT)

@@ -20,6 +20,7 @@ from mlx_kiln.cli.options import (
 from mlx_kiln.report.comparison import under_mx_compile
 from mlx_kiln.report.inspection import Inspection
 from mlx_kiln.report.page import write_page
+from mlx_kiln.report.plan import Plan
 
 
 @with_compile_options
@@ -38,8 +39,9 @@ def inspect(
     given = parse_shapes(shapes, types)
     require_shapes(given, types)
     stages, waiting = runner.planned(given)
-    inspection = Inspection(runner.shaped(given)[0].graph, stages, history, waiting)
+    source = runner.shaped(given)[0].graph
+    inspection = Inspection([source], stages, history, Plan.of(stages, waiting))
     if page:
-        stock = under_mx_compile(*runner.on_stock().planned(given))
+        stock = under_mx_compile(runner.on_stock().planned(given)[0])
         write_page(page, path.name, inspection, stock=stock)
     print(json.dumps(inspection.to_dict(), indent=1) if as_json else inspection)

@@ -188,7 +188,8 @@ class Chooser:
 
         best, *rivals = sorted(contenders, key=handicapped)
         gains = {each: prices[each].seconds / max(prices[best].seconds, 1e-9) for each in rivals}
-        notes = [f"modelled at {gains[rivals[0]]:.2f}x the speed of {rivals[0].name}"]
+        standing = "modelled faster than" if gains[rivals[0]] >= 1 else "preferred to"
+        notes = [f"{standing} {rivals[0].name}"]
         for each in rivals:
             if gains[each] < 1 and (bound := costly[each]):
                 notes.append(f"not {each.name}: {bound.describe(settings)}")

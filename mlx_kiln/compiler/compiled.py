@@ -29,7 +29,7 @@ class Compiled:
     """A solution that can run. Its kernels are built, and checked, at the first `run`."""
 
     def __init__(self, solution: Solution, options: Options) -> None:
-        self.solution, self._chosen, self._options = solution, solution, options
+        self.solution, self._chosen, self.options = solution, solution, options
         self._launchers: dict[Launch, Launcher] = {}
         self._is_vetted = not first_use.needs_vetting(solution.device)
 
@@ -41,12 +41,12 @@ class Compiled:
         """Return the same kernels on other weights; None if a check or a race has replaced some."""
         if self.solution is not self._chosen:
             return None
-        new = Compiled(self.solution.substituted(substitution), self._options)
+        new = Compiled(self.solution.substituted(substitution), self.options)
         new._launchers, new._is_vetted = self._launchers, self._is_vetted
         return new
 
     def _vetted(self) -> Solution:
-        old, options = self.solution, self._options
+        old, options = self.solution, self.options
         if not first_use.has_sound_tensor_tile(old.program, old.device):
             old = self._refitted(old.device.with_chip(old.device.chip.without_tensor_tile()))
         device, graph = old.device, first_use.vetted(old.graph, old.program, old.device)
@@ -60,7 +60,7 @@ class Compiled:
         return replace(old, graph=graph, program=emit(program), memory=footprint)
 
     def _refitted(self, device: Device, pinned: Mapping[str, str] | None = None) -> Solution:
-        old, options = self.solution, self._options
+        old, options = self.solution, self.options
         best = searched_again(old.whole, device, options, pinned)
         footprint = best.memory.footprint(best.program.steps, options.limit_bytes)
         return replace(
@@ -87,7 +87,7 @@ class Compiled:
 
     @cached_property
     def _doubts(self) -> Doubts | None:
-        return Doubts.of(self.solution, self._options)
+        return Doubts.of(self.solution, self.options)
 
     def _vet(self) -> None:
         if not self._is_vetted:
@@ -96,11 +96,11 @@ class Compiled:
     @cached_property
     def _function(self) -> Function:
         self._vet()
-        whole, device, group = self.solution.whole, self.solution.device, self._options.group
+        whole, device, group = self.solution.whole, self.solution.device, self.options.group
         waits = self.solution.memory.waits
         executor = Executor(self.program, device.name, waits, group, self._launchers)
         run: Function = in_agreement(executor, self.program, group) if group else executor
-        if self._options.memory_limit is not None:
+        if self.options.memory_limit is not None:
             held = self.solution.memory.weight_bytes + sum(x.type.nbytes for x in whole.inputs)
-            run = CEILING.leaving(max(0, self._options.limit_bytes - held))(run)
+            run = CEILING.leaving(max(0, self.options.limit_bytes - held))(run)
         return run

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, get_args
 
@@ -106,6 +106,14 @@ class Options:
         if self.memory_limit is None:
             return self.settings.threshold("memory.working_set_bytes")
         return _in_bytes(self.memory_limit)
+
+    def on_stock(self) -> Options:
+        """Those of the same model in MLX's own ops, with which this one is compared."""
+        return replace(self, kernels="stock", numerics="fast", memory_limit=None, tune=False)
+
+    def for_gradients(self) -> Options:
+        """Neither PyTorch's bits nor strips among ranks reach as far as a gradient."""
+        return replace(self, numerics="fast", group=None)
 
 
 def _in_bytes(limit: object) -> int:

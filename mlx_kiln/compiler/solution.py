@@ -26,6 +26,8 @@ class Solution:
     """With the settings that memory fitting came to."""
     kept_wide: Mapping[str, str] = field(default_factory=dict)
     """The model's nodes that stay in float32, each with the reason."""
+    modules: Mapping[str, str] = field(default_factory=dict)
+    """The module of each of the model's nodes whose name does not hold it."""
 
     def substituted(self, substitution: Substitution) -> Solution:
         """Return the same steps and kernels on other weights."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from mlx_kiln.ir.types import TensorType
 
@@ -22,3 +23,9 @@ class Notes:
     """By a weight that kept PyTorch's name but not its values: the norm that is folded into it."""
     doubtful: Mapping[str, str] = field(default_factory=dict)
     """By a node's name: whether an exporter `COMPUTED` the weights that it renamed, or may have."""
+
+
+def module_in(name: str) -> str:
+    """Return the module's path in a node's name: `mlp.0` in "mlp.0/Add" or "/mlp/mlp.0/Gemm"."""
+    scopes = pairwise(name.strip("/").split("/"))
+    return ".".join(outer for outer, inner in scopes if not inner.startswith(f"{outer}."))

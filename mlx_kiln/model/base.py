@@ -6,7 +6,7 @@ import math
 import numbers
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -18,7 +18,7 @@ from mlx_kiln.files import user_path
 from mlx_kiln.frontends.artifact import Artifact, check_destination, save_artifact
 from mlx_kiln.model.benchmark import Benchmark, benchmark
 from mlx_kiln.model.results import AppliedLora, Calibration, TensorInfo, described
-from mlx_kiln.model.runner import Adapters, Runner
+from mlx_kiln.model.runner import Adapters, Arguments, Runner
 from mlx_kiln.model.setup import Setup
 from mlx_kiln.report.plan import Plan
 from mlx_kiln.weights.adapter_files import read_adapter
@@ -47,14 +47,24 @@ class Model:
 
         A dict of them by name will do too. Only dynamic inputs need be given.
         """
-        runner, is_alone = self._runner, not (positional or named)
-        if shapes is None and not positional:
-            given: Mapping[str, Any] = named
-        elif isinstance(shapes, Mapping) and is_alone and runner.are_arguments(shapes):
-            given = shapes
-        else:
-            given = runner.by_name((shapes, *positional), named)
-        return Plan.of(*runner.planned(given), runner.verdict())
+        runner = self._runner
+        return runner.annotated(Plan.of(*runner.planned(self._given(shapes, positional, named))))
+
+    def report(
+        self, path: str | os.PathLike[str], shapes: Any = None, /, *positional: Any, **named: Any
+    ) -> None:
+        """Write an HTML page of the layers, passes and kernels. The rest is as for `plan`."""
+        from mlx_kiln.model.reporting import write_report  # Jinja is slow to import
+
+        write_report(user_path(path), self._runner, self._given(shapes, positional, named))
+
+    def _given(self, first: Any, rest: Sequence[Any], named: Arguments) -> Arguments:
+        runner = self._runner
+        if first is None and not rest:
+            return named
+        if isinstance(first, Mapping) and not (rest or named) and runner.are_arguments(first):
+            return first
+        return runner.by_name((first, *rest), named)
 
     def bench(self, /, *positional: Any, **named: Any) -> Benchmark:
         """Time this call beside the source's own, plain and under `mx.compile`.

@@ -16,7 +16,8 @@ from mlx_kiln.errors import KilnError
 from mlx_kiln.frontends.mlx.tracer import keeping_the_random_state
 from mlx_kiln.model.rivals import COMPILED, OURS, PLAIN, PYTORCH, Rival
 from mlx_kiln.model.runner import Runner
-from mlx_kiln.report.plan import Plan, in_units, plain_table
+from mlx_kiln.report.plan import Plan
+from mlx_kiln.report.text import in_units, plain_table
 
 _LEAST_CALLS, _MOST_CALLS, _ENOUGH_SECONDS = 3, 25, 1.0
 

@@ -38,6 +38,8 @@ class CallLog:
         self._entries: dict[Hashable, _Entry] = {}
         self._signatures: set[int] = set()
         self.keeps_state = False
+        self.left: dict[str, float] = {}
+        """The share of the last call's work that was left to MLX, by the reason."""
         self._last_plans: list[ref[Plans]] = []
 
     def call_of(self, given: Mapping[str, Any]) -> Call | None:
@@ -55,11 +57,12 @@ class CallLog:
 
     def note_plans(self, plans: Sequence[Plans]) -> None:
         """Take these for the last call's."""
-        self._last_plans = list(map(ref, plans))
+        self._last_plans, self.left = list(map(ref, plans)), {}
 
     def add(self, call: Call | None, result: Any, capture: Capture | None) -> None:
         """A call that was not read is taken to keep state if the last that was read did."""
         self._last_plans = capture.plans if capture else []
+        self.left = capture.left() if capture else {}
         self.keeps_state = capture.keeps_state if capture else self.keeps_state
         if call is None:
             return

@@ -68,7 +68,7 @@ class Capture(ModuleListener):
         self._ended: dict[int, weakref.ref[mx.array]] = {}
         self._assigned: dict[int, weakref.ref[mx.array]] = {}
         self._work: dict[tuple[str, ...], int] = {}
-        self._total, self._refused = 0, Counter[str]()
+        self._total, self._passed_over, self._refused = 0, 0, Counter[str]()
 
     def run(self, code: Callable[[], _Result], names_nodes: bool, *roots: Any) -> _Result:
         """Run the function, or a generator's next step. The generator is among the `roots`."""
@@ -93,6 +93,11 @@ class Capture(ModuleListener):
         """Why most of the work that was left to MLX was, if that is a real share of all of it."""
         is_real = self._refused and self._refused.total() >= _REAL_SHARE * self._total
         return self._refused.most_common(1)[0][0] if is_real else ""
+
+    def left(self) -> dict[str, float]:
+        """The share of the work that no plan did, by the reason."""
+        left = self._refused + Counter({"a plan would not repay its cost": self._passed_over})
+        return {why: min(1, work / max(1, self._total)) for why, work in left.most_common()}
 
     def meet(self, module: Module) -> None:
         self._before += self._note_as_old(arrays_within([module]))
@@ -290,6 +295,8 @@ class Capture(ModuleListener):
                     return bound
         if segment.refusal:
             self._refused[segment.refusal] += outline.work
+        else:
+            self._passed_over += outline.work
         return None
 
     def _bound(

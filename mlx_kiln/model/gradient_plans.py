@@ -53,6 +53,7 @@ class GivenGradientPlans(Plans):
 
         Each gradient has a primal, and each result a seed.
         """
+        self._is_differentiated = True
         if self._gradient is None:
             with building_in_bulk():
                 graph = specialise(self.graph, self.types).graph

@@ -15,7 +15,6 @@ from typing import Any, Self
 
 import mlx.core as mx
 
-from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.compiler.float32_names import users_names
 from mlx_kiln.errors import FallbackWarning, InputError, UnsupportedError
 from mlx_kiln.frontends.mlx.holdings import Original, arrays_within
@@ -31,7 +30,7 @@ from mlx_kiln.model.call_log import CallLog, types_of
 from mlx_kiln.model.capture import Capture, Rehearsal
 from mlx_kiln.model.differentiated import Differentiated
 from mlx_kiln.model.pickling import packed_setup, unpacked_setup
-from mlx_kiln.model.plans import Plans
+from mlx_kiln.model.plans import Plans, Shapes
 from mlx_kiln.model.policy import Policy, Signature, Visit
 from mlx_kiln.model.rivals import COMPILED, OURS, Rivals, plain_and_compiled
 from mlx_kiln.model.runner import Adapters, Arguments, Runner
@@ -181,6 +180,7 @@ class LiveRunner(Runner):
             except StopIteration as end:
                 if capture.visit:
                     capture.visit.end(has_run=False)  # its steps are not timed
+                self._log.left = capture.left()
                 return end.value
             try:
                 step = partial(generator.send, (yield yielded.pop()))
@@ -216,7 +216,7 @@ class LiveRunner(Runner):
     def are_arguments(self, given: Mapping[Any, Any]) -> bool:
         return self.parameters.are_in(given, self.input_types())
 
-    def planned(self, given: Arguments) -> tuple[list[Compiled], tuple[str, ...]]:
+    def segments(self, given: Arguments) -> list[tuple[Plans, Shapes]]:
         """With no arguments, the last call's plans."""
         plans = [] if given else self._log.last_plans()
         if not plans:
@@ -225,8 +225,11 @@ class LiveRunner(Runner):
             plans = [each for each, _ in self._rehearsed(arguments)]
         if not plans:
             raise InputError(f"{self.name} computes nothing that is worth a plan")
-        parts = [each.planned({}) for each in plans]
-        return [stage for stages, _ in parts for stage in stages], parts[-1][1]
+        return [(each, {}) for each in plans]
+
+    def left(self) -> tuple[str, ...]:
+        shares = self._log.left.items()
+        return tuple(f"MLX runs {share:.0%} of the work: {why}." for why, share in shares)
 
     def verdict(self) -> Verdict:
         return self._policy.verdict()

@@ -104,6 +104,15 @@ class Plans:
                 parts[index : index + 1] = gradient.last_halves.stages
         return parts, stage.rest.waiting if stage.rest else ()
 
+    def planned_again(
+        self, shapes: Shapes, setup: Setup
+    ) -> tuple[list[Graph], list[Compiled], tuple[str, ...]]:
+        """Like `planned`, with another setup, and after the graphs that the stages start from."""
+        if not self._is_differentiated:
+            return [self.graph], *type(self)(self.graph, setup).planned(shapes)
+        halves = [stage.solution for stage in self.planned(shapes)[0]]
+        return [x.whole for x in halves], list(map(setup.half_again, halves)), ()
+
     def run(self, inputs: Mapping[str, Any]) -> list[mx.array]:
         frozen: list[mx.array] = []
         with apart_from_capture(inputs), reporting_to(self._setup.progress):

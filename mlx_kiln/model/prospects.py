@@ -10,7 +10,8 @@ from mlx_kiln.codegen.devices import Device
 from mlx_kiln.compiler.accounts import Account
 from mlx_kiln.model.appraisal import Appraisal
 from mlx_kiln.model.segments import Segment
-from mlx_kiln.report.plan import Verdict, in_units
+from mlx_kiln.report.plan import Verdict
+from mlx_kiln.report.text import in_units
 
 _LOADING = 0.5
 """The share of planning that a plan from the disk still takes."""

@@ -12,7 +12,6 @@ import mlx.core as mx
 import torch
 
 from mlx_kiln.compiler.autodiff.halves import Halves
-from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.compiler.float32_names import users_names
 from mlx_kiln.errors import InputError, UnsupportedError
 from mlx_kiln.frontends.pytorch import arrays
@@ -28,7 +27,7 @@ from mlx_kiln.ir.types import Value, merged_types
 from mlx_kiln.model.base import Model
 from mlx_kiln.model.gradient_plans import JointPlans
 from mlx_kiln.model.pickling import packed_setup, unpacked_setup
-from mlx_kiln.model.plans import Plans
+from mlx_kiln.model.plans import Plans, Shapes
 from mlx_kiln.model.rivals import OURS, PYTORCH, Rivals
 from mlx_kiln.model.runner import Adapters, Arguments, Runner
 from mlx_kiln.model.setup import Setup
@@ -116,7 +115,7 @@ class TorchRunner(Runner):
     def are_arguments(self, given: Mapping[Any, Any]) -> bool:
         return self.source.parameters.are_in(given, self.input_types())
 
-    def planned(self, given: Arguments) -> tuple[list[Compiled], tuple[str, ...]]:
+    def segments(self, given: Arguments) -> list[tuple[Plans, Shapes]]:
         with self.lock:
             if given or not self._last_plans:
                 used = self.source.export(self.source.with_shapes(given)).plans(self.planner)
@@ -124,7 +123,10 @@ class TorchRunner(Runner):
                     raise UnsupportedError(f"no op of this call is compiled: {self.planner.left}")
                 self._note(used)
             last = self._last_plans if given else self.planner.joints or self._last_plans
-            return [stage for plans in last for stage in plans.planned({})[0]], ()
+            return [(plans, {}) for plans in last]
+
+    def left(self) -> tuple[str, ...]:
+        return tuple(f"PyTorch runs {op}: {why}." for op, why in self.planner.left.items())
 
     def needing_float32(self, sample: Arguments) -> dict[str, str]:
         reasons: dict[str, str] = {}
@@ -178,10 +180,14 @@ class TorchRunner(Runner):
             *self._changes(),
         )
 
-    def description(self) -> str:
+    @property
+    def name(self) -> str:
         original = self.source.original
+        return str(getattr(original, "__qualname__", type(original).__name__))
+
+    def description(self) -> str:
         traced = super().description() if self.source.records else "not traced yet"
-        return f"of {getattr(original, '__qualname__', type(original).__name__)} {traced}"
+        return f"of {self.name} {traced}"
 
 
 class TorchModel(Model):

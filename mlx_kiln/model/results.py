@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from mlx_kiln.ir import TensorType
 from mlx_kiln.ir.types import DYNAMIC
-from mlx_kiln.report.plan import plain_table
+from mlx_kiln.report.text import plain_table
 
 if TYPE_CHECKING:
     from mlx_kiln.model.base import Model

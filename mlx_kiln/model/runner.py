@@ -20,7 +20,7 @@ from mlx_kiln.model.results import described
 from mlx_kiln.model.rivals import OURS, Rival, Rivals, plain_and_compiled
 from mlx_kiln.model.setup import Setup
 from mlx_kiln.passes.specialise import Stage
-from mlx_kiln.report.plan import Verdict
+from mlx_kiln.report.plan import Plan, Verdict
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.executor import dispatch
 from mlx_kiln.runtime.inputs import as_arrays
@@ -55,12 +55,27 @@ class Runner(ABC):
         """Whether a dict holds arguments by name, as against being the first argument."""
         return True
 
-    @abstractmethod
-    def planned(self, given: Arguments) -> tuple[list[Compiled], tuple[str, ...]]:
-        """The stages that would run, and the nodes whose values the later ones wait for.
+    @property
+    def name(self) -> str:
+        return "model"
 
-        A shape may stand for an array.
-        """
+    @abstractmethod
+    def segments(self, given: Arguments) -> list[tuple[Plans, Shapes]]:
+        """The plans that such a call would run, in order. A shape may stand for an array."""
+
+    def planned(self, given: Arguments) -> tuple[list[Compiled], tuple[str, ...]]:
+        """The stages that would run, and the nodes whose values the later ones wait for."""
+        parts = [plans.planned(shapes) for plans, shapes in self.segments(given)]
+        return [stage for stages, _ in parts for stage in stages], parts[-1][1]
+
+    def annotated(self, plan: Plan) -> Plan:
+        """The plan that was last asked for, with what else runs in such a call."""
+        verdict = self.verdict()
+        return replace(plan, left=self.left(), runs=verdict.is_for_the_plan, why=verdict.reason)
+
+    def left(self) -> tuple[str, ...]:
+        """A sentence for each part of the last call that no plan runs."""
+        return ()
 
     def verdict(self) -> Verdict:
         """Whether the plans that were last asked for are what such a call runs."""
@@ -139,9 +154,8 @@ class FileRunner(Runner):
     def shaped(self, given: Arguments) -> tuple[Plans, Shapes]:
         """Like `bound`, where a shape may stand for an array."""
 
-    def planned(self, given: Arguments) -> tuple[list[Compiled], tuple[str, ...]]:
-        plans, shapes = self.shaped(given)
-        return plans.planned(shapes)
+    def segments(self, given: Arguments) -> list[tuple[Plans, Shapes]]:
+        return [self.shaped(given)]
 
     def needing_float32(self, sample: Arguments) -> dict[str, str]:
         plans, inputs = self.bound(sample)
@@ -149,10 +163,7 @@ class FileRunner(Runner):
 
     def on_stock(self) -> FileRunner:
         """The same model in MLX's own ops, with which this one is compared."""
-        options = replace(
-            self.setup.options, kernels="stock", numerics="fast", memory_limit=None, tune=False
-        )
-        stock = self.with_setup(Setup(options))
+        stock = self.with_setup(Setup(self.setup.options.on_stock()))
         assert isinstance(stock, FileRunner)
         return stock
 

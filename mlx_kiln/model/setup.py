@@ -6,12 +6,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from mlx_kiln.compiler.attribution import modules_of
 from mlx_kiln.compiler.autodiff.halves import Halves
 from mlx_kiln.compiler.autodiff.pullbacks import with_open_pullbacks
 from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.compiler.driver import Experience, compile_graph
 from mlx_kiln.compiler.options import Options
+from mlx_kiln.compiler.solution import Solution
 from mlx_kiln.ir import Graph
+from mlx_kiln.ir.notes import Notes
 from mlx_kiln.passes.matching.rewriter import Context
 from mlx_kiln.passes.pipeline import NORMALISING, PassRecord, run_passes
 from mlx_kiln.passes.specialise import Stage
@@ -52,21 +55,27 @@ class Setup:
 
     def halves(self, wide_names: Mapping[str, str], joint: Graph) -> Halves:
         """Normalise a function with its gradient, so that both agree on what passes between."""
-        # Neither PyTorch's bits nor strips among ranks reach as far as a gradient.
-        options = replace(self.options, numerics="fast", group=None)
+        options = self.options.for_gradients()
         records = [self._record("gradient", with_open_pullbacks(joint), 0)]
         settings = replace(options.settings, wide_names=wide_names)
         whole = run_passes(NORMALISING, records[0].graph, settings, options.disable, records.append)
-        options = replace(options, disable=(*options.disable, *NORMALISING))
-
         self._gradients += 1
         number = self._gradients
 
         def compiled(name: str, half: Graph) -> Compiled:
             own = [*records, self._record("halve", half, 0)]
-            return self._compiled(joint, own, options, {}, f"{name}_{number}_")
+            return self._compiled(joint, own, self._for_halves(), {}, f"{name}_{number}_")
 
         return Halves(whole, self.options, compiled)
+
+    def half_again(self, half: Solution) -> Compiled:
+        """Compile a half that another setup has normalised."""
+        records = [self._record("halve", half.whole, 0)]
+        source = replace(half.whole, notes=Notes(torch_names=half.modules))
+        return self._compiled(source, records, self._for_halves(), {})
+
+    def _for_halves(self) -> Options:
+        return replace(self.options.for_gradients(), disable=(*self.options.disable, *NORMALISING))
 
     def _record(self, name: str, graph: Graph, seconds: float) -> PassRecord:
         return PassRecord(name, graph, seconds, Context(self.options.settings))
@@ -82,7 +91,7 @@ class Setup:
         """Compile the graph that the last record holds. `prefix` starts the names of its dumps."""
         observe = None if self.history is None else records.append
         solution = compile_graph(records[-1].graph, options, self.experience, observe, wide)
-        compiled = Compiled(solution, options)
+        compiled = Compiled(replace(solution, modules=modules_of(source)), options)
         if self.history is not None:
             self.history[compiled] = records
         if self.dump_dir:

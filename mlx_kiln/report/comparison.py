@@ -28,15 +28,19 @@ def compiled_chains(program: Program) -> dict[Node, list[Work]]:
     return {call: works.get(call, []) for call in ends}
 
 
-def under_mx_compile(stages: Sequence[Compiled], waiting: tuple[str, ...] = ()) -> Plan:
+def under_mx_compile(stages: Sequence[Compiled]) -> Plan:
     """A plan of stock ops, with each chain of elementwise ops as the one kernel that MLX makes."""
-    plan, steps = Plan.of(stages, waiting), []
+    plan, steps = Plan.of(stages), []
     rows = iter(plan.steps)
-    for stage in stages:
+    for stage in dict.fromkeys(stages):
         chains, chip = compiled_chains(stage.program), stage.solution.device.chip
         for schedule, row in zip(plan_rows(stage.solution), rows, strict=False):
             if all(call in chains for call in schedule.calls):
-                works = [work for call in schedule.calls for work in chains[call]] * row.turns
+                works = (
+                    [work for call in schedule.calls for work in chains[call]]
+                    * row.turns
+                    * row.turns
+                )
                 moved, seconds = round(sum(x.bytes_moved for x in works)), chip.seconds(works)
                 steps.append(replace(row, launches=len(works), bytes_moved=moved, seconds=seconds))
             else:

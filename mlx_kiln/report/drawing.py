@@ -7,7 +7,7 @@ from typing import Any
 
 from mlx_kiln.ir import Constant, Graph, Node
 from mlx_kiln.ir.ops.fusion import inner_nodes
-from mlx_kiln.report.plan import label
+from mlx_kiln.report.text import label
 
 OPS_IN_A_TITLE = 12
 """More than in a terminal's table, since the page wraps its lines."""

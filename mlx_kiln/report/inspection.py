@@ -17,18 +17,13 @@ History = WeakKeyDictionary[Compiled, list[PassRecord]]
 
 class Inspection:
     def __init__(
-        self,
-        source: Graph,
-        stages: Sequence[Compiled],
-        history: History,
-        waiting: tuple[str, ...] = (),
+        self, sources: Sequence[Graph], stages: Sequence[Compiled], history: History, plan: Plan
     ) -> None:
-        self.source, self.stages = source, stages
-        self.plan = Plan.of(stages, waiting)
-        self.passes = summarise(source, [history[stage] for stage in stages])
+        self.sources, self.stages, self.plan = tuple(sources), list(dict.fromkeys(stages)), plan
+        self.passes = summarise(sources, [history[stage] for stage in self.stages])
 
     def to_dict(self) -> dict[str, Any]:
         return self.plan.to_dict() | {"passes": [each.to_dict() for each in self.passes]}
 
     def __str__(self) -> str:
-        return f"{passes_text(self.passes)}\n\n{self.plan}"
+        return f"{self.plan}\n\n{passes_text(self.passes)}"

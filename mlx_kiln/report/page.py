@@ -17,7 +17,8 @@ from mlx_kiln.report.drawing import OPS_IN_A_TITLE
 from mlx_kiln.report.dumps import parameters
 from mlx_kiln.report.graph_data import GraphData
 from mlx_kiln.report.inspection import Inspection
-from mlx_kiln.report.plan import Plan, label
+from mlx_kiln.report.plan import Plan
+from mlx_kiln.report.text import label
 from mlx_kiln.runtime.targets.host import complete_source
 
 
@@ -53,7 +54,7 @@ def write_page(
 def _data(
     inspection: Inspection, timings: Mapping[Schedule, Timing], stock: Plan | None
 ) -> dict[str, Any]:
-    graphs = GraphData([(inspection.source,), *(each.graphs for each in inspection.passes)])
+    graphs = GraphData([inspection.sources, *(each.graphs for each in inspection.passes)])
     schedules = [step for stage in inspection.stages for step in plan_rows(stage.solution)]
     launches = {launch.kernel.name: launch for step in schedules for launch in step.launches}
     plan, data = inspection.plan, inspection.to_dict()
@@ -67,6 +68,7 @@ def _data(
     device = inspection.stages[0].solution.device
     return data | {
         "precision": device.settings.precision,
+        "notes": plan.notes(),
         "peak_step": plan.peak_step,
         "totals": _totals(plan),
         "stock": stock and _totals(stock),

@@ -10,7 +10,7 @@ from typing import Any
 from mlx_kiln.ir import Graph
 from mlx_kiln.passes.pipeline import PassRecord
 from mlx_kiln.report.drawing import operations
-from mlx_kiln.report.plan import plain_table
+from mlx_kiln.report.text import plain_table
 
 _NAMES_SHOWN = 4
 
@@ -48,10 +48,12 @@ class PassSummary:
         }
 
 
-def summarise(source: Graph, stages: Sequence[Sequence[PassRecord]]) -> list[PassSummary]:
+def summarise(
+    sources: Sequence[Graph], stages: Sequence[Sequence[PassRecord]]
+) -> list[PassSummary]:
     """Stages differ only in that some have a pass more, such as the one that splits tensors."""
     graphs = [records[0].graph for records in stages]
-    before, summaries = _count([source]), []
+    before, summaries = _count(sources), []
     for name in (record.name for record in max(stages, key=len)):
         ran = {i: x for i, records in enumerate(stages) for x in records if x.name == name}
         graphs = [ran[i].graph if i in ran else graph for i, graph in enumerate(graphs)]

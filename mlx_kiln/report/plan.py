@@ -1,34 +1,16 @@
-"""A plan, as a table and as plain data."""
+"""A plan, as text and as plain data."""
 
 from __future__ import annotations
 
-import io
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.compiler.plan import Step, plan_rows
-
-
-def in_units(count: float, unit: str = "B") -> str:
-    base, prefixes = (1024, ("", "Ki", "Mi", "Gi", "Ti")) if unit == "B" else (1000, ("", *"kMGT"))
-    power = sum(count >= base**n for n in range(1, len(prefixes)))
-    return f"{count / base**power:.{1 if power else 0}f} {prefixes[power]}{unit}"
-
-
-def plain_table(columns: list[str], rows: list[list[str]]) -> str:
-    """Cells are text, never markup: they may hold names from a model file."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    table = Table(*columns, box=None, pad_edge=False, padding=(0, 1, 0, 0))
-    for row in rows:
-        table.add_row(*map(Text, row))
-    page = io.StringIO()
-    Console(file=page, width=400, force_terminal=False, force_jupyter=False).print(table)
-    return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
+from mlx_kiln.report.layers import Layer, layer_lines, slowest_layers, step_lines
+from mlx_kiln.report.text import in_units, wrapped
 
 
 class Verdict(NamedTuple):
@@ -39,6 +21,21 @@ class Verdict(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Segment:
+    """Steps that run without a break. Between segments, the call waits for a value."""
+
+    first_step: int
+    """Counted from 1."""
+    step_count: int
+    runs: int
+    """How often one call runs it."""
+
+    def __str__(self) -> str:
+        last = self.first_step + self.step_count - 1
+        return f"steps {self.first_step} to {last}" + f" (x{self.runs})" * (self.runs > 1)
+
+
+@dataclass(frozen=True)
 class Plan:
     """What a model will do for one set of input shapes."""
 
@@ -46,40 +43,47 @@ class Plan:
     steps: list[Step]
     peak_bytes: int
     weight_bytes: int
+    segments: tuple[Segment, ...]
+    chip: str
+    """The chip for which each step's `seconds` are modelled."""
+    limit_bytes: int | None
+    """The `memory_limit` that it was made for."""
     waiting: tuple[str, ...] = ()
     """Nodes whose shapes depend on data. What follows them is planned when the model runs."""
-    stages: int = 1
-    """Between stages, the model waits for checks or sizes. The plan assumes how they turn out."""
-    chip: str = ""
-    """The chip for which each step's `seconds` are modelled."""
+    left: tuple[str, ...] = ()
+    """What MLX or PyTorch runs in place of a plan, and why."""
     runs: bool = True
     """False if MLX runs such calls itself, as it was timed to be faster."""
     why: str = ""
     """For MLX code, the reason for `runs`."""
 
     @staticmethod
-    def of(
-        stages: Sequence[Compiled], waiting: tuple[str, ...], verdict: Verdict | None = None
-    ) -> Plan:
-        solutions = [stage.solution for stage in stages]
+    def of(stages: Sequence[Compiled], waiting: tuple[str, ...] = ()) -> Plan:
+        """A stage that runs several times is listed once, with the cost of all its runs."""
+        runs = Counter(stages)
+        solutions = [stage.solution for stage in runs]
         weight_bytes = sum(x.type.nbytes for x in {y for x in solutions for y in x.program.held})
-        steps = []
-        for solution in solutions:
+        steps, segments = list[Step](), []
+        for solution, count in zip(solutions, runs.values(), strict=True):
             others = weight_bytes - solution.memory.weight_bytes  # they stay between runs
-            for step in plan_rows(solution).values():
-                steps.append(
-                    replace(step, memory_bytes=step.memory_bytes + others) if others else step
-                )
+            rows = plan_rows(solution, count).values()
+            segments.append(Segment(len(steps) + 1, len(rows), count))
+            steps += (replace(x, memory_bytes=x.memory_bytes + others) for x in rows)
         peak = weight_bytes + max(x.memory.peak_bytes - x.memory.weight_bytes for x in solutions)
-        device = solutions[0].device
-        facts = steps, peak, weight_bytes, waiting, len(stages), device.chip.name
-        return Plan(device.name, *facts, *(verdict or Verdict()))
+        device, options = solutions[0].device, stages[0].options
+        limit = None if options.memory_limit is None else int(options.limit_bytes)
+        facts = peak, weight_bytes, tuple(segments), device.chip.name, limit, waiting
+        return Plan(device.name, steps, *facts)
 
-    def to_dict(self) -> dict[str, Any]:
-        def listed(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-            return {key: list(value) if isinstance(value, tuple) else value for key, value in pairs}
+    @property
+    def stages(self) -> int:
+        """How many times a call starts one of the segments."""
+        return sum(segment.runs for segment in self.segments)
 
-        return asdict(self, dict_factory=listed)
+    @property
+    def layers(self) -> list[Layer]:
+        """The model's layers, the slowest first."""
+        return slowest_layers(self.steps)
 
     @property
     def peak_step(self) -> int | None:
@@ -87,46 +91,39 @@ class Plan:
         steps = enumerate(self.steps, 1)
         return next((n for n, step in steps if step.memory_bytes >= self.peak_bytes), None)
 
+    def to_dict(self) -> dict[str, Any]:
+        def listed(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {key: list(value) if isinstance(value, tuple) else value for key, value in pairs}
+
+        layers = list(map(asdict, self.layers))
+        return asdict(self, dict_factory=listed) | {"stages": self.stages, "layers": layers}
+
     def __str__(self) -> str:
-        columns = ["#", "step", "result", "kind", "variant", "launches", "work", "moved", "memory"]
-        cells = [[str(number), *_cells(step)] for number, step in enumerate(self.steps, 1)]
-        return f"{plain_table([*columns, 'ms', 'reason'], cells)}\n{self.summary()}"
+        lines = *layer_lines(self.layers), "", *step_lines(self.steps)
+        return "\n".join([self.summary(), "", *lines]).rstrip()
 
     def summary(self) -> str:
+        """The totals, and whatever else holds for the whole call."""
         generated = sum(step.kind == "generated" for step in self.steps)
         at_peak = f" at step {self.peak_step}" if self.peak_step else ""
-        summary = (
+        limit = f", under a limit of {in_units(self.limit_bytes)}" if self.limit_bytes else ""
+        lines = [
             f"{self.target}: {len(self.steps)} steps ({generated} generated), "
             f"{sum(step.launches for step in self.steps)} launches, "
             f"{in_units(sum(step.flops for step in self.steps), 'FLOP')}, "
-            f"peak {in_units(self.peak_bytes)}{at_peak} "
-            f"with {in_units(self.weight_bytes)} of weights, "
-            f"{1000 * sum(step.seconds for step in self.steps):.1f} ms modelled on an {self.chip}"
-        )
+            f"{1000 * sum(step.seconds for step in self.steps):.1f} ms modelled on an {self.chip}",
+            f"Memory: peak {in_units(self.peak_bytes)}{at_peak} "
+            f"with {in_units(self.weight_bytes)} of weights{limit}",
+        ]
         if self.stages > 1:
-            summary += f"\nIt has {self.stages} stages. Sizes that depend on data are assumed."
+            listed = ", ".join(str(x) for x in self.segments if x.step_count)
+            lines.append(f"Segments: {listed}.")
+        lines += [*self.notes(), *self.left]
         if self.waiting:
-            summary += f"\nThe rest depends on data, at {', '.join(map(repr, self.waiting))}."
-        if self.why:
-            summary += f"\n{'The plan runs' if self.runs else 'MLX runs in its place'}: {self.why}."
-        return summary
+            lines.append(f"The rest depends on data, at {', '.join(map(repr, self.waiting))}.")
+        return "\n".join(map(wrapped, lines))
 
-
-def label(every_op: Sequence[str], most: int = 6) -> str:
-    ops = [op for op in every_op if op != "reshape"] or list(every_op)
-    return " ".join(ops if len(ops) <= most else [*ops[: most - 1], f"+{len(ops) - most + 1}"])
-
-
-def _cells(step: Step) -> list[str]:
-    return [
-        label(step.ops) + f" (x{step.turns})" * (step.turns > 1),
-        step.results[-1],
-        step.kind,
-        step.variant,
-        str(step.launches),
-        in_units(step.flops, "FLOP") if step.flops else "",
-        in_units(step.bytes_moved) if step.bytes_moved else "",
-        in_units(step.memory_bytes),
-        f"{1000 * step.seconds:.3f}" if step.seconds else "",
-        step.reason,
-    ]
+    def notes(self) -> list[str]:
+        staged = f"It has {self.stages} stages. Sizes that depend on data are assumed."
+        verdict = f"{'The plan runs' if self.runs else 'MLX runs in its place'}: {self.why}."
+        return [staged] * (self.stages > 1) + [verdict] * bool(self.why)

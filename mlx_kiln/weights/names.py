@@ -6,14 +6,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import numpy as np
 
 from mlx_kiln.errors import UnsupportedError
 from mlx_kiln.ir import Array, Constant, Graph, Node, TensorType
 from mlx_kiln.ir.graph import constant_node, constants_of
-from mlx_kiln.ir.notes import COMPUTED, UNPROVED
+from mlx_kiln.ir.notes import COMPUTED, UNPROVED, module_in
 from mlx_kiln.ir.substitution import Substitution
 from mlx_kiln.weights.layouts import takes_by_inputs
 
@@ -154,11 +153,7 @@ def _ends_a_group_norm(node: Node) -> bool:
 
 
 def module_of(graph: Graph, node: Node) -> str:
-    """The older exporter calls a node "/mlp/mlp.0/Gemm", for the module `mlp.0`."""
-    if path := graph.notes.torch_names.get(node.sources[0]):
-        return path
-    scopes = pairwise(node.sources[0].strip("/").split("/"))
-    return ".".join(outer for outer, inner in scopes if not inner.startswith(f"{outer}."))
+    return graph.notes.torch_names.get(node.sources[0]) or module_in(node.sources[0])
 
 
 def with_weights(graph: Graph, new: Mapping[Weight, Constant]) -> Graph:

@@ -1,3 +1,4 @@
+import shlex
 import subprocess
 import sys
 from dataclasses import replace
@@ -173,6 +174,11 @@ def test_demo(tmp_path):
     out = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
     assert "group_norm silu" in out
     assert "check passed" in out
+    assert max(len(line) for line in out.split("Building")[0].splitlines()) <= 100
+    program, *suggested = shlex.split(out.splitlines()[-1])
+    assert program == "kiln"
+    subprocess.run([*command[:-1], *suggested], cwd=tmp_path, capture_output=True, check=True)
+    assert "mid_block.attention" in (tmp_path / "report.html").read_text()
 
 
 def test_version(kiln):

@@ -29,9 +29,9 @@ def planned(side, channels, dtype=DType.f16, first_channel=0):
         ({"side": 256, "channels": 32}, "implicit_gemm", "conv.generated_depth"),
         ({"side": 64, "channels": 256}, "implicit_gemm", "conv.generated_flops"),
         ({"side": 512, "channels": 256}, "stock", "conv.generated_flops"),
-        ({"side": 4, "channels": 2048}, "implicit_gemm", "the speed of"),
-        ({"side": 256, "channels": 256, "first_channel": 3}, "stock", "the speed of implicit_gemm"),
-        ({"side": 8, "channels": 256, "dtype": DType.f32}, "stock", "modelled at"),
+        ({"side": 4, "channels": 2048}, "implicit_gemm", "faster than"),
+        ({"side": 256, "channels": 256, "first_channel": 3}, "stock", "implicit_gemm"),
+        ({"side": 8, "channels": 256, "dtype": DType.f32}, "stock", "modelled faster"),
     ],
     ids=["shallow", "small", "large", "few long sums", "unaligned", "float32"],
 )

@@ -4,6 +4,7 @@ import numpy as np
 
 import mlx_kiln as kiln
 from mlx_kiln.report.inspection import Inspection
+from mlx_kiln.report.plan import Plan
 from tests.frontends.onnx.support import Sketch
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><!--\\"\x1b[31m&amp;{{7*7}}[b]/../é'
@@ -31,7 +32,7 @@ def inspected(source, shapes=None, **options):
     model = kiln.compile(source, **{"target": "metal", **options})
     history = model._runner.setup.keep_history()
     stages, waiting = model._runner.planned(shapes or {})
-    return Inspection(model._runner.graph, stages, history, waiting)
+    return Inspection([model._runner.graph], stages, history, Plan.of(stages, waiting))
 
 
 def tower(blocks, size=8):

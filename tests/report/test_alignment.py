@@ -20,7 +20,7 @@ def in_strips():
 
 
 def passes_of(inspection):
-    versions = [(inspection.source,), *(each.graphs for each in inspection.passes)]
+    versions = [inspection.sources, *(each.graphs for each in inspection.passes)]
     return dict(zip((each.name for each in inspection.passes), pairwise(versions), strict=True))
 
 

@@ -2,43 +2,33 @@
 
 import re
 
-import onnx
 import pytest
 from playwright.sync_api import expect
 
 import mlx_kiln as kiln
-from mlx_kiln.cli import app
 from mlx_kiln.compiler.plan import plan_rows
 from mlx_kiln.report.comparison import under_mx_compile
 from mlx_kiln.report.page import Timing, write_page
-from mlx_kiln.report.plan import in_units
+from mlx_kiln.report.text import in_units
 from mlx_kiln.runtime.targets.host import complete_source
 from tests.frontends.onnx.support import Sketch
+from tests.report.browsing import (
+    CUT,
+    OVERLAPS,
+    PICKED,
+    address_of,
+    assert_picked,
+    open_pass,
+    report_of,
+    step_row,
+)
 from tests.report.models import HOSTILE, decoder, inspected, ones, tower
 
 WIDTHS = [(800, 700), (1100, 700), (1280, 720)]
-PICKED = '#list [aria-selected="true"]'
 BLOCKS = 17
-CUT = """() => [...document.querySelectorAll("#page :not(svg *, dialog *)")].filter((x) => {
-  const {left, right} = x.getBoundingClientRect();
-  return x.clientWidth && x.scrollWidth > x.clientWidth + 1 || left < 0 || right > innerWidth + 1;
-}).map((x) => x.outerHTML.slice(0, 200))"""
-
-OVERLAPS = """() => [...document.querySelectorAll(".cell, #columns > *")].filter((row) => {
-  const boxes = [...row.querySelectorAll("span:not(:empty)")].map((x) => x.getBoundingClientRect());
-  return boxes.some((a, i) => boxes.slice(i + 1).some((b) => (
-    a.left + 1 < b.right && b.left + 1 < a.right && a.top + 1 < b.bottom && b.top + 1 < a.bottom)));
-}).map((row) => row.textContent)"""
 OFFSET = "(x) => x.getBoundingClientRect().top - x.closest('#list').getBoundingClientRect().top"
 
 at_three_widths = pytest.mark.parametrize("size", WIDTHS, ids=lambda size: str(size[0]))
-
-
-def report_of(model, folder, *options):
-    onnx.save(model, folder / "model.onnx")
-    arguments = [folder / "model.onnx", "--target", "metal", "--html", folder / "page.html"]
-    app(["inspect", *map(str, arguments), *options], standalone_mode=False)
-    return (folder / "page.html").as_uri()
 
 
 @pytest.fixture(scope="module")
@@ -56,24 +46,6 @@ def strips(tmp_path_factory):
     return report_of(tower(2, 128), tmp_path_factory.mktemp("strips"), "--memory-limit", "6.25MiB")
 
 
-def open_pass(page, name):
-    page.locator("nav a").filter(has_text=re.compile(f"^{name}[ \\d]")).click()
-    expect(page.locator("nav [aria-current]")).to_contain_text(name)
-
-
-def address_of(page):
-    return page.evaluate("location.href")  # `page.url` lags behind it
-
-
-def step_row(page, number):
-    return page.locator("#list .step").filter(has=page.locator(f'.number:text-is("{number}")'))
-
-
-def assert_picked(page, field, text):
-    expect(page.locator(f"{PICKED} .{field}")).to_have_text(text)
-    expect(page.locator(PICKED)).to_be_in_viewport(ratio=0.9)
-
-
 def test_it_refers_to_nothing_else_and_holds_names_only_escaped(tmp_path):
     write_page(tmp_path / "a.html", HOSTILE, inspected(decoder(name=HOSTILE)))
     text = (tmp_path / "a.html").read_text()
@@ -82,7 +54,7 @@ def test_it_refers_to_nothing_else_and_holds_names_only_escaped(tmp_path):
     assert text.count("</script>") == 2
 
 
-@pytest.mark.parametrize("view", ["plan", "fuse"])
+@pytest.mark.parametrize("view", ["layers", "plan", "fuse"])
 def test_every_width_has_the_same_text_and_cuts_none(visit, report, view):
     page, texts = visit(f"{report}#{view}?at=plan.4"), set()
     for width, height in [*WIDTHS, (360, 740), (1920, 1080)]:
@@ -91,14 +63,14 @@ def test_every_width_has_the_same_text_and_cuts_none(visit, report, view):
         parts = page.locator("header, nav, #columns, .block:first-child, aside, footer")
         texts.add("".join("".join(parts.all_inner_texts()).split()))
         if width >= 800:
-            for part in ("aside h2", PICKED, "#cost"):
+            for part in ("aside h2", PICKED, "#time"):
                 expect(page.locator(part)).to_be_in_viewport(ratio=0.9)
     assert len(texts) == 1
 
 
 @at_three_widths
 def test_the_address_holds_the_selection_and_back_undoes_it(visit, report, size):
-    page = visit(report, size)
+    page = visit(f"{report}#plan", size)
     step_row(page, 3).click()
     step_row(page, 30).click()
     number, details = page.inner_text(f"{PICKED} .number"), page.inner_text("aside")
@@ -119,7 +91,7 @@ def test_the_address_holds_the_selection_and_back_undoes_it(visit, report, size)
 def test_an_address_that_names_nothing_still_opens(visit, report):
     for address in ("#gone?at=plan.999&kernel=constructor", "#plan?at=x.y&find=%", "#fuse"):
         page = visit(report + address)
-        expect(page.locator("aside h2")).to_have_text(re.compile("The plan|fuse"))
+        expect(page.locator("aside h2")).to_have_text(re.compile("Layers|The plan|fuse"))
 
 
 def test_a_node_keeps_its_place_from_pass_to_pass(visit, report):
@@ -145,7 +117,7 @@ def test_a_step_that_ends_in_a_cast_leads_back_to_its_own_nodes(visit, tmp_path)
     sketch = Sketch()
     normal = sketch.op("LayerNormalization", sketch.input(ones(64, 64)), ones(64))
     sketch.op("MatMul", normal, ones(64, 64))
-    page = visit(report_of(sketch.model(), tmp_path, "--precision", "mixed"))
+    page = visit(report_of(sketch.model(), tmp_path, "--precision", "mixed") + "#plan")
     page.locator("#list .step", has_text="layer_norm cast").click()
     open_pass(page, "import")
     assert_picked(page, "title", "onnx.LayerNormalization")
@@ -178,8 +150,8 @@ def test_a_kernel_is_shown_whole_and_copied_by_one_button(visit, tmp_path, size)
     inspection = inspected(decoder(), kernels="generated")
     write_page(tmp_path / "a.html", "model", inspection)
     source = complete_source(inspection.stages[0].program.launches[0])
-    page = visit((tmp_path / "a.html").as_uri(), size)
-    page.locator("#list .step", has_text="conv").click()
+    page = visit((tmp_path / "a.html").as_uri() + "#plan", size)
+    page.locator("#list .step .title", has_text="conv").click()
     page.get_by_role("button", name="Copy").click()
     expect(page.get_by_role("button", name="Copied")).to_be_visible()
     assert page.evaluate("navigator.clipboard.readText()") == source
@@ -207,7 +179,7 @@ def test_text_on_the_screen_is_found(visit, report, view):
 
 
 def test_enter_goes_through_every_match_and_typing_is_one_step_back(visit, report, plan):
-    page = visit(report)
+    page = visit(f"{report}#plan")
     page.keyboard.type("/silu")
     numbers = [n for n, step in enumerate(plan.steps, 1) if "silu" in step.ops]
     assert page.evaluate("history.length") == visit(report).evaluate("history.length") + 1
@@ -247,7 +219,7 @@ def test_a_held_key_is_one_step_back(visit, report):
 
 @at_three_widths
 def test_a_near_miss_and_the_peak_link_to_their_nodes_and_steps(visit, report, plan, size):
-    page = visit(report, size)
+    page = visit(f"{report}#plan", size)
     resample = next(n for n, step in enumerate(plan.steps, 1) if step.op == "resample")
     miss = page.locator(".miss", has_text="the Resize is linear")
     miss.get_by_role("link", name=f"step {resample}. resample").click()
@@ -269,9 +241,9 @@ def test_a_near_miss_and_the_peak_link_to_their_nodes_and_steps(visit, report, p
 @at_three_widths
 def test_stock_mlx_stands_beside_ours(visit, strips, size):
     model = kiln.compile(tower(2, 128), target="metal", kernels="stock")
-    stock = under_mx_compile(*model._runner.planned({}))
+    stock = under_mx_compile(model._runner.planned({})[0])
     assert sum(x.bytes_moved for x in stock.steps) < sum(x.bytes_moved for x in model.plan().steps)
-    page = visit(strips, size)
+    page = visit(f"{strips}#plan", size)
     figures = page.inner_text("#figures")
     assert f"stock {in_units(stock.peak_bytes)}" in figures
     assert f"stock {in_units(sum(step.bytes_moved for step in stock.steps))}" in figures
@@ -289,9 +261,9 @@ def test_measured_times_thresholds_and_names_as_text(visit, tmp_path):
     inspection = inspected(model, thresholds={"group_norm.fused_elements": 300})
     timings = dict.fromkeys(plan_rows(inspection.stages[0].solution), Timing(0.002, 0.003))
     write_page(tmp_path / "a.html", HOSTILE, inspection, timings, Timing(0.5, 1.5))
-    page = visit((tmp_path / "a.html").as_uri())
+    page = visit((tmp_path / "a.html").as_uri() + "#plan")
     assert all(x in page.text_content("header") for x in (HOSTILE, "500.0 ms", "stock 1.5 s"))
-    page.locator("#list .step", has_text="conv").click()
+    page.locator("#list .step .title", has_text="conv").click()
     assert all(x in page.text_content("aside") for x in (HOSTILE, "[[kernel]]", "2.0 ms3.0 ms"))
     page.keyboard.press("ArrowDown")
     norm = page.text_content("aside")
@@ -312,7 +284,7 @@ def test_a_model_with_no_steps(visit, tmp_path):
     sketch = Sketch()
     sketch.op("Identity", sketch.input(ones(4)))
     page = visit(report_of(sketch.model(), tmp_path))
-    for key in ["ArrowDown", "End", "n", "ArrowLeft", "ArrowDown", "ArrowRight"]:
+    for key in ["ArrowDown", "End", "n", "ArrowLeft", "ArrowDown", *["ArrowRight"] * 40]:
         page.keyboard.press(key)
     expect(page.locator("aside h2")).to_have_text("The plan")
 

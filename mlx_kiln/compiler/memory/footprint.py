@@ -33,8 +33,7 @@ class StepUse:
 
     peak_bytes: int
     """The most that is allocated, weights and inputs too, while it runs."""
-    launches: int
-    """Its calls that move data."""
+    moves_data: bool
     copies: tuple[Work, ...]
 
 
@@ -102,7 +101,7 @@ class Memory:
         peaks, uses = iter(during), []
         for step in steps:
             peak = max((next(peaks) for _ in step.calls), default=0)
-            moving = sum(x in self._scratch or x in self._copied for x in step.calls)
+            moving = any(x in self._scratch or x in self._copied for x in step.calls)
             uses.append(StepUse(peak, moving, self.copies(step)))
         return Footprint(self.weights.stored, self._loading_bytes, tuple(uses), waits)
 

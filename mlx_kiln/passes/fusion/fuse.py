@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from mlx_kiln.ir import Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.graph import ancestors, beneath_reshapes, input_node, result_node, sources_of
 from mlx_kiln.ir.ops.fusion import op_of
-from mlx_kiln.ir.ops.movement import copies_behind, is_long_concat, only_splits
+from mlx_kiln.ir.ops.movement import is_long_concat, only_splits
 from mlx_kiln.ir.table import is_view
 from mlx_kiln.passes.fusion.grouping import LARGE, Cluster, Grouping
+from mlx_kiln.passes.fusion.near_misses import refused_fusions, stored_interpolations
 from mlx_kiln.passes.fusion.row_regions import merge_rows
 from mlx_kiln.passes.matching.rewriter import Context
 from mlx_kiln.settings import Fusions
@@ -19,28 +20,9 @@ def fuse(graph: Graph, context: Context, fusions_of: Callable[[Node], Fusions]) 
     if context.settings.kernels == "stock":
         return graph
     grouping = Grouping(graph, fusions_of)
-    context.declined += _near_misses(graph, grouping)
     fused = _Fuser(graph, grouping, context).run()
+    context.declined += [*refused_fusions(graph, grouping), *stored_interpolations(fused)]
     return fused if context.settings.is_exact else merge_rows(fused, context)
-
-
-def _near_misses(graph: Graph, grouping: Grouping) -> Iterator[tuple[str, tuple[str, ...], str]]:
-    """Yield the refusals that cost a pass over memory, as entries for `Context.declined`."""
-    for (x, node), refusal in grouping.refusals.items():
-        source, home = grouping.reads((x,))[0], grouping.cluster_of.get(node)
-        while source.op == "transpose":
-            source = source.inputs[0]
-        cluster = grouping.cluster_of.get(source)
-        anchor = cluster.anchor if cluster else source if traits(source).multiplies else None
-        if node.op == "conv" and anchor and anchor.op == "resample":
-            reason = "the Resize is linear or cubic, and only a nearest one is a pure gather"
-            yield "fold_gather", sources_of((anchor, node)), f"not folded: {reason}"
-        elif node.op == "conv" and not home and copies_behind(x):
-            yield "fold_gather", sources_of((x, node)), f"not folded: {refusal.reason}"
-        elif kind_of(node) is Kind.ELEMENTWISE and anchor and graph.use_count(source) == 1:
-            chain = home or Cluster([node])
-            if not chain.anchor:
-                yield "fuse_epilogue", sources_of(chain.members), f"not fused: {refusal.reason}"
 
 
 def _suits_stock(node: Node) -> bool:

@@ -1,19 +1,20 @@
 // All that is selected lives in the address, as in #fuse?at=plan.6&find=conv.
 //
-//   view    the level that is open
+//   view    the layers, or the level that is open
+//   open    the layers that show what they hold
 //   at      the row that was picked, in whichever view that was; other views follow it
 //   find    the text that is searched for
 //   mark    the op or variant whose rows are marked
 //   kernel  the kernel that fills the window
 
-const NOTHING_SELECTED = { at: "", find: "", mark: "", kernel: "" };
+const NOTHING_SELECTED = { at: "", open: "", find: "", mark: "", kernel: "" };
 let state;
 
 function parsed(hash) {
   const [view, query] = hash.slice(1).split("?", 2);
   const given = new URLSearchParams(query);
   const fields = Object.keys(NOTHING_SELECTED).map((key) => [key, given.get(key) ?? ""]);
-  return { view: LEVELS.includes(view) ? view : "plan", ...Object.fromEntries(fields) };
+  return { view: VIEWS.includes(view) ? view : VIEWS[0], ...Object.fromEntries(fields) };
 }
 
 // The address of the present state with some changes.
@@ -24,9 +25,9 @@ function addressOf(changes) {
 }
 
 // Shows a state without recording it. Browsers ignore an address that changes too often.
-function preview(changes) {
+function preview(changes, how) {
   state = { ...state, ...changes };
-  render();
+  render(how);
 }
 
 function record(method = "pushState") {
@@ -43,19 +44,29 @@ function link(changes, ...children) {
 }
 
 // A place is a level and a row, counted from 1, and perhaps the side: plan.6, or fuse.12.before.
-function placeOf({ level, row, isBefore }) {
+// A layer's is its number: layers.2.
+function placeOf({ item, level, row, isBefore }) {
+  if (item?.isLayer) return `layers.${item.index + 1}`;
+  if (item?.level === PLAN) return `plan.${item.index + 1}`;
   return `${LEVELS[level]}.${row + 1}${isBefore ? ".before" : ""}`;
 }
 
 function placeOfItem(item) {
   const { level } = item;
-  return placeOf({ level, row: pairsAt(level).findIndex(([, after]) => after === item) });
+  return placeOf({ item, level, row: level < PLAN && rowsAt(level).get(item)[0] });
 }
 
 function itemAt(place) {
   const [name, number, side] = place.split(".");
+  if (name === "layers") return layers.all[number - 1];
   const level = LEVELS.indexOf(name);
   return level < 0 ? undefined : pairsAt(level)[number - 1]?.[side === "before" ? 0 : 1];
 }
 
-const selecting = (step) => ({ view: "plan", at: placeOf({ level: PLAN, row: step.index }) });
+// A step is shown among the layers if they are open, and otherwise in the plan.
+function selecting(item) {
+  return {
+    view: item.isLayer || state.view === "layers" ? "layers" : "plan",
+    at: placeOfItem(item),
+  };
+}

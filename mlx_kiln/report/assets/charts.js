@@ -8,7 +8,9 @@ class Chart {
     byId(`${id}-caption`).textContent = title;
     this.canvas.onmousemove = (event) => {
       const step = this.stepAt(event);
-      readout.textContent = step ? `${stepName(step)}: ${format(step[key])}` : "";
+      readout.textContent = step
+        ? `${stepName(step)} (${whereText(step)}): ${format(step[key])}`
+        : "";
     };
     this.canvas.onmouseleave = () => readout.replaceChildren();
     this.canvas.onclick = (event) => this.stepAt(event) && go(selecting(this.stepAt(event)));
@@ -53,13 +55,11 @@ class Chart {
 }
 
 function makeCharts() {
-  const [time, moved, memory] = COSTS;
+  const [time, , memory] = COSTS;
   const legend = "orange is generated, grey is stock";
   return [
+    new Chart("time", `${isTimed ? "Measured" : "Modelled"} time by step; ${legend}`, time),
     new Chart("memory", "Memory by step; the pale band is weights", memory, data.weight_bytes),
-    isTimed
-      ? new Chart("cost", `Measured time; ${legend}`, time)
-      : new Chart("cost", `Bytes moved; ${legend}`, moved),
   ];
 }
 

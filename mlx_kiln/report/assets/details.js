@@ -1,7 +1,6 @@
-// What the details pane shows: an overview of the view, or all about one item.
+// What the details pane shows of one item, and the parts that overviews share with it.
 
 const MISSES_SHOWN = 3;
-const COSTLIEST_SHOWN = 5;
 
 function section(title, ...contents) {
   return contents.flat(Infinity).some(Boolean) && [element("h3", "", title), contents];
@@ -28,6 +27,7 @@ function table(titles, rows) {
 
 const codeLines = (lines) => lines.map((line) => element("div", "code", line));
 const stepLink = (step) => link(selecting(step), `step ${stepName(step)}`);
+const layerLink = (layer) => link(selecting(layer), layer.path || "the model");
 
 // A node of the model, by name. The link goes to what stands for it in this view, or in another.
 function nodeLink(name, view = state.view) {
@@ -47,7 +47,10 @@ function tally(items) {
   return groups
     .sort(([, a], [, b]) => b.length - a.length)
     .map(([group, members]) =>
-      pair(link({ mark: group, find: "" }, group), counted(members.length)),
+      pair(
+        link({ view: LEVELS[items[0].level], mark: group, find: "" }, group),
+        counted(members.length),
+      ),
     );
 }
 
@@ -90,72 +93,41 @@ function missSection(misses) {
   );
 }
 
-function importDetails() {
+function costTable(item) {
+  const rows = COSTS.map((cost) => [cost.name, costText(item, cost), costText(item.stock, cost)]);
   return [
-    element("h2", "", data.title),
-    element(
-      "p",
-      "dim",
-      "Go through the passes with the left and right arrow keys, and click any row.",
-    ),
-    section("Ops", tally(itemsAt(0))),
+    table(["", "mlx-kiln", "stock MLX"], rows),
+    gainText(item) && pair("Gain", gainText(item)),
   ];
 }
 
-function passDetails(pass) {
-  const fired = Object.entries(pass.fired).map(([rule, count]) =>
-    pair(rule, `× ${counted(count)}`),
-  );
-  const nodes = `${counted(pass.nodes_before)} → ${plural(pass.nodes_after, "node")}`;
-  return [
-    element("h2", "", pass.name),
-    element("p", "dim", `${nodes}, in ${inTime(pass.seconds)}`),
-    section("Rewrites", fired),
-    missSection(pass.declined),
-  ];
-}
-
-function costTable(ours, stock) {
-  const rows = COSTS.map((cost) => [cost.name, costText(ours, cost), costText(stock, cost)]);
-  return table(["", "mlx-kiln", "stock MLX"], rows);
-}
-
-function peakSection() {
-  const step = steps[data.peak_step - 1];
-  const amount = `${inBytes(data.peak_bytes)}, with ${inBytes(data.weight_bytes)} of weights, `;
-  return section(
-    "The peak",
-    element("p", "", amount, step ? ["at ", stepLink(step)] : "while the first run loads them"),
-    step?.sources.map((name) => nodeLink(name, "import")),
-  );
-}
-
-function planDetails() {
-  const costliest = steps.filter((step) => step.seconds).sort((a, b) => b.seconds - a.seconds);
-  const times = isTimed ? "measured" : `modelled on an ${data.chip}`;
-  const stock =
-    " Stock MLX is this model in MLX's own ops under mx.compile, with no memory limit. " +
-    "Its memory is counted as if each op ran apart.";
-  const staged = `It has ${data.stages} stages, between which the model waits for checks or sizes.`;
-  return [
-    element("h2", "", "The plan"),
+function fateDetails(item, name) {
+  const fate = fateOf(item);
+  return (
+    fate &&
     element(
-      "p",
-      "dim",
-      `Click a step for its reason and its Metal. Times are ${times}.`,
-      data.stock && stock,
-    ),
-    data.stages > 1 && element("p", "", staged),
-    sourceSection(data.waiting, "What follows these depends on data, and is not shown"),
-    peakSection(),
-    missSection(nearMisses),
-    section(
-      "Slowest steps",
-      costliest
-        .slice(0, COSTLIEST_SHOWN)
-        .map((step) => pair(link(selecting(step), stepName(step)), inTime(step.seconds))),
-    ),
-    section("Variants", tally(steps)),
+      "div",
+      "fate",
+      element("p", "", name && element("span", "code", `${name}: `), fate.words),
+      fate.maker && element("p", "", "Its value comes from ", stepLink(fate.maker)),
+      fate.reader && element("p", "", "It is read in ", stepLink(fate.reader)),
+    )
+  );
+}
+
+function layerDetails(layer) {
+  const slowest = slowestStepOf(layer);
+  const again = layer.within.filter((step) => step.part.includes("recomputed"));
+  return [
+    element("h2", "", layer.path || "the model"),
+    pair("Steps", counted(layer.within.length)),
+    again.length && pair("Recomputed", inTime(summed(again, (step) => step.seconds))),
+    pair("Launches", counted(summed(layer.within, (step) => step.launches))),
+    pair("Share of time", shareText(layer.seconds)),
+    costTable(layer),
+    section("Slowest step", pair(stepLink(slowest), inTime(slowest.seconds))),
+    section("Variants", tally(layer.within)),
+    missSection([...new Set(layer.within.flatMap(nearMissesOf))]),
   ];
 }
 
@@ -175,10 +147,14 @@ function stepDetails(step) {
     element("h2", "", stepName(step)),
     element("p", "", element("b", "accent", verdictOf(step)), step.reason),
     step.index + 1 === data.peak_step && element("p", "accent", "Memory peaks at this step."),
+    fateDetails(step),
+    pair("Layer", layerLink(layerOf(step))),
+    step.part && pair("Part", step.part),
+    step.turns > 1 && pair("Runs", counted(step.turns)),
     pair("Result", step.results.join(", ")),
     pair("Launches", counted(step.launches)),
     step.flops && pair("Work", inFlops(step.flops)),
-    costTable(step, step.stock),
+    costTable(step),
     section("Thresholds", thresholds),
     missSection(nearMissesOf(step)),
     sourceSection(step.sources),
@@ -196,13 +172,12 @@ function opLines(item) {
   return (item.box ?? itemsAt(PLAN - 1)[item.node]?.box)?.lines ?? item.ops;
 }
 
-function nodeDetails(node, step) {
-  const { box } = node;
+function nodeDetails(node) {
+  const [{ box }, step] = [node, workerOf(node)];
   return [
     element("h2", "", box.title),
     element("p", "dim code", box.types),
-    step?.sources.some((name) => box.sources.includes(name)) &&
-      element("p", "", "Runs in ", stepLink(step)),
+    step ? element("p", "", "Runs in ", stepLink(step)) : fateDetails(node),
     section("Ops", codeLines(box.lines)),
     sourceSection(node.sources, box.op === "input" ? "Name" : undefined),
     missSection(nearMissesOf(node)),
@@ -210,9 +185,15 @@ function nodeDetails(node, step) {
 }
 
 // Once passes only choose variants, a node is the step that it will be.
-function itemDetails(item) {
+// `origin` is what was picked. If this view lacks it, the item is a neighbour, and that is said.
+function itemDetails(item, origin) {
+  if (item.isLayer) return layerDetails(item);
+  const isLacking = origin.sources.length && !holdersOf(origin, item.level).length;
   const step = followed(item, PLAN);
   const work = (node) => node && JSON.stringify([node.box.lines, node.box.types, node.sources]);
   const isStep = item === step || work(item) === work(itemsAt(PLAN - 1)[step?.node]);
-  return isStep ? stepDetails(step) : nodeDetails(item, step);
+  return [
+    isLacking && origin.level < item.level && fateDetails(origin, origin.sources.at(-1)),
+    isStep ? stepDetails(step) : nodeDetails(item),
+  ];
 }

@@ -1,4 +1,4 @@
-// The model's figures, and the list of passes.
+// The model's figures, and the list of views.
 
 function figure(name, value, note) {
   const parts = [
@@ -32,20 +32,22 @@ function figures() {
       ["peak memory", peak && [", at ", link(selecting(peak), `step ${data.peak_step}`)]],
       ...beside("memory_bytes", inBytes),
     ),
-  ];
+    data.limit_bytes && figure("memory limit", inBytes(data.limit_bytes), ""),
+  ].filter(Boolean);
 }
 
-function passLinks() {
+function viewLinks() {
   const after = data.passes.map((pass) => pass.nodes_after);
-  const counts = [data.passes[0].nodes_before, ...after, steps.length];
-  return LEVELS.map((name, level) => {
+  const counts = [slowestLayers.length, data.passes[0].nodes_before, ...after, steps.length];
+  return VIEWS.map((name, index) => {
+    const level = index - 1;
     const misses = data.passes[level - 1]?.declined.length;
     const made = link(
       { view: name },
       element("span", isIdle(level) ? "dim" : "", name, misses && element("span", "accent", " ●")),
-      element("span", "dim", counted(counts[level])),
+      element("span", "dim", counted(counts[index])),
     );
-    made.style.setProperty("--share", `${(100 * counts[level]) / (largest(counts) || 1)}%`);
+    made.style.setProperty("--share", `${(100 * counts[index]) / (largest(counts) || 1)}%`);
     if (name === state.view) made.ariaCurrent = "page";
     if (misses) made.title = `Near misses: ${misses}`;
     return made;

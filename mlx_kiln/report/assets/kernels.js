@@ -45,6 +45,7 @@ function copyButton(name, text) {
 function kernelBox(name, action, ...notes) {
   const text = listing(name);
   const bar = element("div", "bar", element("b", "code", name), copyButton(name, text), action);
+  text.tabIndex = 0;
   return element("div", "kernel", bar, notes, text);
 }
 

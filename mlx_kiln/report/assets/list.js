@@ -35,6 +35,16 @@ class RowList {
     this.box.style.setProperty("--row-height", `${rowHeight || 0}px`);
   }
 
+  // Shows other rows at the same scroll position, as when a layer is opened.
+  replace(view) {
+    const { first } = this.inSight;
+    const offset = this.view.rows.length && this.offsetOf(first);
+    this.show(view);
+    if (first >= view.rows.length) return;
+    this.scrollTo(first, 0);
+    this.box.scrollTop -= offset;
+  }
+
   fill(index) {
     const block = this.blocks[index];
     if (!block || block.hasChildNodes()) return;

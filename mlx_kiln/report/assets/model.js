@@ -4,14 +4,15 @@
 const data = JSON.parse(byId("data").textContent);
 const LEVELS = ["import", ...data.passes.map((pass) => pass.name), "plan"];
 const PLAN = LEVELS.length - 1;
+const VIEWS = ["layers", ...LEVELS];
 const isTimed = data.timing !== null;
 
 // Where there are measured times, they take the place of the modelled ones.
 const steps = data.steps.map((step, index) => ({
   ...step,
   ...(isTimed && {
-    seconds: step.timing?.seconds ?? 0,
-    stock: { ...step.stock, seconds: step.timing?.stock_seconds ?? 0 },
+    seconds: step.turns * (step.timing?.seconds ?? 0),
+    stock: { ...step.stock, seconds: step.turns * (step.timing?.stock_seconds ?? 0) },
   }),
   level: PLAN,
   index,
@@ -19,6 +20,7 @@ const steps = data.steps.map((step, index) => ({
   group: `${step.op}: ${step.variant}`,
 }));
 const stepName = (step) => `${step.index + 1}. ${step.title}`;
+const whereText = (step) => [step.layer, step.part].filter(Boolean).join(", ");
 const totals = { ...data.totals, ...(isTimed && { seconds: data.timing.seconds }) };
 const stockTotals = { ...data.stock, ...(isTimed && { seconds: data.timing.stock_seconds }) };
 
@@ -63,32 +65,6 @@ const pairsAt = memoised((level) => {
   const indices = data.graphs.levels[level]?.rows ?? steps.map((step) => [step.node, step.index]);
   return indices.map(([old, made]) => [before[old], after[made]]);
 });
-
-// The item on one side of some pairs that stands for an item of the other side. It is in the same
-// row, or the next if a pass merged the item into that; or else it is the nearest relative.
-function counterpart(item, pairs, side) {
-  const row = Math.max(
-    pairs.findIndex((pair) => pair[1 - side] === item),
-    0,
-  );
-  const others = pairs.map((pair) => pair[side]);
-  const names = new Set(item.sources);
-  const isRelated = (other) => other?.sources.some((name) => names.has(name));
-  const next = others.slice(row).find(Boolean) ?? others.findLast(Boolean);
-  if (isRelated(next) || !names.size) return next;
-  for (let distance = 1; distance < others.length; distance++) {
-    const relative = [others[row - distance], others[row + distance]].find(isRelated);
-    if (relative) return relative;
-  }
-  return next;
-}
-
-// What an item becomes, or came from, at another level.
-function followed(item, level) {
-  while (item && item.level < level) item = counterpart(item, pairsAt(item.level + 1), 1);
-  while (item && item.level > level) item = counterpart(item, pairsAt(item.level), 0);
-  return item;
-}
 
 // The earliest item that stands for a node of the model.
 function itemNamed(name) {

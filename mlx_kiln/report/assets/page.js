@@ -1,9 +1,9 @@
 // Turns keys, clicks and the browser's history into changes of state, and starts the page.
 
-const picking = (cell) => (cell ? { at: placeOf(cell) } : {});
+const goingTo = (cell) => (cell ? picking(cell) : {});
 
-function turning(levels) {
-  return { view: LEVELS[clamped(shown.view.level + levels, 0, PLAN)] };
+function turning(views) {
+  return { view: VIEWS[clamped(VIEWS.indexOf(state.view) + views, 0, VIEWS.length - 1)] };
 }
 
 // It stays on its side of a pass wherever that side has a node.
@@ -11,11 +11,11 @@ function moving(rows) {
   const { view, picked } = shown;
   const row = picked || !Number.isFinite(rows) ? (picked?.row ?? 0) + rows : list.inSight.first;
   const cells = view.rows[clamped(row, 0, view.rows.length - 1)] ?? [];
-  return picking(picked?.isBefore ? cells.find(Boolean) : cells.findLast(Boolean));
+  return goingTo(picked?.isBefore ? cells.find(Boolean) : cells.findLast(Boolean));
 }
 
 function jumping(cells, direction) {
-  return picking(nextCell(cells, shown.picked?.row ?? list.inSight.first - 1, direction));
+  return goingTo(nextCell(cells, shown.picked?.row ?? list.inSight.first - 1, direction));
 }
 
 const pageRows = () => Math.max(list.inSight.last - list.inSight.first, 1);
@@ -40,6 +40,10 @@ const KEYS = {
   Home: () => moving(-Infinity),
   End: () => moving(Infinity),
   Escape: () => NOTHING_SELECTED,
+  Enter: (event) =>
+    shown.picked?.item.isLayer && !state.find
+      ? shown.view.toggling(shown.picked.item)
+      : SEARCH_KEYS.Enter(event),
   n: () => jumping(changedCells(), 1),
   N: () => jumping(changedCells(), -1),
   "/": () => {
@@ -48,11 +52,14 @@ const KEYS = {
   },
 };
 
+const SCROLLING_KEYS = ["PageUp", "PageDown", "Home", "End", "ArrowUp", "ArrowDown"];
+
 function onKey(event) {
   const action = (event.target === byId("search") ? SEARCH_KEYS : KEYS)[event.key];
   const isActivating = event.key === "Enter" && event.target.matches("a, button, summary");
   const isModified = event.altKey || event.ctrlKey || event.metaKey;
-  if (!action || isActivating || isModified || byId("kernel").open) return;
+  const isReading = SCROLLING_KEYS.includes(event.key) && event.target.closest?.(".kernel");
+  if (!action || isActivating || isReading || isModified || byId("kernel").open) return;
   event.preventDefault();
   // A key that is held down is recorded when it is let go.
   (event.repeat ? preview : go)(action(event));
@@ -66,7 +73,7 @@ function onSearch() {
 }
 
 function onAddress() {
-  preview(parsed(location.hash));
+  preview(parsed(location.hash), { isRestored: true });
 }
 
 function onResize() {

@@ -10,6 +10,18 @@ function costFields(ours, stock) {
   );
 }
 
+const costTitles = () =>
+  costFields(
+    ({ name }) => name,
+    ({ name }) => (stockTotals.seconds ? `stock ${name}` : ""),
+  );
+
+const costTexts = (item) =>
+  costFields(
+    (cost) => costText(item, cost),
+    (cost) => costText(item.stock, cost),
+  );
+
 function costText(figures, { key, format }) {
   return figures?.[key] ? format(figures[key]) : "";
 }
@@ -24,16 +36,13 @@ class PlanView {
   columns() {
     const titles = {
       number: "#",
+      where: "layer",
       title: "step",
       result: "result",
       variant: "variant",
       work: "work",
     };
-    const costs = costFields(
-      ({ name }) => name,
-      ({ name }) => (stockTotals.seconds ? `stock ${name}` : ""),
-    );
-    return element("div", "step", fieldElements({ ...titles, ...costs }));
+    return element("div", "step", fieldElements({ ...titles, ...costTitles() }));
   }
 
   rowElements(first, last, adopt) {
@@ -49,14 +58,12 @@ class PlanView {
   fields(step) {
     return {
       number: `${step.index + 1}`,
+      where: whereText(step),
       title: step.title,
       result: step.results.at(-1),
       variant: step.variant,
       work: step.flops ? inFlops(step.flops) : "",
-      ...costFields(
-        (cost) => costText(step, cost),
-        (cost) => costText(step.stock, cost),
-      ),
+      ...costTexts(step),
     };
   }
 }

@@ -1,6 +1,7 @@
 // Makes the page show the state. Nothing else changes what is selected.
 
 const viewAt = memoised((level) => (level === PLAN ? new PlanView() : new GraphView(level)));
+const layersViewFor = memoised((text) => new LayersView(new Set(layersIn(text))));
 const list = new RowList(byId("list"), decorate);
 const charts = makeCharts();
 
@@ -11,25 +12,42 @@ function decorate(cell, made) {
   made.ariaSelected = String(cell === shown.picked);
   made.classList.toggle("related", shown.related.has(cell));
   made.classList.toggle("found", shown.found.has(cell));
-  made.onclick = () => go({ at: cell === shown.picked ? "" : placeOf(cell) });
+  made.onclick = () =>
+    go(
+      cell.item.isLayer
+        ? shown.view.toggling(cell.item)
+        : picking(cell === shown.picked ? null : cell),
+    );
 }
 
 function cellFor(view, item) {
-  const target = followed(item, view.level);
-  return view.cells.find((cell) => cell.item === target);
+  const cellOf = (target) => view.cells.find((cell) => cell.item === target);
+  return cellOf(item) ?? cellOf(followed(item, view.level));
+}
+
+// Among the layers, whatever is open stays so.
+function picking(cell) {
+  const { open } = shown.view;
+  return { at: cell ? placeOf(cell) : "", ...(open && { open: openText(open) }) };
+}
+
+function viewFor(origin) {
+  if (state.view !== "layers") return viewAt(LEVELS.indexOf(state.view));
+  const picked = origin?.isLayer ? origin : followed(origin, PLAN);
+  return layersViewFor(openText(openLayers(state, picked)));
 }
 
 function selection() {
-  const view = viewAt(LEVELS.indexOf(state.view));
   const origin = itemAt(state.at);
+  const view = viewFor(origin);
   const picked =
     origin && (view.cells.find((cell) => placeOf(cell) === state.at) ?? cellFor(view, origin));
-  const names = new Set(origin?.sources);
+  const names = new Set((origin?.within ?? [origin]).flatMap((item) => item?.sources ?? []));
   const related = view.cells.filter(({ item }) => item.sources.some((name) => names.has(name)));
   const found = state.find
     ? matchingCells(view, state.find)
     : view.cells.filter(({ item }) => item.group === state.mark);
-  return { state, view, picked, related: new Set(related), found: new Set(found) };
+  return { state, view, origin, picked, related: new Set(related), found: new Set(found) };
 }
 
 // The picked cell if it is in sight, or else the top one, and how far down the list's box it is.
@@ -61,24 +79,26 @@ function foundText({ picked, found }, ranges) {
   return ranges.length ? `${plural(ranges.length, "place")} on the page` : "Not found";
 }
 
-function render() {
+function render({ isRestored } = {}) {
   const [previous, mark] = [shown, bookmark()];
   shown = selection();
-  const { view, picked, found } = shown;
+  const { view, origin, picked, found } = shown;
   const changed = (...keys) => keys.some((key) => state[key] !== previous.state[key]);
 
   byId("figures").replaceChildren(...figures());
-  byId("passes").replaceChildren(...passLinks());
+  byId("passes").replaceChildren(...viewLinks());
   byId("details").replaceChildren(
-    element("div", "", picked ? itemDetails(picked.item) : view.overview()),
+    element("div", "", picked ? itemDetails(picked.item, origin) : view.overview()),
   );
   if (changed("view", "at")) byId("details").scrollTop = 0;
   if (byId("search").value !== state.find) byId("search").value = state.find;
   if (changed("kernel")) showKernel(byId("kernel"), state.kernel);
 
+  const showsPicked = picked && (isRestored || changed("view", "at"));
   if (changed("view")) openView(shown, previous, mark);
-  else if (changed("at") && picked) list.reveal(picked.row);
-  const isNewSearch = changed("find", "mark") && !(picked && changed("view", "at"));
+  else if (view !== previous.view) list.replace(view);
+  if (showsPicked && !changed("view")) list.reveal(picked.row);
+  const isNewSearch = changed("find", "mark") && !showsPicked;
   if (isNewSearch && found.size) list.reveal(nextCell([...found], list.inSight.first - 1, 1).row);
   list.redecorate();
   redraw();

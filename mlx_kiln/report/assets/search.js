@@ -10,23 +10,26 @@ const rowTexts = memoised((view) =>
 
 const detailTexts = memoised((view) =>
   view.cells.map(({ item }) =>
-    joined(
-      opLines(item),
-      nearMissesOf(item).map((miss) => [miss.reason, miss.rule]),
-      stepsOf(item).map((step) => [
-        stepName(step),
-        verdictOf(step),
-        step.reason,
-        step.results,
-        step.calls,
-        Object.entries(step.thresholds).map(([name, value]) => thresholdOrigin(name, value)),
-      ]),
-    ),
+    item.isLayer
+      ? ""
+      : joined(
+          opLines(item),
+          nearMissesOf(item).map((miss) => [miss.reason, miss.rule]),
+          stepsOf(item).map((step) => [
+            stepName(step),
+            verdictOf(step),
+            step.reason,
+            step.results,
+            step.calls,
+            Object.entries(step.thresholds).map(([name, value]) => thresholdOrigin(name, value)),
+          ]),
+        ),
   ),
 );
 
 // A step itself, or the first that does the work of a node.
 function stepsOf(item) {
+  if (item.isLayer) return [];
   return item.level === PLAN
     ? [item]
     : (itemsBySource(PLAN).get(item.sources.at(-1))?.slice(0, 1) ?? []);

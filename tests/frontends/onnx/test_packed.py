@@ -403,7 +403,7 @@ def test_the_cost_model_expands_for_many_rows_unless_memory_is_short():
     assert {step.variant for step in products(1)} == {"stock"}
     steps = products(4096)
     assert {step.variant for step in steps} == {"expanded"}
-    assert "the speed of stock" in steps[0].reason
+    assert "faster than stock" in steps[0].reason
     assert {step.variant for step in products(4096, memory_limit="54MiB")} == {"stock"}
 
 
