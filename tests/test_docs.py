@@ -13,7 +13,6 @@ import onnx
 import pytest
 import torch
 from diffusers import AutoencoderKL
-from monai.networks.nets import UNet
 from safetensors.torch import save_file
 
 import mlx_kiln as kiln
@@ -25,7 +24,9 @@ from tests.cli.media_examples import save_media_examples
 from tests.weights.networks import adapter
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+PAGES = {"README.md": ROOT / "README.md"} | {
+    str(path.relative_to(ROOT / "docs")): path for path in sorted((ROOT / "docs").rglob("*.md"))
+}
 TEXTS = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
 BLOCKS = {name: re.findall(r"```(python|sh)\n(.*?)```", text, re.S) for name, text in TEXTS.items()}
 
@@ -44,7 +45,7 @@ def setting(tmp_path_factory):
     vae = torch_vae()
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        exec(BLOCKS["python.md"][0][1], {"vae": vae})
+        exec(BLOCKS["onnx.md"][0][1], {"vae": vae})
     half = torch.nn.Conv2d(4, 4, 3).half()
     example = (torch.tensor(latent).half(),)
     torch.onnx.export(
@@ -52,8 +53,8 @@ def setting(tmp_path_factory):
     )
     np.savez(folder / "in.npz", latent=latent)
     save_media_examples(folder)
-    save_file({"vae.decoder.conv_in.bias": torch.ones(8)}, folder / "fine_tuned.safetensors")
-    save_file(adapter({"decoder.conv_in": (8, 4, 3, 3)})[0], folder / "style.safetensors")
+    save_file({"conv_in.bias": torch.ones(8)}, folder / "fine_tuned.safetensors")
+    save_file(adapter({"conv_in": (8, 4, 3, 3)})[0], folder / "style.safetensors")
 
     segmenter = Artifact()
     (folder / "segmenter").mkdir()
@@ -63,8 +64,6 @@ def setting(tmp_path_factory):
     return folder, {
         "kiln": kiln,
         "mx": mx,
-        "segmenter": UNet(3, 1, 2, channels=(2, 4), strides=(2,)),
-        "volume": torch.randn(1, 1, 8, 12, 8),
         **dict.fromkeys(("latent", "x", "image"), mx.array(latent)),
         "picture": mx.zeros((1, 3, 224, 224)),
         "model_proto": onnx.load(folder / "decoder.onnx"),
@@ -75,9 +74,9 @@ def setting(tmp_path_factory):
 def test_examples_run(page, setting, monkeypatch, own_registry):
     folder, given = setting
     monkeypatch.chdir(folder)
-    names = given | {
+    names = ({} if page == "guide.md" else given) | {
         "vae": torch_vae()
-        if page in ("python.md", "pytorch.md")
+        if page in ("onnx.md", "pytorch.md")
         else SimpleNamespace(decode=mlx.nn.Conv2d(4, 3, 1))
     }
     for language, code in BLOCKS[page]:
@@ -87,17 +86,24 @@ def test_examples_run(page, setting, monkeypatch, own_registry):
             monkeypatch.setattr(sys, "argv", shlex.split(command, comments=True))
             with pytest.raises(SystemExit, match=r"^0$"):
                 cli.main()
-    if page == "pytorch.md":
-        inferred = names["sliding_window_inference"](
-            given["volume"], (8, 8, 8), 1, given["segmenter"]
-        )
+    if page == "guide.md":
+        inferred = names["sliding_window_inference"](names["volume"], (8, 8, 8), 1, names["unet"])
         assert torch.equal(names["labels"], inferred.argmax(1))
+        assert mx.allclose(names["image"], names["decoder"](names["latent"]), atol=1e-4)
+        assert names["decode_clip"].plan().peak_bytes <= 2 * 2**20
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return [re.sub(r"[^\w -]", "", x).strip().lower().replace(" ", "-") for x in headings]
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_and_paths_exist(page):
-    for link in re.findall(r"\]\(([^)#:]+)[)#]", TEXTS[page]):
-        assert (PAGES[page].parent / link).exists(), link
+    for link, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", TEXTS[page]):
+        target = PAGES[page].parent / link if link else PAGES[page]
+        assert target.exists(), link
+        assert not anchor or anchor in anchors_of(target), f"{link}#{anchor}"
     for path in re.findall(r"`([\w/]+/\w*(?:\.py)?)`", TEXTS[page]):
         if path.split("/")[0] in {
             entry.name for base in (ROOT, ROOT / "mlx_kiln") for entry in base.iterdir()
@@ -106,8 +112,13 @@ def test_links_and_paths_exist(page):
 
 
 def test_every_pass_threshold_and_page_is_listed():
-    thresholds = THRESHOLD_NAMES
-    assert [
-        name for name in (*PASS_NAMES, *thresholds) if f"`{name}`" not in TEXTS["passes.md"]
-    ] == []
-    assert [page for page in PAGES if f"docs/{page}" not in TEXTS["README.md"]] == ["README.md"]
+    names = (*PASS_NAMES, *THRESHOLD_NAMES)
+    assert [x for x in names if f"`{x}`" not in TEXTS["internals/passes.md"]] == []
+    for page in PAGES.keys() - {"README.md", "internals/architecture.md"}:
+        index = "internals/architecture.md" if "/" in page else "README.md"
+        assert f"{Path(page).name})" in TEXTS[index], page
+
+
+def test_the_pages_for_users_stay_short():
+    pages = [text for name, text in TEXTS.items() if "/" not in name and name != "operators.md"]
+    assert sum(len(text.split()) for text in pages) < 12_000

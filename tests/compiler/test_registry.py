@@ -1,4 +1,4 @@
-"""The variant that docs/architecture.md shows reaches every part of the compiler from one file."""
+"""The variant that architecture.md shows reaches every part of the compiler from one file."""
 
 import re
 import runpy
@@ -17,7 +17,7 @@ from mlx_kiln.report.page import write_page
 from tests.report.models import inspected
 from tests.support import Sketch, assert_close
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text(encoding="utf-8")
+MANUAL = (Path(__file__).parents[2] / "docs/internals/architecture.md").read_text(encoding="utf-8")
 (SOURCE,) = (x for x in re.findall(r"```python\n(.*?)```", MANUAL, re.S) if "@variant" in x)
 
 

@@ -1,6 +1,6 @@
 """A GPU's rates, and the time that they give to some work.
 
-docs/performance.md has the fit of the cost model.
+docs/internals/cost-model.md has the fit of the cost model.
 """
 
 from __future__ import annotations

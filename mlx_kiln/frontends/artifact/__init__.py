@@ -1,6 +1,6 @@
 """The .kiln artifact: a graph as it was loaded, or a model's traces, and its options.
 
-See docs/artifact.md.
+See docs/internals/file-format.md.
 """
 
 from __future__ import annotations
