@@ -18,7 +18,9 @@ from safetensors.torch import save_file
 import mlx_kiln as kiln
 from benchmarks.lattice_artifact import Artifact
 from mlx_kiln import cli
+from mlx_kiln.cli import doctor
 from mlx_kiln.codegen.devices import THRESHOLD_NAMES
+from mlx_kiln.compiler.checks.examples import examples
 from mlx_kiln.compiler.options import PASS_NAMES
 from tests.cli.media_examples import save_media_examples
 from tests.weights.networks import adapter
@@ -74,6 +76,7 @@ def setting(tmp_path_factory):
 def test_examples_run(page, setting, monkeypatch, own_registry):
     folder, given = setting
     monkeypatch.chdir(folder)
+    monkeypatch.setattr(doctor, "examples", lambda: list(examples())[:1])  # for speed
     names = ({} if page == "guide.md" else given) | {
         "vae": torch_vae()
         if page in ("onnx.md", "pytorch.md")

@@ -89,7 +89,7 @@ def benchmark(runner: Runner, positional: Sequence[Any], named: Mapping[str, Any
                 mx.eval(ours())
 
     rows = {OURS: _measured(ours, expected, settle, planning), **rows}
-    return Benchmark(rows, skipped, Plan.of(stages, waiting, runner.verdict()))
+    return Benchmark(rows, skipped, runner.annotated(Plan.of(stages, waiting)))
 
 
 def _measured(

@@ -141,10 +141,8 @@ def test_check_names_the_step_where_a_wrong_rewrite_shows(kiln, monkeypatch):
 def test_bench_times_each_step_and_the_whole(kiln):
     status, out, _ = kiln("bench", save(), "--shape", "x=3,8")
     assert status == 0
-    assert [line.split()[:2] for line in out.splitlines()[1:3]] == [
-        ["1", "silu"],
-        ["whole", "model"],
-    ]
+    step, whole = (line.split() for line in out.splitlines()[1:3])
+    assert (step[0], step[2], whole[:2]) == ("1", "silu", ["whole", "model"])
     assert "\nmx.compile " in out
 
 

@@ -95,8 +95,9 @@ def test_attention_is_split_by_queries():
 
 def test_the_gradient_of_a_split_model_is_that_of_the_whole():
     graph, arrays, _ = shallow(25, 31)
-    limit = smallest_limit(graph, kernels="stock")
-    split, whole = (kiln.compile(graph, kernels="stock", memory_limit=x) for x in (limit, None))
+    thin = {"memory.buffer_bytes": 2**12}
+    split, whole = (kiln.compile(graph, kernels="stock", thresholds=x) for x in (thin, None))
+    assert len(split.plan().steps) > 2 * len(whole.plan().steps)
     x = mx.array(arrays["x0"])
     gradients = [mx.grad(lambda x, f=f: mx.square(f(x)).sum())(x) for f in (split, whole)]
     assert_close(*gradients, 1e-4)

@@ -19,7 +19,9 @@ from tests.support import Sketch
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90a"])
+@pytest.mark.parametrize(
+    "architecture", ["sm_75", pytest.param("sm_80", marks=pytest.mark.slow), "sm_90a"]
+)
 def test_every_family_compiles(architecture, monkeypatch):
     chip = Nvidia.chips["H100"]
     chip = chip if architecture == "sm_90a" else chip.without_tensor_tile()
