@@ -110,6 +110,7 @@ def row(name, table, measured):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=[*WORKLOADS, *zoo_models.MODELS])
+    mx.set_cache_limit(4 * 2**30)  # or five versions of a model fill the GPU
     names, device = parser.parse_args().models, Options().device
     measured = measured_chip(device) if device.is_present() else device.chip
     print(f"{measure.describe_machine()}\n{measured}\n", flush=True)

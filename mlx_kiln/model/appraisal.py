@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
-from functools import cache
 from typing import NamedTuple
 
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.work import Unit, Work
-from mlx_kiln.frontends.mlx.outline import LEAF, Op, Outline
-from mlx_kiln.frontends.mlx.tape import MOVES, multiplies_of
+from mlx_kiln.frontends.mlx.tape import MOVES, Record, Tape, multiplies_of
 from mlx_kiln.ir import DType, Shape
-from mlx_kiln.ir.graph import last_uses
+from mlx_kiln.ir.graph import ancestors, last_uses
 
-_VIEWS = MOVES - {"Concatenate", "Full", "Pad", "SliceUpdate"} | {LEAF}
+_VIEWS = MOVES - {"Concatenate", "Full", "Pad", "SliceUpdate"}
 _ACROSS_ELEMENTS = {*MOVES, "Softmax"}
 _SAVED_OF_PASSES, _SAVED_OF_WINDOWS = 0.6, 0.3
 """The shares that plans save, of the passes over memory and of convolutions with a window."""
@@ -47,88 +46,108 @@ class Appraisal(NamedTuple):
         )
 
 
-def appraised(outline: Outline, device: Device, is_fused: bool = False) -> Appraisal:
-    """With `is_fused`, MLX's side is under the caller's `mx.compile`."""
-    sizes, products, windows = _sizes(outline), list[Work](), list[Work]()
-    first_passes, later_passes = list[int](), list[int]()
-    elementwise, kernels = set[int](), set[tuple[str, Shape]]()
-    for index, op in enumerate(outline.ops):
-        if op.name in _VIEWS and not _copies(outline, op):
-            continue
-        shapes, (shape, _) = [outline.type_of(x)[0] for x in op.operands], op.results[0]
-        moved = sizes[index] + sum([sizes[source] for source, _ in op.operands])
-        kernels.add((op.name, shape[-1:]))
-        if multiplies := multiplies_of(op.name, shapes, shape):
-            has_window = op.name == "Convolution" and math.prod(shapes[1][1:-1]) > 1
-            (windows if has_window else products).append(
-                _product(op, shapes[1], moved, multiplies, device)
-            )
-            continue
-        # MLX broadcasts the operands of an elementwise op first.
-        if {*shapes} == {shape} and op.name not in _ACROSS_ELEMENTS:
-            elementwise.add(index)
-        follows = index in elementwise and any(x in elementwise for x, _ in op.operands)
-        (later_passes if follows else first_passes).append(moved)
-    seconds = device.chip.seconds
-    passes, chained = (
-        seconds([Work(sum(x), launches=len(x))]) for x in (first_passes, later_passes)
-    )
-    chained *= 0 if is_fused else _CHAINED
-    saving = _SAVED_OF_PASSES * passes + chained + _SAVED_OF_WINDOWS * seconds(windows)
-    whole = seconds(products) + seconds(windows) + passes + chained
-    costs = _OP_SECONDS * len(outline.kinds), _KERNEL_SECONDS * len(kernels)
-    reading = 0 if is_fused else _READING_SECONDS * len(outline.kinds)
-    return Appraisal(whole, saving, *costs, _peak_bytes(outline, sizes, device), reading)
+class Sketch:
+    """The primitives of a tape that do work. Making one takes a fraction of an outline's time."""
 
+    def __init__(self, tape: Tape) -> None:
+        self.primitives, self._outputs = tape.primitives, tape.outputs
+        self._makers = makers = {y[0]: x for x in tape.primitives for y in x["outputs"]}
+        if tape.unknown:  # then the tape also has what lies behind its cuts
+            names = ancestors(tape.outputs, tape.leaves, lambda x: _reads(makers[x]))
+            self.primitives = list({id(makers[x]): makers[x] for x in names}.values())
+        self.working = [x for x in self.primitives if x["name"] not in _VIEWS or self._copies(x)]
+        self.family = _digest([x["name"] for x in self.working if x["outputs"][0][1]])
+        """Equal for the same ops at any size. Scalars' own are left out, as equal ones merge."""
+        sizes = [(x["inputs"][:1] or x["outputs"])[0][1] + x["outputs"][0][1] for x in self.working]
+        types = {x["outputs"][0][2] for x in self.working}
+        self.key = _digest((self.family, list(filter(None, sizes)), sorted(map(str, types))))
 
-@cache
-def _dtype(name: str) -> DType:
-    return DType.__members__.get(name, DType.f64)  # complex64 is as wide
+    def _copies(self, view: Record) -> bool:
+        maker = view["name"] in ("Reshape", "Flatten") and self._makers.get(view["inputs"][0][0])
+        return bool(maker and maker["name"] in ("Transpose", "Broadcast"))
 
-
-def _sizes(outline: Outline) -> list[int]:
-    """Return the bytes of each op's first result."""
-    sizes: list[int] = []
-    for op in outline.ops:
-        (shape, dtype), is_spread = op.results[0], op.name == "Broadcast"
-        sizes.append(
-            sizes[op.operands[0][0]] if is_spread else math.prod(shape) * _dtype(dtype).itemsize
+    def appraised(self, device: Device, is_fused: bool = False) -> Appraisal:
+        """With `is_fused`, MLX's side is under the caller's `mx.compile`."""
+        sizes, products, windows = self._sizes(), list[Work](), list[Work]()
+        first_passes, later_passes = list[int](), list[int]()
+        elementwise, kernels = set[str](), set[tuple[str, Shape]]()
+        for record in self.working:
+            op, (result, shape, _), reads = record["name"], record["outputs"][0], _reads(record)
+            shapes = [x[1] for x in record["inputs"]]
+            moved = sizes[result] + sum([sizes[x] for x in reads])
+            kernels.add((op, shape[-1:]))
+            if multiplies := multiplies_of(op, shapes, shape):
+                has_window = op == "Convolution" and math.prod(shapes[1][1:-1]) > 1
+                work = _product(record, moved, multiplies, device)
+                (windows if has_window else products).append(work)
+                continue
+            # MLX broadcasts the operands of an elementwise op first.
+            if {*shapes} == {shape} and op not in _ACROSS_ELEMENTS:
+                elementwise.add(result)
+            follows = result in elementwise and not elementwise.isdisjoint(reads)
+            (later_passes if follows else first_passes).append(moved)
+        seconds = device.chip.seconds
+        passes, chained = (
+            seconds([Work(sum(x), launches=len(x))]) for x in (first_passes, later_passes)
         )
-    return sizes
+        chained *= 0 if is_fused else _CHAINED
+        return Appraisal(
+            seconds=seconds(products) + seconds(windows) + passes + chained,
+            saving=_SAVED_OF_PASSES * passes + chained + _SAVED_OF_WINDOWS * seconds(windows),
+            planning=_OP_SECONDS * len(self.primitives),
+            building=_KERNEL_SECONDS * len(kernels),
+            peak_bytes=self._peak_bytes(sizes, device),
+            reading=0 if is_fused else _READING_SECONDS * len(self.primitives),
+        )
+
+    def _sizes(self) -> dict[str, int]:
+        """Return the bytes that lie behind each value."""
+        sizes: dict[str, int] = {}
+        for record in self.primitives:
+            for name, shape, dtype in (*record["inputs"], *record["outputs"]):
+                if name not in sizes:
+                    sizes[name] = math.prod(shape) * dtype.size
+            if record["name"] == "Broadcast":
+                sizes[record["outputs"][0][0]] = sizes[record["inputs"][0][0]]
+        return sizes
+
+    def _peak_bytes(self, sizes: dict[str, int], device: Device) -> int:
+        """A view is counted as a copy, which stands for the buffer that it keeps alive."""
+        reads = list(map(_reads, self.primitives))
+        held, live, peak = dict[str, int](), 0, 0
+        for record, read, dead in zip(
+            self.primitives, reads, last_uses(reads, self._outputs), strict=True
+        ):
+            if record["name"] not in _VIEWS or read[0] in held:
+                result = record["outputs"][0][0]
+                live += held.setdefault(result, sizes[result])
+                peak = max(peak, _SCRATCH * live + _score_bytes(record, device))
+            for name in dead:
+                live -= held.get(name, 0)
+        return peak
 
 
-def _copies(outline: Outline, view: Op) -> bool:
-    is_reshape = view.name in ("Reshape", "Flatten")
-    return is_reshape and outline.ops[view.operands[0][0]].name in ("Transpose", "Broadcast")
+def _reads(record: Record) -> list[str]:
+    return [x[0] for x in record["inputs"]]
 
 
-def _product(op: Op, weight: Shape, moved: int, multiplies: float, device: Device) -> Work:
-    unit = Unit.STOCK_MATMUL
-    if op.name == "Convolution":
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
+
+
+def _product(record: Record, moved: int, multiplies: float, device: Device) -> Work:
+    unit, weight = Unit.STOCK_MATMUL, record["inputs"][1][1]
+    if record["name"] == "Convolution":
         unit, is_wide = Unit.STOCK_CONV, weight[0] + weight[-1] >= _STOCK_WINOGRAD_CHANNELS
         if device.has_stock_winograd and is_wide and weight[1:-1] == (3, 3):
             multiplies /= _STOCK_WINOGRAD_GAIN
-    work = Work(moved, multiplies, unit, _dtype(op.results[0][1]))
+    dtype = DType.f16 if record["outputs"][0][2].size == 2 else DType.f32
+    work = Work(moved, multiplies, unit, dtype)
     return device.chip.shortened(work) if device.settings.allows_tf32 else work
 
 
-def _peak_bytes(outline: Outline, sizes: list[int], device: Device) -> int:
-    """A view is counted as a copy, which stands for the buffer that it keeps alive."""
-    reads = [[source for source, _ in op.operands] for op in outline.ops]
-    dying = last_uses(reads, [source for source, _ in outline.outputs.values()])
-    held, live, peak = list[int](), 0, 0
-    for op, size, dead in zip(outline.ops, sizes, dying, strict=True):
-        is_given = op.name == LEAF or (op.name in _VIEWS and not held[op.operands[0][0]])
-        held.append(0 if is_given else size)
-        live += held[-1]
-        peak = max(peak, _SCRATCH * live + _score_bytes(outline, op, device))
-        live -= sum([held[source] for source in dead])
-    return peak
-
-
-def _score_bytes(outline: Outline, op: Op, device: Device) -> int:
-    if op.name != "ScaledDotProductAttention":
+def _score_bytes(record: Record, device: Device) -> int:
+    if record["name"] != "ScaledDotProductAttention":
         return 0
-    (q, dtype), (k, _) = (outline.type_of(x) for x in op.operands[:2])
-    size = math.prod(q[:-1]) * k[-2] * _dtype(dtype).itemsize
-    return 0 if q[-1] in device.attention_heads else 2 * size
+    (_, q, dtype), (_, k, _) = record["inputs"][:2]
+    return 0 if q[-1] in device.attention_heads else int(2 * math.prod(q[:-1]) * k[-2] * dtype.size)

@@ -177,6 +177,8 @@ class Capture(ModuleListener):
         with filling(arrays) as fill:
             tape = self._tape(arrays)
             if not (outline := self._segments.outline_of(tape)):
+                if self.visit and not self.is_dry and self.visit.leaves_to_mlx(tape):
+                    return
                 self.new_graphs += 1
                 places = self._weight_places()
                 if (tape := self._without_obstacles(arrays, cause)).obstacle:
@@ -287,7 +289,7 @@ class Capture(ModuleListener):
             segment = segments.segment(outline)
             bound = segment.bound(outline, tape)
             is_eligible = bound or not (segment.refusal or is_slight or self._drags(segment))
-            if is_eligible and (not self.visit or self.visit.runs_plan(outline, self.is_dry)):
+            if is_eligible and (not self.visit or self.visit.runs_plan(outline, tape, self.is_dry)):
                 bound = bound or self._bound(segment, arrays, outline, tape)
                 if self.visit:
                     self.visit.note_outcome(segment)

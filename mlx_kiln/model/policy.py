@@ -6,7 +6,6 @@ the first of its form, or when what is known of calls like it says that a plan i
 
 from __future__ import annotations
 
-import hashlib
 import math
 import threading
 from collections import Counter
@@ -23,7 +22,8 @@ from mlx_kiln.compiler import accounts, rates
 from mlx_kiln.compiler.saved_options import to_saved
 from mlx_kiln.frontends.mlx.holdings import arrays_within
 from mlx_kiln.frontends.mlx.outline import Outline
-from mlx_kiln.model.appraisal import Appraisal, appraised
+from mlx_kiln.frontends.mlx.tape import Tape
+from mlx_kiln.model.appraisal import Appraisal, Sketch
 from mlx_kiln.model.prospects import Prospect
 from mlx_kiln.model.segments import Segment
 from mlx_kiln.model.setup import Setup
@@ -117,7 +117,8 @@ class Policy:
     def __init__(self, setup: Setup) -> None:
         self._setup, self._lock = setup, threading.Lock()
         self._routes: dict[Signature, Route] = {}
-        self._prospects: dict[tuple[bytes, bool], Prospect] = {}
+        self._prospects: dict[str, Prospect] = {}
+        self._by_outline: dict[bytes, Prospect] = {}
         self._last_read: dict[Hashable, tuple[Signature, Route]] = {}
         self._gradients: dict[Signature, int] = {}
         self._planned_gradients: set[Signature] = set()
@@ -177,14 +178,19 @@ class Policy:
             if not route.is_guess:
                 _put(self._last_read, signature.form, (signature, route))
 
-    def prospect(self, outline: Outline, is_fused: bool) -> Prospect:
+    def prospect(self, sketch: Sketch, is_fused: bool) -> Prospect:
+        key = f"{sketch.key} {is_fused}"
         with self._lock:
-            if not (prospect := self._prospects.get((outline.key, is_fused))):
-                device = rates.as_known(self._setup.options)
-                family = hashlib.sha256(str(outline.kinds).encode()).hexdigest()
-                appraisal = appraised(outline, device, is_fused)
-                prospect = self._prospect(f"{outline.key.hex()} {is_fused}", family, appraisal)
-            return _put(self._prospects, (outline.key, is_fused), prospect)
+            if not (prospect := self._prospects.get(key)):
+                appraisal = sketch.appraised(rates.as_known(self._setup.options), is_fused)
+                prospect = self._prospect(key, sketch.family, appraisal)
+            return _put(self._prospects, key, prospect)
+
+    def prospect_of(self, outline: Outline, tape: Tape) -> Prospect:
+        """The same for a segment that has an outline, and so needs no sketch when it recurs."""
+        prospect = self._by_outline.get(outline.key) or self.prospect(Sketch(tape), False)
+        with self._lock:
+            return _put(self._by_outline, outline.key, prospect)
 
     def note_plan(self, prospect: Prospect) -> None:
         prospect.note_plan()
@@ -223,6 +229,7 @@ class Visit:
         self._policy, self._signature, self._is_traced = policy, signature, is_traced
         self._before, self._seen = route, Counter[Prospect]()
         self._latest: Prospect
+        self._heirs: set[Prospect] = set()
         self.may_plan = not route or any(not x.has_plan for x in route.wanted)
 
     @property
@@ -246,21 +253,39 @@ class Visit:
         self._policy.remember(self._signature, self._before)
         return result
 
-    def runs_plan(self, outline: Outline, is_rehearsal: bool) -> bool:
+    def leaves_to_mlx(self, tape: Tape) -> bool:
+        """Count a run of a new segment, if its tape alone shows that no plan is due yet."""
+        is_expected = self._before and not self._before.is_guess and self.may_plan
+        is_loading = any(record["name"] == "Load" for record in tape.primitives)
+        if self._is_traced or is_expected or is_loading or tape.obstacle:
+            return False
+        prospect = self._credited(self._policy.prospect(Sketch(tape), is_fused=False))
+        return not (prospect.is_wanted(coming=1) or self._counted(prospect))
+
+    def runs_plan(self, outline: Outline, tape: Tape, is_rehearsal: bool) -> bool:
         """Count a run of a segment, and return whether a plan is to take it."""
-        prospect = self._latest = self._policy.prospect(outline, is_fused=False)
+        prospect = self._latest = self._credited(self._policy.prospect_of(outline, tape))
         if self._is_traced and not (prospect.has_plan or prospect.times):
-            return self._is_worth_tracing(outline)
-        if self._before and self._before.is_guess and prospect not in self._seen:
+            return self._is_worth_tracing(tape)
+        return self._counted(prospect, is_rehearsal)
+
+    def _credited(self, prospect: Prospect) -> Prospect:
+        """Give it the runs that a guess has counted in its place."""
+        if self._before and self._before.is_guess and prospect not in self._heirs:
+            self._heirs.add(prospect)
             prospect.account.take_over(*(x.account for x in self._before.prospects))
+        return prospect
+
+    def _counted(self, prospect: Prospect, is_rehearsal: bool = False) -> bool:
+        """Count a run, and return whether it is a plan's."""
         self._seen[prospect] += 1
         prospect.account.count(not is_rehearsal)
         prospect.has_run_on_mlx |= not (is_wanted := is_rehearsal or prospect.is_wanted())
         return is_wanted
 
-    def _is_worth_tracing(self, outline: Outline) -> bool:
+    def _is_worth_tracing(self, tape: Tape) -> bool:
         """The caller's `mx.compile` keeps what it gets, and no race can follow."""
-        prospect = self._latest = self._policy.prospect(outline, is_fused=True)
+        prospect = self._latest = self._policy.prospect(Sketch(tape), is_fused=True)
         prospect.account.count(_TRACED_RUNS)
         seconds, saving = prospect.appraisal[:2]
         is_sure = seconds >= _DOUBTFUL_GAIN * (seconds - saving)

@@ -12,11 +12,10 @@ from mlx import nn
 import mlx_kiln as kiln
 from mlx_kiln.codegen.devices.apple import Apple
 from mlx_kiln.compiler import accounts
-from mlx_kiln.frontends.mlx.outline import outline_of
 from mlx_kiln.frontends.mlx.stand_ins import current_listener
 from mlx_kiln.frontends.mlx.tape import Tape
-from mlx_kiln.model import policy, prospects
-from mlx_kiln.model.appraisal import Appraisal, appraised
+from mlx_kiln.model import capture, policy, prospects
+from mlx_kiln.model.appraisal import Appraisal, Sketch
 from tests.support import assert_close
 
 
@@ -46,7 +45,7 @@ def world(monkeypatch, tmp_path, counts):
     state.function, state.log = function, log
     monkeypatch.setattr(accounts, "may_choose", lambda _: True)
     monkeypatch.setattr(accounts, "_SHELF", str(tmp_path / "accounts"))
-    monkeypatch.setattr(policy, "appraised", lambda *_: state.price)
+    monkeypatch.setattr(Sketch, "appraised", lambda *_: state.price)
     monkeypatch.setattr(policy, "perf_counter", clock)
     return state
 
@@ -69,6 +68,11 @@ def test_a_first_call_that_repays_its_plan_gets_one(world):
 def test_sizes_that_are_seen_once_are_neither_planned_nor_read(world):
     assert world.log(kiln.compile(world.function), *range(20, 40)) == "m" * 20
     assert (world.reads, world.counts.plans) == (1, [])
+
+
+def test_a_call_that_is_far_from_repaying_a_plan_gets_no_outline(world, monkeypatch):
+    monkeypatch.delattr(capture, "outline_of")
+    assert world.log(kiln.compile(world.function), 8) == "m"
 
 
 def test_a_far_larger_call_is_read_and_a_recurring_size_keeps_its_count(world):
@@ -199,7 +203,7 @@ def test_a_call_that_mlx_ran_can_be_saved(world, tmp_path):
 def appraisal_of(function, *shape):
     x = mx.broadcast_to(mx.array(1, mx.float16), shape)
     mx.eval(x)
-    return appraised(outline_of(Tape([function(x)])), Apple.under({}, Apple.chips["M4 Max"]))
+    return Sketch(Tape([function(x)])).appraised(Apple.under({}, Apple.chips["M4 Max"]))
 
 
 def test_an_appraisal_prices_products_passes_and_memory():

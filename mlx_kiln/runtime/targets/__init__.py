@@ -39,7 +39,9 @@ def device_identity(target: str) -> str:
     """What a remembered timing or verdict holds for."""
     _require_available(target)
     device = "CPU" if target == "host" else mx.device_info().get("device_name")
-    return f"{target} on {device}, {platform.platform()}, MLX {MLX_VERSION}"
+    # `platform.platform()` would start a process.
+    system = f"{platform.system()} {platform.mac_ver()[0] or platform.release()}"
+    return f"{target} on {device}, {system}, MLX {MLX_VERSION}"
 
 
 def launchers(target: str, launches: Sequence[Launch]) -> list[Launcher]:
