@@ -17,6 +17,9 @@ GEOMETRIES = {
     "three channels": ((2, 9, 8, 3), 5, (3, 3), {"strides": (2, 2), "low": (1, 0)}),
     "1-D, dilated": ((3, 101, 8), 8, (5,), {"dilations": (3,), "low": (7,), "strides": (2,)}),
     "3-D, grouped": ((1, 5, 4, 6, 48), 80, (2, 3, 1), {"groups": 2, "low": (1, 1, 0)}),
+    "few outputs": ((2, 4, 5, 9, 16), 32, (2, 3, 3), {"low": (0, 1, 1), "strides": (1, 2, 1)}),
+    "few, dilated": ((2, 21, 8), 8, (4,), {"dilations": (3,), "low": (2,)}),
+    "few, widely padded": ((1, 4, 5, 8), 16, (1, 2), {"low": (0, 3)}),
     "depthwise": ((2, 7, 6, 40), 80, (3, 3), {"groups": 40, "low": (1, 1)}),
 }
 
@@ -41,12 +44,12 @@ def weight_gradient(name, dtype):
 @pytest.mark.parametrize("name", GEOMETRIES)
 def test_a_weight_gradient(name, kernels, variant):
     g, node, expected = weight_gradient(name, DType.bf16 if name == "wide" else DType.f32)
-    (result,), (step,) = g.run(node, kernels=kernels)
-    assert step.variant == variant
+    (result,), steps = g.run(node, kernels=kernels)
+    assert [step.variant for step in steps if step.op == "weight_gradient"] == [variant]
     assert_close(result, expected, ROUNDING[g.dtype])
 
 
-@pytest.mark.parametrize("name", ["3x3", "wide", "three channels", "depthwise"])
+@pytest.mark.parametrize("name", ["3x3", "wide", "three channels", "few outputs", "depthwise"])
 def test_a_weight_gradient_on_hoppers_tile(name, monkeypatch):
     if not mx.is_available(mx.gpu):
         simulated_cuda.install(monkeypatch)

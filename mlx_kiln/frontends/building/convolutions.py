@@ -93,14 +93,19 @@ class _Phases:
 
 def _phase_weight(b: Builder, weight: Node, axes: list[_Phases], groups: int) -> Node:
     """From [inputs, outputs, *kernel] to [groups * phases * outputs, *window, inputs]."""
-    rank, inputs = len(axes), weight.shape[0] // groups
-    weight = b.pad(weight, (0,) * weight.rank, (0, 0, *(1,) * rank))
+    rank, (inputs, outputs, *kernel) = len(axes), weight.shape
+    # One table for all axes, so that a weight in training is rearranged by one gather.
+    numbers = np.arange(count := math.prod(kernel)).reshape(kernel)
+    table = np.pad(numbers, (0, 1), constant_values=count)
     for axis in reversed(range(rank)):
-        weight = take(b, weight, axes[axis].taps, 2 + axis)
-    weight = b.reshape(weight, (groups, inputs, *weight.shape[1:]))
-    phases, window = range(3, weight.rank, 2), range(4, weight.rank, 2)
-    weight = b.transpose(weight, (0, *phases, 2, *window, 1))
-    return b.reshape(weight, (math.prod(weight.shape[: rank + 2]), *weight.shape[rank + 2 :]))
+        table = np.take(table, axes[axis].taps, axis)
+    table = table.transpose(*range(0, 2 * rank, 2), *range(1, 2 * rank, 2))
+    phases, window = math.prod(table.shape[:rank]), table.shape[rank:]
+    flat = b.reshape(weight, (inputs, outputs, count))
+    taken = take(b, b.pad(flat, (0, 0, 0), (0, 0, int(count in table))), table.ravel(), 2)
+    taken = b.reshape(taken, (groups, inputs // groups, outputs, phases, math.prod(window)))
+    ordered = b.transpose(taken, (0, 3, 2, 4, 1))
+    return b.reshape(ordered, (groups * phases * outputs, *window, inputs // groups))
 
 
 def convolve_transposed(
