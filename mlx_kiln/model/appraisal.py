@@ -46,7 +46,7 @@ class Appraisal(NamedTuple):
         )
 
 
-class Sketch:
+class Tally:
     """The primitives of a tape that do work. Making one takes a fraction of an outline's time."""
 
     def __init__(self, tape: Tape) -> None:

@@ -110,8 +110,11 @@ class Capture(ModuleListener):
         self._ended.pop(id(array), None)
         self._assigned |= _by_id([array])
 
-    def hand_on(self, arrays: Sequence[mx.array], taker: str) -> None:
+    def enter(self, path: str) -> None:
         self.has_seen_a_gradient |= not self._is_traced and self._is_under_a_transform()
+        super().enter(path)
+
+    def hand_on(self, arrays: Sequence[mx.array], taker: str) -> None:
         if not self._original.opaque_modules.isdisjoint((self.running[-1], taker)):
             self.end_segment(arrays)
         super().hand_on(arrays, taker)

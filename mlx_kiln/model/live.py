@@ -31,8 +31,9 @@ from mlx_kiln.model.capture import Capture, Rehearsal
 from mlx_kiln.model.differentiated import Differentiated
 from mlx_kiln.model.pickling import packed_setup, unpacked_setup
 from mlx_kiln.model.plans import Plans, Shapes
-from mlx_kiln.model.policy import Policy, Signature, Visit
+from mlx_kiln.model.policy import Policy, Visit
 from mlx_kiln.model.rivals import COMPILED, OURS, Rivals, plain_and_compiled
+from mlx_kiln.model.routes import Signature
 from mlx_kiln.model.runner import Adapters, Arguments, Runner
 from mlx_kiln.model.segments import Segments
 from mlx_kiln.model.setup import Setup

@@ -6,14 +6,12 @@ the first of its form, or when what is known of calls like it says that a plan i
 
 from __future__ import annotations
 
-import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from time import perf_counter
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 from weakref import ref
 
 import mlx.core as mx
@@ -23,15 +21,13 @@ from mlx_kiln.compiler.saved_options import to_saved
 from mlx_kiln.frontends.mlx.holdings import arrays_within
 from mlx_kiln.frontends.mlx.outline import Outline
 from mlx_kiln.frontends.mlx.tape import Tape
-from mlx_kiln.model.appraisal import Appraisal, Sketch
+from mlx_kiln.model.appraisal import Appraisal, Tally
 from mlx_kiln.model.prospects import Prospect
+from mlx_kiln.model.routes import DOUBTFUL_GAIN, Route, Signature
 from mlx_kiln.model.segments import Segment
 from mlx_kiln.model.setup import Setup
 from mlx_kiln.report.plan import Verdict
 
-_DOUBTFUL_GAIN = 1.5
-_SAMPLES, _LONG_SECONDS = 3, 0.1
-"""The calls that are timed on each side. One warm call is enough if it takes so long."""
 _TRACED_RUNS = 20
 """The runs that a trace by the caller's `mx.compile` is taken to stand for: a sampler's steps."""
 _FREE_GRADIENTS, _RECURRENCES = 2, 16
@@ -39,76 +35,6 @@ _FREE_GRADIENTS, _RECURRENCES = 2, 16
 _KEPT = 2**10
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
-
-
-class Signature(NamedTuple):
-    """What tells kinds of call apart, at next to no cost."""
-
-    form: Hashable
-    shapes: tuple[tuple[int, ...], ...]
-
-    @staticmethod
-    def of(name: str, given: Mapping[str, Any], arrays: Sequence[mx.array]) -> Signature:
-        kinds = frozenset((key, type(x)) for key, x in given.items())
-        form = name, kinds, tuple((x.ndim, x.dtype) for x in arrays)
-        return Signature(form, tuple(x.shape for x in arrays))
-
-    @property
-    def size(self) -> int:
-        return max(1, sum(map(math.prod, self.shapes)))
-
-
-@dataclass(eq=False)
-class Route:
-    """The segments of one kind of call, as the last such call that was read had them."""
-
-    prospects: Counter[Prospect] = field(default_factory=Counter)
-    is_guess: bool = False
-    """Whether no such call has been read, so that one prospect stands for all, by another size."""
-    is_warm: bool = False
-    """Whether its plans have run, so that the next call can be timed."""
-    planned_times: list[float] = field(default_factory=list)
-    plain_times: list[float] = field(default_factory=list)
-
-    @property
-    def wanted(self) -> list[Prospect]:
-        """Those that a plan is to run in the next call."""
-        return [x for x, count in self.prospects.items() if x.is_wanted(count)]
-
-    @property
-    def planned(self) -> list[Prospect]:
-        return [x for x in self.prospects if x.has_plan and not x.has_lost]
-
-    @property
-    def is_racing(self) -> bool:
-        planned = self.planned
-        is_open = self.is_warm and any(x.times is None for x in planned)
-        return is_open and not any(x.needs_memory for x in planned)
-
-    @property
-    def is_mlxs_turn(self) -> bool:
-        return self.is_racing and _are_enough(self.planned_times, True)
-
-    def note_time(self, seconds: float, is_plain: bool) -> None:
-        """Add a call's time, and end the race if that decides it."""
-        (self.plain_times if is_plain else self.planned_times).append(seconds)
-        if not _are_enough(self.planned_times, True):
-            return
-        times = [min(self.planned_times)]
-        modelled = sum(count * x.appraisal.seconds for x, count in self.prospects.items())
-        # If MLX has run it already, a few more such calls raise no peak.
-        is_cheap = all(x.has_run_on_mlx for x in self.prospects)
-        if is_cheap or modelled < _DOUBTFUL_GAIN * times[0]:
-            if not _are_enough(self.plain_times, is_cheap):
-                return
-            times.append(min(self.plain_times))
-        for prospect in self.planned:
-            prospect.note_times(times)
-        self.planned_times, self.plain_times = [], []
-
-
-def _are_enough(times: list[float], is_warm: bool) -> bool:
-    return len(times) >= _SAMPLES or (len(times) >= 2 - is_warm and min(times) >= _LONG_SECONDS)
 
 
 class Policy:
@@ -178,17 +104,17 @@ class Policy:
             if not route.is_guess:
                 _put(self._last_read, signature.form, (signature, route))
 
-    def prospect(self, sketch: Sketch, is_fused: bool) -> Prospect:
-        key = f"{sketch.key} {is_fused}"
+    def prospect(self, tally: Tally, is_fused: bool) -> Prospect:
+        key = f"{tally.key} {is_fused}"
         with self._lock:
             if not (prospect := self._prospects.get(key)):
-                appraisal = sketch.appraised(rates.as_known(self._setup.options), is_fused)
-                prospect = self._prospect(key, sketch.family, appraisal)
+                appraisal = tally.appraised(rates.as_known(self._setup.options), is_fused)
+                prospect = self._prospect(key, tally.family, appraisal)
             return _put(self._prospects, key, prospect)
 
     def prospect_of(self, outline: Outline, tape: Tape) -> Prospect:
-        """The same for a segment that has an outline, and so needs no sketch when it recurs."""
-        prospect = self._by_outline.get(outline.key) or self.prospect(Sketch(tape), False)
+        """The same for a segment that has an outline, and so needs no tally when it recurs."""
+        prospect = self._by_outline.get(outline.key) or self.prospect(Tally(tape), False)
         with self._lock:
             return _put(self._by_outline, outline.key, prospect)
 
@@ -259,7 +185,7 @@ class Visit:
         is_loading = any(record["name"] == "Load" for record in tape.primitives)
         if self._is_traced or is_expected or is_loading or tape.obstacle:
             return False
-        prospect = self._credited(self._policy.prospect(Sketch(tape), is_fused=False))
+        prospect = self._credited(self._policy.prospect(Tally(tape), is_fused=False))
         return not (prospect.is_wanted(coming=1) or self._counted(prospect))
 
     def runs_plan(self, outline: Outline, tape: Tape, is_rehearsal: bool) -> bool:
@@ -285,10 +211,10 @@ class Visit:
 
     def _is_worth_tracing(self, tape: Tape) -> bool:
         """The caller's `mx.compile` keeps what it gets, and no race can follow."""
-        prospect = self._latest = self._policy.prospect(Sketch(tape), is_fused=True)
+        prospect = self._latest = self._policy.prospect(Tally(tape), is_fused=True)
         prospect.account.count(_TRACED_RUNS)
         seconds, saving = prospect.appraisal[:2]
-        is_sure = seconds >= _DOUBTFUL_GAIN * (seconds - saving)
+        is_sure = seconds >= DOUBTFUL_GAIN * (seconds - saving)
         return prospect.needs_memory or (is_sure and prospect.is_wanted())
 
     def note_outcome(self, segment: Segment) -> None:

@@ -15,7 +15,7 @@ from mlx_kiln.compiler import accounts
 from mlx_kiln.frontends.mlx.stand_ins import current_listener
 from mlx_kiln.frontends.mlx.tape import Tape
 from mlx_kiln.model import capture, policy, prospects
-from mlx_kiln.model.appraisal import Appraisal, Sketch
+from mlx_kiln.model.appraisal import Appraisal, Tally
 from tests.support import assert_close
 
 
@@ -45,7 +45,7 @@ def world(monkeypatch, tmp_path, counts):
     state.function, state.log = function, log
     monkeypatch.setattr(accounts, "may_choose", lambda _: True)
     monkeypatch.setattr(accounts, "_SHELF", str(tmp_path / "accounts"))
-    monkeypatch.setattr(Sketch, "appraised", lambda *_: state.price)
+    monkeypatch.setattr(Tally, "appraised", lambda *_: state.price)
     monkeypatch.setattr(policy, "perf_counter", clock)
     return state
 
@@ -203,7 +203,7 @@ def test_a_call_that_mlx_ran_can_be_saved(world, tmp_path):
 def appraisal_of(function, *shape):
     x = mx.broadcast_to(mx.array(1, mx.float16), shape)
     mx.eval(x)
-    return Sketch(Tape([function(x)])).appraised(Apple.under({}, Apple.chips["M4 Max"]))
+    return Tally(Tape([function(x)])).appraised(Apple.under({}, Apple.chips["M4 Max"]))
 
 
 def test_an_appraisal_prices_products_passes_and_memory():

@@ -40,6 +40,10 @@ class ModuleListener(Listener):
     def meet(self, module: Module) -> None:
         """A module that is not followed is in use."""
 
+    def enter(self, path: str) -> None:
+        """A method of the module at this path begins."""
+        self.running.append(path)
+
     def hand_on(self, arrays: Sequence[mx.array], taker: str) -> None:
         self.handed += [(self.running[-1], frozen(x)) for x in arrays]
 
@@ -71,7 +75,7 @@ def _method_called(listener: Any, real: Callable[..., Any], *args: Any, **named:
     path, _ = listener.paths[id(args[0])]
     listener.used.add(id(args[0]))
     listener.hand_on(_data_in([*args[1:], *named.values()]), path)
-    listener.running.append(path)
+    listener.enter(path)
     try:
         result = real(*args, **named)
         listener.hand_on(_data_in([result]), listener.running[-2])
