@@ -30,7 +30,9 @@ def plain_table(columns: list[str], rows: list[list[str]]) -> str:
 
 
 def label(every_op: Sequence[str], most: int = 6) -> str:
-    ops = [op for op in every_op if op != "reshape"] or list(every_op)
+    """Name a step by its ops, without those that only pick or regroup elements for the others."""
+    shown = [op for op in every_op if op != "reshape"] or list(every_op)
+    ops = [op for op in shown if op not in ("slice", "stop_gradient")] or shown
     return " ".join(ops if len(ops) <= most else [*ops[: most - 1], f"+{len(ops) - most + 1}"])
 
 

@@ -6,10 +6,11 @@ import gc
 import mlx.core as mx
 import pytest
 from mlx import nn, optimizers
+from mlx.utils import tree_flatten
 
 import mlx_kiln as kiln
 from mlx_kiln.model import differentiated
-from tests.frontends.mlx.modules import assert_same
+from tests.frontends.mlx.modules import assert_same, normal, seeded
 
 IMAGE = mx.random.normal((2, 8, 6, 4), key=mx.random.key(0))
 
@@ -175,3 +176,25 @@ def test_a_small_gradient_survives_float16(is_inside):
     found = (compiled(gradient(module)) if is_inside else gradient(compiled(module)))(IMAGE)
     expected = gradient(module)(IMAGE)
     assert mx.linalg.norm(found - expected) < 0.1 * mx.linalg.norm(expected)
+
+
+NORMS = {
+    "layer": lambda: nn.LayerNorm(8),
+    "plain layer": lambda: nn.LayerNorm(8, affine=False),
+    "rms": lambda: nn.RMSNorm(8),
+    "group": lambda: nn.GroupNorm(2, 8, pytorch_compatible=True),
+    "interleaved group": lambda: nn.GroupNorm(2, 8),
+    "instance": lambda: nn.InstanceNorm(8, affine=True),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_each_norms_gradient_is_mlxs(name):
+    """On a GPU these arrive as whole primitives, and on the CPU in pieces."""
+    layers = seeded(nn.Sequential(nn.Conv2d(8, 8, 1), NORMS[name](), nn.SiLU()))
+    x = normal(2, 5, 3, 8)
+    step = nn.value_and_grad(layers, lambda x: mx.square(layers(x) - x).sum())
+    expected, found = (tree_flatten(each(x)) for each in (step, kiln.compile(step)))
+    scale = max(mx.abs(value).max() for _, value in expected[1:])
+    for (path, ours), (_, theirs) in zip(found, expected, strict=True):
+        assert mx.allclose(ours, theirs, rtol=1e-4, atol=1e-4 * scale), path

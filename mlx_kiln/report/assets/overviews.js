@@ -33,7 +33,9 @@ function peakSection() {
   return section(
     "The peak",
     element("p", "", amount, step ? ["at ", stepLink(step)] : "while the first run loads them"),
-    step?.sources.map((name) => nodeLink(name, "import")),
+    step && state.view === "layers"
+      ? layerLink(layerOf(step))
+      : step?.sources.map((name) => nodeLink(name, "import")),
   );
 }
 

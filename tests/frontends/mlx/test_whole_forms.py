@@ -1,23 +1,31 @@
 """On a GPU, `mx.fast` primitives are traced whole. Here their records are written out instead."""
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
 
 import mlx_kiln as kiln
 from mlx_kiln.frontends.mlx import tape
 from mlx_kiln.ir import DType, Graph, Node, TensorType
-from mlx_kiln.ir.graph import input_node
+from mlx_kiln.ir.graph import input_node, result_node
 from tests.frontends.mlx.modules import Block, checked, normal, ops_of, seeded
-from tests.support import assert_close
+from tests.support import Sketch, assert_close
 
 
-def run_whole(name, arguments, operands, expected):
+def run_whole(name, arguments, operands, *expected):
     """The ops of a graph of that one primitive, once it has given the expected result."""
     inputs = [input_node(f"x{i}", TensorType(DType.of(x), x.shape)) for i, x in enumerate(operands)]
-    types = {"takes": tuple(x.dtype.name for x in inputs), "gives": (DType.of(expected).name,)}
-    attrs = {"arguments": tuple(arguments), "shapes": (expected.shape,), **types}
-    model = kiln.compile(Graph(tuple(inputs), (Node(f"mlx.{name}", tuple(inputs), attrs),), ("y",)))
-    assert_close(model(*operands), expected, 2e-5)
+    types = {
+        "takes": tuple(x.dtype.name for x in inputs),
+        "gives": tuple(DType.of(x).name for x in expected),
+    }
+    attrs = {"arguments": tuple(arguments), "shapes": tuple(x.shape for x in expected), **types}
+    node = Node(f"mlx.{name}", tuple(inputs), attrs)
+    results = {f"y{i}": result_node(node, i) for i in range(len(expected))}
+    model = kiln.compile(Graph(tuple(inputs), tuple(results.values()), tuple(results)))
+    found = model.run(dict(zip(model.inputs, operands, strict=True)))
+    for result, value in zip(found.values(), expected, strict=True):
+        assert_close(result, value, 2e-5)
     return ops_of(model)
 
 
@@ -29,6 +37,39 @@ def test_norms():
     expected = mx.fast.layer_norm(x, scale, shift, 0.1)
     assert "layer_norm" in run_whole("LayerNorm", [0.1], [x, scale, shift], expected)
     run_whole("LayerNorm", [0.1], [x, one, zero], mx.fast.layer_norm(x, None, None, 0.1))
+
+
+@pytest.mark.parametrize("has_affine", [True, False])
+@pytest.mark.parametrize("name", ["RMSNorm", "LayerNorm"])
+def test_gradients_of_norms(name, has_affine):
+    norm, count = (mx.fast.rms_norm, 1) if name == "RMSNorm" else (mx.fast.layer_norm, 2)
+    x, dy = normal(2, 3, 8), normal(2, 3, 8, seed=3)
+    if has_affine:
+        affine = [normal(8, seed=n) for n in range(count)]
+        expected = mx.vjp(lambda *given: norm(*given, 0.1), [x, *affine], [dy])[1]
+    else:
+        affine = [mx.array(1.0), mx.array(0.0)][:count]
+        (dx,) = mx.vjp(lambda x: norm(x, *[None] * count, 0.1), [x], [dy])[1]
+        expected = [dx, *map(mx.zeros_like, affine)]
+    run_whole(f"{name}VJP", [0.1], [x, *affine, dy], *expected)
+
+
+def test_a_whole_layer_norms_gradient_in_a_group_norm_is_the_group_norms():
+    g = Sketch(DType.f32)
+    (x, _), (dy, _) = g.input(2, 5, 3, 8), g.input(2, 5, 3, 8)
+
+    def moved(value, split, shape):
+        value = g.emit("reshape", value, shape=split)
+        return g.emit("reshape", g.emit("transpose", value, perm=(0, 2, 1, 3)), shape=shape)
+
+    rows = [moved(each, (2, 15, 2, 4), (2, 2, 60)) for each in (dy, x)]
+    attrs = {"norm": "layer_norm", "wrt": "x", "eps": 1e-5, "groups": 1}
+    dx = g.emit("norm_gradient", *rows, g.full((60,), 1, DType.f32), **attrs)
+    (result,), steps = g.run(moved(dx, (2, 2, 15, 4), x.shape))
+    image, cotangent = map(mx.array, g.arrays.values())
+    norm = nn.GroupNorm(2, 8, affine=False, pytorch_compatible=True)
+    assert_close(result, mx.vjp(norm, [image], [cotangent])[1][0], 2e-5)
+    assert not any("transpose" in step.ops for step in steps)
 
 
 def test_a_group_norm_around_a_whole_layer_norm_is_raised(monkeypatch):
