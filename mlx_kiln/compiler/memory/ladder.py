@@ -25,6 +25,8 @@ _MAX_PRODUCTS, _MAX_UNREPEATED_PRODUCTS = 3000, 4500
 """In the split graph, to bound the time that planning takes. A quicker plan is worth more of it."""
 _WORTHWHILE = 0.93
 """A rung with more strips needs at most this share of the memory of the one before."""
+_FINE_HALVINGS, _FINE_STEPS = 2, 4
+"""The first halvings of the strips' size free the most, so they are taken in several steps."""
 _WORTH_STREAMING = 0.8
 """With no limit, streams must bring the peak down to this share."""
 _SHARPNESS = 4
@@ -80,9 +82,11 @@ class Ladder:
         yield first
         largest = max([self.weight_scratch, *map(self._sizes.bytes, self._graph.nodes)])
         start = min(largest / 2, first.strip_bytes)
-        sizes = [start / 2**halvings for halvings in range(DOUBLINGS + 1)]
+        fine = [step / _FINE_STEPS for step in range(_FINE_HALVINGS * _FINE_STEPS)]
+        coarse = range(DOUBLINGS + 1)
         recomputed: frozenset[Node] | None = frozenset()
         while recomputed is not None:
+            sizes = [start / 2**x for x in (coarse if recomputed else sorted({*fine, *coarse}))]
             ways = dict.fromkeys([self._outermost] * (not recomputed) + [self._sweeps])
             most = _MAX_PRODUCTS if recomputed else _MAX_UNREPEATED_PRODUCTS
             rungs, most = [], max(most, 2 * first.products)
