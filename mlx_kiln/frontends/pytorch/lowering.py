@@ -41,12 +41,22 @@ def lowered(
             module,
             examples,
             fw_compiler=lambda graph, _: make_boxed_func(compiler(graph)),
-            bw_compiler=lambda graph, _: make_boxed_func(compiler(graph)),
+            bw_compiler=lambda graph, _: make_boxed_func(compiler(_without_idle_draws(graph))),
             partition_fn=partition,
             decompositions=decompositions(),
             keep_inference_input_mutations=True,
         )
     return function
+
+
+def _without_idle_draws(backward: fx.GraphModule) -> fx.GraphModule:
+    """The partitioner leaves in it each forward draw whose operands the saved values can give.
+
+    Nothing reads such a copy, but it would move PyTorch's generator on.
+    """
+    backward.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False))
+    backward.recompile()
+    return backward
 
 
 class _FoundError(Exception):

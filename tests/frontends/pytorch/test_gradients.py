@@ -133,6 +133,18 @@ def test_training_follows_the_plain_run(has_state, counts):
     assert counts["runs"] >= 8 > counts["plans"]
 
 
+@pytest.mark.parametrize("activation", [nn.GELU, nn.PReLU])
+def test_a_backward_pass_does_not_draw_a_dropouts_mask_again(activation):
+    module = nn.Sequential(nn.Linear(3, 8), activation(), nn.Dropout(0.5))
+    twin, later = copy.deepcopy(module), []
+    for model in (stock(module), twin):
+        torch.manual_seed(1)
+        model(noise(4, 3)).square().sum().backward()
+        later.append(torch.rand(4))
+    assert torch.equal(*later)
+    assert_same([x.grad for x in module.parameters()], [x.grad for x in twin.parameters()], 1e-5)
+
+
 def test_the_gradient_of_an_updated_weight_reaches_the_modules_own():
     module, x = nn.Linear(3, 2, bias=False), noise(4, 3)
     stock(module).update({"weight": torch.ones(2, 3)})(x).square().sum().backward()
