@@ -10,6 +10,7 @@ import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
 from itertools import count
 from types import FunctionType
 from typing import Any
@@ -27,6 +28,7 @@ from mlx_kiln.frontends.pytorch.gradients import (
     differentiable,
     ends_without_gradient,
     needs_gradient,
+    uncompiled,
 )
 from mlx_kiln.frontends.pytorch.guards import guard_methods_and_hooks
 from mlx_kiln.frontends.pytorch.joint import Flags, Joint, joint_of
@@ -115,11 +117,15 @@ class _Specialiser:
         self._functions: OrderedDict[Hashable, Function] = OrderedDict()
         self._lock = threading.Lock()
 
+    @cached_property
+    def _uncompiled(self) -> Function:
+        return uncompiled(self._module)
+
     def call(self, *arguments: Any) -> Any:
         if forward_ad._current_level >= 0:  # a plan would drop the tangents
             message = "PyTorch runs a graph uncompiled, under forward-mode differentiation"
             warnings.warn(message, FallbackWarning, stacklevel=1)
-            return self._module.forward(*arguments)
+            return self._uncompiled(*arguments)
         with torch._C.DisableTorchFunctionSubclass():  # Dynamo has traced what a subclass adds
             arguments, numbers = self._scalars.separated(arguments)
             weights = {name: arguments[i] for i, name in self._weights.items()}
@@ -172,7 +178,7 @@ class _Specialiser:
         except Exception as error:  # tracing may raise anything, and the graph is still right
             message = f"PyTorch runs a graph uncompiled: {first_line(error)}"
             warnings.warn(message, FallbackWarning, stacklevel=1)
-            return module.forward
+            return uncompiled(module)
 
 
 def _partitioned_when_called(

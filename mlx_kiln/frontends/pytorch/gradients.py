@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from functools import partial
 from itertools import compress
 from typing import Any
 
 import torch
 from torch import fx
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 from mlx_kiln.frontends.pytorch.importer import results_of
 from mlx_kiln.frontends.pytorch.joint import Flags, Joint
@@ -27,6 +30,23 @@ def ends_without_gradient(graph: fx.Graph) -> bool:
     """Whether it turns gradients off for the code after it, as an autograd function cannot."""
     switches = graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
     return bool(switches) and not switches[-1].args[0]
+
+
+def uncompiled(module: fx.GraphModule) -> Function:
+    """Return what runs one of Dynamo's graphs in PyTorch, with the original code's gradient."""
+    return _with_real_checkpoints(module).forward
+
+
+def _with_real_checkpoints(module: fx.GraphModule) -> fx.GraphModule:
+    """Dynamo's mark for a checkpoint does not restore the generator when it computes again."""
+    twin = fx.GraphModule(module, deepcopy(module.graph))
+    for name, child in twin.named_children():
+        if isinstance(child, fx.GraphModule):
+            setattr(twin, name, _with_real_checkpoints(child))
+    for node in twin.graph.find_nodes(op="call_function", target=tag_activation_checkpoint):
+        node.target, node.kwargs = checkpoint, {**node.kwargs, "use_reentrant": False}
+    twin.recompile()
+    return twin
 
 
 def differentiable(

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import mlx_kiln as kiln
 from tests.frontends.pytorch.modules import Applying, Network, assert_same, noise, stock
@@ -143,6 +144,26 @@ def test_a_backward_pass_does_not_draw_a_dropouts_mask_again(activation):
         later.append(torch.rand(4))
     assert torch.equal(*later)
     assert_same([x.grad for x in module.parameters()], [x.grad for x in twin.parameters()], 1e-5)
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        for layer in self:
+            x = checkpoint(layer, x, use_reentrant=False)
+        return x
+
+
+@pytest.mark.filterwarnings("ignore::mlx_kiln.FallbackWarning")
+@pytest.mark.parametrize("inner", [nn.Sequential, Checkpointed])
+def test_a_checkpoint_computes_again_with_the_forward_masks(inner):
+    module = Checkpointed(inner(nn.Linear(3, 8), nn.Dropout(0.5)), nn.Linear(8, 8), nn.Dropout(0.5))
+    twin, later = copy.deepcopy(module), []
+    for model in (stock(module), twin):
+        torch.manual_seed(1)
+        model(noise(4, 3)).square().sum().backward()
+        later.append(torch.rand(4))
+    assert_same([x.grad for x in module.parameters()], [x.grad for x in twin.parameters()], 1e-5)
+    assert torch.equal(*later)
 
 
 def test_the_gradient_of_an_updated_weight_reaches_the_modules_own():
