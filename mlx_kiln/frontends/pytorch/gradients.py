@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
@@ -89,11 +90,13 @@ def differentiable(
             wanted = _wanted(context, arguments)
             if not (any(read) and any(wanted)):
                 return (None,) * len(arguments)
+            in_pytorch = partial(_in_pytorch, module, context.autocasts, read)
+            operands = (*arguments, *compress(cotangents, read))
+            if any(map(_is_batched, compress(cotangents, read))):
+                return in_pytorch(operands, torch.is_grad_enabled())
             if (wanted, read) not in joints:
                 with _under(context.autocasts):
                     joints[wanted, read] = joint_for(arguments, wanted, read)
-            in_pytorch = partial(_in_pytorch, module, context.autocasts, read)
-            operands = (*arguments, *compress(cotangents, read))
             if not (joint := joints[wanted, read]):
                 return in_pytorch(operands, torch.is_grad_enabled())
             expected[:], count = [joint], len(arguments)
@@ -162,6 +165,11 @@ def _under(autocasts: Sequence[tuple[str, torch.dtype, bool]]) -> Iterator[None]
 
 def _is_tracked(value: Any) -> bool:
     return torch.is_tensor(value) and value.requires_grad
+
+
+def _is_batched(cotangent: Any) -> bool:
+    """Whether it stands for several, as in a vectorised Jacobian. A plan cannot read those."""
+    return is_batchedtensor(cotangent) or is_legacy_batchedtensor(cotangent)
 
 
 def _autocasts() -> list[tuple[str, torch.dtype, bool]]:

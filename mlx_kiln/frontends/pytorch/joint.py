@@ -136,7 +136,9 @@ class _Halved(Joint):
         self._segment, self._planner = Segment(graph, named, (), planner), planner
         self._cotangents = len(seeds)
         self._results = [Layout.of(x.meta["val"]) for x in results]
-        self._gradients = [Layout.of(x.meta["val"]) for x in compress(places, self._have_gradients)]
+        # An argument's elements may share memory, as after `expand`. Its gradient's may not.
+        dense = (torch.empty_like(x.meta["val"]) for x in compress(places, self._have_gradients))
+        self._gradients = list(map(Layout.of, dense))
 
     def _bound(self, arguments: Sequence[Any]) -> tuple[Any, list[Tensor]]:
         """Return the halves for the weights as they are now, and the tensors that they take."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.convert_frame import compile_lock
+from torch._functorch import config
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import default_partition
@@ -35,8 +36,10 @@ def lowered(
     if not trains:
         examples = [x.detach() if isinstance(x, torch.Tensor) else x for x in examples]
     whole = layers_kept_whole() if trains else _override_composite_implicit_decomp(composites())
+    # A result's elements may share memory, as after `unfold`. Its cotangent's may not.
+    dense_cotangents = config.patch(guess_tangent_strides_as_outputs=False)
     # Tracing leaves the gradient mode as the graph does.
-    with compile_lock, whole, torch.set_grad_enabled(torch.is_grad_enabled()):
+    with compile_lock, whole, dense_cotangents, torch.set_grad_enabled(torch.is_grad_enabled()):
         function: Function = aot_module_simplified(
             module,
             examples,

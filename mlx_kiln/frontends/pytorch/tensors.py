@@ -111,7 +111,9 @@ def to_tensors(
             own = torch.empty_strided(
                 tensor.shape, layout.strides, dtype=tensor.dtype, device=layout.device
             )
-            tensors.append(own.copy_(tensor))
+            once = tuple(slice(None if stride else 1) for stride in layout.strides)
+            own[once].copy_(tensor[once])  # PyTorch refuses a write along an expanded axis
+            tensors.append(own)
     if any(x.is_cuda for x in tensors):
         torch.cuda.current_stream().synchronize()  # before MLX takes its memory back
     return tensors

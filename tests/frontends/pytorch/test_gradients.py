@@ -1,6 +1,7 @@
 """Gradients through a compiled PyTorch module are PyTorch's own."""
 
 import copy
+from functools import partial
 
 import mlx.core as mx
 import pytest
@@ -164,6 +165,44 @@ def test_a_checkpoint_computes_again_with_the_forward_masks(inner):
         later.append(torch.rand(4))
     assert_same([x.grad for x in module.parameters()], [x.grad for x in twin.parameters()], 1e-5)
     assert torch.equal(*later)
+
+
+class Spread(nn.Linear):
+    def __init__(self, view):
+        super().__init__(4, 4)
+        self.view = view
+
+    def forward(self, x):
+        return self.view(super().forward(x).tanh())
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x[:1].expand(3, 4), lambda x: x.flatten().unfold(0, 4, 2)],
+    ids=["expanded", "windows"],
+)
+@pytest.mark.parametrize("last", [torch.sin, torch.lgamma, torch.nn.functional.dropout])
+def test_arguments_and_results_whose_elements_share_memory(view, last):
+    module = Spread(lambda x: view(last(x)))
+    twin, found = copy.deepcopy(module), []
+    for model in (stock(module), twin):
+        for seed in range(2):  # the second call runs the gradient's own forward pass
+            torch.manual_seed(seed)
+            x = noise(3, 4, seed=seed).requires_grad_()
+            y = model(view(x))
+            (y * noise(*y.shape, seed=2)).sum().backward()
+            found.append([y.detach(), x.grad])
+    assert_same(found[:2], found[2:], 1e-4)
+    assert_same(module.weight.grad, twin.weight.grad, 1e-4)
+
+
+def test_a_batch_of_cotangents():
+    module, x = nn.Sequential(nn.Linear(3, 2), nn.Tanh()), noise(3).requires_grad_()
+    model, expected = stock(module), torch.autograd.functional.jacobian(module, x)
+    pull = partial(torch.autograd.grad, model(x), x, retain_graph=True)
+    assert_same(pull(torch.eye(2)[0])[0], expected[0], 1e-5)
+    assert_same(pull(torch.eye(2), is_grads_batched=True)[0], expected, 1e-5)
+    assert_same(torch.vmap(pull)(torch.eye(2))[0], expected, 1e-5)
 
 
 def test_the_gradient_of_an_updated_weight_reaches_the_modules_own():
