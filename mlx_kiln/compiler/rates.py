@@ -84,7 +84,8 @@ def measured(
 
     modelled = sum(chip.seconds(step.work) for step in programs[-1].steps)
     slowness = chain / modelled if _is_steady(timings[-1]) else 1  # a busy host slows only this
-    host = {unit: seconds * slowness for unit, seconds in chip.host_seconds.items()}
+    # One kernel, replayed, is the host's best case. It says nothing for a library's calls.
+    host = {unit: seconds * max(1, slowness) for unit, seconds in chip.host_seconds.items()}
     chip = replace(chip, launch_seconds=chip.launch_seconds * slowness, host_seconds=host)
     ours, stock = (
         (main := _main_work(program)).bytes_moved / _working(chip, program, main, seconds) / 1e9

@@ -55,6 +55,16 @@ def test_the_probes_recover_a_chips_rates(target, guess, truth):
     assert (chip.name, chip.is_measured) == (guess.name, True)
 
 
+@pytest.mark.parametrize(("slowness", "taken"), [(0.5, 1), (2, 2)])
+def test_a_chain_of_launches_shows_a_slow_host_but_no_quick_one(slowness, taken):
+    guess = DEVICES["cuda"].chips["H200"]
+    host = {unit: slowness * x for unit, x in guess.host_seconds.items()}
+    truth = replace(guess, host_seconds=host, launch_seconds=slowness * guess.launch_seconds)
+    chip = rates.measured(DEVICES["cuda"].under({}, guess), timer_of(truth))
+    expected = {unit: taken * x for unit, x in guess.host_seconds.items()}
+    assert chip.host_seconds == pytest.approx(expected, rel=0.01)
+
+
 def test_a_tensor_tile_that_does_not_build_is_not_planned_for():
     timer = timer_of(TRUTH, broken=Unit.TENSOR_TILE)
     chip = rates.measured(DEVICES["metal"].under({}, GUESS), timer)
