@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import copy_context
-from functools import cache
+from functools import cache, partial
 from typing import Any, NoReturn, TypeVar
 
 import mlx.core as mx
@@ -29,14 +29,21 @@ def _refuse_jvp(primals: Any, tangents: Any) -> NoReturn:
     raise UnsupportedError("mx.jvp does not work through mlx-kiln; mx.vjp and mx.grad do")
 
 
-def _refuse_vmap(arrays: Any, axes: Any) -> NoReturn:
-    raise UnsupportedError("mx.vmap does not work through mlx-kiln; use a batch axis")
+def _refuse_vmap(arrays: Arrays) -> NoReturn:
+    raise UnsupportedError("mx.vmap does not work through this call; use a batch axis")
 
 
 def with_gradient(
-    inputs: Arrays, outputs: Arrays, pullback: Pullback, pushforward: Pushforward = _refuse_jvp
+    inputs: Arrays,
+    outputs: Arrays,
+    pullback: Pullback,
+    pushforward: Pushforward = _refuse_jvp,
+    again: Callable[[Arrays], Arrays] = _refuse_vmap,
 ) -> list[mx.array]:
-    """Return the outputs, which were computed from the inputs, with this as their gradient."""
+    """Return the outputs, which were computed from the inputs, with this as their gradient.
+
+    `again` computes them from other inputs, for `mx.vmap`.
+    """
     if not (inputs and outputs and is_under_a_transform()):
         return list(outputs)
     read = {0} if len(outputs) == 1 else set[int]()
@@ -58,10 +65,24 @@ def with_gradient(
 
     held = [outputs]  # which the graph must not keep alive
     call: Any = mx.custom_function(lambda _: list(held.pop()))
-    call.vjp(pulled), call.jvp(_with_zeros(pushforward)), call.vmap(_refuse_vmap)
+    call.vjp(pulled), call.jvp(_with_zeros(pushforward)), call.vmap(partial(_one_by_one, again))
     with _stream_for([*inputs, *outputs]):
         results = call(list(inputs))
         return list(results) if read else [noted(*pair) for pair in enumerate(results)]
+
+
+def _one_by_one(
+    function: Callable[[Arrays], Arrays], arrays: Arrays, axes: Sequence[int | None]
+) -> tuple[list[mx.array], list[int]]:
+    """A plan is for one set of shapes, so a mapped axis is a loop."""
+    pairs = list(zip(arrays, axes, strict=True))
+    count = next(x.shape[axis] for x, axis in pairs if axis is not None)
+    results = [
+        function([x if axis is None else mx.take(x, index, axis) for x, axis in pairs])
+        for index in range(count)
+    ]
+    stacked = [mx.stack(list(each)) for each in zip(*results, strict=True)]
+    return stacked, [0] * len(stacked)
 
 
 def _with_zeros(pushforward: Pushforward) -> Callable[[Arrays, Any], list[mx.array]]:

@@ -51,7 +51,7 @@ class Model:
         return runner.annotated(Plan.of(*runner.planned(self._given(shapes, positional, named))))
 
     def report(
-        self, path: str | os.PathLike[str], shapes: Any = None, /, *positional: Any, **named: Any
+        self, path: str | os.PathLike[str], /, shapes: Any = None, *positional: Any, **named: Any
     ) -> None:
         """Write an HTML page of the layers, passes and kernels. The rest is as for `plan`."""
         from mlx_kiln.model.reporting import write_report  # Jinja is slow to import

@@ -194,7 +194,23 @@ def test_each_norms_gradient_is_mlxs(name):
     layers = seeded(nn.Sequential(nn.Conv2d(8, 8, 1), NORMS[name](), nn.SiLU()))
     x = normal(2, 5, 3, 8)
     step = nn.value_and_grad(layers, lambda x: mx.square(layers(x) - x).sum())
-    expected, found = (tree_flatten(each(x)) for each in (step, kiln.compile(step)))
+    with mx.stream(mx.cpu):  # MLX's own CUDA kernel is off for the instance norm's rows of 15
+        mx.eval(expected := tree_flatten(step(x)))
+    found = tree_flatten(kiln.compile(step)(x))
     scale = max(mx.abs(value).max() for _, value in expected[1:])
     for (path, ours), (_, theirs) in zip(found, expected, strict=True):
         assert mx.allclose(ours, theirs, rtol=1e-4, atol=1e-4 * scale), path
+
+
+@pytest.mark.parametrize("axes", [(0, None), (1, 0)])
+def test_vmap_maps_the_plan(axes):
+    layer = seeded(nn.Linear(4, 4))
+
+    def plain(x, y):
+        return mx.tanh(layer(x)) * y, x.sum(-1)
+
+    compiled, x = kiln.compile(plain, kernels="stock"), normal(3, 3, 4)
+    y = normal(4) if axes[1] is None else normal(3, 4)
+    assert_same(*(mx.vmap(f, axes)(x, y) for f in (compiled, plain)))
+    slopes = (mx.grad(lambda x, f=f: mx.vmap(f, axes)(x, y)[0].sum()) for f in (compiled, plain))
+    assert_same(*(each(x) for each in slopes), 1e-4)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import mlx.core as mx
 
@@ -73,7 +74,7 @@ class Gradient:
             outputs = recording.forward(halves)
         else:
             outputs = plain(recording.inputs)
-        return self.attached(inputs, wanted, outputs, recording)
+        return self.attached(inputs, wanted, outputs, recording, again=partial(self.run, plain))
 
     def run_expecting(
         self, wanted: Shape, read: Shape, inputs: Sequence[mx.array]
@@ -90,6 +91,7 @@ class Gradient:
         wanted: Shape,
         outputs: list[mx.array],
         recording: Recording | None = None,
+        **rules: Function,
     ) -> list[mx.array]:
         """Return the graph's outputs for these inputs, in a form that MLX can differentiate."""
 
@@ -117,7 +119,7 @@ class Gradient:
             return mx.vjp(lambda *x: pullback(primals, dict(enumerate(x))), zeros, [*tangents])[1]
 
         types = [(x.shape, x.dtype) for x in outputs]
-        return with_gradient(inputs, outputs, pullback, pushforward)
+        return with_gradient(inputs, outputs, pullback, pushforward, **rules)
 
     def _for(self, wanted: Shape, read: Shape) -> tuple[Halves, Gradient]:
         """Return the halves of a gradient, and what differentiates that in its turn."""

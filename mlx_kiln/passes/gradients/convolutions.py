@@ -14,9 +14,6 @@ from mlx_kiln.passes.matching.patterns import Op, Value
 from mlx_kiln.passes.matching.rewriter import Context, Rewriter, rewriting, rule
 from mlx_kiln.passes.normalising.simplify import TIDYING
 
-_FEW_OUTPUTS = 32
-"""Half the width of the narrowest matrix tile."""
-
 
 def _is_block_sum(node: Node) -> bool:
     """Whether it sums blocks that do not overlap, as the gradient of a nearest upsample does."""
@@ -90,33 +87,11 @@ def store_weight(build: Rewriter, node: Node, x: Node, weight: Node) -> Node | N
     return build.rebuild(node, [x, build.emit("stored", weight)]) if weight.size else None
 
 
-@rule(Op("weight_gradient", Value("x"), Value("dy")))
-def taps_as_outputs(build: Rewriter, node: Node, x: Node, dy: Node) -> Node | None:
-    """With few outputs, shift the cotangent for the taps along a line, and not the input.
-
-    Its copies fill a matrix tile's columns, and the input is read for fewer windows.
-    """
-    attrs, (outputs, *window, inputs), width = node.attrs, node.shape, x.shape[-2]
-    taps, is_plain = window[-1], attrs["groups"] == attrs["strides"][-1] == 1
-    is_narrow = not outputs % 8 and outputs <= _FEW_OUTPUTS and outputs * taps <= 4 * _FEW_OUTPUTS
-    if not (is_plain and is_narrow and taps > 1) or build.settings.kernels == "stock":
-        return None
-    starts = [attrs["low"][-1] - tap * attrs["dilations"][-1] for tap in range(taps)]
-    low, high = max(0, -min(starts)), max(0, max(starts) + width - dy.shape[-2])
-    none = (0,) * (dy.rank - 2)
-    padded = build.pad(dy, (*none, low, 0), (*none, high, 0))
-    copies = (build.slice(padded, dy.rank - 2, low + start, width) for start in starts)
-    shifted = build.emit("concat", *copies, axis=dy.rank - 1)
-    sums = build.rebuild(node, [x, shifted], window=(*window[:-1], 1), low=(*attrs["low"][:-1], 0))
-    by_tap = build.reshape(sums, (taps, outputs * math.prod(window[:-1]), inputs))
-    return build.reshape(build.transpose(by_tap, (1, 0, 2)), node.shape)
-
-
 def prepare_convolutions(graph: Graph, context: Context) -> Graph:
     if any(x.op == "reduce" and x.attrs["how"] == "sum" for x in graph.nodes):
         graph = rewriting(*TIDYING, sum_as_pool)(graph, context)
     if any(map(_is_block_sum, graph.nodes)):
         graph = rewriting(*TIDYING, pool_into_convolution)(graph, context)
     if any(x.op == "weight_gradient" for x in graph.nodes):
-        graph = rewriting(store_weight, taps_as_outputs)(graph, context)
+        graph = rewriting(store_weight)(graph, context)
     return graph

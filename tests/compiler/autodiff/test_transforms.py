@@ -85,14 +85,12 @@ def test_second_order(function):
     assert_close(mx.grad(lambda x: gradient(x).square().sum())(x), expected, 1e-5)
 
 
-def test_jvp_works_and_vmap_raises(function):
+def test_jvp(function):
     (x, x64), (t, t64) = noise(), noise(seed=1)
     expected = torch.autograd.functional.jvp(by_torch, x64, t64)[1]
     assert_close(mx.jvp(function, [x], [t])[1][0], expected, 1e-5)
     expected = torch.autograd.functional.hvp(lambda x: by_torch(x).sum(), x64, t64)[1]
     assert_close(mx.jvp(mx.grad(lambda x: function(x).sum()), [x], [t])[1][0], expected, 1e-5)
-    with pytest.raises(kiln.UnsupportedError, match="vmap"):
-        mx.vmap(function)(mx.stack([x, x]))
 
 
 def test_the_callers_compile(function):

@@ -211,12 +211,11 @@ def test_the_gradient_of_an_updated_weight_reaches_the_modules_own():
     assert_same(module.weight.grad, 2 * (x.sum(1) @ x).expand(2, 3).contiguous())
 
 
-def test_other_transforms_are_refused():
+def test_jvp_is_refused_and_vmap_works():
     model, x = stock(nn.Tanh()), mx.ones((2, 2))
     with pytest.raises(kiln.UnsupportedError, match="jvp"):
         mx.jvp(model, [x], [x])
-    with pytest.raises(kiln.UnsupportedError, match="vmap"):
-        mx.vmap(model)(x)
+    assert mx.allclose(mx.vmap(model)(x), mx.tanh(x))
 
 
 def test_under_mx_compile_the_call_is_one_graph():
