@@ -30,9 +30,9 @@ def page_data(path):
 
 
 @pytest.mark.parametrize("target", ["metal", "cuda", "host"])
-def test_passes_then_near_misses_then_the_plan_of_any_target(command, target):
+def test_the_plan_of_any_target_then_passes_then_near_misses(command, target):
     status, text = command(f"inspect static.onnx --target {target}")
-    order = ["silu x1", "not folded: the Resize is linear", "group_norm.fused_elements=", target]
+    order = [target, "group_norm.fused_elements=", "silu x1", "not folded: the Resize is linear"]
     assert status == 0
     assert re.search(".*".join(order), text, re.S)
 

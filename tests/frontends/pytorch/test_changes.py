@@ -259,3 +259,12 @@ def test_a_number_that_an_op_takes_as_such_is_followed():
     model = stock(module)
     for count in range(2, 6):
         assert_same(model(x := noise(8).abs(), count / 3, count), module(x, count / 3, count))
+
+
+def test_comparing_a_tensor_with_text_keeps_the_graph_whole(counts):
+    """A video decoder's cache holds a tensor, or a word for its first chunk."""
+    module = Applying(lambda _, x, cache: x.exp() * (2 if cache == "Rep" else cache))
+    model, x = stock(module), noise(3)
+    assert_same(model(x, cache := noise(3)), module(x, cache))
+    assert counts["runs"] == 1
+    assert_same(model(x, "Rep"), module(x, "Rep"))
