@@ -36,11 +36,7 @@ def under_mx_compile(stages: Sequence[Compiled]) -> Plan:
         chains, chip = compiled_chains(stage.program), stage.solution.device.chip
         for schedule, row in zip(plan_rows(stage.solution), rows, strict=False):
             if all(call in chains for call in schedule.calls):
-                works = (
-                    [work for call in schedule.calls for work in chains[call]]
-                    * row.turns
-                    * row.turns
-                )
+                works = [work for call in schedule.calls for work in chains[call]] * row.turns
                 moved, seconds = round(sum(x.bytes_moved for x in works)), chip.seconds(works)
                 steps.append(replace(row, launches=len(works), bytes_moved=moved, seconds=seconds))
             else:

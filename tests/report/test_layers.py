@@ -12,6 +12,7 @@ import torch
 from playwright.sync_api import expect
 
 import mlx_kiln as kiln
+from mlx_kiln.report.comparison import under_mx_compile
 from mlx_kiln.report.text import in_units
 from tests.frontends.onnx.support import Sketch
 from tests.report.browsing import PICKED, assert_picked, open_pass, report_of, step_row
@@ -314,3 +315,12 @@ def test_a_gradient_has_a_report_of_both_its_halves(visit, tmp_path):
     assert len(plan.segments) == 2
     assert f"→ {len(plan.steps)}" in page.text_content("header")
     assert in_units(plan.peak_bytes) in page.text_content("header")
+
+
+def test_stock_mlx_is_priced_once_for_each_run_of_a_segment():
+    model = kiln.compile(lambda x: mx.exp(x) * x + 1, target="metal", kernels="stock")
+    (stage,), _ = model._runner.planned({"x": (64, 64)})
+    once, thrice = (under_mx_compile([stage] * runs).steps for runs in (1, 3))
+    assert sum(step.launches for step in once) == 1
+    assert sum(step.launches for step in thrice) == 3
+    assert sum(x.bytes_moved for x in thrice) == 3 * sum(x.bytes_moved for x in once)
