@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from mlx_kiln.ir import Graph, Node
 from mlx_kiln.ir.notes import module_in
@@ -56,22 +56,25 @@ def parts_of(steps: Sequence[Node], turns: Sequence[int], whole: Graph) -> list[
     }
     if in_strips:  # so are the ops that only splitting makes, such as a strip's moments
         in_strips |= {key for key in repeated if not sizes[key]}
-    parts = [""] * len(steps)
+    parts: dict[int, str] = {}
     for key in in_strips:
         made = {index: principals[index].size * turns[index] for index in doers[key]}
-        for number, sweep in enumerate(_sweeps(made, max(sizes[key], default=0), lone)):
-            done, count = 0, sum(turns[index] for index in sweep)
-            for index in sweep:
-                first, done = done + 1, done + turns[index]
-                strips = f"strip {first}" if first == done else f"strips {first} to {done}"
-                words = [f"{strips} of {count}"] * (count > 1) + ["recomputed"] * (number > 0)
-                parts[index] = ", ".join(words)
+        parts.update(_strip_names(_sweeps(made, max(sizes[key], default=0), lone), turns))
     for key in repeated.keys() - in_strips:
-        left = Counter(sizes[key])
-        for index in repeated[key]:
-            parts[index] = "recomputed" if left.get(principals[index].size, 1) <= 0 else ""
-            left[principals[index].size] -= principals[index].size in left
-    return parts
+        for size, count in Counter(sizes[key]).items():
+            alike = [index for index in repeated[key] if principals[index].size == size]
+            parts |= dict.fromkeys(alike[count:], "recomputed")
+    return [parts.get(index, "") for index in range(len(steps))]
+
+
+def _strip_names(sweeps: list[list[int]], turns: Sequence[int]) -> Iterator[tuple[int, str]]:
+    for number, sweep in enumerate(sweeps):
+        done, count = 0, sum(turns[index] for index in sweep)
+        for index in sweep:
+            first, done = done + 1, done + turns[index]
+            strips = f"strip {first}" if first == done else f"strips {first} to {done}"
+            words = [f"{strips} of {count}"] * (count > 1) + ["recomputed"] * (number > 0)
+            yield index, ", ".join(words)
 
 
 def _sweeps(made: dict[int, int], size: int, lone: set[int]) -> list[list[int]]:

@@ -45,10 +45,15 @@ class Step:
     """How often a call runs it. The launches, the work and the time are for all of them."""
 
 
-def plan_rows(solution: Solution, runs: int = 1) -> dict[Schedule, Step]:
-    """Return the steps that a plan lists, each with its row for so many runs."""
+def listed_steps(solution: Solution) -> list[tuple[Schedule, StepUse, int]]:
+    """Return the steps that a plan lists, each with its use of memory and its turns."""
     every = zip(solution.program.steps, solution.memory.steps, solution.program.turns, strict=True)
-    listed = [(step, use, turns) for step, use, turns in every if step.calls and step.node.inputs]
+    return [(step, use, turns) for step, use, turns in every if step.calls and step.node.inputs]
+
+
+def plan_rows(solution: Solution, runs: int = 1) -> dict[Schedule, Step]:
+    """Return each listed step with its row, for so many runs."""
+    listed = listed_steps(solution)
     nodes = [step.node for step, _, _ in listed]
     layers = layers_of(nodes, solution.modules)
     parts = parts_of(nodes, [turns for _, _, turns in listed], solution.whole)
@@ -70,9 +75,7 @@ def _described(
     if node.choice:
         variant, reason = node.choice.variant, node.choice.reason
     wide = (name for x in step.absorbs if _has_float32(x) for name in x.sources)
-    for why in (
-        dict.fromkeys(filter(None, map(solution.kept_wide.get, wide))) if solution.kept_wide else ()
-    ):
+    for why in dict.fromkeys(filter(None, map(solution.kept_wide.get, wide))):
         reason += f"; kept in float32: {why}"
     return Step(
         op=op_of(node),

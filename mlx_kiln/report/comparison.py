@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from mlx_kiln.codegen.program import Program
 from mlx_kiln.codegen.work import Work
 from mlx_kiln.compiler.compiled import Compiled
-from mlx_kiln.compiler.plan import Step, plan_rows
+from mlx_kiln.compiler.plan import Step, listed_steps
 from mlx_kiln.ir import Graph, Kind, Node, kind_of
 from mlx_kiln.report.plan import Plan
 
@@ -34,7 +34,7 @@ def under_mx_compile(stages: Sequence[Compiled]) -> Plan:
     rows = iter(plan.steps)
     for stage in dict.fromkeys(stages):
         chains, chip = compiled_chains(stage.program), stage.solution.device.chip
-        for schedule, row in zip(plan_rows(stage.solution), rows, strict=False):
+        for (schedule, _, _), row in zip(listed_steps(stage.solution), rows, strict=False):
             if all(call in chains for call in schedule.calls):
                 works = [work for call in schedule.calls for work in chains[call]] * row.turns
                 moved, seconds = round(sum(x.bytes_moved for x in works)), chip.seconds(works)

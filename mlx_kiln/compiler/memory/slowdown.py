@@ -6,7 +6,7 @@ import warnings
 
 from mlx_kiln.codegen.variant import work_of
 from mlx_kiln.codegen.work import Work, traffic
-from mlx_kiln.compiler.plan import plan_rows
+from mlx_kiln.compiler.plan import listed_steps
 from mlx_kiln.compiler.solution import Solution
 from mlx_kiln.ir import OPS, Kind, kind_of
 
@@ -16,7 +16,8 @@ _NOTICEABLE_SECONDS = 0.02
 def warn_if_slow(solution: Solution, limit: object) -> bool:
     """Warn if the plan is modelled as noticeably the slower of the two, and return whether so."""
     device, whole = solution.device, solution.whole
-    ours = sum(step.seconds for step in plan_rows(solution).values())
+    steps = listed_steps(solution)
+    ours = sum(n * device.chip.seconds((*step.work, *use.copies)) for step, use, n in steps)
     if ours < _NOTICEABLE_SECONDS or device.settings.kernels != "auto" or device.settings.is_exact:
         return False
     works: list[Work] = []

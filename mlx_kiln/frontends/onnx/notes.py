@@ -40,10 +40,6 @@ def module_path(node: NodeProto) -> str:
     return str(["", "", *re.findall(r"'([^']*)'", _property(node, _SCOPES))][-2])
 
 
-def is_detach(node: NodeProto) -> bool:
-    return "target=torch.ops.aten.detach." in _property(node, _ORIGIN)
-
-
 def _has_a_folded_norm(node: NodeProto) -> bool:
     return len(node.input) > 1 and "FuseBatchNormInto" in _property(node, _REWRITES)
 
