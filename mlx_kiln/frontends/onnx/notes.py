@@ -17,7 +17,6 @@ from mlx_kiln.ir.notes import Notes
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
 """A list of the paths of the modules around a node, from the outermost, and then its own name."""
-_ORIGIN = "pkg.torch.onnx.fx_node"
 _REWRITES = "pkg.onnxscript.rewriter.rule_name"
 
 
