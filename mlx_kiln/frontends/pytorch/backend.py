@@ -31,6 +31,7 @@ from mlx_kiln.frontends.pytorch.gradients import (
     uncompiled,
 )
 from mlx_kiln.frontends.pytorch.guards import guard_methods_and_hooks
+from mlx_kiln.frontends.pytorch.inner_results import in_pieces
 from mlx_kiln.frontends.pytorch.joint import Flags, Joint, joint_of
 from mlx_kiln.frontends.pytorch.lowering import Function, first_line, lowered
 from mlx_kiln.frontends.pytorch.partition import Partition, is_pure
@@ -79,7 +80,7 @@ def compiled_graph(module: fx.GraphModule, planner: Planner) -> Function:
             FallbackWarning,
             stacklevel=1,
         )
-    return _Specialiser(module, planner).call
+    return in_pieces(module, lambda piece: _Specialiser(piece, planner).call)
 
 
 def compiled_function(function: Function, planner: Planner) -> Function:

@@ -223,3 +223,41 @@ def test_under_mx_compile_the_call_is_one_graph():
     model = stock(module)
     result = mx.compile(lambda x: model(x)["y"])(mx.array(x.numpy()))
     assert_close(result, module(x)["y"].detach(), 1e-5)
+
+
+def in_autocast(layers, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return layers(x).float()
+
+
+def beside_chunks(layers, x):
+    first, second = x.chunk(2)
+    return layers(first) * second[:, :1, :1, :1] / x.shape[-1]
+
+
+def beside_a_frozen_scale(layers, x):
+    with torch.no_grad():
+        peak = x.abs().max()
+    return layers(x) / peak
+
+
+@pytest.mark.parametrize("is_in_place", [False, True])
+@pytest.mark.parametrize(
+    "around", [lambda layers, x: layers(x), in_autocast, beside_chunks, beside_a_frozen_scale]
+)
+def test_a_tensor_that_a_hook_keeps_has_its_whole_gradient(around, is_in_place, counts):
+    """As Grad-CAM takes it."""
+    layers = nn.Sequential(nn.Conv2d(2, 3, 1), nn.ReLU(is_in_place), nn.Conv2d(3, 2, 1), nn.Tanh())
+    module, kept = Applying(lambda own, x: around(own.layers, x), layers=layers), {}
+    for index in (0, 2):
+        layers[index].register_forward_hook(lambda _, __, y, i=index: kept.update({i: y}))
+
+    def gradients(model, x):
+        loss = model(x).sum() + kept[0].sum()
+        return torch.autograd.grad(loss, [kept[0], kept[2], layers[0].weight])
+
+    model, tolerance = stock(module), 5e-2 if around is in_autocast else 1e-5
+    for side in (4, 5, 6):
+        x = noise(2, 2, side, side)
+        assert_same(gradients(model, x), gradients(module, x), tolerance)
+    assert counts["runs"]
