@@ -101,12 +101,24 @@ def test_a_module_that_turns_gradients_off_leaves_them_off():
 
 
 def test_a_call_with_gradients_has_the_plan_of_one_without():
-    model, x = stock(Network()), noise(1, 3, 4, 4)
+    only_y = Applying(lambda own, x: {"y": own.network(x)["y"]}, network=Network())
+    model, x = stock(only_y), noise(1, 3, 4, 4)
     assert model(x)["y"].requires_grad
     tracked = model.plan()
     with torch.no_grad():
         assert not model(x)["y"].requires_grad
     assert tracked == model.plan()
+
+
+def test_only_a_call_with_gradients_is_cut_at_a_result_that_another_reads():
+    model, x = stock(Network()), noise(1, 3, 4, 4)
+    results = model(x)
+    assert len(model.plan().segments) == 2
+    (slope,) = torch.autograd.grad(results["more"][0], y := results["y"])
+    assert torch.allclose(slope, torch.full_like(y, 1 / y.numel()))
+    with torch.no_grad():
+        model(x)
+    assert len(model.plan().segments) == 1
 
 
 @pytest.mark.parametrize("has_state", [False, True])

@@ -160,6 +160,7 @@ def test_an_exported_program(tmp_path):
         model(noise(1, 3, 6, 6))
 
 
+@torch.no_grad()
 def test_an_update_leaves_the_module_alone_and_keeps_the_plan(counts):
     module, image = Network(), noise(1, 3, 4, 4)
     model, twin = stock(module), copy.deepcopy(module)
