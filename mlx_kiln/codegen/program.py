@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from mlx_kiln.codegen.kernel import Launch
 from mlx_kiln.codegen.work import Work
-from mlx_kiln.ir import Constant, DType, Node
+from mlx_kiln.ir import Constant, DType, Node, Shape
 from mlx_kiln.ir.ops.fusion import inner_nodes
+from mlx_kiln.ir.ops.movement import inverse
 from mlx_kiln.ir.table import is_view, multiplies
 
 Buffer = tuple[Node, int]
@@ -137,6 +138,22 @@ class Program:
         """The weights that take memory: a module's own, and then those that are loaded."""
         originals = dict.fromkeys(x for weight in self.weights for x in weight.shared)
         return [*originals, *(weight for weight in self.weights if weight not in self.views)]
+
+    @cached_property
+    def input_orders(self) -> dict[int, Shape]:
+        """For each input that is read only transposed, the order of axes that needs no copy."""
+        orders: dict[Node, set[Shape | None]] = {x: set() for x in self.inputs}
+        for call in self.calls:
+            for x in filter(orders.__contains__, call.inputs):
+                orders[x].add(call.attrs["perm"] if call.op == "transpose" else None)
+        agreed = (orders[x].pop() if len(orders[x]) == 1 else None for x in self.inputs)
+        return {position: order for position, order in enumerate(agreed) if order}
+
+    @cached_property
+    def output_orders(self) -> dict[int, Shape]:
+        """For each output that is a transposed view, the order in which its axes are stored."""
+        views = ((i, x) for i, x in enumerate(self.outputs) if x.op == "transpose")
+        return {position: inverse(x.attrs["perm"]) for position, x in views}
 
     def renamed(self, values: Renaming, steps: Renaming = tuple) -> Program:
         """Return the same program on other nodes: those of its `values`, and of its `steps`."""

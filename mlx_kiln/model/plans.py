@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -103,6 +103,12 @@ class Plans:
             if gradient and gradient.last_halves:
                 parts[index : index + 1] = gradient.last_halves.stages
         return parts, stage.rest.waiting if stage.rest else ()
+
+    @cached_property
+    def storage_orders(self) -> tuple[dict[int, Shape], dict[int, Shape]]:
+        """Of a static graph's inputs and of its outputs, as far as they are known in advance."""
+        stage, compiled, _ = self._first_stage(tuple(x.shape for x in self.types.values()))
+        return compiled.program.input_orders, {} if stage.rest else compiled.program.output_orders
 
     def planned_again(
         self, shapes: Shapes, setup: Setup

@@ -19,6 +19,7 @@ from mlx_kiln.frontends.pytorch.autoencoders import HALVES
 from mlx_kiln.frontends.pytorch.proxy import Proxy
 from mlx_kiln.frontends.pytorch.source import TorchSource, outputs_of
 from mlx_kiln.frontends.pytorch.stand_ins import Change, scope_of
+from mlx_kiln.frontends.pytorch.tensors import Orders
 from mlx_kiln.frontends.tracing.calls import Traces
 from mlx_kiln.frontends.tracing.forms import put_together
 from mlx_kiln.ir import Graph, TensorType
@@ -49,6 +50,9 @@ class Planner:
         if any(map(is_cotangent, graph.inputs)):
             return JointPlans(graph, self._setup)
         return earlier.for_graph(graph) if earlier else Plans(graph, self._setup)
+
+    def orders(self, plans: Plans) -> tuple[Orders, Orders]:
+        return plans.storage_orders
 
     def halves(self, plans: JointPlans) -> Halves:
         self.joints[plans] = None

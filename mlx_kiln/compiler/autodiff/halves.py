@@ -39,10 +39,10 @@ class Halves:
 
     @property
     def stages(self) -> list[Compiled]:
-        return [self._forward, self._backward]
+        return [self.forward_stage, self.backward_stage]
 
     @cached_property
-    def _forward(self) -> Compiled:
+    def forward_stage(self) -> Compiled:
         joint, names = self._joint, (f"kept{index}" for index in range(len(self._kept)))
         outputs = (*joint.outputs[: self._results], *self._kept)
         return self._compile(
@@ -50,7 +50,7 @@ class Halves:
         )
 
     @cached_property
-    def _backward(self) -> Compiled:
+    def backward_stage(self) -> Compiled:
         joint = self._joint
         ends = joint.outputs[self._results :], joint.output_names[self._results :]
         kept = (input_node(f"kept{index}", x.type) for index, x in enumerate(self._kept))
@@ -59,7 +59,7 @@ class Halves:
 
     def forward(self, inputs: Arrays) -> tuple[list[mx.array], list[mx.array]]:
         """Return the function's results, and what `backward` needs."""
-        outputs = self._forward.run(inputs)
+        outputs = self.forward_stage.run(inputs)
         return outputs[: self._results], outputs[self._results :]
 
     def backward(self, inputs: Arrays, cotangents: Arrays, kept: Arrays | None) -> list[mx.array]:
@@ -67,10 +67,10 @@ class Halves:
         if kept is None:
             kept = self.forward(inputs)[1] if self._kept else []
         if not self._is_narrowed or any(x.dtype == mx.float16 for x in cotangents):
-            return self._backward.run([*inputs, *cotangents, *kept])
+            return self.backward_stage.run([*inputs, *cotangents, *kept])
         scale = _unit_scale(cotangents)
         scaled = [(x * scale).astype(x.dtype) for x in cotangents]
-        gradients = self._backward.run([*inputs, *scaled, *kept])
+        gradients = self.backward_stage.run([*inputs, *scaled, *kept])
         return [(x / scale).astype(x.dtype) for x in gradients]
 
 

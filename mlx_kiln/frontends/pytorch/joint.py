@@ -151,9 +151,11 @@ class _Halved(Joint):
 
     def forward(self, arguments: Sequence[Any]) -> tuple[list[Tensor], Any]:
         halves, tensors = self._bound(arguments)
-        results, kept = halves.forward(inputs := to_arrays(tensors))
+        program = halves.forward_stage.program
+        results, kept = halves.forward(inputs := to_arrays(tensors, program.input_orders))
+        outputs = to_tensors(results, self._results, tensors, program.output_orders)
         mx.eval(kept)  # autograd may run the backward pass on another thread
-        return to_tensors(results, self._results, tensors), (halves, inputs, kept)
+        return outputs, (halves, inputs, kept)
 
     def backward(
         self, arguments: Sequence[Any], cotangents: Sequence[Any], kept: Any
@@ -162,7 +164,9 @@ class _Halved(Joint):
             halves, tensors = self._bound(arguments)
             kept = halves, to_arrays(tensors), None
         halves, inputs, values = kept
-        gradients = halves.backward(inputs, to_arrays(cotangents), values)
+        program = halves.backward_stage.program
+        orders = {i - len(inputs): order for i, order in program.input_orders.items()}
+        gradients = halves.backward(inputs, to_arrays(cotangents, orders), values)
         others = [x for x in (*arguments, *cotangents) if x is not None]
-        found = iter(to_tensors(gradients, self._gradients, others))
+        found = iter(to_tensors(gradients, self._gradients, others, program.output_orders))
         return tuple(next(found) if flag else None for flag in self._have_gradients)

@@ -13,7 +13,7 @@ import mlx.core as mx
 import torch
 
 from mlx_kiln.frontends.pytorch.snapshots import Snapshot, snapshots_of
-from mlx_kiln.frontends.pytorch.tensors import Layout, to_arrays, to_tensors
+from mlx_kiln.frontends.pytorch.tensors import Layout, Orders, to_arrays, to_tensors
 from mlx_kiln.ir import Graph
 from mlx_kiln.ir.graph import constant_node
 
@@ -36,6 +36,9 @@ class Planner(Protocol):
         """A graph's plans. `earlier` is None, or the plans of one that had other weights."""
 
     def run(self, plans: Any, inputs: Mapping[str, mx.array]) -> list[mx.array]: ...
+
+    def orders(self, plans: Any) -> tuple[Orders, Orders]:
+        """How the plans store their inputs, and their outputs."""
 
     def halves(self, plans: Any) -> Any:
         """The forward and backward plans of a joint graph, which are about to run."""
@@ -65,12 +68,12 @@ class Segment:
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         plans, inputs = self.bound(tensors)
-        given = list(inputs.values())
-        arrays = dict(zip(inputs, to_arrays(given), strict=True))
-        return to_tensors(self._planner.run(plans, arrays), self._layouts, given)
+        given, (reads, writes) = list(inputs.values()), self._planner.orders(plans)
+        arrays = dict(zip(inputs, to_arrays(given, reads), strict=True))
+        return to_tensors(self._planner.run(plans, arrays), self._layouts, given, writes)
 
     def bound(self, tensors: Sequence[Any]) -> tuple[Any, dict[str, torch.Tensor]]:
-        """The plans for the weights as they are now, and the tensors that remain inputs."""
+        """The plans for the weights as they are now, and their inputs in order."""
         earlier = next(reversed(self._plans.copy().values()), None)
         if self._restless and self._has_settled(tensors):
             self._restless.clear()
@@ -82,7 +85,8 @@ class Segment:
             self._restless |= {i for i, count in self._changes.items() if count >= _RESTLESS}
             key = tuple(pair for pair in key if pair[0] not in self._restless)
             plans = self._plans.get(key) or self._planned(key, earlier)
-        return plans, {self._names[i]: tensors[i] for i in (*self._others, *self._restless)}
+        inputs = sorted((*self._others, *self._restless))
+        return plans, {self._names[i]: tensors[i] for i in inputs}
 
     def _planned(self, key: _Key, earlier: Any) -> Any:
         values = list(self._graph.inputs)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from types import SimpleNamespace
+from functools import lru_cache
+from types import MappingProxyType
 from typing import Any
 
 import mlx.core as mx
@@ -13,13 +13,18 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from mlx_kiln.errors import UnsupportedError
+from mlx_kiln.frontends.pytorch import cuda_copies
 from mlx_kiln.ir import Array, DType, Shape, TensorType
 from mlx_kiln.ir.ops.movement import inverse
 from mlx_kiln.ir.tracing import submit
 
 TORCH_TYPES: dict[DType, torch.dtype] = {x: getattr(torch, x.numpy_name) for x in DType}
 DTYPES = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
-_DLPACK_CPU = (1, 0)
+Orders = Mapping[int, Shape]
+"""How a plan stores some of its arrays, by position: their axes, from the outermost."""
+NO_ORDERS: Orders = MappingProxyType({})
+_DLPACK_CPU, _FIRST_GPU = (1, 0), mx.Device(mx.gpu, 0)
+_KEPT_LAYOUTS = 4096
 address_of: Callable[[torch.Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
 """Where a tensor's storage starts. Unlike `data_ptr`, it does not count as a write."""
 
@@ -48,35 +53,24 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     return raw.view(type_of(tensor).dtype.numpy).reshape(tensor.shape)
 
 
-def to_arrays(tensors: Sequence[torch.Tensor]) -> list[mx.array]:
-    """Each shares a CPU tensor's memory where MLX can, as on a Mac."""
-    orders = [_axes_by_stride(x.stride()) for x in tensors]
-    stored = [x.detach().resolve_neg().permute(y) for x, y in zip(tensors, orders, strict=True)]
-    on_cuda = {i: _blank(x) for i, x in enumerate(stored) if _is_beside_mlx(x.device, x.dtype)}
-    for index, memory in _cuda_views(on_cuda).items():
-        memory.copy_(stored[index])
-    if on_cuda:
-        torch.cuda.current_stream().synchronize()
-    arrays = (on_cuda[i] if i in on_cuda else _through_cpu(x) for i, x in enumerate(stored))
-    return [
-        x.transpose(inverse(order), stream=mx.cpu if x.dtype == mx.float64 else None)
-        for x, order in zip(arrays, orders, strict=True)
-    ]
+def to_arrays(tensors: Sequence[torch.Tensor], orders: Orders = NO_ORDERS) -> list[mx.array]:
+    """Each shares a CPU tensor's memory where MLX can, as on a Mac. A copy takes its `orders`."""
+    on_cuda = {i: _dense(x) for i, x in enumerate(tensors) if _is_beside_mlx(x)}
+    copies = dict(zip(on_cuda, cuda_copies.read(_places(on_cuda, orders)), strict=True))
+    return [copies[i] if i in copies else _through_cpu(x) for i, x in enumerate(tensors)]
 
 
 def to_array(tensor: torch.Tensor) -> mx.array:
     return to_arrays([tensor])[0]
 
 
-def _blank(like: torch.Tensor) -> mx.array:
-    return mx.contiguous(mx.zeros(like.shape, type_of(like).dtype.mlx))
-
-
 def _through_cpu(tensor: torch.Tensor) -> mx.array:
     dtype = type_of(tensor).dtype.mlx  # without one, MLX narrows float64
     if not tensor.numel():
         return mx.zeros(tensor.shape, dtype, stream=mx.cpu)
-    return mx.asarray(tensor.cpu().contiguous(), dtype)
+    order = _axes_by_stride(tensor.stride())
+    array = mx.asarray(tensor.detach().resolve_neg().permute(order).cpu().contiguous(), dtype)
+    return array.transpose(inverse(order), stream=mx.cpu if dtype == mx.float64 else None)
 
 
 @dataclass(frozen=True)
@@ -90,44 +84,66 @@ class Layout:
     def of(tensor: torch.Tensor) -> Layout:
         return Layout(tensor.device, tensor.stride())
 
+    def empty(self, like: mx.array) -> torch.Tensor:
+        dtype = _torch_type(like)
+        return torch.empty_strided(like.shape, self.strides, dtype=dtype, device=self.device)
+
+    def copy(self, values: torch.Tensor) -> torch.Tensor:
+        own = values.new_empty_strided(values.shape, self.strides, device=self.device)
+        once = tuple(slice(None if stride else 1) for stride in self.strides)
+        own[once].copy_(values[once])  # PyTorch refuses a write along an expanded axis
+        return own
+
 
 def to_tensors(
-    arrays: Sequence[mx.array], layouts: Sequence[Layout], others: Sequence[torch.Tensor]
+    arrays: Sequence[mx.array],
+    layouts: Sequence[Layout],
+    others: Sequence[torch.Tensor],
+    orders: Orders = NO_ORDERS,
 ) -> list[torch.Tensor]:
-    """Tensors that take over the arrays' memory, unless one of the `others` or of them has it."""
-    orders = [_axes_by_stride(layout.strides) for layout in layouts]
-    stored = [_in_order(*pair) for pair in zip(arrays, orders, strict=True)]
-    submit(stored, mx.eval)
-    taken, tensors = [_span(x) for x in others if x.is_cpu], []
-    views = _views(stored, [layout.device for layout in layouts])
-    for view, order, layout in zip(views, orders, layouts, strict=True):
-        tensor = view.permute(inverse(order))
-        start, stop = span = _span(tensor)
-        is_free = tensor.is_cpu and not any(low < stop and start < high for low, high in taken)
-        if is_free and layout == Layout.of(tensor):
-            taken.append(span)
-            tensors.append(tensor.data)  # which autograd does not take for a view
-        else:
-            own = torch.empty_strided(
-                tensor.shape, layout.strides, dtype=tensor.dtype, device=layout.device
-            )
-            once = tuple(slice(None if stride else 1) for stride in layout.strides)
-            own[once].copy_(tensor[once])  # PyTorch refuses a write along an expanded axis
-            tensors.append(own)
-    if any(x.is_cuda for x in tensors):
-        torch.cuda.current_stream().synchronize()  # before MLX takes its memory back
-    return tensors
+    """Tensors that take over the arrays' memory, unless one of the `others` or of them has it.
+
+    Those on CUDA are copies, which are fastest if the arrays are stored in these `orders`.
+    """
+    pairs = list(zip(arrays, layouts, strict=True))
+    blanks = {
+        i: layout.empty(x) for i, (x, layout) in enumerate(pairs) if _is_mlx_gpu(layout.device)
+    }
+    filled = {i: _dense(x) for i, x in blanks.items() if _is_beside_mlx(x)}
+    cuda_copies.write(_places(filled, orders), [arrays[i] for i in filled])
+    rest = [i for i in range(len(pairs)) if i not in filled]
+    found = dict(zip(rest, _from_cpu([pairs[i] for i in rest], others), strict=True))
+    found |= {i: x if x is blanks[i] else layouts[i].copy(x) for i, x in filled.items()}
+    return [found[i] for i in range(len(pairs))]
 
 
 def to_tensor(array: mx.array, device: torch.device) -> torch.Tensor:
     """A copy."""
-    (view,) = _views([_in_order(array, tuple(range(array.ndim)))], [device])
-    tensor = view.to(device, copy=True)
-    if tensor.is_cuda:
-        torch.cuda.current_stream().synchronize()  # before MLX takes its memory back
-    return tensor
+    strides = torch.empty(array.shape, device="meta").stride()
+    (tensor,) = to_tensors([array], [Layout(device, strides)], [])
+    return tensor.clone() if tensor.is_cpu else tensor
 
 
+def _from_cpu(
+    results: Sequence[tuple[mx.array, Layout]], others: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    orders = [_axes_by_stride(layout.strides) for _, layout in results]
+    stored = [_in_order(x, order) for (x, _), order in zip(results, orders, strict=True)]
+    submit(stored, mx.eval)
+    taken, tensors = [_span(x) for x in others if x.is_cpu], []
+    for array, order, (_, layout) in zip(stored, orders, results, strict=True):
+        tensor = _cpu_view(array).permute(inverse(order))
+        start, stop = span = _span(tensor)
+        is_free = not any(low < stop and start < high for low, high in taken)
+        if is_free and layout == Layout.of(tensor):
+            taken.append(span)
+            tensors.append(tensor.data)  # which autograd does not take for a view
+        else:
+            tensors.append(layout.copy(tensor))
+    return tensors
+
+
+@lru_cache(_KEPT_LAYOUTS)
 def _axes_by_stride(strides: Shape) -> Shape:
     return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
 
@@ -142,13 +158,6 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
     return start, start + tensor.untyped_storage().nbytes()
 
 
-def _views(arrays: Sequence[mx.array], devices: Sequence[torch.device]) -> list[torch.Tensor]:
-    """Each contiguous array's memory: on its device if it is there already, and else on the CPU."""
-    pairs = enumerate(zip(arrays, devices, strict=True))
-    on_cuda = _cuda_views({i: x for i, (x, to) in pairs if _is_beside_mlx(to, _torch_type(x))})
-    return [on_cuda[i] if i in on_cuda else _cpu_view(x) for i, x in enumerate(arrays)]
-
-
 def _torch_type(array: mx.array) -> torch.dtype:
     return TORCH_TYPES[DType.of(array)]
 
@@ -159,42 +168,39 @@ def _cpu_view(array: mx.array) -> torch.Tensor:
     return from_dlpack(array.__dlpack__(dl_device=_DLPACK_CPU))
 
 
-def _is_beside_mlx(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether MLX keeps such an array on that very NVIDIA GPU."""
-    is_first = device.type == "cuda" and not device.index
-    return is_first and dtype is not torch.float64 and mx.default_device() == mx.Device(mx.gpu, 0)
+def _is_mlx_gpu(device: torch.device) -> bool:
+    """Whether it is the NVIDIA GPU that MLX runs on."""
+    return device.type == "cuda" and not device.index and mx.default_device() == _FIRST_GPU
 
 
-def _cuda_views(arrays: Mapping[int, mx.array]) -> dict[int, torch.Tensor]:
-    """The memory of those contiguous arrays that have any.
-
-    MLX has no DLPack for CUDA, so a kernel tells each address. One wait serves them all.
-    """
-    raws = {i: x.flatten().view(mx.uint8) for i, x in arrays.items() if x.size}
-    if not raws:
-        return {}
-    addresses: Any = mx.concatenate(list(map(_address, raws.values()))).tolist()
-    views = {}
-    for (index, raw), address in zip(raws.items(), addresses, strict=True):
-        interface = {"shape": raw.shape, "typestr": "|u1", "data": (address, False), "version": 2}
-        memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface, owner=raw))
-        views[index] = memory.view(_torch_type(arrays[index])).view(arrays[index].shape)
-    return views
+def _is_beside_mlx(tensor: torch.Tensor) -> bool:
+    """Whether it has elements, and MLX would keep them on the same NVIDIA GPU."""
+    return _is_mlx_gpu(tensor.device) and tensor.dtype is not torch.float64 and tensor.numel() > 0
 
 
-def _address(array: mx.array) -> mx.array:
-    results: list[mx.array] = _address_kernel()(
-        inputs=[array],
-        output_shapes=[(1,)],
-        output_dtypes=[mx.uint64],
-        grid=(1, 1, 1),
-        threadgroup=(1, 1, 1),
-    )
-    return results[0]
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    """Return it if its memory holds its values and nothing between them, and else a copy."""
+    if not tensor.is_neg() and _has_no_gaps(tensor.shape, tensor.stride()):
+        return tensor
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
-@cache
-def _address_kernel() -> Any:
-    return mx.fast.cuda_kernel(
-        "address_of", ["x"], ["y"], "y[0] = reinterpret_cast<size_t>(&x[0]);"
-    )
+@lru_cache(_KEPT_LAYOUTS)
+def _has_no_gaps(shape: Shape, strides: Shape) -> bool:
+    blank = torch.empty_strided(shape, strides, device="meta")
+    return blank.permute(_axes_by_stride(strides)).is_contiguous()
+
+
+def _places(tensors: Mapping[int, torch.Tensor], orders: Orders) -> list[cuda_copies.Place]:
+    """Describe dense CUDA tensors, once PyTorch has finished with their memory."""
+    if tensors:
+        torch.cuda.current_stream(0).synchronize()
+    return [
+        cuda_copies.Place(
+            address_of(x) + int(x.storage_offset()) * x.element_size(),
+            type_of(x),
+            order := _axes_by_stride(x.stride()),
+            orders.get(i, order),
+        )
+        for i, x in tensors.items()
+    ]

@@ -14,8 +14,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_kiln import nvrtc
 from mlx_kiln.codegen.kernel import SIZES, Launch
-from mlx_kiln.errors import KernelError, UnsupportedError
 from mlx_kiln.ir import DType
 from mlx_kiln.runtime.cache import cached
 from mlx_kiln.runtime.targets.metal import Launcher
@@ -25,8 +25,6 @@ _THREADGROUP_ARRAY = re.compile(r"\bthreadgroup (?=\w+ \w+\[)")
 _PACKED_LOAD = re.compile(r"kiln_fetch_packed\(\w+, (\w+)")
 _INPUT = re.compile(r"\bin\d+\b")
 _SHARED_BYTES = 226 * 1024
-# NVRTC's cache would repeat ours, and call into the driver from each thread that compiles.
-_OPTIONS = ("--std=c++17", "-default-device", "--no-cache")
 _TYPES = {
     DType.f32: "float",
     DType.f16: "float16_t",
@@ -76,39 +74,12 @@ def complete_source(launch: Launch) -> str:
     return _COMPATIBILITY + text.replace("clang loop unroll(full)", "unroll")
 
 
-def _nvrtc() -> Any:
-    try:
-        from cuda.bindings import nvrtc
-    except ImportError as error:
-        raise UnsupportedError('the cuda target needs: pip install "mlx-kiln[cuda]"') from error
-    return nvrtc
-
-
 @cache
 def compile_source(source: str, architecture: str) -> bytes:
-    """A cubin. This needs NVRTC, but no GPU."""
-    nvrtc = _nvrtc()
-    options = [f"--gpu-architecture={architecture}", *_OPTIONS]
-    if "fp contract(off)" in source:
-        options.append("--fmad=false")
-
-    def build() -> bytes:
-        _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
-        try:
-            (failed,) = nvrtc.nvrtcCompileProgram(
-                program, len(options), [*map(str.encode, options)]
-            )
-            if failed:
-                log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
-                nvrtc.nvrtcGetProgramLog(program, log)
-                raise KernelError(f"a kernel failed to compile for CUDA:\n{log.decode()}")
-            cubin = b" " * nvrtc.nvrtcGetCUBINSize(program)[1]
-            nvrtc.nvrtcGetCUBIN(program, cubin)
-            return bytes(cubin)
-        finally:
-            nvrtc.nvrtcDestroyProgram(program)
-
-    return cached("cuda", f"{nvrtc.nvrtcVersion()[1:]}{options}{source}", build)
+    """Return a cubin, from the disk cache if it is there."""
+    options = [*nvrtc.OPTIONS, *["--fmad=false"] * ("fp contract(off)" in source)]
+    key = f"{nvrtc.version()}{architecture}{options}{source}"
+    return cached("cuda", key, lambda: nvrtc.cubin(source, architecture, options))
 
 
 def _launcher(launch: Launch, cubin: bytes) -> Launcher:
@@ -129,12 +100,10 @@ def _launcher(launch: Launch, cubin: bytes) -> Launcher:
 def launchers(launches: Sequence[Launch]) -> list[Launcher]:
     if not launches:  # a plan of stock ops needs no NVRTC
         return []
-    info = mx.device_info(mx.gpu)
-    version = f"{info['compute_capability_major']}{info['compute_capability_minor']}"
-    architecture = "sm_90a" if version == "90" else f"sm_{version}"
+    architecture = nvrtc.gpu_architecture()
     sources = [complete_source(launch) for launch in launches]  # each for its threadgroup's size
     distinct = dict.fromkeys(sources)
-    _nvrtc().nvrtcVersion()  # loads the library from this thread, which outlives the pool's
+    nvrtc.version()  # loads the library from this thread, which outlives the pool's
     with ThreadPoolExecutor() as pool:
         built = pool.map(lambda source: compile_source(source, architecture), distinct)
         cubins = dict(zip(distinct, built, strict=True))

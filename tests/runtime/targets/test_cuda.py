@@ -3,7 +3,6 @@
 import subprocess
 import sys
 from collections import defaultdict
-from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
@@ -45,7 +44,7 @@ def test_a_load_that_picks_among_the_callers_arrays_compiles():
 
 def test_launches_that_share_a_text_are_each_built_for_their_own_threadgroup(monkeypatch):
     monkeypatch.setattr(mx, "device_info", lambda _: defaultdict(int))
-    monkeypatch.setattr(cuda, "_nvrtc", lambda: SimpleNamespace(nvrtcVersion=tuple))
+    monkeypatch.setattr(cuda.nvrtc, "version", tuple)
     monkeypatch.setattr(cuda, "compile_source", lambda source, _: source)
     monkeypatch.setattr(cuda, "_launcher", lambda _, built: built)
     kernel = Kernel("empty", (), (), "")
