@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ _LONGEST_RECIPE = 100
 """A constant that takes more steps than this is computed at once."""
 _LARGEST_WINDOWS = 2**22
 """A larger table of a signal's frames is never computed, since `simplify` does without it."""
+_types_of = attrgetter("types")
 
 
 class Builder:
@@ -34,6 +36,7 @@ class Builder:
     def __init__(self) -> None:
         self.sources: tuple[str, ...] = ()
         self._made: dict[Hashable, Node] = {}
+        self._inferred: dict[Hashable, tuple[TensorType, ...]] = {}
 
     @contextmanager
     def standing_for(self, sources: tuple[str, ...]) -> Iterator[None]:
@@ -44,27 +47,37 @@ class Builder:
             self.sources = outer
 
     def emit(self, op: str, /, *inputs: Node, **attrs: Any) -> Node:
-        return self.add(Node(op, inputs, attrs, infer_types(op, inputs, attrs), self.sources))
+        return self.add(Node(op, inputs, attrs, self.infer(op, inputs, attrs), self.sources))
+
+    def infer(
+        self, op: str, inputs: Sequence[Node], attrs: Mapping[str, Any]
+    ) -> tuple[TensorType, ...]:
+        """Return an op's result types. A model's repeated layers share the work."""
+        key = (op, *map(_types_of, inputs), *attrs.items())
+        return self._inferred.get(key) or self._inferred.setdefault(
+            key, infer_types(op, inputs, attrs)
+        )
 
     def rebuild(self, node: Node, inputs: Sequence[Node] | None = None, **changes: Any) -> Node:
         """The same op on other operands, or with some attributes changed."""
         operands = node.inputs if inputs is None else tuple(inputs)
         if operands == node.inputs and not changes:
             return self.add(node)
-        attrs = {**node.attrs, **changes}
+        attrs = {**node.attrs, **changes} if changes else node.attrs
         types = node.types
         if node.op == "result":
             types = (operands[0].types[attrs["index"]],)
-        elif changes or [x.types for x in operands] != [x.types for x in node.inputs]:
-            types = infer_types(node.op, operands, attrs)
+        elif changes or [*map(_types_of, operands)] != [*map(_types_of, node.inputs)]:
+            types = self.infer(node.op, operands, attrs)
         return self.add(Node(node.op, operands, attrs, types, node.sources, node.choice))
 
     def add(self, node: Node) -> Node:
         """Admit a node, and return the one to use in its place."""
-        key = (node.op, node.inputs, tuple(node.attrs.items()), node.choice)
+        inputs = node.inputs
+        key = (node.op, inputs, node.choice, *node.attrs.items())
         if (made := self._made.get(key)) is None:
-            made = self._folded(node) if _is_foldable(node) else self.improve(node)
-            self._made[key] = made
+            folds = inputs and inputs[0].op == "constant" and is_foldable(node)
+            made = self._made[key] = self._folded(node) if folds else self.improve(node)
         return made
 
     def improve(self, node: Node) -> Node:
@@ -197,12 +210,9 @@ def _view_of_a_shared_weight(view: Node, weight: Constant) -> Constant | None:
     return source if is_idle else _applied(replace(view, attrs={"perm": perm}), source)
 
 
-def _is_foldable(node: Node) -> bool:
-    if not node.inputs or len(node.types) > 1 or node.op in _NEVER_FOLDED:
-        return False
-    if node.inputs[0].op != "constant":  # the usual case, and this runs for every node
-        return False
-    if traits(node).expands:
+def is_foldable(node: Node) -> bool:
+    """Whether a node with operands is better replaced by a constant."""
+    if len(node.types) > 1 or node.op in _NEVER_FOLDED or traits(node).expands:
         return False
     return all(operand.is_constant for operand in node.inputs) and not _inflates(node)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 from mlx_kiln.ir.constant import Constant
 from mlx_kiln.ir.notes import Notes
@@ -24,7 +24,7 @@ class Choice:
     reason: str
 
 
-@dataclass(frozen=True, eq=False, slots=True, repr=False)
+@dataclass(eq=False, slots=True, repr=False)  # a frozen one takes four times as long to make
 class Node:
     """An op applied to operands, and also the SSA value of its first result.
 
@@ -32,13 +32,13 @@ class Node:
     `types` until the graph is specialised.
     """
 
-    op: str
-    inputs: tuple[Node, ...] = ()
-    attrs: Mapping[str, Any] = field(default_factory=dict)
-    types: tuple[TensorType, ...] = ()
-    sources: tuple[str, ...] = ()
+    op: Final[str]
+    inputs: Final[tuple[Node, ...]] = ()
+    attrs: Final[Mapping[str, Any]] = field(default_factory=dict)
+    types: Final[tuple[TensorType, ...]] = ()
+    sources: Final[tuple[str, ...]] = ()
     """The names of the nodes in the model file that this node stands for."""
-    choice: Choice | None = None
+    choice: Final[Choice | None] = None
 
     @property
     def type(self) -> TensorType:
@@ -77,7 +77,8 @@ class Node:
     @property
     def scalar(self) -> float | None:
         """The value of a one-element constant."""
-        return float(self.constant.numpy().item()) if self.is_constant and self.size == 1 else None
+        is_scalar = self.op == "constant" and self.types[0].size == 1
+        return float(self.constant.numpy().item()) if is_scalar else None
 
     def reading(self, operands: tuple[Node, ...], choice: Choice | None = None) -> Node:
         """Return this node on other operands of the same types, and with any other choice."""
@@ -105,7 +106,7 @@ def result_node(node: Node, index: int) -> Node:
 
 
 def sources_of(nodes: Iterable[Node]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for node in nodes for name in node.sources))
+    return tuple({name: None for node in nodes for name in node.sources})
 
 
 def beneath_reshapes(node: Node) -> Node:
@@ -175,9 +176,16 @@ class Graph:
     def users(self) -> Mapping[Node, list[Node]]:
         users: dict[Node, list[Node]] = {node: [] for node in (*self.inputs, *self.nodes)}
         for node in self.nodes:
-            for operand in dict.fromkeys(node.inputs):
-                users[operand].append(node)
+            for operand in node.inputs:
+                if not (own := users[operand]) or own[-1] is not node:
+                    own.append(node)
         return users
+
+    @cached_property
+    def has_twins(self) -> bool:
+        """Whether two nodes apply the same op to the same operands."""
+        distinct = {(x.op, x.inputs, x.choice, *x.attrs.items()) for x in self.nodes}
+        return len(distinct) < len(self.nodes)
 
     @cached_property
     def structure(self) -> str:
@@ -219,8 +227,9 @@ class Graph:
         """Each node in turn gives way to `rebuild(node, its new operands)`."""
         inputs = self.inputs if inputs is None else tuple(inputs)
         new = dict(zip(self.inputs, inputs, strict=True))
+        find = new.__getitem__
         for node in self.nodes:
-            new[node] = rebuild(node, tuple([new[operand] for operand in node.inputs]))
+            new[node] = rebuild(node, tuple(map(find, node.inputs)))
         return Graph(inputs, tuple(new[output] for output in self.outputs), self.output_names)
 
     def with_choices(self, choices: Mapping[Node, Choice]) -> Graph:

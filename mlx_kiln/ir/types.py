@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import enum
 import math
+import operator
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
 
 import mlx.core as mx
 import numpy as np
@@ -69,21 +72,34 @@ def _of_numpy(given: np.dtype[Any]) -> DType:
     return {x.numpy: x for x in DType if x.numpy_name == given.name}[given]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False, init=False, slots=True, weakref_slot=True)
 class TensorType:
-    """An element type and a shape. After specialisation every type is static."""
+    """An element type and a shape. After specialisation every type is static.
+
+    Equal types are one object, so comparing or hashing one costs nothing.
+    """
 
     dtype: DType
     shape: Shape
-    ranked: bool = True
-    size: int = field(init=False, compare=False, repr=False)
+    ranked: bool
+    size: int = field(init=False, repr=False)
+    nbytes: int = field(init=False, repr=False)
+    _text: str = field(init=False, repr=False)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "size", math.prod(self.shape))
+    def __new__(cls, dtype: DType, shape: Shape, ranked: bool = True) -> TensorType:
+        if known := _TYPES.get((dtype, shape, ranked)):
+            return known
+        shape, new = tuple(map(operator.index, shape)), object.__new__(cls)
+        size, sizes = math.prod(shape), ",".join(map(str, shape)).replace(str(DYNAMIC), "?")
+        text = f"{dtype._name_}[{sizes if ranked else '*'}]"
+        values = dtype, shape, ranked, size, size * dtype.itemsize, text
+        for name, value in zip(cls.__dataclass_fields__, values, strict=True):
+            object.__setattr__(new, name, value)
+        with _TYPES_LOCK:
+            return _TYPES.setdefault((dtype, shape, ranked), new)
 
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TensorType, (self.dtype, self.shape, self.ranked)
 
     @property
     def wide_bytes(self) -> int:
@@ -102,8 +118,11 @@ class TensorType:
         )
 
     def __str__(self) -> str:
-        sizes = ",".join(map(str, self.shape)).replace(str(DYNAMIC), "?")
-        return f"{self.dtype._name_}[{sizes if self.ranked else '*'}]"
+        return self._text
+
+
+_TYPES: WeakValueDictionary[tuple[DType, Shape, bool], TensorType] = WeakValueDictionary()
+_TYPES_LOCK = threading.RLock()
 
 
 def merged_types(types: Sequence[Mapping[str, TensorType]]) -> dict[str, TensorType]:

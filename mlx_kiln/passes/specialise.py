@@ -113,11 +113,17 @@ def _is_waiting(node: Node) -> bool:
     return not node.types and node.op != "absent" and not is_sequence(node)
 
 
+def _are_integers(values: Sequence[Node]) -> bool:
+    return all(x.op == "constant" and not x.dtype.is_float for x in values)
+
+
 class _Specialiser:
     def __init__(self, blame: type[KilnError]) -> None:
         self._blame = blame
         self._builder = Builder()
         self._results: dict[Node, Sequence[Node]] = {}
+        self._folded: dict[Hashable, Sequence[Node]] = {}
+        """Arithmetic on shapes, which each layer repeats."""
         self._needed: dict[Node, tuple[str, ...]] = {}
         self._assumed: dict[Node, int | None] = {}
 
@@ -125,7 +131,7 @@ class _Specialiser:
         start = time.perf_counter()
         for parameter, argument in zip(graph.inputs, arguments, strict=True):
             self._results[parameter] = self._results[argument] = [argument]
-        self._resolve(graph.outputs)
+        self._resolve(graph.nodes)
         inputs = tuple(node for node in arguments if not node.is_constant)
         outputs = tuple(self._results[output][0] for output in graph.outputs)
         for name, output in zip(graph.output_names, outputs, strict=False):
@@ -151,31 +157,38 @@ class _Specialiser:
     def _resolve(self, roots: Iterable[Node]) -> None:
         """Find the results of each root. There is no recursion, as a loop unfolds to any depth."""
         unfolding: dict[Node, Sequence[Node]] = {}
-        stack = list(roots)[::-1]
+        results, stack = self._results, list(roots)[::-1]
         while stack:
-            node = stack[-1]
+            if (node := stack.pop()) in results:
+                continue
             awaited = unfolding.get(node, node.inputs)
-            if node in self._results:
-                stack.pop()
-            elif missing := [other for other in awaited if other not in self._results]:
-                stack.extend(reversed(missing))
-            elif node in unfolding:
-                self._results[node] = [self._results[value][0] for value in unfolding.pop(node)]
-            else:
-                try:
-                    unfolding[node] = self._expand(node)
-                except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-                    raise self._blame(f"{_describe(node)}: {error}{self._hint(node)}") from error
-                except KilnError as error:
-                    raise type(error)(f"{_describe(node)}: {error}") from error
-                if len(self._results) + len(stack) > MAX_NODES:
+            if missing := [x for x in awaited if x not in results]:
+                stack += [node, *reversed(missing)]
+                continue
+            values: Sequence[Node] = [results[x][0] for x in awaited]
+            if unfolding.pop(node, None) is None:
+                values = self._expand_or_blame(node, tuple(values))
+                if len(results) + len(stack) > MAX_NODES:
                     raise self._blame(f"{_describe(node)}: it unfolds to over {MAX_NODES:,} nodes")
+                if not all(map(results.__contains__, values)):
+                    unfolding[node] = values
+                    stack.append(node)
+                    continue
+                values = [results[x][0] for x in values]
+            results[node] = values
+
+    def _expand_or_blame(self, node: Node, operands: tuple[Node, ...]) -> Sequence[Node]:
+        try:
+            return self._expand(node, operands)
+        except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+            raise self._blame(f"{_describe(node)}: {error}{self._hint(node)}") from error
+        except KilnError as error:
+            raise type(error)(f"{_describe(node)}: {error}") from error
 
     def _hint(self, node: Node) -> str:
         return _FIXED_SIZE * (self._blame is InputError and node.op.startswith("onnx."))
 
-    def _expand(self, node: Node) -> Sequence[Node]:
-        operands = tuple(self._results[operand][0] for operand in node.inputs)
+    def _expand(self, node: Node, operands: tuple[Node, ...]) -> Sequence[Node]:
         if node.op == "absent":
             return self._settled([node])
         if node.op == "result":
@@ -184,30 +197,37 @@ class _Specialiser:
             return self._settled([results[node.attrs["index"]]])
         if is_sequence(node):
             return self._settled([replace(node, inputs=operands)])
-        stored = STORED_OPERAND.get(node.op)
-        if any(_is_waiting(x) for index, x in enumerate(operands) if index != stored):
-            return self._postponed(node, operands)
+        for index, x in enumerate(operands):
+            if not x.types and _is_waiting(x) and index != STORED_OPERAND.get(node.op):
+                return self._postponed(node, operands)
         if node.op not in DIALECT_OPS:
             core = self._builder.rebuild(node, operands)
             return self._settled([result_node(core, index) for index in range(len(core.types))])
+        key = (node.op, operands, *node.attrs.items()) if _are_integers(operands) else None
+        if key in self._folded:
+            return self._folded[key]
+        self._builder.sources = node.sources
         try:
-            with self._builder.standing_for(node.sources):
-                results = [
-                    self._admit(x) for x in DIALECT_OPS[node.op](self._builder, node, operands)
-                ]
+            results = list(map(self._admit, DIALECT_OPS[node.op](self._builder, node, operands)))
         except ValuesNeededError as request:
             self._needed.update(dict.fromkeys(request.operands, node.sources))
             self._assumed.update(dict.fromkeys(request.operands, request.assumed))
             return self._postponed(node, operands)
-        self._settled([result for result in results if result.types and not result.is_constant])
+        if key and _are_integers(results):
+            self._folded[key] = results
+        self._settled([x for x in results if x.types and x.op != "constant"])
         return results
 
     def _admit(self, value: Node) -> Node:
         if not value.types:
             return value
-        possible = value.size <= _MAX_ELEMENTS and all(0 <= n <= _MAX_AXIS for n in value.shape)
-        require(possible, f"a result of {value.type} is impossibly large")
-        return value if value.size else self._builder.constant(np.empty(value.shape), value.dtype)
+        type_ = value.types[0]
+        is_plain = 0 < type_.size <= _MAX_AXIS and min(type_.shape, default=1) > 0
+        if is_plain:
+            return value
+        possible = type_.size <= _MAX_ELEMENTS and all(0 <= n <= _MAX_AXIS for n in type_.shape)
+        require(possible, f"a result of {type_} is impossibly large")
+        return value if type_.size else self._builder.constant(np.empty(type_.shape), type_.dtype)
 
     def _postponed(self, node: Node, operands: tuple[Node, ...]) -> Sequence[Node]:
         waiting = replace(node, inputs=operands, types=())

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from onnx import defs
 
@@ -26,7 +26,7 @@ from mlx_kiln.ir.dialect import MAX_FOLDED, ValuesNeededError
 from mlx_kiln.ir.graph import result_node
 from mlx_kiln.ir.sequences import is_sequence
 from mlx_kiln.ir.table import DIALECT_OPS
-from mlx_kiln.ir.types import require
+from mlx_kiln.ir.types import TypeMismatchError, require
 
 Ints = tuple[int, ...]
 Floats = tuple[float, ...]
@@ -101,8 +101,21 @@ def checked_attribute(name: str, value: Any, annotation: Any) -> Any:
     raise ModelError(f"attribute {name!r} has the wrong type")
 
 
+class _Parameter(NamedTuple):
+    """An `inspect.Parameter` whose fields are quick to read, as they are for every node."""
+
+    name: str
+    kind: object
+    annotation: Any
+    default: Any
+
+
+_EMPTY, _KEYWORD = inspect.Parameter.empty, inspect.Parameter.KEYWORD_ONLY
+_SINGLE, _VARIADIC = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.VAR_POSITIONAL
+
+
 @cache
-def _parameters(function: Callable[..., Results]) -> list[inspect.Parameter]:
+def _parameters(function: Callable[..., Results]) -> list[_Parameter]:
     """All but the builder, with evaluated annotations from which `| None` is dropped."""
     hints = get_type_hints(function)
 
@@ -116,9 +129,11 @@ def _parameters(function: Callable[..., Results]) -> list[inspect.Parameter]:
 
     parameters = list(inspect.signature(function).parameters.values())[1:]
     return [
-        item.replace(
-            annotation=without_none(hints[item.name]),
-            default=None if item.default is item.empty and optional(item) else item.default,
+        _Parameter(
+            item.name,
+            item.kind,
+            without_none(hints[item.name]),
+            None if item.default is _EMPTY and optional(item) else item.default,
         )
         for item in parameters
     ]
@@ -131,11 +146,11 @@ def _signature(function: Callable[..., Results], bound: frozenset[str]) -> Signa
         for item in _parameters(function)
         if item.annotation not in (Node, Array, NoneType) and item.name not in (*NOTED, *bound)
     ]
-    required = (x.name for x in attributes if x.kind is x.KEYWORD_ONLY and x.default is x.empty)
+    required = (x.name for x in attributes if x.kind is _KEYWORD and x.default is _EMPTY)
     known = (
         item.name
         for item in _parameters(function)
-        if item.kind is item.POSITIONAL_OR_KEYWORD and item.annotation not in (Node, NoneType)
+        if item.kind is _SINGLE and item.annotation not in (Node, NoneType)
     )
     return Signature({x.name: x.annotation for x in attributes}, frozenset(required), tuple(known))
 
@@ -158,13 +173,12 @@ def check_kinds(node: Node, operands: Sequence[Node]) -> None:
     if node.op.startswith("later."):
         return
     allowed = _allowed_kinds(node.op)
-    own = operands[: len(operands) - node.attrs.get("captures", 0)]
-    for index, operand in enumerate(own):
+    for index, operand in enumerate(operands[: len(operands) - node.attrs.get("captures", 0)]):
         if is_sequence(operand) and not (allowed and "seq" in allowed[: index + 1][-1]):
             raise ValueError(f"its input {index} cannot be a sequence")
-    for index, (operand, kinds) in enumerate(zip(own, allowed, strict=False)):
-        if operand.types and operand.size and _kind(operand.dtype.numpy_name) not in kinds:
-            raise ValueError(f"its input {index} cannot be {operand.type}")
+        for type_ in operand.types[:1] if index < len(allowed) else ():
+            if type_.size and _kind(type_.dtype.numpy_name) not in allowed[index]:
+                raise ValueError(f"its input {index} cannot be {type_}")
 
 
 def _convert(
@@ -181,16 +195,16 @@ def _convert(
     keywords: dict[str, Any] = {}
     needed: list[Node] = []
     for item in _parameters(function):
-        if item.kind is item.KEYWORD_ONLY:
+        if item.kind is _KEYWORD:
             if item.name in given:
                 keywords[item.name] = given[item.name]
-        elif item.kind is item.VAR_POSITIONAL:
+        elif item.kind is _VARIADIC:
             require(None not in remaining, "an input is missing")
             arguments += remaining
             remaining = []
         elif (operand := remaining.pop(0) if remaining else None) is None:
             arguments.append(given.get(item.name, item.default))
-            require(arguments[-1] is not item.empty, f"its input {item.name!r} is missing")
+            require(arguments[-1] is not _EMPTY, f"its input {item.name!r} is missing")
         elif item.annotation is Node:
             arguments.append(operand)
         elif item.annotation is NoneType:
@@ -210,15 +224,12 @@ def _convert(
     return results[: node.attrs["outputs"]]
 
 
-def _contents(operand: Node, parameter: inspect.Parameter) -> Any:
+def _contents(operand: Node, parameter: _Parameter) -> Any:
     wanted = parameter.annotation
-    problem = f"{operand.type} cannot be its {parameter.name!r}"
-    require(operand.size <= MAX_FOLDED, problem)
+    fits = operand.size <= MAX_FOLDED and (wanted not in (int, Ints) or not operand.dtype.is_float)
+    if not fits or (wanted not in (Array, Ints, Floats) and operand.size != 1):
+        raise TypeMismatchError(f"{operand.type} cannot be its {parameter.name!r}")
     array = operand.constant.numpy()
-    if wanted == Array:
-        return array
-    require(wanted not in (int, Ints) or not operand.dtype.is_float, problem)
-    if get_origin(wanted) is tuple:
-        return tuple(map(get_args(wanted)[0], array.ravel()))
-    require(operand.size == 1, problem)
-    return wanted(array.item())
+    if wanted in (Ints, Floats):
+        return tuple(map(int if wanted == Ints else float, array.ravel().tolist()))
+    return array if wanted == Array else wanted(array.item())

@@ -1,4 +1,4 @@
-"""Patterns over nodes. A match yields the nodes that the pattern names."""
+"""Patterns over nodes. A match gives the nodes that the pattern names."""
 
 from __future__ import annotations
 
@@ -15,24 +15,21 @@ Bindings = dict[str, Node]
 
 
 class Pattern(Protocol):
-    def matches(self, node: Node, bound: Bindings) -> Iterator[Bindings]: ...
+    def matches(self, node: Node, bound: Bindings) -> list[Bindings]:
+        """Return each way in which a node matches, as `bound` with further names."""
+
+    def admits(self, op: str) -> bool:
+        """Whether it could match a node of this op."""
 
 
-def _bind(name: str | None, node: Node, bound: Bindings) -> Iterator[Bindings]:
-    if name is None:
-        yield bound
-    elif bound.get(name, node) is node:
-        yield {**bound, name: node}
-
-
-def _each(
-    patterns: Sequence[Pattern], nodes: Sequence[Node], bound: Bindings
-) -> Iterator[Bindings]:
-    if not patterns:
-        yield bound
-        return
-    for partial in patterns[0].matches(nodes[0], bound):
-        yield from _each(patterns[1:], nodes[1:], partial)
+def _each(patterns: Sequence[Pattern], nodes: Sequence[Node], bound: Bindings) -> list[Bindings]:
+    found = [bound]
+    for pattern, node in zip(patterns, nodes, strict=False):
+        if len(found) == 1:
+            found = pattern.matches(node, found[0])
+        elif found:
+            found = [each for partial in found for each in pattern.matches(node, partial)]
+    return found
 
 
 class Value:
@@ -41,8 +38,13 @@ class Value:
     def __init__(self, name: str | None = None) -> None:
         self.name = name
 
-    def matches(self, node: Node, bound: Bindings) -> Iterator[Bindings]:
-        return _bind(self.name, node, bound)
+    def matches(self, node: Node, bound: Bindings) -> list[Bindings]:
+        if self.name is None:
+            return [bound]
+        return [{**bound, self.name: node}] if bound.get(self.name, node) is node else []
+
+    def admits(self, op: str) -> bool:
+        return True
 
 
 ANY = Value()
@@ -55,39 +57,46 @@ class Scalar(Value):
         super().__init__(name)
         self.value = value
 
-    def matches(self, node: Node, bound: Bindings) -> Iterator[Bindings]:
-        if node.scalar is None:
-            return
+    def matches(self, node: Node, bound: Bindings) -> list[Bindings]:
+        if (scalar := node.scalar) is None:
+            return []
         inexact = node.dtype.is_float and (self.value or 0) * 2 % 1 != 0
         tolerance = mx.finfo(node.dtype.mlx).eps if inexact else 0.0
-        if self.value is None or math.isclose(node.scalar, self.value, rel_tol=tolerance):
-            yield from _bind(self.name, node, bound)
+        is_close = self.value is None or math.isclose(scalar, self.value, rel_tol=tolerance)
+        return super().matches(node, bound) if is_close else []
+
+    def admits(self, op: str) -> bool:
+        return op == "constant"
 
 
 class Op:
     """One of some ops. With no operand patterns, any operands will do."""
 
     def __init__(self, ops: str | Sequence[str], *operands: Pattern, name: str | None = None):
-        self.ops = (ops,) if isinstance(ops, str) else tuple(ops)
-        self.operands = operands
-        self.name = name
-        self._operand_ops = [x.ops for x in operands if type(x) is Op] if type(self) is Op else []
+        self.ops = frozenset([ops] if isinstance(ops, str) else ops)
+        self.operands, self._itself = operands, Value(name)
 
-    def may_match(self, node: Node) -> bool:
-        """Whether a node's operands have the ops that it asks for. It is a quick first test."""
-        return not any(map({x.op for x in node.inputs}.isdisjoint, self._operand_ops))
+    def matches(self, node: Node, bound: Bindings) -> list[Bindings]:
+        if node.op not in self.ops:
+            return []
+        named, operands, inputs = self._itself.matches(node, bound), self.operands, node.inputs
+        if not (named and operands):
+            return named
+        if len(operands) != len(inputs):
+            return []
+        if len(operands) == 1:
+            return operands[0].matches(inputs[0], named[0])
+        found = _each(operands, inputs, named[0])
+        return (
+            found + _each(operands, inputs[::-1], named[0]) if traits(node).commutative else found
+        )
 
-    def matches(self, node: Node, bound: Bindings) -> Iterator[Bindings]:
-        if node.op not in self.ops or len(self.operands) not in (0, len(node.inputs)):
-            return
-        for named in _bind(self.name, node, bound):
-            for operands in self._orders(node):
-                yield from _each(self.operands, operands, named)
+    def admits(self, op: str) -> bool:
+        return op in self.ops
 
-    def _orders(self, node: Node) -> Iterator[Sequence[Node]]:
-        yield node.inputs
-        if self.operands and traits(node).commutative:
-            yield node.inputs[::-1]
+    def may_read(self, ops: Sequence[str]) -> bool:
+        """Whether it could match a node whose operands have these ops."""
+        return all(any(map(operand.admits, ops)) for operand in self.operands)
 
 
 class Product(Op):
@@ -96,10 +105,16 @@ class Product(Op):
     def __init__(self, *factors: Pattern) -> None:
         super().__init__("mul", *factors)
 
-    def matches(self, node: Node, bound: Bindings) -> Iterator[Bindings]:
-        for factors in _factorings(node, len(self.operands)):
-            for order in itertools.permutations(factors):
-                yield from _each(self.operands, order, bound)
+    def matches(self, node: Node, bound: Bindings) -> list[Bindings]:
+        return [
+            each
+            for factors in _factorings(node, len(self.operands))
+            for order in itertools.permutations(factors)
+            for each in _each(self.operands, order, bound)
+        ]
+
+    def may_read(self, ops: Sequence[str]) -> bool:
+        return "mul" in ops or super().may_read(ops)
 
 
 def _factorings(node: Node, count: int) -> Iterator[tuple[Node, ...]]:
@@ -116,9 +131,11 @@ class Either:
     def __init__(self, *options: Pattern) -> None:
         self.options = options
 
-    def matches(self, node: Node, bound: Bindings) -> Iterator[Bindings]:
-        for option in self.options:
-            yield from option.matches(node, bound)
+    def matches(self, node: Node, bound: Bindings) -> list[Bindings]:
+        return [each for option in self.options for each in option.matches(node, bound)]
+
+    def admits(self, op: str) -> bool:
+        return any(option.admits(op) for option in self.options)
 
 
 def maybe_cast(pattern: Pattern) -> Pattern:

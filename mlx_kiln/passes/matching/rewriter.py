@@ -5,11 +5,16 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+from operator import attrgetter
 
 from mlx_kiln.ir import Builder, DType, Graph, Node, Shape
+from mlx_kiln.ir.builder import is_foldable
 from mlx_kiln.ir.graph import ancestors, sources_of
 from mlx_kiln.passes.matching.patterns import Op
 from mlx_kiln.settings import Settings
+
+_op_of = attrgetter("op")
 
 
 @dataclass(frozen=True)
@@ -47,39 +52,64 @@ def rule(pattern: Op) -> Callable[[Replacement], Rule]:
     return lambda replacement: Rule(pattern, replacement)
 
 
+class _RuleIndex:
+    """Finds the rules that may match a node, by its op and its operands' ops."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self.ops = {op for each in rules for op in each.pattern.ops}
+
+        @lru_cache(1024)
+        def rules_for(op: str, *read: str) -> list[Rule]:
+            return [x for x in rules if x.pattern.admits(op) and x.pattern.may_read(read)]
+
+        self.rules_for = rules_for
+
+
 class Rewriter(Builder):
     """A builder that applies rules to each node that it makes."""
 
-    def __init__(self, graph: Graph, rules: Sequence[Rule], context: Context) -> None:
+    def __init__(self, graph: Graph, rules: _RuleIndex, context: Context) -> None:
         super().__init__()
         self.settings = context.settings
-        self.consumers: Sequence[Node] = ()
-        """The users, in the old graph, of the node that is being rewritten."""
-        self._graph = graph
-        self._context = context
-        self._uses: Counter[Node] = Counter()
-        self._rules: dict[str, list[Rule]] = defaultdict(list)
-        for each in rules:
-            for op in each.pattern.ops:
-                self._rules[op].append(each)
+        self._graph, self._context = graph, context
+        self._ops, self._rules_for = rules.ops, rules.rules_for
+        self._current: Node
+        self._new: dict[Node, Node] = {}
+        """For each old node that has been replaced."""
+        self._old: dict[Node, list[Node]] = defaultdict(list)
+        """For each replacement, the nodes that it stands for."""
+
+    def finds_work(self) -> bool:
+        """Whether any node, as it stands, would be folded or rewritten."""
+        for node in self._graph.nodes:
+            self._current = node
+            if node.inputs and node.inputs[0].op == "constant" and is_foldable(node):
+                return True
+            if node.op in self._ops and self.improve(node) is not node:
+                return True
+        return False
 
     def run(self) -> Graph:
-        graph, outputs = self._graph, set(self._graph.outputs)
-        users, uses = graph.users, self._uses
+        graph, replaced = self._graph, self._new
+        for node in graph.nodes:
+            self._current, inputs = node, node.inputs
+            new = self.rebuild(node, tuple(map(replaced.get, inputs, inputs)))
+            if new is not node:
+                replaced[node] = new
+                self._old[new].append(node)
+        return graph.with_outputs(replaced.get(x, x) for x in graph.outputs)
 
-        def rewritten(node: Node, operands: tuple[Node, ...]) -> Node:
-            self.consumers = consumers = users[node]
-            new = self.add(node) if operands == node.inputs else self.rebuild(node, operands)
-            uses[new] = uses.get(new, 0) + len(consumers) + (node in outputs)
-            return new
-
-        result = graph.mapped(rewritten)
-        # An unchanged graph keeps its order and its users, which are dear to find again.
-        return graph if result.outputs == graph.outputs else result
+    @property
+    def consumers(self) -> Sequence[Node]:
+        """The users, in the old graph, of the node that is being rewritten."""
+        return self._graph.users[self._current]
 
     def is_shared(self, node: Node, uses: int = 1) -> bool:
         """Whether replacing one user would leave the node to be computed all the same."""
-        return self._uses[node] > uses
+        graph = self._graph
+        is_kept = node.op != "input" and node in graph.users and node not in self._new
+        old = [node] * (is_kept and node is not self._current) + self._old.get(node, [])
+        return sum(map(graph.use_count, old)) > uses
 
     def absorb(self, *nodes: Node) -> None:
         """Let what the current rule builds also stand for these nodes."""
@@ -94,9 +124,9 @@ class Rewriter(Builder):
             return super().full(shape, value, dtype)
 
     def improve(self, node: Node) -> Node:
-        for each in self._rules.get(node.op, ()):
-            if not each.pattern.may_match(node):
-                continue
+        if node.op not in self._ops:
+            return node
+        for each in self._rules_for(node.op, *map(_op_of, node.inputs)):
             name = each.replacement.__name__
             for bound in each.pattern.matches(node, {}):
                 outer, self.sources = self.sources, node.sources
@@ -112,5 +142,14 @@ class Rewriter(Builder):
 
 
 def rewriting(*rules: Rule) -> Callable[[Graph, Context], Graph]:
-    """The pass that applies these rules."""
-    return lambda graph, context: Rewriter(graph, rules, context).run()
+    """Return the pass that applies these rules. It rebuilds a graph only if one of them fires."""
+    index = _RuleIndex(rules)
+
+    def apply(graph: Graph, context: Context) -> Graph:
+        trial = Context(context.settings)
+        if graph.has_twins or Rewriter(graph, index, trial).finds_work():
+            return Rewriter(graph, index, context).run()
+        context.declined += trial.declined
+        return graph
+
+    return apply

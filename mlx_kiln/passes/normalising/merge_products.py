@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 
 from mlx_kiln.ir import Builder, Graph, Node
 from mlx_kiln.ir.graph import sources_of
@@ -22,27 +23,32 @@ def merge_products(graph: Graph, context: Context) -> Graph:
 def merge_siblings(
     graph: Graph,
     context: Context,
-    family: Callable[[Node], object],
+    family: Callable[[Node], Hashable],
     merged: Callable[[Builder, Node, list[Node]], Node],
 ) -> Graph:
     """Layers of one `family` that read one value become slices of one that is `merged` of them."""
-    build = Builder()
-    new = {node: node for node in graph.inputs}
+    families: dict[tuple[Node, Hashable], list[Node]] = defaultdict(list)
     for node in graph.nodes:
-        if node in new:
-            continue
-        x = node.inputs[0] if (own := family(node)) else None
-        siblings = [u for u in graph.users[x] if family(u) == own] if x else []
-        siblings *= not any(would_copy_a_shared_weight(u, context.settings) for u in siblings)
-        if x is None or len(siblings) < 2:
-            new[node] = build.rebuild(node, [new[operand] for operand in node.inputs])
-            continue
-        context.fired["merge_products"] += 1
-        product, start = merged(build, new[x], siblings), 0
-        for sibling in siblings:
-            new[sibling] = build.slice(product, product.rank - 1, start, sibling.shape[-1])
-            start += sibling.shape[-1]
-    return graph.with_outputs(new[output] for output in graph.outputs)
+        if own := family(node):
+            families[node.inputs[0], own].append(node)
+    siblings_of = {
+        layers[0]: layers
+        for layers in families.values()
+        if len(layers) > 1
+        and not any(would_copy_a_shared_weight(x, context.settings) for x in layers)
+    }
+    build, slices = Builder(), dict[Node, Node]()
+
+    def rebuild(node: Node, operands: tuple[Node, ...]) -> Node:
+        if siblings := siblings_of.get(node):
+            context.fired["merge_products"] += 1
+            product, start = merged(build, operands[0], siblings), 0
+            for x in siblings:
+                slices[x] = build.slice(product, product.rank - 1, start, x.shape[-1])
+                start += x.shape[-1]
+        return slices.get(node) or node.reading(operands)
+
+    return graph.mapped(rebuild) if siblings_of else graph
 
 
 def _merged(build: Builder, x: Node, layers: list[Node]) -> Node:

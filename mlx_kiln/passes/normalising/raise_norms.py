@@ -143,7 +143,7 @@ def _standardised(
     if total.attrs["how"] != "mean":
         return None
     centring = Op("sub", X, Op("reduce", X, name="mean"))
-    centred = next(centring.matches(x, {}), None)
+    centred = next(iter(centring.matches(x, {})), None)
     op = "rms_norm"
     if centred and centred["mean"].attrs == total.attrs:
         op, x = "layer_norm", centred["x"]
