@@ -87,6 +87,8 @@ def sink_below_combination(build: Rewriter, node: Node) -> Node | None:
 
 @rule(Op(("pad", "slice", "upsample", "reduce", "broadcast"), _TRANSPOSED))
 def sink_below_unary(build: Rewriter, node: Node, transpose: Node, x: Node) -> Node | None:
+    if node.op == "reduce" and x.op == "input" and build.is_shared(transpose):
+        return None  # an input that is read in one order of axes may be given in that order
     return _sunk(build, node, [x], transpose.attrs["perm"]) if node.rank == x.rank else None
 
 
