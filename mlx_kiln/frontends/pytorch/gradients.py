@@ -19,6 +19,8 @@ from torch.utils.checkpoint import checkpoint
 from mlx_kiln.frontends.pytorch.importer import results_of
 from mlx_kiln.frontends.pytorch.joint import Flags, Joint
 from mlx_kiln.frontends.pytorch.lowering import Function
+from mlx_kiln.frontends.pytorch.snapshots import are_unchanged, as_they_are
+from mlx_kiln.frontends.pytorch.tensors import has_type
 
 
 def needs_gradient(graph: fx.Graph) -> bool:
@@ -70,12 +72,16 @@ def differentiable(
         @staticmethod
         def forward(context: Any, *arguments: Any) -> tuple[Any, ...]:
             context.set_materialize_grads(False)
-            context.save_for_backward(*(x if torch.is_tensor(x) else None for x in arguments))
-            context.autocasts, context.kept = _autocasts(), {}
-            if expected and (joint := expected[0]).has_forward:
-                results, context.kept[joint] = joint.forward(arguments)
-            else:
-                results = forward(*arguments)
+            joint = expected[0] if expected and expected[0].has_forward else None
+            results, kept = joint.forward(arguments) if joint else (forward(*arguments), None)
+            tensors = list(filter(has_type, arguments))
+            before = as_they_are(tensors)
+            context.save_for_backward(
+                *(x if torch.is_tensor(x) else None for x in arguments), *before
+            )
+            context.autocasts, context.storages = _autocasts(), list(map(_storage, tensors))
+            # MLX may share an argument's memory, which is the clone's alone after a write.
+            context.kept = {joint: (kept, before)} if joint else {}
             # Detached, since autograd would forbid a later write to a view.
             outputs = [x.detach() if torch.is_tensor(x) else x for x in results]
             untracked = (x for x, tracked in zip(outputs, is_tracked, strict=True) if not tracked)
@@ -84,7 +90,9 @@ def differentiable(
 
         @staticmethod
         def backward(context: Any, *cotangents: torch.Tensor | None) -> tuple[Any, ...]:
-            arguments, kept, context.kept = context.saved_tensors, context.kept, {}
+            saved, kept, context.kept = context.saved_tensors, context.kept, {}
+            count = len(context.needs_input_grad)
+            arguments, before = saved[:count], saved[count:]
             pairs = zip(cotangents, is_tracked, strict=True)
             read = tuple(is_float and x is not None for x, is_float in pairs)
             wanted = _wanted(context, arguments)
@@ -92,6 +100,9 @@ def differentiable(
                 return (None,) * len(arguments)
             in_pytorch = partial(_in_pytorch, module, context.autocasts, read)
             operands = (*arguments, *compress(cotangents, read))
+            if not are_unchanged(list(filter(has_type, arguments)), before):
+                earlier = list(zip(before, context.storages, strict=True))
+                return in_pytorch(operands, torch.is_grad_enabled(), earlier)
             if any(map(_is_batched, compress(cotangents, read))):
                 return in_pytorch(operands, torch.is_grad_enabled())
             if (wanted, read) not in joints:
@@ -99,8 +110,9 @@ def differentiable(
                     joints[wanted, read] = joint_for(arguments, wanted, read)
             if not (joint := joints[wanted, read]):
                 return in_pytorch(operands, torch.is_grad_enabled())
-            expected[:], count = [joint], len(arguments)
-            compiled = partial(joint.backward, operands[:count], operands[count:], kept.get(joint))
+            expected[:] = [joint]
+            values = kept[joint][0] if joint in kept else None
+            compiled = partial(joint.backward, arguments, operands[count:], values)
             apply: Function = _Gradients.apply
             return tuple(apply(compiled, in_pytorch, *operands))
 
@@ -127,14 +139,36 @@ class _Gradients(torch.autograd.Function):
 
 
 def _in_pytorch(
-    module: fx.GraphModule, autocasts: Any, read: Flags, operands: Sequence[Any], keeps_graph: bool
+    module: fx.GraphModule,
+    autocasts: Any,
+    read: Flags,
+    operands: Sequence[Any],
+    keeps_graph: bool,
+    earlier: Sequence[tuple[torch.Tensor, int]] = (),
 ) -> tuple[Any, ...]:
-    """Return the arguments' gradients. The cotangents that are `read` follow the arguments."""
+    """Return the arguments' gradients. The cotangents that are `read` follow the arguments.
+
+    If one has been changed through `.data`, `earlier` has each tensor's values and storage at the
+    call. The change is then made again between the passes, where PyTorch would have met it.
+    """
     count = len(operands) - sum(read)
     with torch.enable_grad(), _under(autocasts):
         inputs = _aliases(operands[:count])
+        places = [i for i, x in enumerate(inputs) if earlier and has_type(x)]
+        for place, (old, _) in zip(places, earlier, strict=True):
+            inputs[place] = inputs[place].clone()
+            inputs[place].data.copy_(old)
         outputs = list(compress(module.forward(*inputs), read))
+    for place, (_, storage) in zip(places, earlier, strict=True):
+        if _storage(operands[place]) == storage:
+            inputs[place].data.copy_(operands[place].data)
+        else:
+            inputs[place].data = operands[place].data
     return pulled_back(outputs, inputs, operands[count:], keeps_graph)
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
 
 
 def _aliases(values: Sequence[Any]) -> list[Any]:

@@ -85,6 +85,20 @@ def snapshots_of(tensors: Sequence[torch.Tensor]) -> list[Snapshot]:
         return [known.get(id(x)) or snapshot_of(x) for x in tensors]
 
 
+def as_they_are(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Return the tensors' present values, which no later write changes."""
+    copied = [x for x in tensors if isinstance(x, torch.nn.Parameter) and not _can_share(x)]
+    known = dict(zip(map(id, copied), snapshots_of(copied), strict=True))
+    return [known[id(x)]._values[0] if id(x) in known else _clone(x) for x in tensors]
+
+
+def are_unchanged(tensors: Sequence[torch.Tensor], before: Sequence[torch.Tensor]) -> bool:
+    """Whether the tensors still have the values that `as_they_are` gave."""
+    moved = [(x, y) for x, y in zip(tensors, before, strict=True) if _place(x) != _place(y)]
+    devices = {x.device for x, _ in moved}
+    return all(_are_all_identical([x for x in moved if x[0].device == each]) for each in devices)
+
+
 def forget(tensor: torch.Tensor) -> None:
     """Free all that was made from a weight's values."""
     _forget(id(tensor))

@@ -273,3 +273,26 @@ def test_a_tensor_that_a_hook_keeps_has_its_whole_gradient(around, is_in_place, 
         x = noise(2, 2, side, side)
         assert_same(gradients(model, x), gradients(module, x), tolerance)
     assert counts["runs"]
+
+
+@pytest.mark.parametrize("written", ["weight", "new weight", "argument", "NumPy's array"])
+def test_a_write_through_data_between_the_passes_gives_pytorchs_gradient(written, counts):
+    def gradients(wrap):
+        torch.manual_seed(0)
+        module = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), nn.Sigmoid())
+        model, found = wrap(module), []
+        for step in range(3):
+            array = noise(3, 4, seed=step).numpy()
+            x = torch.from_numpy(array) if written == "NumPy's array" else torch.tensor(array)
+            loss = model(x.requires_grad_()).square().sum()
+            if step == 1 and written == "NumPy's array":
+                array *= 2
+            elif step == 1 and written == "new weight":
+                module[2].weight.data = module[2].weight.data * 2
+            elif step == 1:
+                (module[2].weight if written == "weight" else x).data.mul_(2)
+            found.append(torch.autograd.grad(loss, [x, *module.parameters()]))
+        return found
+
+    assert_same(gradients(stock), gradients(lambda module: module), 1e-5)
+    assert counts["runs"] >= 3
