@@ -87,7 +87,7 @@ def _hopper(name: str, gigabytes: float) -> Chip:
     rates = {
         Unit.SCALAR: (12.0, 12.0),
         Unit.HALO_TILE: (40.0, 40.0),
-        Unit.SIMDGROUP_TILE: (4.0, 4.0),
+        Unit.SIMDGROUP_TILE: (24.0, 24.0),
         Unit.TENSOR_TILE: (527.0, 527.0),
         Unit.STOCK_MATMUL: (660.0, 46.0),
         Unit.STOCK_CONV: (720.0, 34.0),
