@@ -7,10 +7,10 @@ import math
 from dataclasses import replace
 
 import mlx_kiln as kiln
+from mlx_kiln.codegen.chains import compiled_chains
 from mlx_kiln.codegen.variant import work_of
 from mlx_kiln.codegen.work import Work, traffic
-from mlx_kiln.ir import Kind, kind_of
-from mlx_kiln.report.comparison import compiled_chains
+from mlx_kiln.ir import Graph, Kind, kind_of
 
 _SPLITTING = (
     "memory.slab_bytes",
@@ -56,5 +56,6 @@ def stock_work(stage, device):
 
     copies = [work for step in stage.solution.memory.steps for work in step.copies]
     ops = [work for call in stage.program.calls for work in works(call)]
-    chains = [work for works in compiled_chains(stage.program).values() for work in works]
+    calls = Graph(stage.program.inputs, stage.program.outputs)
+    chains = [work for works in compiled_chains(calls).values() for work in works]
     return [*ops, *copies, *chains]

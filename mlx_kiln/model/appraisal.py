@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import hashlib
 import math
+from functools import cached_property
 from typing import NamedTuple
 
+from mlx_kiln.codegen.chains import fused_values
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.work import Unit, Work
 from mlx_kiln.frontends.mlx.tape import MOVES, Record, Tape, multiplies_of
 from mlx_kiln.ir import DType, Shape
-from mlx_kiln.ir.graph import ancestors, last_uses
+from mlx_kiln.ir.graph import ancestors
 
 _VIEWS = MOVES - {"Concatenate", "Full", "Pad", "SliceUpdate"}
 _ACROSS_ELEMENTS = {*MOVES, "Softmax"}
 _SAVED_OF_PASSES, _SAVED_OF_WINDOWS = 0.6, 0.3
 """The shares that plans save, of the passes over memory and of convolutions with a window."""
 _CHAINED = 0.5
-"""The share of an elementwise chain's later ops that `mlx.nn` runs apart; it compiles the rest."""
+"""The share of what fusing chains saves that `mlx.nn` leaves; it compiles its activations."""
 _STOCK_WINOGRAD_GAIN, _STOCK_WINOGRAD_CHANNELS = 2, 256
 _OP_SECONDS, _KERNEL_SECONDS = 0.0008, 0.1
 """To plan one primitive, and to build and check one kernel."""
@@ -37,12 +39,21 @@ class Appraisal(NamedTuple):
     """What plain MLX allocates."""
     reading: float = 0
     """What each run by a plan first spends on reading the graph, whatever its sizes."""
+    chained: float = 0
+    """The part of `seconds`, and of `saving`, that `mx.compile` would save too."""
+
+    @property
+    def fused(self) -> Appraisal:
+        """The same against MLX under the caller's `mx.compile`, where a graph is read once."""
+        seconds, saving = self.seconds - self.chained, self.saving - self.chained
+        return self._replace(seconds=seconds, saving=saving, reading=0, chained=0)
 
     def grown(self, factor: float) -> Appraisal:
         return self._replace(
             seconds=factor * self.seconds,
             saving=factor * self.saving,
             peak_bytes=factor * self.peak_bytes,
+            chained=factor * self.chained,
         )
 
 
@@ -53,7 +64,7 @@ class Tally:
         self.primitives, self._outputs = tape.primitives, tape.outputs
         self._makers = makers = {y[0]: x for x in tape.primitives for y in x["outputs"]}
         if tape.unknown:  # then the tape also has what lies behind its cuts
-            names = ancestors(tape.outputs, tape.leaves, lambda x: _reads(makers[x]))
+            names = ancestors(tape.outputs, tape.leaves, lambda x: _operands(makers[x]))
             self.primitives = list({id(makers[x]): makers[x] for x in names}.values())
         self.working = [x for x in self.primitives if x["name"] not in _VIEWS or self._copies(x)]
         self.family = _digest([x["name"] for x in self.working if x["outputs"][0][1]])
@@ -66,68 +77,73 @@ class Tally:
         maker = view["name"] in ("Reshape", "Flatten") and self._makers.get(view["inputs"][0][0])
         return bool(maker and maker["name"] in ("Transpose", "Broadcast"))
 
-    def appraised(self, device: Device, is_fused: bool = False) -> Appraisal:
-        """With `is_fused`, MLX's side is under the caller's `mx.compile`."""
-        sizes, products, windows = self._sizes(), list[Work](), list[Work]()
-        first_passes, later_passes = list[int](), list[int]()
-        elementwise, kernels = set[str](), set[tuple[str, Shape]]()
+    def appraised(self, device: Device) -> Appraisal:
+        products, windows = list[Work](), list[Work]()
+        passes, links = list[int](), list[int]()
+        elements, sizes = self._sizes()
+        chains, kernels = dict[str, list[str]](), set[tuple[str, Shape]]()
         for record in self.working:
-            op, (result, shape, _), reads = record["name"], record["outputs"][0], _reads(record)
-            shapes = [x[1] for x in record["inputs"]]
-            moved = sizes[result] + sum([sizes[x] for x in reads])
+            op, (result, shape, _) = record["name"], record["outputs"][0]
+            reads, shapes = self._reads[result], [x[1] for x in record["inputs"]]
+            moved = sizes[result] + sum(map(sizes.__getitem__, reads))
             kernels.add((op, shape[-1:]))
             if multiplies := multiplies_of(op, shapes, shape):
                 has_window = op == "Convolution" and math.prod(shapes[1][1:-1]) > 1
                 work = _product(record, moved, multiplies, device)
                 (windows if has_window else products).append(work)
-                continue
-            # MLX broadcasts the operands of an elementwise op first.
-            if {*shapes} == {shape} and op not in _ACROSS_ELEMENTS:
-                elementwise.add(result)
-            follows = result in elementwise and not elementwise.isdisjoint(reads)
-            (later_passes if follows else first_passes).append(moved)
+            elif {*shapes} == {shape} and op not in _ACROSS_ELEMENTS:  # MLX broadcasts first
+                chains[result] = reads
+                links.append(moved)
+            else:
+                passes.append(moved)
+        others = (reads for result, reads in self._reads.items() if result not in chains)
+        fused = fused_values(chains, {*self._outputs}.union(*others), elements)
+        fused_links = [sum(map(sizes.__getitem__, values)) for values in fused.values()]
         seconds = device.chip.seconds
-        passes, chained = (
-            seconds([Work(sum(x), launches=len(x))]) for x in (first_passes, later_passes)
+        least, most = (
+            seconds([Work(sum(x), launches=len(x))]) for x in (passes + fused_links, passes + links)
         )
-        chained *= 0 if is_fused else _CHAINED
+        chained = _CHAINED * max(0, most - least)
         return Appraisal(
-            seconds=seconds(products) + seconds(windows) + passes + chained,
-            saving=_SAVED_OF_PASSES * passes + chained + _SAVED_OF_WINDOWS * seconds(windows),
+            seconds=seconds(products) + seconds(windows) + least + chained,
+            saving=_SAVED_OF_PASSES * least + chained + _SAVED_OF_WINDOWS * seconds(windows),
             planning=_OP_SECONDS * len(self.primitives),
             building=_KERNEL_SECONDS * len(kernels),
             peak_bytes=self._peak_bytes(sizes, device),
-            reading=0 if is_fused else _READING_SECONDS * len(self.primitives),
+            reading=_READING_SECONDS * len(self.primitives),
+            chained=chained,
         )
 
-    def _sizes(self) -> dict[str, int]:
-        """Return the bytes that lie behind each value."""
-        sizes: dict[str, int] = {}
+    @cached_property
+    def _reads(self) -> dict[str, list[str]]:
+        """The operands of each primitive, by its first result."""
+        return {x["outputs"][0][0]: _operands(x) for x in self.primitives}
+
+    def _sizes(self) -> tuple[dict[str, int], dict[str, int]]:
+        """Return each value's elements, and the bytes that lie behind it."""
+        values = {x[0]: x for y in self.primitives for x in y["inputs"] + y["outputs"]}.values()
+        elements = {name: math.prod(shape) for name, shape, _ in values}
+        sizes = {name: elements[name] * dtype.size for name, _, dtype in values}
         for record in self.primitives:
-            for name, shape, dtype in (*record["inputs"], *record["outputs"]):
-                if name not in sizes:
-                    sizes[name] = math.prod(shape) * dtype.size
             if record["name"] == "Broadcast":
                 sizes[record["outputs"][0][0]] = sizes[record["inputs"][0][0]]
-        return sizes
+        return elements, sizes
 
     def _peak_bytes(self, sizes: dict[str, int], device: Device) -> int:
         """A view is counted as a copy, which stands for the buffer that it keeps alive."""
-        reads = list(map(_reads, self.primitives))
         held, live, peak = dict[str, int](), 0, 0
-        for record, read, dead in zip(
-            self.primitives, reads, last_uses(reads, self._outputs), strict=True
-        ):
-            if record["name"] not in _VIEWS or read[0] in held:
-                result = record["outputs"][0][0]
+        last_reader = {x: result for result, reads in self._reads.items() for x in reads}
+        last_reader |= dict.fromkeys(self._outputs, "")
+        for record, (result, reads) in zip(self.primitives, self._reads.items(), strict=True):
+            if record["name"] not in _VIEWS or reads[0] in held:
                 live += held.setdefault(result, sizes[result])
                 peak = max(peak, _SCRATCH * live + _score_bytes(record, device))
-            for name in dead:
-                live -= held.get(name, 0)
+            for name in reads:
+                live -= held.pop(name, 0) if last_reader[name] == result else 0
         return peak
 
 
-def _reads(record: Record) -> list[str]:
+def _operands(record: Record) -> list[str]:
     return [x[0] for x in record["inputs"]]
 
 

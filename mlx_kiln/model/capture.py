@@ -31,6 +31,7 @@ from mlx_kiln.frontends.mlx.tape import (
 )
 from mlx_kiln.ir.bulk import building_in_bulk
 from mlx_kiln.ir.tracing import is_under_a_transform, submit
+from mlx_kiln.model.head_starts import HeadStart
 from mlx_kiln.model.plans import Plans
 from mlx_kiln.model.policy import Visit
 from mlx_kiln.model.segments import Segment, Segments, paths_of_leaves
@@ -58,6 +59,7 @@ class Capture(ModuleListener):
         self.new_graphs, self.keeps_state = 0, False
         self.visit: Visit | None = None
         """It says which segments are worth a plan. Without one, all are."""
+        self.head_start: HeadStart | None = None
         self.plans: list[weakref.ref[Plans]] = []
         """Those that have served its segments, in order."""
         self._original, self._segments, self._arguments = original, segments, arguments
@@ -211,7 +213,8 @@ class Capture(ModuleListener):
                 fill(array, result.view(mx.complex64)[..., 0] if is_complex else result)
 
     def _execute(self, plans: Plans, inputs: Mapping[str, mx.array]) -> list[mx.array]:
-        return plans.run(inputs)
+        start, self.head_start = self.head_start, None
+        return start.results_of(plans, inputs) if start else plans.run(inputs)
 
     def _finish(self, arrays: Sequence[mx.array]) -> None:
         """Start whatever is left to MLX, so that no later segment holds it again."""
@@ -292,7 +295,7 @@ class Capture(ModuleListener):
             segment = segments.segment(outline)
             bound = segment.bound(outline, tape)
             is_eligible = bound or not (segment.refusal or is_slight or self._drags(segment))
-            if is_eligible and (not self.visit or self.visit.runs_plan(outline, tape, self.is_dry)):
+            if is_eligible and (not self.visit or self.visit.runs_plan(outline, tape)):
                 bound = bound or self._bound(segment, arrays, outline, tape)
                 if self.visit:
                     self.visit.note_outcome(segment)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import threading
 import warnings
 from collections import Counter, deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from types import FunctionType, GeneratorType, MethodType
 from typing import Any, Self
 
@@ -29,9 +29,12 @@ from mlx_kiln.model.base import Model
 from mlx_kiln.model.call_log import CallLog, types_of
 from mlx_kiln.model.capture import Capture, Rehearsal
 from mlx_kiln.model.differentiated import Differentiated
+from mlx_kiln.model.head_starts import Habit, HeadStart
 from mlx_kiln.model.pickling import packed_setup, unpacked_setup
 from mlx_kiln.model.plans import Plans, Shapes
 from mlx_kiln.model.policy import Policy, Visit
+from mlx_kiln.model.ports import SegmentPort
+from mlx_kiln.model.prospects import Side
 from mlx_kiln.model.rivals import COMPILED, OURS, Rivals, plain_and_compiled
 from mlx_kiln.model.routes import Signature
 from mlx_kiln.model.runner import Adapters, Arguments, Runner
@@ -40,6 +43,8 @@ from mlx_kiln.model.setup import Setup
 from mlx_kiln.report.plan import Verdict
 from mlx_kiln.weights.modules import ModuleWeights
 from mlx_kiln.weights.values import listed
+
+_KEPT_HABITS = 2**10
 
 
 class LiveModel(Model):
@@ -74,6 +79,8 @@ class LiveRunner(Runner):
         self.code, self.parameters, self.weights = code, parameters, weights
         self.setup, self.lock = setup, threading.RLock()
         self._original, self._segments = Original(code), Segments(setup)
+        self._ports = Segments(setup, SegmentPort)
+        self._habit_of = lru_cache(_KEPT_HABITS)(lambda signature, segments: Habit())
         self._differentiated = Differentiated(self._original, setup)
         self._log, self._policy = CallLog(parameters), Policy(setup)
         self._calling, self._call_ended = Counter[int](), threading.Condition()
@@ -105,7 +112,8 @@ class LiveRunner(Runner):
         arrays, is_transformed = _arrays_of(given), is_under_a_transform()
         if is_transformed and self._is_differentiated(arrays):
             return self._inside_a_gradient(code, given)
-        call, visit = self._log.call_of(given), self._visit(given, is_transformed)
+        call, signature = self._log.call_of(given), Signature.of(self.name, given, arrays)
+        visit = self._visit(signature, is_transformed)
         if visit and visit.is_plain:
             with self._in_a_call():
                 result = visit.run_plain(code)
@@ -113,10 +121,15 @@ class LiveRunner(Runner):
             return result
         if not is_transformed:
             submit(arrays)
-        capture = Capture(self._original, self._segments, given)
+        segments = self._ports if visit and visit.side is Side.PORT else self._segments
+        capture = Capture(self._original, segments, given)
         capture.visit = visit
         is_new = visit.may_plan if visit else self._log.is_new(call)
         captured = partial(self._captured, capture, code, is_new)
+        # Another rank, or whoever follows the progress, would notice a run that is not used.
+        if not (is_transformed or self.setup.options.group or self.setup.progress):
+            habit = self._habit_of(signature, segments)
+            captured = partial(_with_head_start, captured, capture, habit, arrays)
         result = visit.timed(captured) if visit else captured()
         self._log.add(call, result, capture)
         if type(result) is GeneratorType:
@@ -125,11 +138,12 @@ class LiveRunner(Runner):
             visit.end(has_run=True)
         return result
 
-    def _visit(self, given: Arguments, is_transformed: bool = False) -> Visit | None:
+    def _visit(
+        self, signature: Signature, is_transformed: bool = False, is_rehearsal: bool = False
+    ) -> Visit | None:
         """None if every plan must run."""
-        if not self._policy.may_choose:
-            return None
-        return self._policy.visit(Signature.of(self.name, given, _arrays_of(given)), is_transformed)
+        policy = self._policy
+        return policy.visit(signature, is_transformed, is_rehearsal) if policy.may_choose else None
 
     def _is_differentiated(self, arguments: Sequence[mx.array]) -> bool:
         """Whether a transform is tracing an array that has contents, as `mx.compile`'s have not."""
@@ -265,8 +279,10 @@ class LiveRunner(Runner):
         mx.eval(list(call.arrays.values()))
         copies = {id(x): frozen(x) for x in call.arrays.values()}
         positional, named = call.arguments(copies[id(x)] for x in call.arrays.values())
-        rehearsal = Rehearsal(self._original, self._segments, self.by_name(positional, named))
-        rehearsal.visit = self._visit(self.by_name(positional, named))
+        copied = self.by_name(positional, named)
+        rehearsal = Rehearsal(self._original, self._segments, copied)
+        signature = Signature.of(self.name, copied, _arrays_of(copied))
+        rehearsal.visit = self._visit(signature, is_rehearsal=True)
 
         def rehearse(unused: mx.array) -> mx.array:
             result = self._captured(rehearsal, partial(self.code, *positional, **named), True)
@@ -329,6 +345,17 @@ class LiveRunner(Runner):
 
     def description(self) -> str:
         return f"of {self.name} {super().description() if self.input_types() else 'not called yet'}"
+
+
+def _with_head_start(
+    captured: Callable[[], Any], capture: Capture, habit: Habit, arguments: Sequence[mx.array]
+) -> Any:
+    capture.head_start = start = HeadStart(arguments, habit.expected)
+    try:
+        return captured()
+    finally:
+        capture.head_start = None
+        habit.note(start.opening)
 
 
 def _all_results(result: Any) -> list[mx.array]:

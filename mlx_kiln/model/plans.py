@@ -53,11 +53,11 @@ class Plans:
     def __init__(self, graph: Graph, setup: Setup) -> None:
         self.graph, self.types, self._setup = graph, graph.input_types, setup
         options = setup.options
-        self._wide_names = authors_names(graph) if options.precision != "source" else {}
+        self.wide_names = authors_names(graph) if options.precision != "source" else {}
         if options.keep_float32:
-            self._wide_names |= users_names(graph, options.keep_float32, not setup.is_in_parts)
-        self._compile = partial(setup.compiled, graph, self._wide_names)
-        self._halve = partial(setup.halves, self._wide_names)
+            self.wide_names |= users_names(graph, options.keep_float32, not setup.is_in_parts)
+        self._compile = partial(setup.compiled, graph, self.wide_names)
+        self._halve = partial(setup.halves, self.wide_names)
         self._gradients = WeakKeyDictionary[Compiled, Gradient]()
         self._is_differentiated = False
         """Whether the last run was inside a transform."""
@@ -163,5 +163,5 @@ class Plans:
         options, arrays = self._setup.options, as_arrays(inputs, self.types)
         shapes = {name: x.shape for name, x in zip(self.types, arrays, strict=True)}
         stage = specialise(self.graph, static_types(shapes, self.types))
-        device = options.device.with_settings(wide_names=self._wide_names)
+        device = options.device.with_settings(wide_names=self.wide_names)
         return needing_float32(stage, arrays, device, options.disable)

@@ -22,7 +22,7 @@ from mlx_kiln.frontends.mlx.holdings import arrays_within
 from mlx_kiln.frontends.mlx.outline import Outline
 from mlx_kiln.frontends.mlx.tape import Tape
 from mlx_kiln.model.appraisal import Appraisal, Tally
-from mlx_kiln.model.prospects import Prospect
+from mlx_kiln.model.prospects import Prospect, Side
 from mlx_kiln.model.routes import DOUBTFUL_GAIN, Route, Signature
 from mlx_kiln.model.segments import Segment
 from mlx_kiln.model.setup import Setup
@@ -93,10 +93,10 @@ class Policy:
                 planned.add(signature)
             return signature in planned
 
-    def visit(self, signature: Signature, is_traced: bool = False) -> Visit:
+    def visit(self, signature: Signature, is_traced: bool, is_rehearsal: bool) -> Visit:
         with self._lock:
             route = self._routes.get(signature) or self._guessed(signature)
-        return Visit(self, signature, route, is_traced)
+        return Visit(self, signature, route, is_traced, is_rehearsal)
 
     def remember(self, signature: Signature, route: Route) -> None:
         with self._lock:
@@ -108,7 +108,8 @@ class Policy:
         key = f"{tally.key} {is_fused}"
         with self._lock:
             if not (prospect := self._prospects.get(key)):
-                appraisal = tally.appraised(rates.as_known(self._setup.options), is_fused)
+                appraisal = tally.appraised(rates.as_known(self._setup.options))
+                appraisal = appraisal.fused if is_fused else appraisal
                 prospect = self._prospect(key, tally.family, appraisal)
             return _put(self._prospects, key, prospect)
 
@@ -150,13 +151,20 @@ class Visit:
     """One call, from the decision whether to read it to the lesson that it leaves."""
 
     def __init__(
-        self, policy: Policy, signature: Signature, route: Route | None, is_traced: bool
+        self,
+        policy: Policy,
+        signature: Signature,
+        route: Route | None,
+        is_traced: bool,
+        is_rehearsal: bool,
     ) -> None:
         self._policy, self._signature, self._is_traced = policy, signature, is_traced
         self._before, self._seen = route, Counter[Prospect]()
         self._latest: Prospect
         self._heirs: set[Prospect] = set()
+        self.side = route.side if route and not (is_traced or is_rehearsal) else Side.PLAN
         self.may_plan = not route or any(not x.has_plan for x in route.wanted)
+        self._is_rehearsal = is_rehearsal
 
     @property
     def is_plain(self) -> bool:
@@ -164,14 +172,14 @@ class Visit:
         if not (route := self._before) or self._is_traced:
             return False
         # Without arrays, nothing tells a call's size beforehand.
-        is_known = self._signature.shapes or any(x.has_lost for x in route.prospects)
+        is_known = self._signature.shapes or any(x.side is Side.PLAIN for x in route.prospects)
         is_unwanted = is_known and not route.wanted
-        return bool(route.is_mlxs_turn or is_unwanted)
+        return bool(self.side is Side.PLAIN or is_unwanted)
 
     def run_plain(self, code: Callable[[], _Value]) -> _Value:
         """Run a call that `is_plain`, and count the runs that its segments will have had."""
         assert self._before
-        result = self.timed(code, is_plain=True)
+        result = self.timed(code)
         for prospect, count in self._before.prospects.items():
             prospect.account.count(count)
             prospect.has_run_on_mlx = True
@@ -188,12 +196,12 @@ class Visit:
         prospect = self._credited(self._policy.prospect(Tally(tape), is_fused=False))
         return not (prospect.is_wanted(coming=1) or self._counted(prospect))
 
-    def runs_plan(self, outline: Outline, tape: Tape, is_rehearsal: bool) -> bool:
+    def runs_plan(self, outline: Outline, tape: Tape) -> bool:
         """Count a run of a segment, and return whether a plan is to take it."""
         prospect = self._latest = self._credited(self._policy.prospect_of(outline, tape))
         if self._is_traced and not (prospect.has_plan or prospect.times):
             return self._is_worth_tracing(tape)
-        return self._counted(prospect, is_rehearsal)
+        return self._counted(prospect)
 
     def _credited(self, prospect: Prospect) -> Prospect:
         """Give it the runs that a guess has counted in its place."""
@@ -202,12 +210,17 @@ class Visit:
             prospect.account.take_over(*(x.account for x in self._before.prospects))
         return prospect
 
-    def _counted(self, prospect: Prospect, is_rehearsal: bool = False) -> bool:
+    def _counted(self, prospect: Prospect) -> bool:
         """Count a run, and return whether it is a plan's."""
         self._seen[prospect] += 1
-        prospect.account.count(not is_rehearsal)
-        prospect.has_run_on_mlx |= not (is_wanted := is_rehearsal or prospect.is_wanted())
-        return is_wanted
+        prospect.account.count(not self._is_rehearsal)
+        is_taken = self._is_rehearsal or (prospect.is_wanted() and self._is_on_this_side(prospect))
+        prospect.has_run_on_mlx |= not is_taken
+        return is_taken
+
+    def _is_on_this_side(self, prospect: Prospect) -> bool:
+        is_raced = self.side is Side.PORT and prospect.has_plan and not prospect.needs_memory
+        return is_raced or prospect.side is self.side
 
     def _is_worth_tracing(self, tape: Tape) -> bool:
         """The caller's `mx.compile` keeps what it gets, and no race can follow."""
@@ -219,11 +232,14 @@ class Visit:
 
     def note_outcome(self, segment: Segment) -> None:
         """The segment that was last given to a plan has one now, or cannot be compiled."""
+        if self.side is Side.PORT:
+            self._latest.has_plan = True
+            return
         self._latest.is_refused, self._latest.segment = bool(segment.refusal), ref(segment)
         if not (segment.refusal or self._latest.has_plan):
             self._policy.note_plan(self._latest)
 
-    def timed(self, call: Callable[[], _Value], is_plain: bool = False) -> _Value:
+    def timed(self, call: Callable[[], _Value]) -> _Value:
         """Make the call. During a race that waits for the device, before and after."""
         route = self._before
         if not (route and route.is_racing) or self._is_traced:
@@ -232,8 +248,8 @@ class Visit:
         start = perf_counter()
         mx.eval(arrays_within([result := call()]))
         mx.synchronize()
-        if is_plain or self._seen == route.prospects:
-            route.note_time(perf_counter() - start, is_plain)
+        if self.side is Side.PLAIN or self._seen == route.prospects:
+            route.note_time(self.side, perf_counter() - start)
         return result
 
     def end(self, has_run: bool) -> None:

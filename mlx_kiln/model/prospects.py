@@ -1,8 +1,9 @@
-"""Whether one segment of an MLX call is to be run by a plan or by MLX, and why."""
+"""Who is to run one segment of an MLX call, and why."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import enum
+from collections.abc import Callable, Mapping
 
 import mlx.core as mx
 
@@ -20,6 +21,14 @@ _RETRIAL = 50
 _LEAST_FREE = 0.1
 _TIE = 1.02
 """A plan that is no slower than this is kept, since it takes less memory."""
+
+
+class Side(enum.StrEnum):
+    """A way to run a call. Its value is how a verdict names it."""
+
+    PLAN = "with it"
+    PLAIN = "on MLX"
+    PORT = "under mx.compile"
 
 
 class Prospect:
@@ -41,26 +50,28 @@ class Prospect:
         return self.appraisal.peak_bytes > max(free, _LEAST_FREE * self._working_set)
 
     @property
-    def times(self) -> list[float] | None:
-        """The seconds of a whole call with its plans, and then on MLX if that was in doubt.
+    def times(self) -> Mapping[Side, float] | None:
+        """The seconds of a whole call with its plans, and on each side that was in doubt.
 
         A loss is forgotten after a long while, as other work on the machine may have caused it.
         """
         account = self.account
-        times: list[float] | None = account.notes.get("times")
+        times: Mapping[Side, float] | None = account.notes.get("race")
         since = (account.all_runs - account.notes.get("timed_at", 0)) * account.saving
         is_stale = since >= _RETRIAL * (self.appraisal.planning + self.appraisal.building)
-        return None if times and is_stale and _is_a_loss(times) else times
+        return None if times and is_stale and _winner(times) is not Side.PLAN else times
 
     @property
-    def has_lost(self) -> bool:
-        return (times := self.times) is not None and _is_a_loss(times)
+    def side(self) -> Side:
+        """Who runs it once that has been repaid."""
+        times = self.times
+        return _winner(times) if times and not self.needs_memory else Side.PLAN
 
     def is_wanted(self, coming: int = 0) -> bool:
-        """Whether a plan is to run it, counting so many runs that are about to come."""
-        if self.is_refused:
+        """Whether to take it from plain MLX, counting so many runs that are about to come."""
+        if self.is_refused or self.side is Side.PLAIN:
             return False
-        return self.needs_memory or (not self.has_lost and (self.has_plan or self._repays(coming)))
+        return self.has_plan or self.needs_memory or self._repays(coming)
 
     def _repays(self, coming: int) -> bool:
         planning, building = self.appraisal.planning, self.appraisal.building
@@ -73,10 +84,10 @@ class Prospect:
         if "is_stored" not in self.account.notes:
             self.account.note(is_stored=True)
 
-    def note_times(self, times: list[float]) -> None:
+    def note_times(self, times: Mapping[Side, float]) -> None:
         """A plan that has lost is let go, with the weights that it has repacked."""
-        self.account.note(times=times, timed_at=self.account.all_runs)
-        if self.has_lost and (segment := self.segment()):
+        self.account.note(race=times, timed_at=self.account.all_runs)
+        if self.side is not Side.PLAN and (segment := self.segment()):
             segment.bindings = []
 
     def verdict(self) -> Verdict:
@@ -85,11 +96,12 @@ class Prospect:
             return Verdict(True, f"MLX would take about {in_units(self.appraisal.peak_bytes)}")
         if self.times is None:
             return Verdict(True, "it is made, and its next calls are timed")
-        ours, *plain = (f"{1000 * seconds:.3g} ms" for seconds in self.times)
-        modelled = f"is modelled at {1000 * self.appraisal.seconds:.3g} ms"
-        other = f"took {plain[0]}" if plain else modelled
-        return Verdict(not self.has_lost, f"a call took {ours} with it, and on MLX {other}")
+        ours, *others = (f"{1000 * x:.3g} ms {side}" for side, x in self.times.items())
+        modelled = f"is modelled at {1000 * self.appraisal.seconds:.3g} ms on MLX"
+        reason = f"a call took {ours}, and {' and '.join(others) or modelled}"
+        return Verdict(self.side is Side.PLAN, reason)
 
 
-def _is_a_loss(times: list[float]) -> bool:
-    return times[0] > _TIE * times[-1]
+def _winner(times: Mapping[Side, float]) -> Side:
+    fastest = Side(min(times, key=times.__getitem__))
+    return Side.PLAN if times[Side.PLAN] <= _TIE * times[fastest] else fastest

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_kiln.model.prospects import Prospect
+from mlx_kiln.model.prospects import Prospect, Side
 
 DOUBTFUL_GAIN = 1.5
 _SAMPLES, _LONG_SECONDS = 3, 0.1
 """The calls that are timed on each side. One warm call is enough if it takes so long."""
+_LEAST_FUSING_GAIN = 1.03
 
 
 class Signature(NamedTuple):
@@ -43,17 +44,17 @@ class Route:
     """Whether no such call has been read, so that one prospect stands for all, by another size."""
     is_warm: bool = False
     """Whether its plans have run, so that the next call can be timed."""
-    planned_times: list[float] = field(default_factory=list)
-    plain_times: list[float] = field(default_factory=list)
+    times: dict[Side, list[float]] = field(default_factory=lambda: {side: [] for side in Side})
+    """Those of the race under way."""
 
     @property
     def wanted(self) -> list[Prospect]:
-        """Those that a plan is to run in the next call."""
+        """Those that are to be taken from plain MLX in the next call."""
         return [x for x, count in self.prospects.items() if x.is_wanted(count)]
 
     @property
     def planned(self) -> list[Prospect]:
-        return [x for x in self.prospects if x.has_plan and not x.has_lost]
+        return [x for x in self.prospects if x.has_plan and x.side is Side.PLAN]
 
     @property
     def is_racing(self) -> bool:
@@ -62,25 +63,38 @@ class Route:
         return is_open and not any(x.needs_memory for x in planned)
 
     @property
-    def is_mlxs_turn(self) -> bool:
-        return self.is_racing and _are_enough(self.planned_times, True)
+    def side(self) -> Side:
+        """Who runs the next call, if it is read."""
+        if self.is_racing:
+            return self._untimed() or Side.PLAN
+        return Side.PORT if {x.side for x in self.wanted} == {Side.PORT} else Side.PLAN
 
-    def note_time(self, seconds: float, is_plain: bool) -> None:
+    def note_time(self, side: Side, seconds: float) -> None:
         """Add a call's time, and end the race if that decides it."""
-        (self.plain_times if is_plain else self.planned_times).append(seconds)
-        if not _are_enough(self.planned_times, True):
-            return
-        times = [min(self.planned_times)]
-        modelled = sum(count * x.appraisal.seconds for x, count in self.prospects.items())
+        self.times[side].append(seconds)
+        if not self._untimed():
+            best = {side: min(times) for side, times in self.times.items() if times}
+            for prospect in self.planned:
+                prospect.note_times(best)
+            self.times = {side: [] for side in Side}
+
+    def _untimed(self) -> Side | None:
+        """Return the next side that may be the fastest, and has not been timed enough."""
+        planned, plain, ported = self.times.values()
+        if not _are_enough(planned, True):
+            return Side.PLAN
+        modelled = sum(n * x.appraisal.seconds for x, n in self.prospects.items())
+        fused = sum(n * x.appraisal.fused.seconds for x, n in self.prospects.items())
+        doubtful = DOUBTFUL_GAIN * min(planned)
         # If MLX has run it already, a few more such calls raise no peak.
         is_cheap = all(x.has_run_on_mlx for x in self.prospects)
-        if is_cheap or modelled < DOUBTFUL_GAIN * times[0]:
-            if not _are_enough(self.plain_times, is_cheap):
-                return
-            times.append(min(self.plain_times))
-        for prospect in self.planned:
-            prospect.note_times(times)
-        self.planned_times, self.plain_times = [], []
+        if not (plain or is_cheap or fused < doubtful):
+            return None
+        if not _are_enough(plain, is_cheap):
+            return Side.PLAIN
+        may_win = modelled > _LEAST_FUSING_GAIN * fused and min(plain) * fused < doubtful * modelled
+        # A port's first call makes it.
+        return Side.PORT if may_win and not _are_enough(ported[1:], True) else None
 
 
 def _are_enough(times: list[float], is_warm: bool) -> bool:

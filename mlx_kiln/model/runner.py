@@ -16,13 +16,12 @@ from mlx_kiln.frontends.tracing.calls import Traces
 from mlx_kiln.ir import Graph, TensorType
 from mlx_kiln.ir.types import Value
 from mlx_kiln.model.plans import Plans, Shapes
+from mlx_kiln.model.ports import file_port
 from mlx_kiln.model.results import described
-from mlx_kiln.model.rivals import OURS, Rival, Rivals, plain_and_compiled
+from mlx_kiln.model.rivals import COMPILED, OURS, PLAIN, Rivals
 from mlx_kiln.model.setup import Setup
 from mlx_kiln.passes.specialise import Stage
 from mlx_kiln.report.plan import Plan, Verdict
-from mlx_kiln.runtime import targets
-from mlx_kiln.runtime.executor import dispatch
 from mlx_kiln.runtime.inputs import as_arrays
 from mlx_kiln.weights.adapters import Adapter
 
@@ -168,20 +167,15 @@ class FileRunner(Runner):
         return stock
 
     def rivals(self, positional: Sequence[Any], named: Arguments) -> Rivals:
-        """A file has no code of its own, so its graph runs on MLX's ops."""
-        given, options = self.by_name(positional, named), self.setup.options
-        (plans, inputs), (stock_plans, _) = self.bound(given), self.on_stock().bound(given)
+        """A file has no code of its own, so it is compared with a port."""
+        given, stock = self.by_name(positional, named), self.on_stock()
+        plans, inputs = self.bound(given)
         arrays = dict(zip(plans.types, as_arrays(inputs, plans.types), strict=True))
-
-        def in_full_float32(rival: Rival) -> list[mx.array]:
-            with targets.running_on(options.device.name):
-                dispatch(results := rival())
-            return results
-
-        others = plain_and_compiled(stock_plans.run, arrays).items()
+        port = partial(file_port, stock.bound(given)[0], arrays, stock.setup)
         return {
             OURS: partial(plans.run, arrays),
-            **{k: partial(in_full_float32, x) for k, x in others},
+            PLAIN: port(is_compiled=False),
+            COMPILED: port(is_compiled=True),
         }
 
     def stages(self, given: Arguments) -> Iterator[tuple[Stage, Compiled, list[mx.array]]]:

@@ -6,26 +6,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from mlx_kiln.codegen.program import Program
-from mlx_kiln.codegen.work import Work
+from mlx_kiln.codegen.chains import compiled_chains
 from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.compiler.plan import Step, listed_steps
-from mlx_kiln.ir import Graph, Kind, Node, kind_of
+from mlx_kiln.ir import Graph
 from mlx_kiln.report.plan import Plan
-
-
-def compiled_chains(program: Program) -> dict[Node, list[Work]]:
-    """The work of each elementwise call under `mx.compile`, where a chain's last does it all."""
-    users, ends = Graph(program.inputs, program.outputs).users, dict[Node, Node]()
-    for call in (x for x in reversed(program.calls) if kind_of(x) is Kind.ELEMENTWISE):
-        later = {ends.get(user) if user.size == call.size else None for user in users[call]}
-        end = later.pop() if len(later) == 1 and call not in program.outputs else None
-        ends[call] = end or call
-    moved = {end: {end} for end in ends.values()}
-    for call, end in ends.items():
-        moved[end] |= {x for x in call.inputs if ends.get(x) is not end}
-    works = {end: [Work(sum(x.type.nbytes for x in values))] for end, values in moved.items()}
-    return {call: works.get(call, []) for call in ends}
 
 
 def under_mx_compile(stages: Sequence[Compiled]) -> Plan:
@@ -33,7 +18,8 @@ def under_mx_compile(stages: Sequence[Compiled]) -> Plan:
     plan, steps = Plan.of(stages), []
     rows = iter(plan.steps)
     for stage in dict.fromkeys(stages):
-        chains, chip = compiled_chains(stage.program), stage.solution.device.chip
+        program, chip = stage.program, stage.solution.device.chip
+        chains = compiled_chains(Graph(program.inputs, program.outputs))
         for (schedule, _, _), row in zip(listed_steps(stage.solution), rows, strict=False):
             if all(call in chains for call in schedule.calls):
                 works = [work for call in schedule.calls for work in chains[call]] * row.turns

@@ -52,6 +52,17 @@ def test_a_file_stands_beside_mlxs_own_ops():
     assert max(row.error for row in found.rows.values()) < 1e-5
 
 
+def test_a_files_norms_stand_beside_the_layers_that_a_port_would_use(monkeypatch):
+    g, used = Sketch(), []
+    x, scale, shift = g.input(2, 5, 3, 8)[0], g.weight(8)[0], g.weight(8)[0]
+    y = g.emit("group_norm", x, scale, shift, groups=2, eps=1e-5)
+    y = g.emit("rms_norm", g.emit("layer_norm", y, shift, scale, eps=1e-3), scale, eps=1e-2)
+    model, evaluate = kiln.compile(g.graph(y), kernels="generated"), mx.fast.layer_norm
+    monkeypatch.setattr(mx.fast, "layer_norm", lambda *a: used.append(a[0].shape) or evaluate(*a))
+    assert max(row.error for row in model.bench(**g.arrays).rows.values()) < 1e-5
+    assert (2, 2, 60) in used
+
+
 def test_a_pytorch_module_stands_beside_pytorch():
     found = kiln.compile(torch.nn.Linear(8, 4)).bench(torch.ones(3, 8))
     assert [(name, x.peak_bytes is None) for name, x in found.rows.items()] == [

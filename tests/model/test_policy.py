@@ -16,6 +16,7 @@ from mlx_kiln.frontends.mlx.stand_ins import current_listener
 from mlx_kiln.frontends.mlx.tape import Tape
 from mlx_kiln.model import capture, policy, prospects
 from mlx_kiln.model.appraisal import Appraisal, Tally
+from mlx_kiln.model.ports import SegmentPort
 from tests.support import assert_close
 
 
@@ -57,7 +58,7 @@ def test_mlx_runs_a_call_until_its_savings_would_repay_a_plan(world):
     assert world.log(model, *[8] * 10) == "P" + "PPP" + "mmm" + "PPP"
     plan = model.plan()
     assert plan.runs
-    assert "The plan runs: a call took 10 ms with it, and on MLX took 20 ms." in str(plan)
+    assert "The plan runs: a call took 10 ms with it, and 20 ms on MLX." in str(plan)
 
 
 def test_a_first_call_that_repays_its_plan_gets_one(world):
@@ -89,7 +90,7 @@ def test_a_plan_that_loses_is_let_go_and_later_processes_know(world):
     assert not model._runner.source_graphs()
     plan = model.plan()
     assert not plan.runs
-    assert "MLX runs in its place: a call took 30 ms with it, and on MLX took 20 ms" in str(plan)
+    assert "MLX runs in its place: a call took 30 ms with it, and 20 ms on MLX" in str(plan)
     assert world.log(model, 8) + world.log(kiln.compile(world.function), *[8] * 9) == "m" * 10
 
 
@@ -99,6 +100,54 @@ def test_a_plan_that_lost_on_a_busy_machine_gets_another_race(world, monkeypatch
     assert world.log(model, *[8] * 9) == "mmmm" + "P" + "Pm" + "mm"
     world.plan_seconds = 1
     assert world.log(model, *[8] * 8) == "mm" + "P" + "Pm" + "PPP"
+
+
+@pytest.fixture
+def ports(world, monkeypatch):
+    """Half of a plan's saving is `mx.compile`'s too. `log` has a "c" for a call that it ran."""
+    world.price, run, log = world.price._replace(chained=0.5), SegmentPort.run, world.log
+    ported = []
+
+    def porting(*arguments):
+        ported.append(True)
+        world.now += world.port_seconds - world.plain_seconds
+        return run(*arguments)
+
+    def with_ports(model, *sizes):
+        letters = ""
+        for size in sizes:
+            letter = log(model, size)
+            letters += "c" if ported else letter
+            ported.clear()
+        return letters
+
+    monkeypatch.setattr(SegmentPort, "run", porting)
+    world.log, world.plan_seconds = with_ports, 0.015
+
+
+@pytest.mark.usefixtures("ports")
+def test_mx_compile_takes_a_graph_that_it_runs_fastest(world):
+    model, world.port_seconds = kiln.compile(world.function), 0.012
+    assert world.log(model, *[8] * 18) == "mmmm" + "PPPP" + "mmm" + "cccc" + "ccc"
+    assert not model._runner.source_graphs()
+    plan = model.plan()
+    assert not plan.runs
+    assert plan.why == "a call took 15 ms with it, and 20 ms on MLX and 12 ms under mx.compile"
+    world.counts.plans.clear()
+    assert world.log(kiln.compile(world.function), *[8] * 4) == "mccc"  # a later process
+    assert not world.counts.plans
+
+
+@pytest.mark.usefixtures("ports")
+def test_a_plan_that_beats_mx_compile_stays(world):
+    model, world.port_seconds = kiln.compile(world.function), 0.017
+    assert world.log(model, *[8] * 18) == "mmmm" + "PPPP" + "mmm" + "cccc" + "PPP"
+
+
+@pytest.mark.usefixtures("ports")
+def test_mx_compile_is_not_raced_if_it_cannot_come_near(world):
+    world.plan_seconds = 0.005
+    assert "c" not in world.log(kiln.compile(world.function), *[8] * 18)
 
 
 def test_a_saving_that_reading_the_graph_would_eat_is_none(world):

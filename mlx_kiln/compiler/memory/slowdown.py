@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import warnings
 
+from mlx_kiln.codegen.chains import compiled_chains
 from mlx_kiln.codegen.variant import work_of
-from mlx_kiln.codegen.work import Work, traffic
 from mlx_kiln.compiler.plan import listed_steps
 from mlx_kiln.compiler.solution import Solution
-from mlx_kiln.ir import OPS, Kind, kind_of
+from mlx_kiln.ir import OPS
 
 _NOTICEABLE_SECONDS = 0.02
 
@@ -20,12 +20,9 @@ def warn_if_slow(solution: Solution, limit: object) -> bool:
     ours = sum(n * device.chip.seconds((*step.work, *use.copies)) for step, use, n in steps)
     if ours < _NOTICEABLE_SECONDS or device.settings.kernels != "auto" or device.settings.is_exact:
         return False
-    works: list[Work] = []
-    for node in (x for x in whole.nodes if x.op in OPS):
-        if kind_of(node) is not Kind.ELEMENTWISE:
-            works += work_of(node, device)
-        elif any(kind_of(user) is not Kind.ELEMENTWISE for user in whole.users[node]):
-            works.append(Work(traffic(node)))  # mx.compile makes one pass of a chain
+    chains = compiled_chains(whole)
+    nodes = (x for x in whole.nodes if x.op in OPS)
+    works = [work for x in nodes for work in (chains[x] if x in chains else work_of(x, device))]
     if ours < (stock := device.chip.seconds(works)) + _NOTICEABLE_SECONDS:
         return False
     message = (

@@ -9,7 +9,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from itertools import compress, repeat
 from types import CellType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType
 from types import SimpleNamespace as Namespace
@@ -34,22 +34,24 @@ def _is_a_library(name: Any) -> bool:
     return str(name).partition(".")[0] in _LIBRARIES
 
 
-def _holds_data(kind: type) -> bool:
+def _may_hold_data(kind: type) -> bool:
     is_code = issubclass(kind, type | ModuleType)
     return issubclass(kind, _HOLDERS) or not (is_code or _is_a_library(kind.__module__))
+
+
+_holds_data: Callable[[type], bool] = lru_cache(2**10)(_may_hold_data)
 
 
 def arrays_within(roots: Iterable[Any]) -> list[mx.array]:
     """The arrays that some objects lead to, nearest first, once for each holder. No code runs."""
     seen: dict[int, Any] = {}
     arrays: list[mx.array] = []
-    level, holds_data = list(roots), dict[type, bool]()
+    level = list(roots)
     while level and len(seen) < _MOST_OBJECTS:
         # It runs on every call, so the loops are left to C. What is not tracked holds no array.
         kinds = list(map(type, level := list(filter(gc.is_tracked, level))))
         arrays += compress(level, map(operator.is_, kinds, repeat(mx.array)))
-        holds_data |= {kind: _holds_data(kind) for kind in set(kinds) - holds_data.keys()}
-        holders = compress(level, map(holds_data.__getitem__, kinds))
+        holders = compress(level, map(_holds_data, kinds))
         new = {key: x for x in holders if (key := id(x)) not in seen}
         seen |= new
         short = [x for x in new.values() if type(x) not in _CONTAINERS or len(x) <= _LONGEST]
@@ -94,10 +96,10 @@ class Holdings:
         for path, root in roots.items():
             self.enter(root, path)
         # What only methods name has no path, but may be state.
-        for value in [x for x in self._seen.values() if _holds_data(type(x))]:
-            for kind in (x for x in type(value).__mro__ if not _is_a_library(x.__module__)):
-                if self._seen.setdefault(id(kind), value) is value:
-                    self._enter_scope(kind, vars(kind), None, _REACH)
+        kinds = filter(_holds_data, dict.fromkeys(map(type, self._seen.values())))
+        for kind in dict.fromkeys(base for each in kinds for base in each.__mro__):
+            if not _is_a_library(kind.__module__):
+                self._enter_scope(kind, vars(kind), None, _REACH)
 
     def enter(self, root: Any, path: str) -> None:
         self._visit(root, path, _REACH, None)
@@ -124,12 +126,11 @@ class Holdings:
                 module, reach = value, _REACH
                 self.modules |= {} if path is None else {path: value}
             if issubclass(kind, _CONTAINERS) and len(value) <= _LONGEST:
-                for key, x in list(
-                    dict.items(value) if issubclass(kind, dict) else enumerate(value)
-                ):
-                    put = operator.setitem if kind is not tuple else _overwrite
+                put = operator.setitem if kind is not tuple else _overwrite
+                items = dict.items(value) if issubclass(kind, dict) else enumerate(value)
+                for key, x in _tracked(items):
                     self._enter(x, partial(put, value, key), _joined(path, key), reach, module)
-            for key, x in attributes.items():
+            for key, x in _tracked(attributes.items()):
                 self._enter(x, partial(setattr, value, key), _joined(path, key), reach - 1, module)
 
     def _enter(self, value: Any, put: Any, path: str | None, reach: int, module: Any) -> None:
@@ -195,6 +196,11 @@ class Original:
             path += "'"
         self._adopted[path] = module
         return path
+
+
+def _tracked(items: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """What the collector does not track, such as a number or a tuple of them, holds no array."""
+    return [(key, x) for key, x in list(items) if gc.is_tracked(x)]
 
 
 def _joined(path: str | None, key: Any) -> str | None:

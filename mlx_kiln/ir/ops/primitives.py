@@ -141,6 +141,16 @@ def _convolve(arrays: Arrays, shape: Shape, _: mx.Dtype, *arguments: Any) -> mx.
     return mx.conv_general(arrays[0], arrays[1], strides, low, *rest)
 
 
+def _rotary(
+    arrays: Arrays, shape: Shape, _: mx.Dtype, width: int, in_pairs: bool, base: float, *rest: Any
+) -> mx.array:
+    (x, offset, *periods), (scale, is_forward) = arrays, rest
+    if not is_forward:
+        raise ValueError("it is a gradient")
+    rates: Any = {"base": None, "freqs": periods[0]} if periods else {"base": base}
+    return mx.fast.rope(x, width, traditional=in_pairs, scale=scale, offset=offset, **rates)
+
+
 def _gather_product(arrays: Arrays, shape: Shape, _: mx.Dtype, *is_sorted: bool) -> mx.array:
     x, y, left, right = arrays
     return mx.gather_mm(x, y, left, right)
@@ -183,6 +193,7 @@ REPLAYS: dict[str, Replay] = {
     "QRF": _on_cpu(mx.linalg.qr),
     "RandomBits": _random_bits,
     "Reduce": _reduce,
+    "RoPE": _rotary,
     "Scan": _scan,
     "Scatter": _scatter,
     "ScatterAxis": _scatter_axis,

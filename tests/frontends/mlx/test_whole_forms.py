@@ -8,12 +8,13 @@ import mlx_kiln as kiln
 from mlx_kiln.frontends.mlx import tape
 from mlx_kiln.ir import DType, Graph, Node, TensorType
 from mlx_kiln.ir.graph import input_node, result_node
+from mlx_kiln.model.ports import SegmentPort
 from tests.frontends.mlx.modules import Block, checked, normal, ops_of, seeded
 from tests.support import Sketch, assert_close
 
 
 def run_whole(name, arguments, operands, *expected):
-    """The ops of a graph of that one primitive, once it has given the expected result."""
+    """The ops of a graph of that one primitive, once plan and port give what is expected."""
     inputs = [input_node(f"x{i}", TensorType(DType.of(x), x.shape)) for i, x in enumerate(operands)]
     types = {
         "takes": tuple(x.dtype.name for x in inputs),
@@ -22,10 +23,11 @@ def run_whole(name, arguments, operands, *expected):
     attrs = {"arguments": tuple(arguments), "shapes": tuple(x.shape for x in expected), **types}
     node = Node(f"mlx.{name}", tuple(inputs), attrs)
     results = {f"y{i}": result_node(node, i) for i in range(len(expected))}
-    model = kiln.compile(Graph(tuple(inputs), tuple(results.values()), tuple(results)))
-    found = model.run(dict(zip(model.inputs, operands, strict=True)))
-    for result, value in zip(found.values(), expected, strict=True):
-        assert_close(result, value, 2e-5)
+    model = kiln.compile(graph := Graph(tuple(inputs), tuple(results.values()), tuple(results)))
+    given = dict(zip(model.inputs, operands, strict=True))
+    for found in (model.run(given).values(), SegmentPort(graph, model._runner.setup).run(given)):
+        for result, value in zip(found, expected, strict=True):
+            assert_close(result, value, 2e-5)
     return ops_of(model)
 
 
