@@ -2,16 +2,24 @@
 
     python -m benchmarks.rates [MODEL ...]
 
-A model is a workload of `kiln doctor --bench`, or one of benchmarks.zoo from its ONNX file. Rates
-are measured from a guess that is a third of the table's, so that they owe it nothing. Wrong rates
-have generated kernels three times as fast as they are, or a third as fast. Those plans are timed
-once their races are over, beside stock MLX under `mx.compile`.
+A model is a workload of `kiln doctor --bench`, as an MLX module, or one of benchmarks.zoo, from its
+ONNX file. Rates are measured from a guess that is a third of the table's, so that they owe it
+nothing. A plan that is the table's, kernel for kernel, is not timed again.
+
+Wrong rates have generated kernels three times as fast as they are, or a third as fast. Such a model
+is timed as it ends up, once it has run long enough to repay its plan and its races. Its baseline is
+the module under `mx.compile`, or for a file that of `Model.bench`.
+
+Models are made and called as a user would. Only the machine that they find is staged.
 """
 
 import argparse
+import statistics
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -22,12 +30,15 @@ import mlx_kiln as kiln
 from benchmarks import measure, zoo_models
 from mlx_kiln.cli.workloads import TOYS, WORKLOADS
 from mlx_kiln.codegen.work import Unit
-from mlx_kiln.compiler import accounts, probes, rates, tuning
+from mlx_kiln.compiler import accounts, races, rates
 from mlx_kiln.compiler.options import Options
-from mlx_kiln.model.rivals import COMPILED, OURS
+from mlx_kiln.model.base import runner_of
+from mlx_kiln.model.rivals import COMPILED
 
 STOCK = (Unit.STOCK_MATMUL, Unit.STOCK_CONV)
-COLUMNS = ["ms", "Table", "Measured", "Ours 3x too fast", "Ours 3x too slow", "`mx.compile`"]
+COLUMNS = ["ms", "Table", "Measured", "Change", "Ours 3x too fast", "Ours 3x too slow"]
+COLUMNS += ["`mx.compile`", "Slower of the two over that", "Who runs them"]
+RACING_CALLS, ROUNDS, IN_A_ROUND = 12, 2, 4
 
 
 def scaled(chip, ours, stock=1):
@@ -44,28 +55,27 @@ def scaled(chip, ours, stock=1):
     )
 
 
-def measured_chip(device):
-    def stopwatch(*arguments):
-        timer = probes.Stopwatch(*arguments)
-        return lambda program: timer(program) and measure.turn()(timer)(program)
+def in_a_turn(timing):
+    """Run it once to build its kernels, and again while no other benchmark is at work."""
+    return lambda *arguments: (timing(*arguments), measure.turn()(timing)(*arguments))[1]
 
-    return rates.measured(device.with_chip(scaled(device.chip, 1 / 3, 1 / 3)), stopwatch)
+
+def measured_chip(device):
+    guess = device.with_chip(scaled(device.chip, 1 / 3, 1 / 3))
+    return in_a_turn(rates.measured)(guess)
 
 
 @contextmanager
-def believing(chip):
-    """As on a machine with these rates, and with no history."""
-    race = tuning.race
-
-    def taking_turns(*rivals):
-        mx.eval([rival() for rival in rivals])
-        return measure.turn()(race)(*rivals)
-
-    with ExitStack() as stack:
-        shelf = stack.enter_context(tempfile.TemporaryDirectory())
-        stack.enter_context(mock.patch.object(accounts, "_SHELF", shelf))
-        stack.enter_context(mock.patch.object(rates, "_kept", lambda _: chip))
-        stack.enter_context(mock.patch.object(tuning, "race", taking_turns))
+def machine_with(chip, has_run_long):
+    """One with these rates and no history, on which either all or nothing has been repaid."""
+    with tempfile.TemporaryDirectory() as shelf, ExitStack() as stack:
+        for owner, name, value in [
+            (rates, "_kept", lambda _: chip),
+            (accounts, "_SHELF", shelf),
+            (accounts.Account, "repays", lambda self, *_: has_run_long and self.saving > 0),
+            (races, "_raced", in_a_turn(races._raced)),
+        ]:
+            stack.enter_context(mock.patch.object(owner, name, value))
         yield
 
 
@@ -81,36 +91,72 @@ def subject(name, folder):
     return kiln.load(path), [measure.to_mlx(x) for x in inputs.values()]
 
 
-def rivals(source, arguments, settles):
-    runner = kiln.compile(source)._runner
-    stages, _ = runner.planned(runner.by_name(arguments, {}))
-    found = runner.rivals(arguments, {})
-    mx.eval(found[OURS]())
-    for stage in stages if settles else ():
-        stage.settle_doubts()
-    mx.eval(found[OURS]())
-    while runner.is_racing:
-        with measure.turn():
-            mx.eval(found[OURS]())
-    return found
+def baseline(source, arguments):
+    if callable(source):
+        return partial(mx.compile(lambda *arrays: source(*arrays)), *arguments)
+    return runner_of(kiln.compile(source)).rivals(arguments, {})[COMPILED]
+
+
+def planned(source, arguments, chip):
+    """A model whose plan always runs, as it does given a `progress`, and that plan's kernels."""
+    with machine_with(chip, has_run_long=False):
+        model = kiln.compile(source, progress=lambda done, total: None)
+        return model, [(x.variant, x.kernels) for x in model.plan(*arguments).steps]
+
+
+def settled(source, arguments, chip):
+    with machine_with(chip, has_run_long=True):
+        model = kiln.compile(source)
+        mx.eval(model(*arguments))
+        if callable(source):
+            with measure.turn():
+                for _ in range(RACING_CALLS):
+                    mx.eval(model(*arguments))
+        plan = model.plan(*arguments)
+    return model, "the plan" if plan.runs else plan.why
+
+
+def medians(calls):
+    """In milliseconds. The calls alternate within one turn, so that they meet the same machine."""
+
+    def milliseconds(call):
+        start = time.perf_counter()
+        mx.eval(call())
+        return 1000 * (time.perf_counter() - start)
+
+    times = {name: [] for name in calls}
+    for call in [*calls.values()] * 3:
+        mx.eval(call())
+    with measure.turn():
+        for name, call in [*calls.items()] * ROUNDS:
+            times[name] += [milliseconds(call) for _ in range(1 + IN_A_ROUND)][1:]
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
 def row(name, table, measured):
     with tempfile.TemporaryDirectory() as folder:
         source, arguments = subject(name, folder)
-        times = []
-        for chip in (table, measured, scaled(measured, 3), scaled(measured, 1 / 3)):
-            with believing(chip):
-                found = rivals(source, arguments, settles=len(times) > 1)
-                times.append(measure.time_mlx(found[OURS]).median)
-        times.append(measure.time_mlx(found[COMPILED]).median)
-    return f"`{name}`", *(f"{ms:.3g}" for ms in times)
+        mx.eval((compiled := baseline(source, arguments))())
+        (by_table, kernels), (by_rates, others) = (
+            planned(source, arguments, chip) for chip in (table, measured)
+        )
+        models = {} if kernels == others else {"table": by_table, "measured": by_rates}
+        models["fast"], fast = settled(source, arguments, scaled(measured, 3))
+        models["slow"], slow = settled(source, arguments, scaled(measured, 1 / 3))
+        calls = {key: partial(model, *arguments) for key, model in models.items()}
+        with machine_with(measured, has_run_long=False):
+            ms = medians(calls | {"compiled": compiled})
+    change = f"{ms['measured'] / ms['table'] - 1:+.1%}" if "table" in ms else "the same plan"
+    cells = [f"{ms[key]:.3g}" if key in ms else "" for key in ("table", "measured")]
+    cells += [change, *(f"{ms[key]:.3g}" for key in ("fast", "slow", "compiled"))]
+    ratio = max(ms["fast"], ms["slow"]) / ms["compiled"]
+    return f"`{name}`", *cells, f"{ratio:.2f}", "; ".join(dict.fromkeys((fast, slow)))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=[*WORKLOADS, *zoo_models.MODELS])
-    mx.set_cache_limit(4 * 2**30)  # or five versions of a model fill the GPU
+    mx.set_cache_limit(2 * 2**30)  # or five versions of a model fill the GPU
     names, device = parser.parse_args().models, Options().device
     measured = measured_chip(device) if device.is_present() else device.chip
     print(f"{measure.describe_machine()}\n{measured}\n", flush=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import NamedTuple
 
 from mlx_kiln.codegen.variant import Variant, variant_of, variants_for
 from mlx_kiln.compiler import accounts
@@ -26,6 +27,23 @@ _AT_STAKE = 0.5
 """The share of its generated products' time that a plan stands to lose."""
 _RACE_SECONDS, _RACE_RUNS, _STEP_SECONDS = 0.15, 20, 0.003
 """The least that a race takes, how often it runs its layer, and what planning a step takes."""
+
+
+class _Heat(NamedTuple):
+    signature: str
+    region: Region
+    chooser: Chooser
+    rivals: list[Variant]
+    """The chosen kernel, and MLX's best variant."""
+
+
+def _raced(heats: list[_Heat]) -> dict[str, str]:
+    winners = {}
+    for key, region, chooser, rivals in heats:
+        ours, stock = times_of(region, chooser, rivals)
+        if _CLEAR_WIN * stock < ours:
+            winners[key] = rivals[1].name
+    return winners
 
 
 class Doubts:
@@ -63,22 +81,21 @@ class Doubts:
     def winners(self) -> dict[str, str]:
         """Return the stock variants that have beaten a kernel, by the layer's signature."""
         if "winners" not in self._account.notes:
-            self._account.note(winners=self._raced() if self._account.saving else {})
+            self._account.note(winners=_raced(self._heats()) if self._account.saving else {})
         return dict(self._account.notes["winners"])
 
-    def _raced(self) -> dict[str, str]:
+    def _heats(self) -> list[_Heat]:
         whole, options = self._solution.whole, self._options
         best = searched_again(whole, self._solution.device, options)
         graph, chooser = best.split.graph if best.split else whole, best.chooser
         regions = map(chooser.regions(graph), (x for x in graph.nodes if x.op in BEFORE_FUSION))
         layers = [(signature(x.anchor), x) for x in regions if x and is_timeable(x)]
         counts, room = Counter(key for key, _ in layers), options.limit_bytes - best.least_bytes
-        winners: dict[str, str] = {}
-        for key, region in dict(layers).items():
-            if rivals := self._rivals(region, chooser, counts[key], room):
-                ours, stock = times_of(region, chooser, rivals)
-                winners |= {key: rivals[1].name} if _CLEAR_WIN * stock < ours else {}
-        return winners
+        return [
+            _Heat(key, region, chooser, rivals)
+            for key, region in dict(layers).items()
+            if (rivals := self._rivals(region, chooser, counts[key], room))
+        ]
 
     def _rivals(self, region: Region, chooser: Chooser, count: int, room: int) -> list[Variant]:
         """Return the chosen kernel and MLX's best variant, if that is worth a race."""
