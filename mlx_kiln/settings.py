@@ -46,6 +46,8 @@ class Fusions(enum.Flag):
     """Gather the partial moments of its result, for the norm that follows."""
     SUMS = enum.auto()
     """Gather each channel's partial sums in their place, for the mean that follows."""
+    ROW_NORM = enum.auto()
+    """Apply a norm over all its channels, and more elementwise ops, and store slices of that."""
 
 
 @dataclass(frozen=True)

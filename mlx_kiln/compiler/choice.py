@@ -22,10 +22,11 @@ from mlx_kiln.compiler.excerpts import excerpt, signature
 from mlx_kiln.compiler.memory.footprint import Memory
 from mlx_kiln.compiler.precedents import Precedents, Ruling, layer_and_sizes
 from mlx_kiln.ir import Builder, Choice, Graph, Node
-from mlx_kiln.ir.ops.fusion import anchor_of, anchor_source, op_of
+from mlx_kiln.ir.ops.fusion import anchor_of, anchor_source, op_of, row_factors_of
 from mlx_kiln.ir.row_regions import ROW_NORMS
 from mlx_kiln.passes.fusion.fuse import fuse
 from mlx_kiln.passes.fusion.grouping import LARGE
+from mlx_kiln.passes.fusion.norm_epilogues import conv_before
 from mlx_kiln.passes.fusion.open_norms import norm_prologues, with_open_norms
 from mlx_kiln.passes.fusion.regions import Region, Regions
 from mlx_kiln.passes.matching.rewriter import Context
@@ -279,6 +280,7 @@ class Chooser:
                 continue
             result, x = woven_result(BoundStep(source, self.device)), anchor_of(step).inputs[0]
             is_alike = len({(y.shape[0], y.size, y.shape[-1]) for y in (result, x) if y.rank}) == 1
+            is_alike &= not row_factors_of(source)
             if is_alike and wanted[0] in variant_of(source).fusions(anchor_of(source)):
                 yield taker, source, wanted[1]
 
@@ -287,6 +289,9 @@ def _is_worth_opening(norm: Node, conv: Node, device: Device) -> bool:
     """Whether a convolution that can apply a norm as it reads had better do so."""
     if norm.op == "group_norm":  # a small one is one launch, and its statistics alone would be two
         return group_size(norm, ">", device).holds(device.settings)
+    maker = conv_before(norm)
+    if maker and Fusions.ROW_NORM in variant_of(maker).fusions(maker):
+        return False
     # A matrix tile would apply it again for each tile of outputs.
     is_large = norm.size >= LARGE and norm.shape[-1] <= device.threshold("rows.elements")
     return norm.op in ROW_NORMS and is_large and not is_one_tap(conv)

@@ -80,7 +80,11 @@ class Expressions:
         self._array(name, at.lanes, self._vector(node, at))
 
     def store(self, node: Node, at: Position) -> None:
-        lane, buffer = self._vector(node, at), f"out{list(self._draft.outputs).index(node)}"
+        self.put(node, self._vector(node, at), at)
+
+    def put(self, node: Node, lane: str, at: Position) -> None:
+        """Store a value that is already computed, as the expression for lane `e`."""
+        buffer = f"out{list(self._draft.outputs).index(node)}"
         if _is_vector(node, at) and lane.endswith("[e]"):
             self.code.line(f"kiln_put({buffer} + ({at.offset}), {lane.removesuffix('[e]')});")
         else:

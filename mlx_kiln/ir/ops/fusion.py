@@ -58,6 +58,11 @@ def op_of(step: Node) -> str:
     return CHAIN if name == "fusion" else name
 
 
+def row_factors_of(step: Node) -> Node | None:
+    """Return the factors of the norm that a convolution's step has taken in, if it has."""
+    return next((x for x in inner_nodes(step) if x.op == "row_factors"), None)
+
+
 def anchor_operand(step: Node) -> int | None:
     """Return which operand of a fusion its anchor reads with the values unchanged, if any."""
     if step.op != "fusion":

@@ -11,6 +11,7 @@ from mlx_kiln.ir.ops.movement import is_long_concat, only_splits
 from mlx_kiln.ir.table import is_view
 from mlx_kiln.passes.fusion.grouping import LARGE, Cluster, Grouping
 from mlx_kiln.passes.fusion.near_misses import refused_fusions, stored_interpolations
+from mlx_kiln.passes.fusion.norm_epilogues import merge_norms
 from mlx_kiln.passes.fusion.row_regions import merge_rows
 from mlx_kiln.passes.matching.rewriter import Context
 from mlx_kiln.settings import Fusions
@@ -22,7 +23,9 @@ def fuse(graph: Graph, context: Context, fusions_of: Callable[[Node], Fusions]) 
     grouping = Grouping(graph, fusions_of)
     fused = _Fuser(graph, grouping, context).run()
     context.declined += [*refused_fusions(graph, grouping), *stored_interpolations(fused)]
-    return fused if context.settings.is_exact else merge_rows(fused, context)
+    if context.settings.is_exact:
+        return fused
+    return merge_norms(merge_rows(fused, context), context, fusions_of)
 
 
 def _suits_stock(node: Node) -> bool:

@@ -49,7 +49,7 @@ def with_open_norms(graph: Graph, norms: Container[Node]) -> Graph:
         build = Builder()
         with build.standing_for(node.sources):
             if node.op in ROW_NORMS:
-                return _by_row_factors(build, node, *operands)
+                return by_row_factors(build, node, *operands)
             x, scale, shift = operands
             factors = build.emit("norm_factors", x, build.cast(scale, DType.f32), **node.attrs)
             return normalised(build, x, factors, shift)
@@ -57,7 +57,8 @@ def with_open_norms(graph: Graph, norms: Container[Node]) -> Graph:
     return graph.mapped(rebuild)
 
 
-def _by_row_factors(build: Builder, norm: Node, x: Node, *affine: Node) -> Node:
+def by_row_factors(build: Builder, norm: Node, x: Node, *affine: Node) -> Node:
+    """Build a norm over channels from the factors of its rows."""
     factors = build.emit("row_factors", x, norm=norm.op, eps=norm.attrs["eps"])
     zero = build.constant(0, DType.f32)
     gain, centre = factors, zero

@@ -8,7 +8,7 @@ from typing import Any
 from mlx_kiln.codegen.draft import Draft
 from mlx_kiln.codegen.emit.expressions import Expressions
 from mlx_kiln.codegen.emit.index_maps import chosen
-from mlx_kiln.codegen.emit.snippet import Position, Snippet, at_coords, in_row, length
+from mlx_kiln.codegen.emit.snippet import Position, Size, Snippet, at_coords, in_row, length
 from mlx_kiln.codegen.kernels.norm.kernels import Coverage, partials_type
 from mlx_kiln.codegen.step import PARTIALS, BoundStep
 from mlx_kiln.ir import Builder, DType, Graph, Node
@@ -24,7 +24,8 @@ def woven_result(step: BoundStep) -> Node:
 def halves_of(step: BoundStep) -> list[Node]:
     """Return the halves of the channels that a gate combines, in order; none without a gate."""
     after = ancestors([step.anchor], operands_of=step.body.users.__getitem__)
-    return sorted((x for x in after if x.op == "slice"), key=lambda half: half.attrs["start"])
+    halves = (x for x in after if x.op == "slice" and x.attrs["axis"] == x.rank - 1)
+    return sorted(halves, key=lambda half: half.attrs["start"])
 
 
 def sums_of(step: BoundStep) -> dict[str, int]:
@@ -80,6 +81,41 @@ def epilogue_of(draft: Draft, step: BoundStep, lanes: int, coords: Sequence[str]
         build, (norm, *_) = Builder(), normalisings_of(step.body, step.node.attrs["paired"])
         centred = [build.emit("sub", build.cast(norm.inputs[0], DType.f32), norm.inputs[1])]
     return draft.fragment(write, centred, outputs, {result: "y"})
+
+
+def around_norm(
+    draft: Draft, step: BoundStep, factors: Node, lanes: int, coords: Sequence[str]
+) -> dict[str, str]:
+    """Declare the epilogue up to a norm's operand, which it leaves in `x`, and the rest of it.
+
+    Both are loops' bodies. The second is given that operand in `x`, and its row's `factor`.
+    """
+    (x,), place = factors.inputs, at_coords(*coords)
+    late = [y for y in step.body.outputs if factors in ancestors([y])]
+    early = [y for y in step.body.outputs if y not in late]
+
+    def write(work: Expressions) -> None:
+        at = place(work.code, x.shape, lanes)
+        for output in late:
+            if output.op == "slice":
+                _store_if_within(work, output, at)
+            else:
+                work.store(output, at)
+
+    return {
+        "epilogue": draft.read(x, lanes, place, stores=early, given={step.anchor: "y"}),
+        "after_norm": draft.fragment(write, (), late, {x: "x", factors: "factor"}),
+    }
+
+
+def _store_if_within(work: Expressions, part: Node, at: Position) -> None:
+    """Store a slice, if this position in its operand lies within it."""
+    code, axis, name = work.code, part.attrs["axis"], work.code.fresh("part")
+    work.define(name, part.inputs[0], at)
+    along = code.let("int", f"{at.coords[axis]} - {Size(part.attrs['start'], f'{name}.start')}")
+    with code.block(f"if (uint({along}) < uint({length(part.shape, axis, name)}))"):
+        coords = (*at.coords[:axis], along, *at.coords[axis + 1 :])
+        work.put(part, f"{name}[e]", code.at_coords(part.shape, coords, at.lanes, name))
 
 
 def normalisings_of(body: Graph, operand: int) -> list[Node]:

@@ -10,7 +10,7 @@ from mlx_kiln.codegen.draft import THREADS, Draft
 from mlx_kiln.codegen.emit.expressions import instructions
 from mlx_kiln.codegen.emit.snippet import at_coords
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
-from mlx_kiln.codegen.kernels.conv.epilogue import finishing, woven_result
+from mlx_kiln.codegen.kernels.conv.epilogue import around_norm, finishing, woven_result
 from mlx_kiln.codegen.kernels.conv.windows import axis_sizes, coords_of
 from mlx_kiln.codegen.kernels.norm.kernels import Coverage
 from mlx_kiln.codegen.kernels.winograd.ranges import CUBIC, PLANAR, SUMMED_PLANES, Ranges
@@ -19,12 +19,15 @@ from mlx_kiln.codegen.kernels.winograd.weights import PointWeights, weights_at_p
 from mlx_kiln.codegen.step import BoundStep, Held
 from mlx_kiln.codegen.work import Work
 from mlx_kiln.ir import Builder, DType, Node, TensorType
+from mlx_kiln.ir.ops.fusion import row_factors_of
 from mlx_kiln.ir.types import ceil_div
 
 _LANES = 2
 """Channels to a thread. Four spill Apple's registers, and are slower on an H200 too."""
 _ACROSS = 32
 """Threads that share a tile in the output transform. Fewer make fewer partial moments."""
+_NORM_THREADS = 128
+"""To a threadgroup that applies a norm. All of them wait for its factors, twice."""
 _MOST_STEPS = 4
 """Tiles to a thread."""
 _POINT_INSTRUCTIONS = 6
@@ -36,6 +39,12 @@ _FEW_PLANES, _MANY_TILES = 16, 512
 def _even_share(count: int, most: int) -> int:
     """Return the least share that covers `count` in as few rounds as a share of `most` would."""
     return ceil_div(count, ceil_div(count, most))
+
+
+def holds_whole_rows(conv: Node, depth_points: int) -> bool:
+    """Whether a threadgroup of the output transform has room for all the channels of a tile."""
+    outputs, planes = conv.shape[-1], tiled_axes(conv, depth_points)[0].tile
+    return outputs // math.gcd(outputs, _LANES) * planes <= THREADS
 
 
 @dataclass(frozen=True)
@@ -151,18 +160,31 @@ class Launches:
             **context,
         )
 
+    def _cover(self, draft: Draft, result: Node, *, has_norm: bool) -> Coverage:
+        """Return how a threadgroup of the output transform covers planes of tiles."""
+        outputs, planes = self._conv.shape[-1], self._axes[0].tile
+        lanes = draft.lanes(() if has_norm else (result, *self._step.body.outputs), _LANES)
+        lanes = math.gcd(lanes, outputs)
+        across = outputs // lanes if has_norm else _even_share(outputs // lanes, _ACROSS)
+        threads = _NORM_THREADS if has_norm else THREADS
+        return Coverage(lanes, across, max(1, threads // across // planes) * planes)
+
     def _output_transform(self, products: list[Node], tiles: Held, weights: PointWeights) -> Held:
         step, conv, draft = self._step, self._conv, Draft(self._step, shares_widths=True)
         result, images, outputs = woven_result(step), conv.shape[0], conv.shape[-1]
-        lanes = draft.lanes((result, *step.body.outputs), _LANES)
-        column_tiles = ceil_div(outputs // lanes, _ACROSS)
-        across = ceil_div(outputs // lanes, column_tiles)
-        depth = self._axes[0]
-        cover = Coverage(lanes, across, THREADS // across // depth.tile * depth.tile)
+        depth, factors = self._axes[0], row_factors_of(step.node)
+        cover = self._cover(draft, result, has_norm=bool(factors))
+        lanes = cover.lanes
+        column_tiles = ceil_div(outputs // lanes, cover.across)
         pieces = self._tiles * depth.tiles * depth.tile
         steps = self._steps(images * pieces * outputs // lanes) if step.moments else 1
         blocks = ceil_div(pieces, steps * cover.down)
-        finish = finishing(draft, step, cover, blocks, coords_of(conv, "at"))
+        coords = coords_of(conv, "at")
+        if factors:
+            finish = {"cover": cover, "outputs": outputs, "unit": 0, **factors.attrs}
+            finish |= around_norm(draft, step, factors, lanes, coords)
+        else:
+            finish = finishing(draft, step, cover, blocks, coords)
         sizes, context = self._shared()
         if self._period > 1:
             sizes |= {"period": self._period, "way_rows": self._rows // self._ways}
@@ -182,6 +204,7 @@ class Launches:
             "winograd_output",
             images * blocks * column_tiles,
             {**sizes, "rows": self._rows, "pieces": pieces, "blocks": blocks, "steps": steps},
+            threads=ceil_div(cover.across * cover.down, _SIMD) * _SIMD if factors else THREADS,
             headers=(*self._headers(), *step.statistic),
             column_tiles=draft.width(column_tiles, "column_tiles"),
             has_ways=self._period > 1,

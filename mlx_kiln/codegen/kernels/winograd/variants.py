@@ -8,7 +8,7 @@ from mlx_kiln.codegen.kernels.conv.phases import BY_PHASES, by_phases, has_phase
 from mlx_kiln.codegen.kernels.conv.stock import winograd_bounds
 from mlx_kiln.codegen.kernels.conv.windows import is_dense
 from mlx_kiln.codegen.kernels.norm.variants import TWO_PASSES
-from mlx_kiln.codegen.kernels.winograd.kernels import Launches
+from mlx_kiln.codegen.kernels.winograd.kernels import Launches, holds_whole_rows
 from mlx_kiln.codegen.kernels.winograd.tiling import FEW_POINTS, POINTS, tiled_axes
 from mlx_kiln.codegen.kernels.winograd.weights import least_made_bytes
 from mlx_kiln.codegen.step import BoundStep
@@ -77,6 +77,10 @@ class FusedWinograd(Variant):
         if device.settings.is_exact:
             return "the bit-exact mode allows no other algorithm"
         return super().declines(node, device)
+
+    def fusions(self, node: Node) -> Fusions:
+        has_rows = not has_phases(node) and holds_whole_rows(node, self.depth_points)
+        return self.fuses | Fusions.ROW_NORM if has_rows else self.fuses
 
     def bounds(self, node: Node, device: Device) -> list[Bound]:
         x, weight = node.inputs

@@ -1,6 +1,6 @@
 %% import "reductions.metal" as reductions
 %% import "transforms.metal" as transforms
-%% set lanes = cover.lanes
+%% set lanes, pixels, has_norm = cover.lanes, height.tile * width.tile, norm is defined
 {{ reductions.place(cover, column_tiles) }}
 const int tiles = tiles_down * tiles_across;
 const bool active = column < {{ outputs }} && thread_row < {{ cover.down }};
@@ -21,20 +21,54 @@ kiln_fetch({{ to }}, {{ buffer }} + at);
 KILN_EACH(e, {{ lanes }}) {{ to }}[e] = float({{ buffer }}[at + e]);
 %% endif
 %% endmacro
-{# A piece is one plane of one tile. #}
+%% macro normalise()
+%% set factors = pixels * (threads + 1)
+// Each pixel's squares are added up by one thread, which hands its factor to the tile's others.
+KILN_EACH(p, {{ pixels }}) {
+  float squares = 0.0f;
+  KILN_EACH(e, {{ lanes }}) squares += tile[p / {{ width.tile }}][p % {{ width.tile }}][e] * tile[p / {{ width.tile }}][p % {{ width.tile }}][e];
+  exchange[p * {{ threads + 1 }} + worker] = squares;
+}
+threadgroup_barrier(mem_flags::mem_threadgroup);
+for (int p = worker; p < {{ pixels * cover.down }}; p += {{ threads }}) {
+  const int first = p % {{ pixels }} * {{ threads + 1 }} + p / {{ pixels }} * {{ cover.across }};
+  float squares = 0.0f;
+  _Pragma("clang loop unroll_count(16)")
+  for (int k = 0; k < {{ cover.across }}; ++k) squares += exchange[first + k];
+  %% if norm == "l2_norm"
+  exchange[{{ factors }} + p] = metal::precise::divide(1.0f, kiln_maximum(metal::precise::sqrt(squares), {{ eps | literal }}));
+  %% else
+  exchange[{{ factors }} + p] = metal::precise::rsqrt(squares * {{ (1 / outputs) | literal }} + {{ eps | literal }});
+  %% endif
+}
+threadgroup_barrier(mem_flags::mem_threadgroup);
+KILN_EACH(i, {{ height.tile }}) KILN_EACH(j, {{ width.tile }}) {
+  const int at_y = top + i, at_x = left + j;
+  if (at_y >= results_y || at_x >= results_x) continue;
+  const float factor[1] = { exchange[{{ factors }} + thread_row * {{ pixels }} + i * {{ width.tile }} + j] };
+  float x[{{ lanes }}]; KILN_EACH(e, {{ lanes }}) x[e] = tile[i][j][e];
+  {{ after_norm }}
+}
+%% endmacro
+%% if has_norm or depth.points > 1
+threadgroup float exchange[{{ [2 * depth.tile * lanes * threads * (depth.points > 1), pixels * (threads + 1 + cover.down) * has_norm] | max }}];
+%% endif
+{# A piece is one plane of one tile. A thread with none goes along if it has barriers to reach. #}
+for (int turn = 0; turn < steps; ++turn) {
+  const int r = turn * {{ cover.down }} + thread_row;
+  bool is_live = r < block_pieces;
+  %% if not (has_norm or depth.points > 1)
+  if (!is_live) break;
+  %% endif
+  const int piece = is_live ? first_piece + r : 0;
+  float tile[{{ height.points }}][{{ width.points }}][{{ lanes }}];
 %% if depth.points > 1
 %% set planar, rounds = height.points * width.points, height.points * width.points // depth.tile
 %% set slot = "tile[(n * %d + k) / %d][(n * %d + k) %% %d]" % (depth.tile, width.points, depth.tile, width.points)
-// The threads of a tile's planes share out its points, take them back through the depth, and swap.
-threadgroup float exchange[{{ 2 * depth.tile * lanes * threads }}];
-const int own_plane = thread_row % {{ depth.tile }}, first_plane_worker = worker - own_plane * {{ cover.across }};
-for (int turn = 0; turn < steps; ++turn) {
-  const int r = turn * {{ cover.down }} + thread_row;
-  const bool is_live = r < block_pieces;
-  const int cube = is_live ? (first_piece + r) / {{ depth.tile }} : 0, row = image * tiles * planes + cube;
+  // The threads of a tile's planes share out its points, take them back through the depth, and swap.
+  const int own_plane = thread_row % {{ depth.tile }}, first_plane_worker = worker - own_plane * {{ cover.across }};
+  const int cube = piece / {{ depth.tile }}, row = image * tiles * planes + cube;
   const int place = cube / planes, at_z = cube % planes * {{ depth.tile }} + own_plane;
-
-  float tile[{{ height.points }}][{{ width.points }}][{{ lanes }}];
   KILN_EACH(n, {{ rounds }}) {
     float deep[{{ depth.points }}][{{ lanes }}];
     %% for k in range(depth.points)
@@ -58,24 +92,26 @@ for (int turn = 0; turn < steps; ++turn) {
       {{ slot }}[e] = exchange[((n % 2 * {{ depth.tile }} + own_plane) * {{ lanes }} + e) * {{ threads }} + giver];
     }
   }
-  if (!is_live || at_z >= results_z) continue;
+  is_live = is_live && at_z < results_z;
+  %% if has_norm
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  %% else
+  if (!is_live) continue;
+  %% endif
 %% else
-for (int r = thread_row; r < block_pieces; r += {{ cover.down }}) {
   %% if is_volume
-  const int place = (first_piece + r) / results_z, at_z = (first_piece + r) % results_z;
+  const int place = piece / results_z, at_z = piece % results_z;
   const int row = (image * tiles + place) * planes + at_z;
   %% else
-  const int place = first_piece + r, row = image * tiles + place;
+  const int place = piece, row = image * tiles + place;
   %% endif
   const int stored_row = {{ "row % period * way_rows + row / period" if has_ways else "row" }};
-
-  float tile[{{ height.points }}][{{ width.points }}][{{ lanes }}];
   KILN_EACH(i, {{ height.points }}) KILN_EACH(j, {{ width.points }}) {
     const kiln_index at = (kiln_index(i * {{ width.points }} + j) * rows + stored_row) * {{ outputs }} + column;
     {{ fetch("tile[i][j]", products[0]) | trim }}
   }
 %% endif
-  const int top = place / tiles_across * {{ height.tile }}, left = place % tiles_across * {{ width.tile }};
+  const int top = is_live ? place / tiles_across * {{ height.tile }} : results_y, left = place % tiles_across * {{ width.tile }};
   %% if ranges
   float range = {{ row_ranges }}[row];
   %% if depth.summed_taps > 1
@@ -123,6 +159,9 @@ for (int r = thread_row; r < block_pieces; r += {{ cover.down }}) {
     %% endif
     float y[{{ lanes }}]; KILN_EACH(e, {{ lanes }}) y[e] = tile[i][j][e]{{ " * grow[e]" if ranges }};
     {{ epilogue }}
+    %% if has_norm
+    KILN_EACH(e, {{ lanes }}) tile[i][j][e] = x[e];
+    %% endif
     %% if unit
     {{ reductions.extend_run(cover, unit) | trim }}
     %% endif
@@ -136,6 +175,9 @@ for (int r = thread_row; r < block_pieces; r += {{ cover.down }}) {
   }
   %% if unit
   {{ reductions.end_run(cover, unit) | trim }}
+  %% endif
+  %% if has_norm
+  {{ normalise() | trim }}
   %% endif
 }
 %% if unit
