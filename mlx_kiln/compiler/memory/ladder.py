@@ -44,8 +44,8 @@ class Ladder:
         self._cutter = Cutter(self._sizes, ranks)
         # PyTorch's order of sums runs through each whole channel in turn.
         whole_ops = ("group_norm",) if self._device.settings.is_exact else ()
-        self._sweeps = Sweeps(graph, whole_ops)
-        outermost = Sweeps(graph, whole_ops, prefers_outermost=True)
+        self._sweeps = Sweeps(graph, whole_ops, self._sizes.epilogue_norms)
+        outermost = Sweeps(graph, whole_ops, self._sizes.epilogue_norms, prefers_outermost=True)
         is_another = ranks == 1 and outermost.axes != self._sweeps.axes
         self._outermost = outermost if is_another else self._sweeps
 

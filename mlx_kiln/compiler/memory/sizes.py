@@ -7,6 +7,8 @@ from mlx_kiln.compiler.candidates import BEFORE_FUSION, refusals
 from mlx_kiln.compiler.choice import Chooser, Price
 from mlx_kiln.ir import OPS, Graph, Kind, Node, kind_of
 from mlx_kiln.ir.table import is_view, multiplies
+from mlx_kiln.passes.fusion.norm_epilogues import conv_before
+from mlx_kiln.settings import Fusions
 
 
 class Sizes:
@@ -16,10 +18,14 @@ class Sizes:
         self.device = chooser.device
         self._prices: dict[Node, Price] = {}
         self._bytes: dict[Node, float] = {}
-        around = chooser.regions(graph)
+        around, taking_norms = chooser.regions(graph), set[Node]()
         for node in (x for x in graph.nodes if x.op in BEFORE_FUSION):
             if (choice := chooser.choose(node, around)) and (region := around(node)):
-                self._prices[node] = chooser.price(region, variants_for(node.op)[choice.variant])
+                variant = variants_for(node.op)[choice.variant]
+                self._prices[node] = chooser.price(region, variant)
+                taking_norms.update([node] * (Fusions.ROW_NORM in variant.fusions(node)))
+        self.epilogue_norms = {x for x in graph.nodes if conv_before(x) in taking_norms}
+        """The norms that the convolution before them can apply."""
 
     def oversize(self, node: Node) -> float:
         """Return how many times too large an op is for one buffer, one launch or its scratch."""

@@ -139,17 +139,20 @@ class Sweeps:
 
     A tensor takes the axis that its readers do. Otherwise it takes its outermost spatial one, whose
     strips are contiguous. If that is far the shorter, it does so only where it `prefers_outermost`.
+    `epilogue_norms` are those that the convolution before them can apply.
     """
 
     def __init__(
         self,
         graph: Graph,
         whole_ops: Container[str] = (),
+        epilogue_norms: Container[Node] = (),
         *,
         prefers_outermost: bool = False,
         output_axis: int | None = None,
     ) -> None:
         self.graph, self._whole_ops, self._prefers_outermost = graph, whole_ops, prefers_outermost
+        self._epilogue_norms = epilogue_norms
         self.axes: dict[Node, int] = {}
         self.read_whole = set(graph.inputs)
         """The tensors that some reader cannot take in strips."""
@@ -251,7 +254,7 @@ class Sweeps:
                 "reshape"
             ]
             follows = follows or is_shuffle or user.op in ("interleave", "reshape")
-            if not follows or user not in self.axes:
+            if not (follows or user in self._epilogue_norms) or user not in self.axes:
                 break
             node = user
         return node

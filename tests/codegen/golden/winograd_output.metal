@@ -37,16 +37,19 @@
   float moments[1][3];
   KILN_EACH(u, 1) kiln_clear(moments[u]);
 
-  for (int r = thread_row; r < block_pieces; r += 21) {
-    const int place = first_piece + r, row = image * tiles + place;
-    const int stored_row = row;
-
+  for (int turn = 0; turn < steps; ++turn) {
+    const int r = turn * 21 + thread_row;
+    bool is_live = r < block_pieces;
+    if (!is_live) break;
+    const int piece = is_live ? first_piece + r : 0;
     float tile[6][6][2];
+    const int place = piece, row = image * tiles + place;
+    const int stored_row = row;
     KILN_EACH(i, 6) KILN_EACH(j, 6) {
       const kiln_index at = (kiln_index(i * 6 + j) * rows + stored_row) * size1 + column;
       kiln_fetch(tile[i][j], in3 + at);
     }
-    const int top = place / tiles_across * 4, left = place % tiles_across * 4;
+    const int top = is_live ? place / tiles_across * 4 : results_y, left = place % tiles_across * 4;
     float range = in2[row];
     float grow[2]; KILN_EACH(e, 2) grow[e] = scale[e] * range;
     KILN_EACH(run, 6) KILN_EACH(e, 2) {

@@ -33,6 +33,13 @@ _VOLUME = """graph(%x : FLOAT[2,5,6,7,16], %w : FLOAT[10,3,2,3,16],
     low=[2, 1, 1], high=[0, 1, 1], groups=1, dtype=FLOAT}
   return %y as "y"
 }"""
+_CACHED = """graph(%x : FLOAT[2,4,5,6,20], %w : FLOAT[20,3,3,3,20], %gain : FLOAT[20]) {
+  %sums = conv(%x, %w) {strides=[1, 1, 1], dilations=[1, 1, 1],
+    low=[2, 1, 1], high=[0, 1, 1], groups=1, dtype=FLOAT}
+  %last = slice(%sums) {axis=1, start=2, count=2, step=1}
+  %cache = rms_norm(%last, %gain) {eps=1e-05}
+  return %sums as "sums", %cache as "cache"
+}"""
 _CUBES = """graph(%x : FLOAT[2,7,6,9,12], %w : FLOAT[12,3,3,3,12], %affine : FLOAT[12]) {
   %sums = conv(%x, %w) {strides=[1, 1, 1], dilations=[1, 1, 1],
     low=[2, 1, 1], high=[0, 1, 1], groups=1, dtype=FLOAT}
@@ -61,6 +68,7 @@ class FusedWinograd(Variant):
     examples: tuple[Example, ...] = (
         Example("Winograd, between two norms", _BLOCK, TWO_PASSES),
         Example("Winograd, in 3-D and from plain weights", _VOLUME, {"conv.resident_bytes": 0}),
+        Example("Winograd, with a norm over channels after it", _CACHED),
     )
 
     def declines(self, node: Node, device: Device) -> str | None:
