@@ -6,7 +6,7 @@ import pytest
 from mlx import nn
 
 import mlx_kiln as kiln
-from tests.support import assert_close
+from tests.support import Sketch, assert_close, conv
 
 CHANNELS = 4
 RANDOM = np.random.default_rng(0)
@@ -105,3 +105,52 @@ def test_a_cache_is_normalised_once_into_its_own_buffer(divides):
     steps = steps_of(chunk, CLIP, mx.tanh(CLIP[:, :2]))
     norms = sorted(step.results for step in steps if "l2_norm" in step.ops)
     assert norms == [("f32[2,2,5,6,4]",), ("f32[2,5,5,6,4]",)]
+
+
+@pytest.mark.parametrize("frames", [(2, 0), (0, 3)])
+@pytest.mark.parametrize(("cut", "is_first_apart"), [(0, False), (1, False), (1, True), (2, False)])
+def test_an_upsampler_that_repeats_its_edges_runs_on_the_small_clip(cut, is_first_apart, frames):
+    g = Sketch()
+    (x, x64), (w, w64) = g.input(*CLIP.shape), g.weight(*WEIGHT.shape)
+    large = g.slice(g.emit("upsample", x, factors=(1, 2, 1, 1, 1)), 1, cut, 14 - cut)
+    if is_first_apart:
+        rest = g.emit("upsample", g.slice(x, 1, 1, 6), factors=(1, 2, 1, 1, 1))
+        large = g.emit("concat", g.slice(x, 1, 0, 1), rest, axis=1)
+    large, pads = g.emit("upsample", large, factors=(1, 1, 2, 3, 1)), [frames, (1, 1), (1, 1)]
+    low, high = zip((0, 0), *pads, (0, 0), strict=True)
+    padded = g.emit("pad", large, low=low, high=high, mode="edge", fill=0.0)
+    (result,), (step,) = g.run(g.conv(padded, w), prefer={"conv": "implicit_gemm"})
+    large64 = x64.repeat(2, 1).repeat(2, 2).repeat(3, 3)[:, cut:]
+    assert_close(result, conv(np.pad(large64, [(0, 0), *pads, (0, 0)], "edge"), w64), 1e-5)
+    assert "interleave" in step.ops
+
+
+@pytest.mark.parametrize(
+    ("stride", "second", "convs"), [(1, 2, 1), (2, 2, 1), (1, 3, 2), (2, 1, 2), (1, 0, 2)]
+)
+def test_a_layer_in_chunks_is_joined_if_they_meet(stride, second, convs):
+    def layer(x):
+        head = x[:, :4]
+        chunks = [head, mx.concatenate([head[:, second:], x[:, 4:]], 1)]
+        results = (mx.conv3d(y, WEIGHT, (stride, 1, 1), (0, 1, 1)) + BIAS for y in chunks)
+        return [mx.concatenate(list(results), 1)]
+
+    assert [step.op for step in steps_of(layer, CLIP)].count("conv") == convs
+
+
+@pytest.mark.parametrize(("axis", "norms"), [(0, 1), (1, 2)])
+def test_a_group_norm_in_chunks_is_joined_along_the_batch_alone(axis, norms):
+    def layer(x, norm=nn.GroupNorm(2, CHANNELS, pytorch_compatible=True)):  # noqa: B008
+        return [mx.concatenate([mx.tanh(norm(y)) for y in mx.split(x, [1], axis)], axis)]
+
+    assert sum("group_norm" in step.ops for step in steps_of(layer, CLIP)) == norms
+
+
+def test_a_cache_keeps_no_more_than_its_own_frames_alive():
+    def chunk(x, cache):
+        both = mx.concatenate([cache, mx.tanh(x)], 1)
+        return [mx.conv3d(both, WEIGHT), both[:, -2:]]
+
+    clip = mx.tile(CLIP, (1, 1, 16, 10, 1))
+    results = [step.results for step in steps_of(chunk, clip, clip[:, :2])]
+    assert ("f32[2,2,80,60,4]",) in results and ("f32[2,9,80,60,4]",) not in results

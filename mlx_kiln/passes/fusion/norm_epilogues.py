@@ -132,7 +132,8 @@ def _normalised_value(step: Node) -> Node | None:
     """Return the operand of a step that only normalises it, or a slice, and finishes each row."""
     if step.op != "fusion" or op_of(step) not in _NORMS:
         return None
-    body, norm = step.attrs["body"], anchor_of(step)
+    body: Graph = step.attrs["body"]
+    norm = anchor_of(step)
     rows = norm.inputs[0]
     x = _unsliced(rows)
     if x not in body.inputs or body.use_count(x) > 1 or body.use_count(rows) > 1:

@@ -10,17 +10,22 @@ from mlx_kiln.ir import Builder, Graph, Kind, Node, kind_of
 from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.row_regions import ROW_NORMS
 from mlx_kiln.ir.rows import Rows, all_rows, part_of
+from mlx_kiln.passes.fusion.grouping import LARGE
 from mlx_kiln.passes.matching.rewriter import Context
 
 _LONGEST_CHAIN = 12
 
 
 def separate_caches(graph: Graph, context: Context) -> Graph:
-    """Compute a norm and its activation in two parts, of which the second is the output."""
+    """Compute a row norm and its activation in two parts, of which the second is the output.
+
+    The last frames of any other large value are copied.
+    """
     results = (x.inputs[0] if x.op == "transpose" else x for x in graph.outputs)
     tails = {x.inputs[0]: x for x in results if _is_tail(x) and graph.use_count(x.inputs[0]) > 1}
     chains = {x: chain for x, tail in tails.items() if (chain := _chain(graph, x, tail))}
-    if not chains:
+    copied = {tail for x, tail in tails.items() if x not in chains and _is_worth_freeing(x, tail)}
+    if not (chains or copied):
         return graph
     build, new, made = Builder(), dict[Node, Node](), dict[Node, Node]()
 
@@ -43,6 +48,9 @@ def separate_caches(graph: Graph, context: Context) -> Graph:
             made[tails[node]] = tail = part(chain, Rows(axis, start, node.shape[axis]))
             made[node] = build.emit("concat", head, tail, axis=axis)
             context.fired["separate_cache"] += 1
+        elif node in copied:
+            made[node] = build.emit("copy", node.reading(operands))
+            context.fired["separate_cache"] += 1
         new[node] = made.get(node) or node.reading(operands)
         return new[node]
 
@@ -54,6 +62,10 @@ def _is_tail(x: Node) -> bool:
         return False
     start, count = x.attrs["start"], x.attrs["count"]
     return bool(start and count and start + count == x.inputs[0].shape[x.attrs["axis"]])
+
+
+def _is_worth_freeing(x: Node, tail: Node) -> bool:
+    return bool(x.inputs) and x.size >= max(LARGE, 2 * tail.size)
 
 
 def _reads(node: Node, rows: Rows) -> dict[int, Rows]:

@@ -17,6 +17,7 @@ from mlx_kiln.passes.normalising.channel_shuffles import (
     read_channels_as_stored,
     shuffle_channels_last,
 )
+from mlx_kiln.passes.normalising.chunks import join_chunks
 from mlx_kiln.passes.normalising.frame_convs import merge_depth_taps
 from mlx_kiln.passes.normalising.idle_taps import drop_taps_on_padding, merge_taps_on_one_frame
 from mlx_kiln.passes.normalising.joined_padding import raise_joined_padding
@@ -191,6 +192,7 @@ _settle = rewriting(
     hoist_above_copy,
     transpose_as_reshape,
     *SINKING_UPSAMPLES,
+    join_chunks,
     fold_zero_padding,
     merge_shuffles,
     merge_depth_taps,

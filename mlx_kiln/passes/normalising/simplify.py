@@ -128,6 +128,17 @@ def rejoin_slices(build: Rewriter, node: Node) -> Node | None:
     return build.slice(whole[0], node.attrs["axis"], 0, start)
 
 
+@rule(Op("slice", Op("concat", name="joined")))
+def slice_one_part(build: Rewriter, node: Node, joined: Node) -> Node | None:
+    """A slice that lies within one part of a concat needs none of the others."""
+    axis, start, count, step = (node.attrs[key] for key in ("axis", "start", "count", "step"))
+    for part in joined.inputs if (axis, step) == (joined.attrs["axis"], 1) else ():
+        if 0 <= start <= part.shape[axis] - count:
+            return build.slice(part, axis, start, count)
+        start -= part.shape[axis]
+    return None
+
+
 @rule(Op("concat"))
 def merge_concats(build: Rewriter, node: Node) -> Node | None:
     """Results that a loop joins one by one are copied once, and not at each turn."""
@@ -189,4 +200,4 @@ SIMPLIFYING = (
     repeat_as_upsample,
     scatter_as_overlap_add,
 )
-simplify = rewriting(*SIMPLIFYING, *INDEX_GRIDS, merge_concats, stack_as_transpose)
+simplify = rewriting(*SIMPLIFYING, *INDEX_GRIDS, merge_concats, slice_one_part, stack_as_transpose)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from operator import mul
+from typing import NamedTuple
 
-from mlx_kiln.ir import Builder, Node
+from mlx_kiln.ir import Builder, Node, Shape
 from mlx_kiln.ir.ops.movement import permuted, regroupings
-from mlx_kiln.ir.types import with_size
+from mlx_kiln.ir.types import ceil_div, with_size
 from mlx_kiln.passes.matching.patterns import Either, Op, Value
 from mlx_kiln.passes.matching.rewriter import Rewriter, rule
 from mlx_kiln.passes.normalising.simplify import ELEMENTWISE
@@ -75,6 +77,50 @@ def sink_upsample_below_elementwise(build: Rewriter, node: Node) -> Node | None:
     return build.rebuild(upsample, [build.rebuild(node, operands)])
 
 
+class _Repeats(NamedTuple):
+    """A value as `upsample(small, factors)`, less some of the copies of its first elements."""
+
+    small: Node
+    factors: Shape
+    starts: Shape
+
+
+@rule(Op("conv", Op("pad", name="padded"), Op("constant")))
+def sink_upsample_below_edges(build: Rewriter, node: Node, padded: Node) -> Node | None:
+    """Repeating the edge of an upsampled image is one more repeat of the small image's."""
+    if padded.attrs["mode"] != "edge" or not padded.size:
+        return None
+    small, factors, starts = _as_repeats(build, padded.inputs[0])
+    if max(factors) == 1:
+        return None
+    gaps = [low - start for low, start in zip(padded.attrs["low"], starts, strict=True)]
+    low, high = (tuple(map(ceil_div, ends, factors)) for ends in (gaps, padded.attrs["high"]))
+    x = build.emit("upsample", build.rebuild(padded, [small], low=low, high=high), factors=factors)
+    for axis, size in enumerate(padded.shape):
+        x = build.slice(x, axis, low[axis] * factors[axis] - gaps[axis], size)
+    return build.rebuild(node, [x, node.inputs[1]])
+
+
+def _as_repeats(build: Builder, x: Node) -> _Repeats:
+    ones, zeros = (1,) * x.rank, (0,) * x.rank
+    if x.op == "upsample":
+        small, *inner = _as_repeats(build, x.inputs[0])
+        return _Repeats(small, *(tuple(map(mul, each, x.attrs["factors"])) for each in inner))
+    if x.op == "slice" and x.attrs["step"] == 1:
+        (small, factors, starts), axis = _as_repeats(build, x.inputs[0]), x.attrs["axis"]
+        start = starts[axis] + x.attrs["start"]
+        if start < factors[axis] and start + x.shape[axis] == small.shape[axis] * factors[axis]:
+            return _Repeats(small, factors, with_size(starts, axis, start))
+    if x.op == "concat" and len(x.inputs) == 2 and x.inputs[1].op == "upsample":
+        # A causal decoder repeats every frame but the first.
+        (first, rest), axis = x.inputs, x.attrs["axis"]
+        factors = rest.attrs["factors"]
+        if first.shape[axis] == 1 and with_size(factors, axis, 1) == ones:
+            small = build.rebuild(x, [first, rest.inputs[0]])
+            return _Repeats(small, factors, with_size(zeros, axis, factors[axis] - 1))
+    return _Repeats(x, ones, zeros)
+
+
 _LAYER = Op("conv", Op("upsample", X, name="upsample"), Op("constant"), name="conv")
 _BIASED = Op("add", _LAYER, Op("constant", name="bias"), name="biased")
 
@@ -126,6 +172,7 @@ SINKING_UPSAMPLES = (
     sink_upsample,
     sink_upsample_below_shuffle,
     sink_upsample_below_concat,
+    sink_upsample_below_edges,
     sink_upsample_below_elementwise,
     sink_upsample_below_one_tap,
     share_heads,

@@ -115,3 +115,18 @@ def test_a_video_decoder_with_its_cache_or_its_tiles(make, most_plans, route, co
     vae.decoder = route(vae.decoder)
     assert_close(vae.decode(latent).sample, expected, 1e-3)
     assert expected.shape[2] == 81 and 0 < counts["plans"] <= most_plans
+
+
+@pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
+@torch.no_grad()
+def test_a_cache_that_may_be_text_breaks_no_graph(route, counts):
+    class Chunk(torch.nn.Module):
+        def forward(self, x, cache):
+            x = x.tanh()
+            x = x if cache == "Rep" else x + cache * (cache == 1) + (cache == x)
+            return x.sin() if cache != "Rep" else x.cos()
+
+    x, compiled = noise(2, 3), route(Chunk())
+    for runs, cache in enumerate((torch.eye(2, 3), "Rep"), 1):
+        assert_close(compiled(x, cache), Chunk()(x, cache), 1e-5)
+        assert counts["runs"] == runs
