@@ -63,9 +63,14 @@ def starts_buffer(holder: Node) -> bool:
     """Whether vectors of a value are aligned. A caller's array, or a view, may start anywhere."""
     while holder.op in ("reshape", "transpose", "result", *LOOP_MARKS):
         holder = holder.inputs[0]
-    if holder.op == "input":  # an excerpt of a graph says what its inputs were
+    if holder.op == "input":
         return "aligned" in holder.attrs
     return holder.op in ("launch", "constant", "concat", "conv", "matmul", "quantised_matmul")
+
+
+def stand_in(name: str, type_: TensorType, is_aligned: bool) -> Node:
+    """Return an input that takes the place of a value, and says whether that starts its buffer."""
+    return Node("input", (), {"name": name} | ({"aligned": True} if is_aligned else {}), (type_,))
 
 
 class Draft:

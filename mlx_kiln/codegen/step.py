@@ -27,7 +27,7 @@ class BoundStep:
     partials: Node | None = None
     """The partial moments of its anchor's operand, for a variant that `takes_moments`."""
     repacked: dict[Hashable, tuple[Node | None, ...]] = field(default_factory=dict)
-    """What `once` has built for the program's earlier steps."""
+    """What `once` has built for earlier steps."""
 
     @staticmethod
     def of(body: Graph, operands: tuple[Node, ...], device: Device) -> BoundStep:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,7 +14,7 @@ from mlx_kiln.codegen.kernels.conv.windows import is_one_tap
 from mlx_kiln.codegen.kernels.linear.stock import suits_tensor_tile
 from mlx_kiln.codegen.kernels.norm.variants import group_size
 from mlx_kiln.codegen.program import Program
-from mlx_kiln.codegen.scheduling import scheduled
+from mlx_kiln.codegen.scheduling import Scheduler
 from mlx_kiln.codegen.step import BoundStep
 from mlx_kiln.codegen.variant import Variant, variant_of, variants_for
 from mlx_kiln.compiler.candidates import BEFORE_FUSION, Candidates, fusions_of, widest_fusions
@@ -70,10 +70,11 @@ class Chooser:
         pinned: Mapping[str, str] | None = None,
         earlier: Precedents | None = None,
     ) -> None:
-        self.device, self.precedents = device, Precedents()
+        self.device, self.precedents, self.scheduler = device, Precedents(), Scheduler(device)
         self._disable, self._pinned, self._earlier = disable, pinned or {}, earlier or Precedents()
         self._is_split = False
         self._regions: tuple[Graph, Regions] | None = None
+        self._followed: dict[Hashable, Choice] = {}
         self._prices: dict[tuple[Variant, str], Price] = {}
 
     def steps(
@@ -120,11 +121,23 @@ class Chooser:
         reach = _THIN_STRIP_REACH if self._is_split and node.op == "conv" else _STRIP_REACH
         ruling = self.precedents.nearest(layer, sizes, reach)
         ruling = ruling or self._earlier.nearest(layer, sizes, _SIZE_REACH)
-        region = None if ruling else around(node)
-        if not (region or (ruling and ruling.contenders)):
-            if layer and not ruling:
-                self.precedents.add(layer, Ruling(sizes, ()))
+        if not ruling:
+            if region := around(node):
+                return self._contest(node, None, lambda: region)
+            self.precedents.add(layer, Ruling(sizes, ()))
+        if not (ruling and ruling.contenders):
             return None
+        # Nodes that are alike follow a ruling alike, provided that its variant can run each.
+        key = ruling, signature(node), *[x.op for x in node.inputs]
+        known, variants = self._followed.get(key), variants_for(op_of(node))
+        if not known or variants[known.variant].declines(anchor_of(node), self.device):
+            known = self._contest(node, ruling, lambda: around(node) or Region.of_one(node))
+        self._followed[key] = known
+        return known
+
+    def _contest(self, node: Node, ruling: Ruling | None, region: Callable[[], Region]) -> Choice:
+        """Return the ruling's winner if the same variants compete, or else price them."""
+        layer, sizes = layer_and_sizes(node)
         candidates = Candidates(node, self.device)
         if self._pinned:
             name = self._pinned.get(signature(node)) or self._pinned.get(op_of(node))
@@ -132,10 +145,8 @@ class Chooser:
                 return Choice(name, TIMED)
         contenders = {each.name: each for each in candidates.contenders()}
         if not ruling or contenders.keys() != {*ruling.contenders}:
-            region = region or around(node) or Region.of_one(node)
-            ruling = Ruling(sizes, *self._ranked(region, list(contenders.values())))
-            if layer:
-                self.precedents.add(layer, ruling)
+            ruling = Ruling(sizes, *self._ranked(region(), list(contenders.values())))
+            self.precedents.add(layer, ruling)
         best, notes = contenders[ruling.contenders[0]], ruling.comparisons
         if notes and ruling.sizes != sizes:
             notes = (f"{notes[0]} at a similar size", *notes[1:])
@@ -155,7 +166,7 @@ class Chooser:
         if op in BEFORE_FUSION:
             graph = self._prepared(graph, {}, (op,), context)
             graph = self._select_variants(self._fuse(graph, context), context)
-        return scheduled(graph, self.device)
+        return self.scheduler.program(graph)
 
     def _context(self) -> Context:
         return Context(self.device.settings)

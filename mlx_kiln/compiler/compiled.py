@@ -12,6 +12,7 @@ from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.emit.writer import emit
 from mlx_kiln.codegen.kernel import Launch
 from mlx_kiln.codegen.program import Program
+from mlx_kiln.codegen.scheduling import Scheduler
 from mlx_kiln.compiler.checks import first_use
 from mlx_kiln.compiler.driver import searched_again
 from mlx_kiln.compiler.memory.fitting import ordered
@@ -52,7 +53,7 @@ class Compiled:
         device, graph = old.device, first_use.vetted(old.graph, old.program, old.device)
         if graph is old.graph:
             return old
-        program, memory, least_bytes = ordered(graph, len(old.whole.outputs), device)
+        program, memory, least_bytes = ordered(graph, len(old.whole.outputs), Scheduler(device))
         if least_bytes > options.limit_bytes:
             # Stock ops need more memory, and the strips were cut for kernels.
             return self._refitted(device.with_settings(kernels="stock"))

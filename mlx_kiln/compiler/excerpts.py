@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import mlx.core as mx
 import numpy as np
 
+from mlx_kiln.codegen.draft import stand_in
 from mlx_kiln.ir import Graph, Node
 from mlx_kiln.ir.graph import ancestors, result_node
 from mlx_kiln.ir.ops.fusion import unfused
@@ -33,8 +34,7 @@ def excerpt(
 
     new = {}
     for i, x in enumerate(dict.fromkeys(x for node in nodes for x in node.inputs if is_input(x))):
-        marks = {"aligned": True} if (aligned or {}).get(x, True) else {}
-        new[x] = Node("input", (), {"name": f"in{i}", **marks}, x.types[:1])
+        new[x] = stand_in(f"in{i}", x.type, (aligned or {}).get(x, True))
     inputs = tuple(new.values())
     for node in ancestors(kept, set(new)):
         operands = tuple(new[x] for x in node.inputs)

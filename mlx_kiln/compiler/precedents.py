@@ -34,13 +34,16 @@ class Precedents:
 
         def distance(ruling: Ruling) -> float:
             pairs = zip(sizes, ruling.sizes, strict=True)
-            return math.sqrt(math.prod(max(a, b, 1) / max(1, min(a, b)) for a, b in pairs))
+            return math.sqrt(math.prod(max(x) / max(1, min(x)) for x in pairs if x[0] != x[1]))
 
-        found = min(self.rulings.get(layer, ()), key=distance, default=None)
-        return found if found and distance(found) <= reach else None
+        rulings = self.rulings.get(layer, ())
+        distances = list(map(distance, rulings))
+        least = min(distances, default=math.inf)
+        return rulings[distances.index(least)] if least <= reach else None
 
     def add(self, layer: str, *rulings: Ruling) -> None:
-        self.rulings[layer] = (*self.rulings.get(layer, ()), *rulings)[-_KEPT:]
+        if layer:
+            self.rulings[layer] = (*self.rulings.get(layer, ()), *rulings)[-_KEPT:]
 
     def without(self, op: str) -> Precedents:
         return Precedents({x: found for x, found in self.rulings.items() if x.split()[0] != op})

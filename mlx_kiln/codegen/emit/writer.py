@@ -50,6 +50,8 @@ class _Writer:
 
     def launch(self, call: Node) -> Launch:
         dispatch: Dispatch = call.attrs["dispatch"]
+        if launch := self._launches.get(dispatch):
+            return launch
         draft = dispatch.draft
         places = {x: index for index, x in enumerate(draft.body.inputs)}
         key = (
@@ -59,8 +61,8 @@ class _Writer:
             tuple((places.get(x), x.type, draft.is_aligned(x)) for x in draft.inputs),
             call.types,
         )
-        if (launch := self._launches.get(key)) is None:
-            launch = self._launches[key] = self._written(call, dispatch)
+        launch = self._launches.get(key) or self._written(call, dispatch)
+        self._launches[key] = self._launches[dispatch] = launch
         return launch
 
     def _written(self, call: Node, dispatch: Dispatch) -> Launch:

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.program import Program
-from mlx_kiln.codegen.scheduling import scheduled
+from mlx_kiln.codegen.scheduling import Scheduler
 from mlx_kiln.compiler.choice import Chooser
 from mlx_kiln.compiler.memory.expansions import sparing
 from mlx_kiln.compiler.memory.footprint import Memory
@@ -51,18 +51,18 @@ def candidate(whole: Graph, split: PassRecord | None, chooser: Chooser) -> Candi
     """Choose, fuse and schedule a graph, or its strips if it was `split`."""
     records = [split] if split else []
     graph = chooser.steps(split.graph if split else whole, records.append, is_split=bool(split))
-    program, memory, least = ordered(graph, len(whole.outputs), chooser.device)
+    program, memory, least = ordered(graph, len(whole.outputs), chooser.scheduler)
     return Candidate(split, graph, program, chooser, chooser.precedents, records, memory, least)
 
 
-def ordered(graph: Graph, outputs: int, device: Device) -> tuple[Program, Memory, int]:
+def ordered(graph: Graph, outputs: int, scheduler: Scheduler) -> tuple[Program, Memory, int]:
     """Schedule a graph's steps in the leanest order, and return their memory and least peak.
 
     Outputs before the last `outputs` are strips, whose order is kept.
     """
-    program, strips = scheduled(graph, device), len(graph.outputs) - outputs
+    program, strips = scheduler.program(graph), len(graph.outputs) - outputs
     program = replace(program, outputs=program.outputs[strips:])
-    memory = Memory(program, device)
+    memory = Memory(program, scheduler.device)
     orders = dict.fromkeys(
         [program.steps, program.steps if strips else longest_branch_first(program)]
     )

@@ -11,7 +11,7 @@ at that point. Until then nothing depends on it, so it can take in any operand w
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from mlx_kiln.ir import DType, Graph, Kind, Node, kind_of, traits
@@ -23,7 +23,7 @@ from mlx_kiln.ir.ops.movement import (
     needs_tiled_copy,
     only_splits,
 )
-from mlx_kiln.ir.table import is_local, multiplies
+from mlx_kiln.ir.table import multiplies
 from mlx_kiln.passes.fusion.gates import Gate, gate_after
 from mlx_kiln.passes.matching.rewriter import Declined
 from mlx_kiln.settings import KERNEL_TYPES, MAX_BUFFERS, MAX_OPERAND_READS, Fusions
@@ -37,6 +37,7 @@ _MOVES = ("reshape", "transpose", "concat", "cast")
 """Ops that read each element once, and that usually float."""
 _SPARE_BUFFERS = 3
 """For the sizes, and for moments coming in and going out."""
+_ANYTHING = Fusions.GATHER | Fusions.PROLOGUE | Fusions.EPILOGUE
 _NOUNS = {"conv": "convolution", "matmul": "matrix product"}
 
 
@@ -56,6 +57,8 @@ class Grouping:
         self.cluster_of: dict[Node, Cluster] = {}
         self.floating: dict[Node, int] = {}
         """Each floating node, with the size of its expression."""
+        self._behind: dict[Node, list[Node]] = {}
+        """What some floating nodes read, for as long as no more chains come to float."""
         self.schedule: list[Node | Cluster] = []
         self.refusals: dict[tuple[Node, Node], Declined] = {}
         """By a value and the node that reads it, why they are not in one step."""
@@ -65,27 +68,22 @@ class Grouping:
             if gate := gate_after(graph, layer):
                 self._gates |= dict.fromkeys(gate.halves, (layer, gate))
         for node in _deepest_first(graph):
-            if node not in self.cluster_of:
+            if node.inputs and node not in self.cluster_of:
                 self._place(node)
         self._seal_reads(graph.outputs)
 
-    def reads(self, operands: tuple[Node, ...], chain: Container[Node] = ()) -> list[Node]:
-        """Return the values behind these operands that neither float nor are in `chain`."""
-        if not chain and self.floating.keys().isdisjoint(operands):
-            return list(dict.fromkeys(operands))
-        found, seen, stack = [], set(), list(reversed(operands))
-        while stack:
-            if (x := stack.pop()) in seen:
-                continue
-            seen.add(x)
-            if x in self.floating or x in chain:
-                stack += reversed(x.inputs)
-            else:
+    def reads(self, operands: Sequence[Node]) -> list[Node]:
+        """Return the values behind these operands that do not float."""
+        found: list[Node] = []
+        for x in operands:
+            if x not in self.floating:
                 found.append(x)
-        return found
+            else:
+                found += self._behind.get(x) or self._behind.setdefault(x, self.reads(x.inputs))
+        return list(dict.fromkeys(found)) if len(operands) > 1 else found
 
     def _place(self, node: Node) -> None:
-        if Fusions.GATHERED_PROLOGUE in self.fuses.get(node, Fusions.NOTHING):
+        if node in self.fuses and Fusions.GATHERED_PROLOGUE in self.fuses[node]:
             operands = node.inputs[3:] if node.op == "attention" else node.inputs[:1]
             for chain in self._private_chains(node, operands):
                 self._float(chain.members, node)
@@ -123,6 +121,7 @@ class Grouping:
         """Let a chain float, if its reader has the buffers for that, and return whether it has."""
         if not self._has_buffers_for(chain, reader):
             return False
+        self._behind.clear()
         for member in chain:
             self.floating[member] = 1
             del self.cluster_of[member]
@@ -161,7 +160,11 @@ class Grouping:
             return (x for x in self._graph.users[node] if x in self.floating)
 
         readers = (reader, *ancestors(chain, operands_of=floating_users))
-        behind = (self.reads(x.inputs, chain) for x in readers)
+
+        def inner(x: Node) -> tuple[Node, ...]:
+            return x.inputs if x in self.floating or x in chain else ()
+
+        behind = ([y for y in ancestors(x.inputs, (), inner) if not inner(y)] for x in readers)
         return all(sum(x.scalar is None for x in each) <= MAX_OPERAND_READS for each in behind)
 
     def _can_scatter(self, phases: Node) -> bool:
@@ -178,14 +181,16 @@ class Grouping:
 
     def _is_better_stored(self, node: Node) -> bool:
         """Whether a node that could float is better stored once."""
-        tests = (self._is_shared_shuffle, self._is_run_of_parts, self._is_broadcast_table)
-        return kind_of(node) is Kind.INDEX_MAP and any(test(node) for test in tests)
+        return kind_of(node) is Kind.INDEX_MAP and (
+            self._is_shared_shuffle(node)
+            or self._is_run_of_parts(node)
+            or self._is_broadcast_table(node)
+        )
 
     def _is_broadcast_table(self, node: Node) -> bool:
         """Whether it repeats single channels, and is then read many times over by broadcasting."""
-        readers = list(self._readers_past(node, ("reshape", "cast")))
-        least = max(LARGE, 4 * node.size)
-        if not readers or any(
+        readers, least = self._readers_past(node, ("reshape", "cast")), max(LARGE, 4 * node.size)
+        if not self._graph.users[node] or any(
             kind_of(x) is not Kind.ELEMENTWISE or x.size < least for x in readers
         ):
             return False
@@ -213,8 +218,7 @@ class Grouping:
 
     def _fuses(self, node: Node | None) -> Fusions:
         """Return what an anchor takes in. Any other op, and no anchor at all, takes anything."""
-        anything = Fusions.GATHER | Fusions.PROLOGUE | Fusions.EPILOGUE
-        return self.fuses.get(node, anything) if node else anything
+        return self.fuses.get(node, _ANYTHING) if node else _ANYTHING
 
     def _without_kernel(self, node: Node) -> Declined | None:
         if kind_of(node) is Kind.ELEMENTWISE:
@@ -226,19 +230,23 @@ class Grouping:
         return Declined(f"MLX's own {_NOUNS.get(node.op, node.op)} {needs}{_because(node)}")
 
     def _floating_size(self, node: Node) -> int:
-        def is_in_kernel(user: Node) -> bool:
-            is_anchor = kind_of(user) is Kind.ANCHOR
-            return Fusions.GATHER in self.fuses[user] if is_anchor else not not_generated(user)
-
-        is_inner = not self._graph.is_output(node)
-        floats = is_local(node) and (
-            kind_of(node) is Kind.INDEX_MAP
-            or (_widens(node) and is_inner and all(map(is_in_kernel, self._graph.users[node])))
-            or self._offsets_a_broadcast_vector(node)
+        kind = kind_of(node)
+        floats = kind is Kind.INDEX_MAP or (
+            kind is Kind.ELEMENTWISE
+            and (self._widens_for_kernels(node) or self._offsets_a_broadcast_vector(node))
         )
         if not floats or not_generated(node) or len(self.reads(node.inputs)) > MAX_OPERAND_READS:
             return _MAX_FLOATING + 1
         return 1 + sum(self.floating.get(x, 1) for x in node.inputs)
+
+    def _widens_for_kernels(self, node: Node) -> bool:
+        """Whether it is a cast that each of its readers can do as it loads."""
+        if not _widens(node) or self._graph.is_output(node):
+            return False
+        return all(
+            Fusions.GATHER in self.fuses[x] if x in self.fuses else not not_generated(x)
+            for x in self._graph.users[node]
+        )
 
     def _offsets_a_broadcast_vector(self, node: Node) -> bool:
         """Whether it is like a modulated norm's `1 + scale`: cheaper redone than launched."""
@@ -274,13 +282,18 @@ class Grouping:
         return cluster
 
     def _clusters_to_join(self, node: Node) -> list[Cluster]:
-        links = {x: self._link(node, x) for x in node.inputs}
-        others = {x: link for x, link in links.items() if isinstance(link, Declined)}
-        for x, refusal in others.items():
-            self._refuse(node, (x,), refusal)
-        near = {link: x for x, link in links.items() if isinstance(link, Cluster)}
+        near: dict[Cluster, Node] = {}
+        others: list[Node] = []
+        for x, link in {x: self._link(node, x) for x in node.inputs if x.inputs}.items():
+            if isinstance(link, Cluster):
+                near[link] = x
+            else:
+                self._refuse(node, (x,), link)
+                others.append(x)
+        if not near:
+            return []
         # A sealed cluster has its place in the schedule, so it can read only what comes before.
-        needs_nothing_else = len(near) == 1 and not any(x.inputs for x in self.reads((*others,)))
+        needs_nothing_else = len(near) == 1 and not any(x.inputs for x in self.reads(others))
         joined: list[Cluster] = []
         # A norm's epilogue comes before a product's, since it saves a whole pass over memory.
         latest_first = list(reversed(near))
@@ -301,14 +314,13 @@ class Grouping:
         return self._too_large(node, [*joined, cluster])
 
     def _too_large(self, node: Node, clusters: list[Cluster]) -> Declined | None:
-        members = {node, *(member for cluster in clusters for member in cluster.members)}
-        read = {x for member in members for x in self.reads(member.inputs) if x.scalar is None}
-        maybe_stored = [
-            member
-            for member in members
-            if self._graph.is_output(member) or not members.issuperset(self._graph.users[member])
-        ]
-        buffers = len(read - members) + len(maybe_stored) + _SPARE_BUFFERS
+        members = {node}.union(*[cluster.members for cluster in clusters])
+        read = set(self.reads([x for member in members for x in member.inputs])) - members
+        if len(read) + len(members) + _SPARE_BUFFERS <= MAX_BUFFERS:  # even if each is stored
+            return None
+        graph = self._graph
+        stored = sum(graph.is_output(x) or not members.issuperset(graph.users[x]) for x in members)
+        buffers = sum(x.scalar is None for x in read) + stored + _SPARE_BUFFERS
         if len(members) <= _MAX_MEMBERS and buffers <= MAX_BUFFERS:
             return None
         return Declined(f"{_before(clusters[-1])} is full" if clusters else "it reads too much")
@@ -322,12 +334,14 @@ class Grouping:
                 home.anchor = member
 
     def _refuse(self, node: Node, operands: tuple[Node, ...], refusal: Declined) -> None:
-        self.refusals |= {(x, node): refusal for x in operands}
+        for x in operands:
+            if x.inputs:
+                self.refusals[x, node] = refusal
         self._seal_reads(operands)
 
     def _seal_reads(self, operands: tuple[Node, ...]) -> None:
-        for cluster in (self.cluster_of[x] for x in self.reads(operands) if x in self.cluster_of):
-            if not cluster.sealed:
+        for cluster in map(self.cluster_of.get, self.reads(operands)):
+            if cluster and not cluster.sealed:
                 cluster.sealed = True
                 self.schedule.append(cluster)
 
@@ -346,9 +360,10 @@ def _widens(node: Node) -> bool:
 
 def not_generated(node: Node) -> Declined | None:
     """Return why the emitter cannot write an elementwise op or an index map, if it cannot."""
-    data = node.inputs[:1] if traits(node).side_operands else node.inputs
-    if not all(x.size and x.dtype in KERNEL_TYPES for x in (node, *data)):
-        return Declined("kernels are generated for floats of up to 32 bits")
+    own = traits(node)
+    for x in (node, *(node.inputs[:1] if own.side_operands else node.inputs)):
+        if not x.types[0].size or x.types[0].dtype not in KERNEL_TYPES:
+            return Declined("kernels are generated for floats of up to 32 bits")
     if node.op == "transpose":
         is_written = not needs_tiled_copy(node)
     elif node.op == "take":
@@ -356,17 +371,17 @@ def not_generated(node: Node) -> Declined | None:
         is_table = table.is_constant and table.rank == 1 and table.dtype is DType.i32
         is_written = is_table and table.size > 1 and table.constant.numpy().min() >= 0
     else:
-        is_written = kind_of(node) is Kind.INDEX_MAP or bool(traits(node).formula)
+        is_written = own.kind is Kind.INDEX_MAP or bool(own.formula)
     return None if is_written else Declined(f"no kernel is generated for {node.op}")
 
 
 def _deepest_first(graph: Graph) -> Iterator[Node]:
     """Order main branches before shortcuts, so that a value's first reader is usually a norm."""
     depth = dict.fromkeys(graph.inputs, 0)
+    operands: dict[Node, Sequence[Node]] = {}
     for node in graph.nodes:
-        depth[node] = 1 + max((depth[x] for x in node.inputs), default=0)
-    return ancestors(
-        graph.outputs,
-        set(graph.inputs),
-        lambda node: sorted(node.inputs, key=depth.__getitem__, reverse=True),
-    )
+        own: Sequence[Node] = node.inputs
+        if len(own) > 1:
+            own = sorted(own, key=depth.__getitem__, reverse=True)
+        operands[node], depth[node] = own, 1 + depth[own[0]] if own else 1
+    return ancestors(graph.outputs, set(graph.inputs), operands.__getitem__)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import mlx_kiln as kiln
 from mlx_kiln.codegen.emit.writer import emit
+from mlx_kiln.codegen.scheduling import Scheduler
 from mlx_kiln.compiler.choice import Chooser
 from mlx_kiln.compiler.memory.fitting import ordered
 from mlx_kiln.compiler.options import Options
@@ -136,7 +137,7 @@ def run_split(seed, kernels):
     clip, graph = random_clip(seed)
     device, inputs = Options(kernels=kernels).device, list(map(mx.array, clip.arrays.values()))
     steps = Chooser(device).steps(split_at_random(clip, graph))
-    program, memory, _ = ordered(steps, len(graph.outputs), device)
+    program, memory, _ = ordered(steps, len(graph.outputs), Scheduler(device))
     waits = memory.footprint(program.steps, math.inf).waits
     results = Executor(emit(program), device.name, waits)(inputs)
     for result, expected in zip(results, interpreted(graph, inputs), strict=True):
