@@ -27,7 +27,7 @@ class Scheduler:
         results: dict[Node, Sequence[Node]] = {node: [node] for node in graph.inputs}
         steps = []
         for node in graph.nodes:
-            if node.op == "constant":
+            if node.is_constant:
                 results[node] = [node]
             elif node.op == "result":
                 results[node] = [results[node.inputs[0]][node.attrs["index"]]]
@@ -44,7 +44,7 @@ class Scheduler:
         if node.op != "fusion" or not variant.is_generated:
             return self._on(node, variant, operands)
         # The variant sees only stand-ins and constants, so this is all that it can depend on.
-        seen = [x if x.op == "constant" else (x.types[0], starts_buffer(x)) for x in operands]
+        seen = [x if x.is_constant else (x.types[0], starts_buffer(x)) for x in operands]
         key = (variant, *{**node.attrs, "body": node.attrs["body"].structure}.items(), *seen)
         if key not in self._patterns:
             given = [x if isinstance(x, Node) else stand_in("operand", *x) for x in seen]
@@ -62,7 +62,7 @@ class _Pattern:
 
     def __init__(self, schedule: Schedule, given: Sequence[Node]) -> None:
         self._schedule, self._given = schedule, given
-        self._made = [x for x in ancestors(schedule.results, {*given}) if x.op != "constant"]
+        self._made = [x for x in ancestors(schedule.results, {*given}) if not x.is_constant]
 
     def applied(self, node: Node, operands: Sequence[Node]) -> Schedule:
         old, new = self._schedule, dict(zip(self._given, operands, strict=True))

@@ -137,6 +137,6 @@ def _code_version() -> str:
     states = []
     for folder, inner, names in os.walk(Path(__file__).parents[1]):
         inner[:] = sorted(set(inner) - {"__pycache__"})
-        found = (Path(folder, name).stat() for name in sorted(names))
+        found = (os.stat(f"{folder}/{name}") for name in sorted(names))  # noqa: PTH116 (quicker)
         states += [(x.st_size, x.st_mtime_ns) for x in found]
     return f"{__version__} {MLX_VERSION} {states}"

@@ -76,7 +76,7 @@ class Builder:
         inputs = node.inputs
         key = (node.op, inputs, node.choice, *node.attrs.items())
         if (made := self._made.get(key)) is None:
-            folds = inputs and inputs[0].op == "constant" and is_foldable(node)
+            folds = inputs and inputs[0].is_constant and is_foldable(node)
             made = self._made[key] = self._folded(node) if folds else self.improve(node)
         return made
 

@@ -14,6 +14,7 @@ from mlx_kiln.ir.types import DType, Shape, TensorType
 
 _Value = TypeVar("_Value")
 _inputs_of = attrgetter("inputs")
+_NO_NOTES = Notes()
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +25,7 @@ class Choice:
     reason: str
 
 
-@dataclass(eq=False, slots=True, repr=False)  # a frozen one takes four times as long to make
+@dataclass(eq=False, init=False, slots=True, repr=False)  # frozen, it would be far slower to make
 class Node:
     """An op applied to operands, and also the SSA value of its first result.
 
@@ -33,41 +34,41 @@ class Node:
     """
 
     op: Final[str]
-    inputs: Final[tuple[Node, ...]] = ()
-    attrs: Final[Mapping[str, Any]] = field(default_factory=dict)
-    types: Final[tuple[TensorType, ...]] = ()
-    sources: Final[tuple[str, ...]] = ()
+    inputs: Final[tuple[Node, ...]]
+    attrs: Final[Mapping[str, Any]]
+    types: Final[tuple[TensorType, ...]]
+    sources: Final[tuple[str, ...]]
     """The names of the nodes in the model file that this node stands for."""
-    choice: Final[Choice | None] = None
+    choice: Final[Choice | None]
+    is_constant: bool = field(init=False)
+    type: TensorType = field(init=False)
+    """That of its first result, as are those below. A node without types lacks them."""
+    dtype: DType = field(init=False)
+    shape: Shape = field(init=False)
+    rank: int = field(init=False)
+    size: int = field(init=False)
 
-    @property
-    def type(self) -> TensorType:
-        return self.types[0]
-
-    @property
-    def dtype(self) -> DType:
-        return self.types[0].dtype
-
-    @property
-    def shape(self) -> Shape:
-        return self.types[0].shape
-
-    @property
-    def rank(self) -> int:
-        return len(self.types[0].shape)
-
-    @property
-    def size(self) -> int:
-        return self.types[0].size
+    def __init__(
+        self,
+        op: str,
+        inputs: tuple[Node, ...] = (),
+        attrs: Mapping[str, Any] | None = None,
+        types: tuple[TensorType, ...] = (),
+        sources: tuple[str, ...] = (),
+        choice: Choice | None = None,
+    ) -> None:
+        self.op, self.inputs, self.attrs = op, inputs, {} if attrs is None else attrs
+        self.types, self.sources, self.choice = types, sources, choice
+        self.is_constant = op == "constant"
+        if types:
+            self.type = first = types[0]
+            self.dtype, self.shape, self.size = first.dtype, first.shape, first.size
+            self.rank = len(first.shape)
 
     @property
     def bodies(self) -> list[Graph]:
         """The graphs among its attributes, such as a branch's or a loop's."""
         return [value for value in self.attrs.values() if isinstance(value, Graph)]
-
-    @property
-    def is_constant(self) -> bool:
-        return self.op == "constant"
 
     @property
     def constant(self) -> Constant:
@@ -77,8 +78,7 @@ class Node:
     @property
     def scalar(self) -> float | None:
         """The value of a one-element constant."""
-        is_scalar = self.op == "constant" and self.types[0].size == 1
-        return float(self.constant.numpy().item()) if is_scalar else None
+        return float(self.constant.numpy().item()) if self.is_constant and self.size == 1 else None
 
     def reading(self, operands: tuple[Node, ...], choice: Choice | None = None) -> Node:
         """Return this node on other operands of the same types, and with any other choice."""
@@ -91,11 +91,11 @@ class Node:
 
 
 def input_node(name: str, type_: TensorType) -> Node:
-    return Node("input", attrs={"name": name}, types=(type_,))
+    return Node("input", (), {"name": name}, (type_,))
 
 
 def constant_node(value: Constant) -> Node:
-    return Node("constant", attrs={"value": value}, types=(value.type,))
+    return Node("constant", (), {"value": value}, (value.type,))
 
 
 def result_node(node: Node, index: int) -> Node:
@@ -164,7 +164,7 @@ class Graph:
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     output_names: tuple[str, ...] = ()
-    notes: Notes = field(default_factory=Notes)
+    notes: Notes = _NO_NOTES
     """A frontend's. Passes drop them."""
 
     @cached_property

@@ -114,7 +114,7 @@ def _is_waiting(node: Node) -> bool:
 
 
 def _are_integers(values: Sequence[Node]) -> bool:
-    return all(x.op == "constant" and not x.dtype.is_float for x in values)
+    return all(x.is_constant and not x.dtype.is_float for x in values)
 
 
 class _Specialiser:
@@ -180,7 +180,7 @@ class _Specialiser:
     def _expand_or_blame(self, node: Node, operands: tuple[Node, ...]) -> Sequence[Node]:
         try:
             return self._expand(node, operands)
-        except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
             raise self._blame(f"{_describe(node)}: {error}{self._hint(node)}") from error
         except KilnError as error:
             raise type(error)(f"{_describe(node)}: {error}") from error
@@ -215,7 +215,7 @@ class _Specialiser:
             return self._postponed(node, operands)
         if key and _are_integers(results):
             self._folded[key] = results
-        self._settled([x for x in results if x.types and x.op != "constant"])
+        self._settled([x for x in results if x.types and not x.is_constant])
         return results
 
     def _admit(self, value: Node) -> Node:

@@ -362,7 +362,7 @@ def not_generated(node: Node) -> Declined | None:
     """Return why the emitter cannot write an elementwise op or an index map, if it cannot."""
     own = traits(node)
     for x in (node, *(node.inputs[:1] if own.side_operands else node.inputs)):
-        if not x.types[0].size or x.types[0].dtype not in KERNEL_TYPES:
+        if not x.size or x.dtype not in KERNEL_TYPES:
             return Declined("kernels are generated for floats of up to 32 bits")
     if node.op == "transpose":
         is_written = not needs_tiled_copy(node)

@@ -83,7 +83,7 @@ class Rewriter(Builder):
         """Whether any node, as it stands, would be folded or rewritten."""
         for node in self._graph.nodes:
             self._current = node
-            if node.inputs and node.inputs[0].op == "constant" and is_foldable(node):
+            if node.inputs and node.inputs[0].is_constant and is_foldable(node):
                 return True
             if node.op in self._ops and self.improve(node) is not node:
                 return True
