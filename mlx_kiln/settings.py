@@ -15,6 +15,8 @@ Precision = Literal["source", "mixed", "float16", "bfloat16"]
 Kernels = Literal["auto", "generated", "stock"]
 Numerics = Literal["fast", "torch-x86_64", "torch-arm64"]
 
+_CITATION = re.compile(r"\b(\w++\.\w++)=(\d+)")
+
 MAX_BUFFERS = 31
 """Metal's limit on the inputs and outputs of one kernel."""
 
@@ -91,4 +93,4 @@ class Settings:
 
 def cited_in(reason: str) -> dict[str, int]:
     """Return the thresholds that a reason quotes."""
-    return {name: int(value) for name, value in re.findall(r"(\w+\.\w+)=(\d+)", reason)}
+    return {name: int(value) for name, value in _CITATION.findall(reason)}

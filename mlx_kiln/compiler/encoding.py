@@ -12,17 +12,18 @@ import importlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import fields, is_dataclass
 from functools import partial
+from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 
-from mlx_kiln.ir import Constant, Graph, Node
+from mlx_kiln.ir import Constant, Node
 from mlx_kiln.ir.constant import SMALL
-from mlx_kiln.ir.graph import ancestors
+from mlx_kiln.ir.graph import ancestors, constant_node
 
 _STAGES = ("mlx_kiln.ir.", "mlx_kiln.passes.", "mlx_kiln.codegen.")
-_PLAIN = (str, int, float, bool, type(None))
+_PLAIN = {str, int, float, bool, type(None)}
 
 
 class UnstorableError(Exception):
@@ -34,71 +35,71 @@ class Encoder:
 
     def __init__(self, given: Sequence[object], records: Sequence[type]) -> None:
         self.entries: list[Any] = []
-        self._records, self._given = records, len(given)
+        self._parts = {kind: attrgetter(*_part_names(kind)) for kind in records}
+        self._objects = list(given)
+        """By number. They are kept alive, so that no id is used twice."""
         self._by_id = {id(x): number for number, x in enumerate(given)}
         self._by_value: dict[Hashable, int] = {}
         self._nodes = {x: number for number, x in enumerate(given) if isinstance(x, Node)}
-        self._alive = list(given)  # so that no id is used twice
 
     def data(self, value: Any) -> Any:
         """Return a value as JSON: itself, a list for a tuple, or a reference to the table."""
-        if type(value) in _PLAIN:
+        if (kind := type(value)) is tuple:
+            is_flat = _PLAIN.issuperset(map(type, value))
+            return value if is_flat else [x if type(x) in _PLAIN else self.data(x) for x in value]
+        if kind is Node:
+            return {"@": self._nodes.get(value) or self._node(value)}
+        if kind in _PLAIN:
             return value
-        if type(value) is tuple:
-            return [x if type(x) is int else self.data(x) for x in value]
-        return value.item() if isinstance(value, np.generic) else {"@": self.number(value)}
+        return value.item() if isinstance(value, np.generic) else {"@": self._number(value)}
 
-    def number(self, value: Any) -> int:
+    def _number(self, value: Any) -> int:
         """Return a value's place in the table, adding it if it is new."""
-        if type(value) is Node:
-            if value not in self._nodes:
-                for x in ancestors([value], self._nodes):
-                    self._nodes[x] = self._add(self._node(x))
-            return self._nodes[value]
         if (number := self._by_id.get(id(value))) is None:
-            number = self._by_id[id(value)] = self._add(self._entry(value))
-            self._alive.append(value)
+            number = self._by_id[id(value)] = self._add(value, self._entry(value))
         return number
 
-    def _add(self, entry: Any) -> int:
+    def _shared(self, value: object, key: Hashable) -> int:
+        """Return the place of a value, or of an earlier one with the same key."""
+        if (number := self._by_value.get(key)) is None:
+            number = self._by_value[key] = self._add(value, ["value", self.data(value)])
+        return number
+
+    def _add(self, value: object, entry: Any) -> int:
         self.entries.append(entry)
-        return self._given + len(self.entries) - 1
+        self._objects.append(value)
+        return len(self._objects) - 1
 
-    def _shared(self, value: Hashable) -> int:
-        if (number := self._by_value.get(value)) is None:
-            number = self._by_value[value] = self._add(["value", self.data(value)])
-        return number
-
-    def _node(self, x: Node) -> list[Any]:
-        others = self.number(x.attrs), *map(self._shared, (x.types, x.sources, x.choice))
-        return ["node", x.op, [self._nodes[y] for y in x.inputs], *others]
+    def _node(self, root: Node) -> int:
+        numbers, shared = self._nodes, self._shared
+        for x in ancestors([root], numbers):
+            if x.is_constant and not x.sources:
+                entry = ["constant", self._number(x.constant)]
+            else:
+                # A repr tells 1 from 1.0, but a launch's holds all its text.
+                key = id(x.attrs["launch"]) if x.op == "launch" else repr(x.attrs)
+                others = shared(x.attrs, key), shared(x.types, x.types), shared(x.choice, x.choice)
+                entry = ["node", x.op, [numbers[y] for y in x.inputs], x.sources, *others]
+            numbers[x] = self._add(x, entry)
+        return numbers[root]
 
     def _entry(self, value: Any) -> list[Any]:
         kind = type(value)
+        if isinstance(value, enum.Enum) and kind in self._parts:
+            return ["member", kind.__name__, value.name]
+        if kind in self._parts:
+            return ["record", kind.__name__, self.data(self._parts[kind](value))]
         if kind is dict:
             return ["dict", self.data(tuple(value)), self.data(tuple(value.values()))]
-        if kind is Graph:  # whose notes are a frontend's
-            return ["record", "Graph", self.data((value.inputs, value.outputs, value.output_names))]
-        if kind in self._records:
-            if isinstance(value, enum.Enum):
-                return ["member", kind.__name__, value.name]
-            parts = (
-                (getattr(value, x.name) for x in fields(value) if x.init)
-                if is_dataclass(value)
-                else value
-            )
-            return ["record", kind.__name__, self.data(tuple(parts))]
         if isinstance(value, Constant):
             return self._constant(value)
-        if kind is partial and not value.keywords:
-            return ["partial", self.data((value.func, *value.args))]
         if kind is FunctionType and _function(*(name := (value.__module__, value.__qualname__))):
             return ["function", *name]
         raise UnstorableError(kind)
 
     def _constant(self, value: Constant) -> list[Any]:
-        if value.lineage:
-            return ["derived", self.data((value.lineage.derive, *value.lineage.operands))]
+        if value.lineage and isinstance(derive := value.lineage.derive, partial):
+            return ["derived", self.data((derive.func, *derive.args, *value.lineage.operands))]
         if not value.is_known or (value.name and value.type.size > SMALL):  # it may be a weight
             raise UnstorableError(value.name)
         content = base64.b64encode(value.numpy().tobytes()).decode()
@@ -116,21 +117,21 @@ class Decoder:
         made = self._objects
         for entry in entries:
             if entry[0] == "node":
-                _, op, inputs, attrs, types, sources, choice = entry
+                _, op, inputs, sources, attrs, types, choice = entry
                 operands = tuple([made[x] for x in inputs])
-                made.append(
-                    Node(op, operands, made[attrs], made[types], made[sources], made[choice])
-                )
+                made.append(Node(op, operands, made[attrs], made[types], (*sources,), made[choice]))
             else:
                 made.append(self._object(entry))
 
     def value(self, data: Any) -> Any:
         if type(data) is list:
-            return tuple([x if type(x) is int else self.value(x) for x in data])
+            return tuple([x if type(x) in _PLAIN else self.value(x) for x in data])
         return self._objects[data["@"]] if type(data) is dict else data
 
     def _object(self, entry: list[Any]) -> Any:
         match entry:
+            case ["constant", number]:
+                return constant_node(self._objects[number])
             case ["value", data]:
                 return self.value(data)
             case ["dict", keys, values]:
@@ -139,8 +140,6 @@ class Decoder:
                 return self._records[name](*self.value(parts))
             case ["member", name, member]:
                 return self._records[name][member]
-            case ["partial", parts]:
-                return partial(*self.value(parts))
             case ["derived", parts]:
                 return partial(*self.value(parts))()
             case ["function", module, name] if function := _function(module, name):
@@ -150,6 +149,13 @@ class Decoder:
                 array = np.frombuffer(base64.b64decode(content), type_.dtype.numpy)
                 return Constant.of(array.reshape(type_.shape), name)
         raise ValueError(f"unknown entry {entry[0]!r}")
+
+
+def _part_names(kind: Any) -> Sequence[str]:
+    """Return the fields from which a record is made again. A graph's notes are a frontend's."""
+    if not is_dataclass(kind):
+        return getattr(kind, "_fields", ["name"])
+    return [x.name for x in fields(kind) if x.init and x.name != "notes"]
 
 
 def _function(module: str, name: str) -> Callable[..., Any] | None:

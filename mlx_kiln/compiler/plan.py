@@ -74,12 +74,13 @@ def _described(
     variant, reason = ("stock", "MLX's own op") if use.moves_data else ("view", "no data moves")
     if node.choice:
         variant, reason = node.choice.variant, node.choice.reason
-    wide = (name for x in step.absorbs if _has_float32(x) for name in x.sources)
-    for why in dict.fromkeys(filter(None, map(solution.kept_wide.get, wide))):
+    absorbs, kept = step.absorbs, solution.kept_wide
+    wide = (name for x in absorbs if kept and _has_float32(x) for name in x.sources)
+    for why in dict.fromkeys(filter(None, map(kept.get, wide))):
         reason += f"; kept in float32: {why}"
     return Step(
         op=op_of(node),
-        ops=tuple(inner.op for inner in step.absorbs),
+        ops=tuple(inner.op for inner in absorbs),
         kind="generated" if launches else "stock",
         variant=variant,
         reason=reason,

@@ -35,7 +35,7 @@ from mlx_kiln.runtime.targets import MLX_VERSION
 MOST_BYTES, MOST_ENTRIES = 256 * 2**20, 512
 _SHELF = "plans"
 _RECORDS = (
-    *(Checkpoint, Choice, DType, Footprint, Graph, Kernel, Launch, Precedents, Program),
+    *(Checkpoint, Choice, DType, Footprint, Graph, Kernel, Launch, Program),
     *(Ruling, Schedule, StepUse, TensorType, Unit, Waits, Work),
 )
 
@@ -64,11 +64,11 @@ class PlanEntry:
         with suppress(ValueError, TypeError, LookupError, AttributeError, ImportError):
             entries, root = json.loads(content)
             stored = Decoder(entries, self._given, _RECORDS).value(root)
-            graph, program, memory, changes, precedents, read, answers = stored
+            graph, program, memory, changes, rulings, read, answers = stored
             holds = all(_digest(constant) == digest for constant, digest in read)
             if holds and all(repr(ask(*question)) == answer for question, answer in answers):
                 device = self._device.with_settings(**changes)
-                return Solution(self._whole, graph, program, memory, device), precedents
+                return Solution(self._whole, graph, program, memory, device), Precedents(rulings)
         return None
 
     def store(self, solution: Solution, precedents: Precedents, facts: Facts) -> None:
@@ -78,10 +78,12 @@ class PlanEntry:
         with recording(None), suppress(UnstorableError):
             read = tuple((constant, _digest(constant)) for constant in facts.read)
             answers = tuple(((f, *given), repr(x)) for (f, given), x in facts.answers.items())
-            plan = (solution.graph, solution.program, solution.memory, changes, precedents)
+            plan = (solution.graph, solution.program, solution.memory, changes, precedents.rulings)
             root = encoder.data((*plan, read, answers))
-            content = json.dumps([encoder.entries, root], separators=(",", ":")).encode()
-            disk.write(_SHELF, self._key, content)
+            content = json.dumps(
+                [encoder.entries, root], separators=(",", ":"), check_circular=False
+            )
+            disk.write(_SHELF, self._key, content.encode())
             disk.trim(_SHELF, MOST_BYTES, MOST_ENTRIES)
 
     @property

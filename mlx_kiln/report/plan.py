@@ -68,7 +68,9 @@ class Plan:
             others = weight_bytes - solution.memory.weight_bytes  # they stay between runs
             rows = plan_rows(solution, count).values()
             segments.append(Segment(len(steps) + 1, len(rows), count))
-            steps += (replace(x, memory_bytes=x.memory_bytes + others) for x in rows)
+            steps += (
+                replace(x, memory_bytes=x.memory_bytes + others) if others else x for x in rows
+            )
         peak = weight_bytes + max(x.memory.peak_bytes - x.memory.weight_bytes for x in solutions)
         device, options = solutions[0].device, stages[0].options
         limit = None if options.memory_limit is None else int(options.limit_bytes)

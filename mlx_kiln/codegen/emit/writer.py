@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,17 +28,14 @@ def emit(program: Program) -> Program:
     """Return the program with a `Launch`, and so with text, in place of each `Dispatch`."""
     writer = _Writer()
     new: dict[Node, Node] = {}
-
-    def emitted(roots: Iterable[Node]) -> tuple[Node, ...]:
-        for node in ancestors(roots := tuple(roots), new):
-            operands = tuple([new[x] for x in node.inputs])
-            if node.op == "launch":
-                new[node] = Node("launch", operands, {"launch": writer.launch(node)}, node.types)
-            else:
-                new[node] = node.reading(operands)
-        return tuple([new[x] for x in roots])
-
-    return program.renamed(emitted)
+    values = [x for step in program.steps for x in (*step.operands, *step.calls, *step.results)]
+    for node in ancestors((*values, *program.outputs)):
+        operands = tuple(map(new.get, node.inputs, node.inputs))
+        if node.op == "launch":
+            new[node] = Node("launch", operands, {"launch": writer.launch(node)}, node.types)
+        elif operands != node.inputs:
+            new[node] = node.reading(operands)
+    return program.renamed(lambda nodes: tuple([new.get(x, x) for x in nodes]))
 
 
 class _Writer:

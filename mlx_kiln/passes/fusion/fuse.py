@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from mlx_kiln.ir import Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.graph import ancestors, beneath_reshapes, input_node, result_node, sources_of
@@ -41,11 +41,12 @@ class _Fuser:
         self._graph, self._grouping, self._context = graph, grouping, context
         self._new = {x: x for x in (*graph.inputs, *graph.nodes) if not x.inputs}
         self._exported = set(grouping.reads(graph.outputs))
+        self._bodies: dict[Hashable, Graph] = {}
         homes = grouping.cluster_of
         for node in graph.nodes:
-            if node not in grouping.floating:
-                reads = grouping.reads(node.inputs)
-                self._exported.update(x for x in reads if homes.get(x) is not homes.get(node))
+            if node.inputs and node not in grouping.floating:
+                home, reads = homes.get(node), grouping.reads(node.inputs)
+                self._exported.update([x for x in reads if homes.get(x) is not home])
 
     def run(self) -> Graph:
         for item in self._grouping.schedule:
@@ -97,17 +98,25 @@ class _Fuser:
         if self._context.settings.kernels == "auto" and is_one_stock_kernel and not cluster.anchor:
             self._keep(outputs[0])
             return
-        parameters = tuple(input_node(f"in{i}", x.type) for i, x in enumerate(operands))
-        inner = dict(zip(operands, parameters, strict=True))
-        for node in covered:
-            inner[node] = node.reading(tuple([inner[x] for x in node.inputs]))
-        fusion = Node(
-            "fusion",
-            tuple(map(self._stored, operands)),
-            {"body": Graph(parameters, tuple(inner[output] for output in outputs))},
-            tuple(output.type for output in outputs),
-            sources_of(covered),
-            inner[cluster.anchor].choice if cluster.anchor else None,
-        )
+        body, anchor = self._body(operands, covered, outputs), cluster.anchor
+        held, types = tuple(map(self._stored, operands)), tuple(x.type for x in outputs)
+        choice = anchor.choice if anchor else None
+        fusion = Node("fusion", held, {"body": body}, types, sources_of(covered), choice)
         self._new.update((output, result_node(fusion, i)) for i, output in enumerate(outputs))
         self._context.fired[f"fuse_{op_of(fusion)}"] += 1
+
+    def _body(self, operands: list[Node], covered: list[Node], outputs: list[Node]) -> Graph:
+        """Return some nodes as a graph of their own. A layer's equal strips share one."""
+        place = {x: number for number, x in enumerate((*operands, *covered))}.__getitem__
+        key = (
+            *[x.type for x in operands],
+            *[(x.op, repr(x.attrs), x.sources, x.choice, *map(place, x.inputs)) for x in covered],
+            *map(place, outputs),
+        )
+        if key not in self._bodies:
+            inner = {x: input_node(f"in{i}", x.type) for i, x in enumerate(operands)}
+            parameters = tuple(inner.values())
+            for node in covered:
+                inner[node] = node.reading(tuple([inner[x] for x in node.inputs]))
+            self._bodies[key] = Graph(parameters, tuple(inner[x] for x in outputs))
+        return self._bodies[key]
