@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -25,9 +26,10 @@ from mlx_kiln.compiler.memory.footprint import Footprint, StepUse
 from mlx_kiln.compiler.precedents import Precedents, Ruling
 from mlx_kiln.compiler.solution import Solution
 from mlx_kiln.ir import Choice, Constant, DType, Graph, TensorType
+from mlx_kiln.ir.builder import last_step
 from mlx_kiln.ir.constant import SMALL
 from mlx_kiln.ir.facts import Facts, ask, recording
-from mlx_kiln.ir.graph import constants_of
+from mlx_kiln.ir.graph import ancestors, constants_of
 from mlx_kiln.runtime import cache as disk
 from mlx_kiln.runtime.batches import Checkpoint, Waits
 from mlx_kiln.runtime.targets import MLX_VERSION
@@ -50,12 +52,13 @@ class PlanEntry:
 
     def __init__(self, whole: Graph, device: Device, options: object) -> None:
         self._whole, self._device = whole, device
-        self._constants = constants_of(whole)
+        self._constants = list(ancestors(constants_of(whole), operands_of=_seen_behind))
         settings = replace(device.settings, overridden=frozenset(), wide_names={})
         parts = (_code_version(), device.identity, settings, sorted(device.settings.overridden))
         with recording(None):
-            weights = list(map(_outline, self._constants))
-        self._key = f"{parts} {options} {weights} {_spelling(whole, self._constants)}"
+            numbers = {x: number for number, x in enumerate(self._constants)}
+            weights = [_outline(x, numbers) for x in self._constants]
+        self._key = f"{parts} {options} {weights} {_spelling(whole, numbers)}"
 
     def load(self) -> tuple[Solution, Precedents] | None:
         """Return the stored plan; None if it is missing or damaged, or the weights rule it out."""
@@ -91,16 +94,19 @@ class PlanEntry:
         return [*self._whole.inputs, *self._constants]
 
 
-def _spelling(graph: Graph, constants: list[Constant]) -> str:
+def _seen_behind(constant: Constant) -> tuple[Constant, ...]:
+    """Return a recipe's operands if a plan may read those instead, as it does a module's own."""
+    return last_step(constant)[1] if constant.is_transposed or constant.is_remade else ()
+
+
+def _spelling(graph: Graph, constants: Mapping[Constant, int]) -> str:
     """Return text that tells a graph from any other, but for the values of its constants."""
-    numbers: dict[object, int] = {
-        x: i for i, x in enumerate((*constants, *graph.inputs, *graph.nodes))
-    }
+    numbers = {x: number for number, x in enumerate((*graph.inputs, *graph.nodes))}
 
     def spelt(value: object) -> object:
         if isinstance(value, Graph):
             return _spelling(value, constants)
-        return f"@{numbers[value]}" if isinstance(value, Constant) else value
+        return f"@{constants[value]}" if isinstance(value, Constant) else value
 
     lines = [
         f"{x.op} {[numbers[y] for y in x.inputs]} {[(k, spelt(v)) for k, v in x.attrs.items()]} "
@@ -110,7 +116,7 @@ def _spelling(graph: Graph, constants: list[Constant]) -> str:
     return f"{lines} {[numbers[x] for x in graph.outputs]} {graph.output_names}"
 
 
-def _outline(constant: Constant) -> tuple[object, ...]:
+def _outline(constant: Constant, numbers: Mapping[Constant, int]) -> tuple[object, ...]:
     """Return all that planning can know of a constant without noting a fact.
 
     That includes the values of those which are identified by them, as a pass may make the same.
@@ -119,14 +125,13 @@ def _outline(constant: Constant) -> tuple[object, ...]:
     is_table = constant.is_known and not (constant.name or constant.lineage)
     is_tiny = type_.size <= (1 if type_.dtype.is_float else SMALL)
     values = _digest(constant) if is_table or is_tiny else ""
-    sharing = (
-        constant.is_borrowed,
-        constant.is_transposed,
-        constant.is_remade,
-        bool(constant.shared),
-    )
+    sharing = constant.is_borrowed, constant.is_transposed, constant.is_remade
     traits = constant.is_known, sharing, constant.steps, constant.making_bytes
-    return str(type_), bool(constant.name), type(constant).__name__, traits, values
+    behind = [numbers[x] for x in _seen_behind(constant)]
+    recipe = behind and (behind, (step := last_step(constant)[0]).op, step.attrs)
+    originals = [(str(x.type), numbers.get(x)) for x in constant.shared]
+    kind = type(constant).__name__
+    return str(type_), bool(constant.name), kind, traits, values, recipe, originals
 
 
 def _digest(constant: Constant) -> str:

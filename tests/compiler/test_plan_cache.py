@@ -4,6 +4,8 @@ import hashlib
 import itertools
 import json
 
+import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 
@@ -160,3 +162,21 @@ def test_an_inspection_runs_every_pass(searches, tmp_path):
     kiln.compile(graph, "metal").plan()
     kiln.compile(graph, "metal", dump_dir=tmp_path / "dump")
     assert list((tmp_path / "dump").glob("*_fuse.kir"))
+
+
+class Gated(nn.Module):
+    def __init__(self, is_transposed=False):
+        super().__init__()
+        self.weight, self.is_transposed = mx.random.normal((160, 160)) / 12, is_transposed
+
+    def __call__(self, x):
+        return nn.gelu(x @ (self.weight.T if self.is_transposed else self.weight))
+
+
+def test_a_plan_that_reads_a_modules_own_memory_is_kept(searches):
+    mx.random.seed(0)
+    x = mx.random.normal((1, 24, 160))
+    for is_transposed, searched in ((True, 1), (True, 1), (False, 2), (False, 2)):
+        module = Gated(is_transposed)
+        assert_close(kiln.compile(module, kernels="generated")(x), np.array(module(x)), 1e-5)
+        assert len(searches) == searched

@@ -5,16 +5,17 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Hashable, Mapping
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mlx_kiln.codegen.draft import Dispatch
 from mlx_kiln.codegen.emit.expressions import METAL_TYPES, Expressions, literal
 from mlx_kiln.codegen.emit.snippet import SIZE_MARK
 from mlx_kiln.codegen.kernel import SIZES, Kernel, Launch
 from mlx_kiln.codegen.program import Program
-from mlx_kiln.ir import Node
+from mlx_kiln.ir import DType, Node
 from mlx_kiln.ir.graph import ancestors
 
 if TYPE_CHECKING:
@@ -38,43 +39,49 @@ def emit(program: Program) -> Program:
     return program.renamed(lambda nodes: tuple([new.get(x, x) for x in nodes]))
 
 
+@dataclass(frozen=True)
+class _Context:
+    """A template's constants, as a key. They are plain data, which `repr` spells in full."""
+
+    spelling: str
+    values: Mapping[str, Any] = field(compare=False)
+
+    @staticmethod
+    def of(values: Mapping[str, Any]) -> _Context:
+        return _Context(repr(values), values)
+
+
 class _Writer:
     """Writes each distinct launch once, however many layers or strips repeat it."""
 
     def __init__(self) -> None:
         self._launches: dict[Hashable, Launch] = {}
-        self._kernels: dict[Hashable, Kernel] = {}
 
     def launch(self, call: Node) -> Launch:
         dispatch: Dispatch = call.attrs["dispatch"]
         if launch := self._launches.get(dispatch):
             return launch
         draft = dispatch.draft
+        context = _Context.of({**dispatch.constants, "threads": dispatch.threads})
         places = {x: index for index, x in enumerate(draft.body.inputs)}
         key = (
             draft.body.structure,
             (dispatch.template, dispatch.threadgroups, *dispatch.arguments.items()),
-            repr(dispatch.constants),
+            context,
             tuple((places.get(x), x.type, draft.is_aligned(x)) for x in draft.inputs),
             call.types,
         )
-        launch = self._launches.get(key) or self._written(call, dispatch)
+        launch = self._launches.get(key) or self._written(call, dispatch, context)
         self._launches[key] = self._launches[dispatch] = launch
         return launch
 
-    def _written(self, call: Node, dispatch: Dispatch) -> Launch:
-        draft, templates = dispatch.draft, _templates()
-        fragments, names = [], itertools.count()
+    def _written(self, call: Node, dispatch: Dispatch, context: _Context) -> Launch:
+        draft, fragments, names = dispatch.draft, [], itertools.count()
         for number, (write, given) in enumerate(dispatch.fragments):
             write(work := Expressions(draft, given, names))
-            fragments.append(
-                SIZE_MARK.sub(rf"$\1 {number}\2$", str(work.code))
-            )  # a scope for roles
-        context = {**dispatch.constants, "threads": dispatch.threads, "types": METAL_TYPES}
-        if dispatch.source:
-            frame = templates.from_string(dispatch.source).render(context)
-        else:
-            frame = templates.get_template(f"{dispatch.template}.metal").render(context)
+            # The number keeps the roles of different fragments' sizes apart.
+            fragments.append(SIZE_MARK.sub(rf"$\1 {number}\2$", str(work.code)))
+        frame = _rendered(f"{dispatch.template}.metal", context, source=dispatch.source)
         body = _FRAGMENT_MARK.sub(lambda mark: fragments[int(mark[1])], frame)
         body, sizes = _with_sizes(body, dispatch.arguments)
 
@@ -83,19 +90,23 @@ class _Writer:
         indexed = (x.type for x in draft.body.nodes if x.op != "gather_rows")
         largest = max(type_.size for type_ in (*call.types, *operands, *indexed))
         is_wide = largest > draft.settings.threshold("index.narrow_elements")
-        context["index"] = "long" if is_wide else "int"
         headers = ("access.h", *["math.h"] * bool(_NEEDS_MATH.search(body)), *dispatch.headers)
         header = "#pragma clang fp contract(off)\n" * draft.settings.is_exact
-        header += "".join(templates.get_template(name).render(context) for name in headers)
+        header += "".join(_rendered(x, context, "long" if is_wide else "int") for x in headers)
 
         outputs = tuple(f"out{index}" for index in range(len(call.types)))
         inputs = tuple(draft.inputs.values())
         dtypes = tuple(x.dtype for x in (*operands, *call.types))
-        if (key := (inputs, dtypes, body, header)) not in self._kernels:
-            text = _indented(body)
-            self._kernels[key] = Kernel(dispatch.template, inputs, outputs, text, header, dtypes)
+        kernel = _kernel(dispatch.template, inputs, outputs, body, header, dtypes)
         grid = dispatch.threadgroups * dispatch.threads, dispatch.threads
-        return Launch(self._kernels[key], operands, call.types, sizes, *grid, dispatch.shared_bytes)
+        return Launch(kernel, operands, call.types, sizes, *grid, dispatch.shared_bytes)
+
+
+@lru_cache(1024)
+def _rendered(name: str, context: _Context, index: str = "", source: str | None = None) -> str:
+    """Render a template, or a header for a type of index. Other strips and sizes reuse the text."""
+    template = _templates().from_string(source) if source else _templates().get_template(name)
+    return template.render(context.values, types=METAL_TYPES, **({"index": index} if index else {}))
 
 
 @cache
@@ -127,6 +138,18 @@ def _with_sizes(body: str, arguments: Mapping[str, int]) -> tuple[str, tuple[int
     body = SIZE_MARK.sub(named, body)
     preamble = "".join(f"const int {name} = {SIZES}[{i}];\n" for i, name in enumerate(sizes))
     return preamble + body, tuple(sizes.values())
+
+
+@lru_cache(512)
+def _kernel(
+    family: str,
+    inputs: tuple[str, ...],
+    outputs: tuple[str, ...],
+    body: str,
+    header: str,
+    dtypes: tuple[DType, ...],
+) -> Kernel:
+    return Kernel(family, inputs, outputs, _indented(body), header, dtypes)
 
 
 def _indented(text: str) -> str:

@@ -24,7 +24,7 @@ RUN_OF_PARTS = 16
 
 
 def permuted(values: Shape, perm: Iterable[int]) -> Shape:
-    return tuple(values[axis] for axis in perm)
+    return tuple([values[axis] for axis in perm])
 
 
 def inverse(perm: Shape) -> Shape:

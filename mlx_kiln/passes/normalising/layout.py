@@ -6,11 +6,8 @@ transpose below whatever commutes with it brings it to the next one, and the two
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from mlx_kiln.ir import Builder, DType, Graph, Node, Shape
 from mlx_kiln.ir.ops.movement import RUN_OF_PARTS, copies_behind, inverse, permuted, regroupings
-from mlx_kiln.ir.table import infer_types
 from mlx_kiln.passes.matching.patterns import ANY, Op, Value
 from mlx_kiln.passes.matching.rewriter import Context, Rewriter, rewriting, rule
 from mlx_kiln.passes.normalising.channel_shuffles import (
@@ -53,10 +50,10 @@ def _relaid(build: Builder, node: Node, operands: list[Node], order: Shape) -> N
         axes = permuted(places, node.attrs["axes"])
         changes["axes"] = axes if node.op == "resample" else tuple(sorted(axes))
     if node.op not in ("take", "resample") and len(operands) > 1:
-        # An operand may have just gained a transpose. Were that to sink too, the rule would cycle.
+        # No rule may see this node: an operand's fresh transpose would sink below it, without end.
         attrs = {**node.attrs, **changes}
-        types = infer_types(node.op, operands, attrs)
-        return replace(node, inputs=tuple(operands), attrs=attrs, types=types)
+        types = build.infer(node.op, operands, attrs)
+        return Node(node.op, tuple(operands), attrs, types, node.sources)
     return build.rebuild(node, operands, **changes)
 
 
@@ -76,14 +73,13 @@ def sink_below_combination(build: Rewriter, node: Node) -> Node | None:
         perm = perms[0]
     else:
         return None
-    operands = [
-        build.transpose(build.with_rank(x, node.rank), inverse(perm)) if x.rank else x
-        for x in node.inputs
-    ]
-    if len(operands) == 1:
-        return _sunk(build, node, operands, perm)
-    # No rule may see the new node: an operand's fresh transpose would sink below it, without end.
-    return build.transpose(_relaid(Builder(), node, operands, inverse(perm)), perm)
+
+    def relaid(x: Node) -> Node:
+        if x.op == "transpose" and x.attrs["perm"] == perm:
+            return x.inputs[0]
+        return build.transpose(build.with_rank(x, node.rank), inverse(perm)) if x.rank else x
+
+    return _sunk(build, node, list(map(relaid, node.inputs)), perm)
 
 
 @rule(Op(("pad", "slice", "upsample", "reduce", "broadcast"), _TRANSPOSED))
