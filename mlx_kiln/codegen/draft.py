@@ -49,7 +49,7 @@ class Dispatch:
     arguments: Mapping[str, int]
     """These become `const int`s that the launch passes."""
     constants: Mapping[str, Any]
-    """These are written into the text."""
+    """These are written into the text. They are plain data, and hold no node."""
     headers: tuple[str, ...]
     shared_bytes: int
     source: str | None

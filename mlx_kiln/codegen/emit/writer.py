@@ -15,7 +15,7 @@ from mlx_kiln.codegen.emit.expressions import METAL_TYPES, Expressions, literal
 from mlx_kiln.codegen.emit.snippet import SIZE_MARK
 from mlx_kiln.codegen.kernel import SIZES, Kernel, Launch
 from mlx_kiln.codegen.program import Program
-from mlx_kiln.ir import DType, Node
+from mlx_kiln.ir import Node
 from mlx_kiln.ir.graph import ancestors
 
 if TYPE_CHECKING:
@@ -56,6 +56,7 @@ class _Writer:
 
     def __init__(self) -> None:
         self._launches: dict[Hashable, Launch] = {}
+        self._kernels: dict[Kernel, Kernel] = {}
 
     def launch(self, call: Node) -> Launch:
         dispatch: Dispatch = call.attrs["dispatch"]
@@ -97,7 +98,8 @@ class _Writer:
         outputs = tuple(f"out{index}" for index in range(len(call.types)))
         inputs = tuple(draft.inputs.values())
         dtypes = tuple(x.dtype for x in (*operands, *call.types))
-        kernel = _kernel(dispatch.template, inputs, outputs, body, header, dtypes)
+        kernel = Kernel(dispatch.template, inputs, outputs, _indented(body), header, dtypes)
+        kernel = self._kernels.setdefault(kernel, kernel)
         grid = dispatch.threadgroups * dispatch.threads, dispatch.threads
         return Launch(kernel, operands, call.types, sizes, *grid, dispatch.shared_bytes)
 
@@ -140,18 +142,7 @@ def _with_sizes(body: str, arguments: Mapping[str, int]) -> tuple[str, tuple[int
     return preamble + body, tuple(sizes.values())
 
 
-@lru_cache(512)
-def _kernel(
-    family: str,
-    inputs: tuple[str, ...],
-    outputs: tuple[str, ...],
-    body: str,
-    header: str,
-    dtypes: tuple[DType, ...],
-) -> Kernel:
-    return Kernel(family, inputs, outputs, _indented(body), header, dtypes)
-
-
+@lru_cache(256)
 def _indented(text: str) -> str:
     lines, depth = [], 1
     for line in map(str.strip, re.sub(r"\n\s*\n(\s*\n)+", "\n\n", text).splitlines()):
