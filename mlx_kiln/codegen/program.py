@@ -11,6 +11,7 @@ from typing import NamedTuple
 from mlx_kiln.codegen.kernel import Launch
 from mlx_kiln.codegen.work import Work
 from mlx_kiln.ir import Constant, DType, Node, Shape
+from mlx_kiln.ir.constant import roots_of
 from mlx_kiln.ir.ops.fusion import inner_nodes
 from mlx_kiln.ir.ops.movement import inverse
 from mlx_kiln.ir.table import is_view, multiplies
@@ -132,6 +133,14 @@ class Program:
         others = (x for call in self.calls if call.op != "matmul" for x in call.inputs)
         copied = {x.constant for x in others if x.is_constant and x.constant.is_transposed}
         return {weight for weight in self.weights if weight.is_borrowed} - copied
+
+    @cached_property
+    def never_copied(self) -> set[Constant]:
+        """A module's weights that it reads only where they lie, so that it sees any write."""
+        transposed = (x for x in self.views if x.is_transposed)
+        seen = {x for x in transposed if x.lineage and not x.lineage.operands[0].lineage}
+        seen |= {x for x in self.weights if x.is_in_place}
+        return roots_of(seen) - roots_of(x for x in self.weights if x not in seen)
 
     @cached_property
     def held(self) -> list[Constant]:

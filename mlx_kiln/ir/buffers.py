@@ -22,6 +22,13 @@ def byte_offset(array: mx.array) -> int:
     return ctypes.c_uint64.from_address(tensor + _DLPACK_BYTE_OFFSET_FIELD).value
 
 
+def is_readable_in_place(array: mx.array) -> bool:
+    """On CUDA it is taken to be, and MLX copies a strided one for each launch that reads it."""
+    if mx.cuda.is_available():
+        return True
+    return memoryview(array).c_contiguous and is_aligned(array)  # type: ignore[arg-type]
+
+
 def is_aligned(array: mx.array) -> bool:
     """CUDA is not asked: that would move the buffer, and there a misaligned read is an error."""
     if mx.cuda.is_available():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -10,8 +10,8 @@ from weakref import WeakValueDictionary
 import mlx.core as mx
 import numpy as np
 
-from mlx_kiln.ir.buffers import is_aligned
-from mlx_kiln.ir.facts import note_read
+from mlx_kiln.ir.buffers import is_aligned, is_readable_in_place
+from mlx_kiln.ir.facts import Facts, note_read
 from mlx_kiln.ir.types import Array, DType, Shape, TensorType, to_mlx, to_numpy
 
 SMALL = 64
@@ -161,6 +161,12 @@ class Constant:
         """The borrowed weights that it is, or is derived from."""
         return self.originals or (self,) * self.is_borrowed
 
+    @cached_property
+    def is_in_place(self) -> bool:
+        """Whether it is a module's matrix that `resident` is sure not to copy."""
+        is_matrix = self.is_borrowed and not self.lineage and len(self.type.shape) == 2
+        return is_matrix and is_readable_in_place(self.make())
+
     @property
     def resident(self) -> mx.array:
         """The value in MLX's memory. Unless it is remade, it stays while a plan refers to it."""
@@ -168,12 +174,29 @@ class Constant:
 
     @cached_property
     def _resident(self) -> mx.array:
+        if self.is_in_place:
+            return self.make()
         with mx.stream(mx.cpu if self.type.dtype is DType.f64 else mx.default_device()):
             array = self.make()
             if not (self.is_borrowed and is_aligned(array := mx.contiguous(array))):
                 array = copied(array)
         mx.eval(array)
         return array
+
+
+def roots_of(constants: Iterable[Constant]) -> set[Constant]:
+    """Return the constants that these are derived from, and those that are not derived."""
+    roots, level = set[Constant](), set(constants)
+    while level:
+        roots |= {x for x in level if not x.lineage}
+        level = {operand for x in level if x.lineage for operand in x.lineage.operands}
+    return roots
+
+
+def relied_on(facts: Facts) -> set[Constant]:
+    """Return the weights whose values a compilation has read, or has asked about."""
+    asked = (x for _, arguments in facts.answers for x in arguments if isinstance(x, Constant))
+    return roots_of((*facts.read, *asked))
 
 
 def _holding(array: Array, name: str) -> Constant:

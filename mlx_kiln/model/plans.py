@@ -17,8 +17,9 @@ from mlx_kiln.compiler.calibration import needing_float32
 from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.compiler.float32_names import authors_names, users_names
 from mlx_kiln.frontends.mlx.stand_ins import apart_from_capture
-from mlx_kiln.ir import Graph, Shape, TensorType
+from mlx_kiln.ir import Constant, Graph, Shape, TensorType
 from mlx_kiln.ir.bulk import building_in_bulk
+from mlx_kiln.ir.constant import relied_on
 from mlx_kiln.ir.facts import Facts, recording
 from mlx_kiln.ir.substitution import Substitution, substitution_between
 from mlx_kiln.ir.tracing import is_under_a_transform, reading_values
@@ -81,6 +82,13 @@ class Plans:
     @property
     def first_stages(self) -> list[Compiled]:
         return [first.compiled for _, first in self._first.items()]
+
+    def live_weights(self) -> set[Constant]:
+        """Return the weights of which nothing is kept, so that a run sees any write to them."""
+        firsts = [first for _, first in self._first.items()]
+        if len(firsts) != 1 or firsts[0].stage.rest:
+            return set()
+        return firsts[0].compiled.program.never_copied - relied_on(firsts[0].facts)
 
     def _first_stage(self, shapes: tuple[Shape, ...]) -> _First:
         if found := self._first.get(shapes):

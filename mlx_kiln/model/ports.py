@@ -11,6 +11,9 @@ import mlx.core as mx
 from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.frontends.mlx.dialect import PREFIX
 from mlx_kiln.ir import Constant, DType, Graph, Node
+from mlx_kiln.ir.constant import relied_on
+from mlx_kiln.ir.facts import Facts, recording
+from mlx_kiln.ir.graph import constants_of
 from mlx_kiln.ir.interpret import evaluate, stock_function
 from mlx_kiln.ir.table import infer_types
 from mlx_kiln.ir.tracing import submit
@@ -31,8 +34,13 @@ class SegmentPort(Plans):
 
     def __init__(self, graph: Graph, setup: Setup) -> None:
         super().__init__(graph, setup)
-        whole = specialise(graph.mapped(_kept_whole), self.types).graph
+        with recording(facts := Facts()):
+            whole = specialise(graph.mapped(_kept_whole), self.types).graph
         self._function = mx.compile(_ported(whole))
+        self._live = {x for x in constants_of(graph) if x.is_borrowed} - relied_on(facts)
+
+    def live_weights(self) -> set[Constant]:
+        return self._live
 
     def planned(self, shapes: Shapes) -> tuple[list[Compiled], tuple[str, ...]]:
         return [], ()

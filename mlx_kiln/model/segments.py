@@ -6,7 +6,7 @@ import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -23,6 +23,7 @@ from mlx_kiln.ir.substitution import Substitution
 from mlx_kiln.model.plans import Plans
 from mlx_kiln.model.recent import Recent
 from mlx_kiln.model.setup import Setup
+from mlx_kiln.runtime.digests import digests
 
 _KEPT_PRIMITIVES = 2**17
 """The total length of the tapes that are kept, to be recognised quickly."""
@@ -39,7 +40,8 @@ Owners = Callable[[], Mapping[int, str]]
 class Weight:
     """An array of the source's, as a constant. A large one is let go when the source drops it."""
 
-    def __init__(self, name: str, place: Place) -> None:
+    def __init__(self, name: str, place: Place, digest: int) -> None:
+        self.digest = digest
         self.name, self.array, self.is_in_module = (
             name,
             frozen(place.array),
@@ -81,8 +83,10 @@ class Binding:
         weights = self.weights
         leaves = [tape.leaves[outline.names[index]] for index in weights]
         names = identities([*leaves, *(weight.array for weight in weights.values())])
-        is_same = names[: len(leaves)] == names[len(leaves) :]
-        return is_same and not self.changed_numbers(outline, tape)
+        if names[: len(leaves)] != names[len(leaves) :] or self.changed_numbers(outline, tape):
+            return False
+        live = self.plans.live_weights() if self.plans else set()
+        return not _overwritten([x for x in weights.values() if x.constant not in live])
 
 
 class Segment:
@@ -145,6 +149,12 @@ class Segment:
         new.plans = plans
         self.bindings = [new, *(x for x in self.bindings if x is not old)]
         return plans, inputs
+
+
+def _overwritten(weights: Sequence[Weight]) -> list[Weight]:
+    """Return those whose memory has been written to, as it can be through a NumPy view."""
+    now = digests([weight.array for weight in weights])
+    return [weight for weight, digest in zip(weights, now, strict=True) if digest != weight.digest]
 
 
 def _drop(name: str, readers: Iterable[Binding]) -> None:
@@ -222,7 +232,8 @@ class Segments:
             # With no input, all would be folded into a constant.
             found = {i: path for i, path in found.items() if places[path].module is not None}
         stale = self._renew(places)
-        weights = {i: self._weight(path, places[path]) for i, path in found.items()}
+        by_path = self._weights_at({path: places[path] for path in found.values()})
+        weights = {i: by_path[path] for i, path in found.items()}
         bound = segment.bind(outline, tape, weights, owners, self._setup_for(tape), self._kind)
         for weight in stale:
             _drop(weight.name, weight.readers)
@@ -241,7 +252,9 @@ class Segments:
 
     def follow(self, places: Mapping[str, Place]) -> None:
         """Give every plan the present values of these weights, where their types are the same."""
-        fresh = {x: self._weight(x.name, places[x.name]) for x in self._renew(places)}
+        stale = self._renew(places)
+        by_path = self._weights_at({x.name: places[x.name] for x in stale})
+        fresh = {x: by_path[x.name] for x in stale}
         fresh = {old: new for old, new in fresh.items() if old.constant.type == new.constant.type}
         substitution = Substitution({old.constant: new.constant for old, new in fresh.items()})
         for _, segment in self._segments.items():
@@ -251,12 +264,19 @@ class Segments:
                     plans = plans.for_graph(substitution.graph(plans.graph))
                     segment.bindings[position] = replace(old, weights=weights, plans=plans)
 
-    def _weight(self, name: str, place: Place) -> Weight:
-        return self._weights.get(name) or self._weights.setdefault(name, Weight(name, place))
+    def _weights_at(self, places: Mapping[str, Place]) -> dict[str, Weight]:
+        weights = {path: weight for path in places if (weight := self._weights.get(path))}
+        new = [path for path in places if path not in weights]
+        for path, digest in zip(new, digests([places[x].array for x in new]), strict=True):
+            weights[path] = self._weights[path] = Weight(path, places[path], digest)
+        return weights
 
     def _renew(self, places: Mapping[str, Place]) -> list[Weight]:
         """Forget the weights whose places now hold other values, and return them."""
         held = [x for x in list(self._weights.values()) if x.name in places]
+        for weight in _overwritten(held):  # its old values are gone, so no plan can be compared
+            held.remove(self._weights.pop(weight.name))
+            _drop(weight.name, weight.readers)
         same = identities([*(x.array for x in held), *(places[x.name].array for x in held)])
         pairs = zip(held, same, same[len(held) :], strict=False)
         return [self._weights.pop(weight.name) for weight, old, new in pairs if old != new]

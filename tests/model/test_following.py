@@ -4,6 +4,7 @@ import enum
 import threading
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -13,9 +14,12 @@ import onnx.parser
 import pytest
 
 import mlx_kiln as kiln
+from mlx_kiln.model import segments
+from mlx_kiln.runtime.digests import digests
 from tests.frontends.mlx.modules import assert_same, checked, normal
 from tests.model import elsewhere
 from tests.model.elsewhere import run
+from tests.support import assert_close
 
 X = normal(2, 4)
 LORA = {"layers.0.lora_A.weight": normal(2, 4), "layers.0.lora_B.weight": normal(4, 2)}
@@ -27,6 +31,42 @@ def assert_follows(function, *changes):
         change()
         assert_same(compiled(X), function(X))
         assert not mx.allclose(last, last := function(X))
+
+
+def overwrite(array, how):
+    view = np.asarray(array)
+    view[...] = how(view)
+
+
+@pytest.mark.parametrize("precision", ["source", "bfloat16"])
+def test_writes_through_numpy_views(precision):
+    mx.random.seed(0)
+    conv, norm, linear = nn.Conv1d(4, 8, 3, padding=1), nn.LayerNorm(8), nn.Linear(8, 16)
+    conv.bias, linear.weight, strided = normal(8), normal(8, 16).T, normal(12, 16).T
+    mx.eval(conv, norm, linear, strided)
+
+    def function(x):
+        return linear(norm(conv(x[None]))) @ strided
+
+    model, early_view = kiln.compile(function, precision=precision), np.asarray(linear.bias)
+    writes = [lambda: early_view.fill(3), lambda: overwrite(norm.weight, lambda x: -x)]
+    for array in (conv.weight, conv.bias, linear.weight, strided):
+        writes.append(partial(overwrite, array, lambda x: x[::-1].copy()))
+    for write in writes:
+        before = [model(X) for _ in range(3)][-1]  # so that the plan gets a head start
+        mx.eval(before)
+        write()
+        assert_close(model(X), function(X), 1e-5 if precision == "source" else 5e-2)
+        assert not mx.allclose(before, function(X), atol=0.5)
+
+
+def test_a_matrix_that_is_read_in_place_is_not_hashed(monkeypatch):
+    layer, x, hashed = nn.Linear(256, 128), normal(2, 256), []
+    model = checked(layer, x, kernels="stock")
+    monkeypatch.setattr(segments, "digests", lambda given: hashed.extend(given) or digests(given))
+    overwrite(layer.weight, lambda x: -x)
+    assert_same(model(x), layer(x))
+    assert [x.shape for x in hashed] == [(128,)]
 
 
 def shift(layer):
