@@ -77,6 +77,19 @@ def test_a_comparison_sees_rounded_values():
     assert y.all()
 
 
+@pytest.mark.parametrize(("bends", "expected"), [(True, -0.25), (False, 1)])
+def test_only_a_choice_that_can_jump_rounds_every_op(bends, expected):
+    g = Sketch(DType.f16)
+    x, _ = g.given(np.full(8, 2048, np.float16))
+    lost = g.emit("sub", x, g.emit("add", x, g.scalar(0.5, x)))  # zero, if the sum is rounded
+    below = g.emit("mul", lost, g.scalar(0.5, x))
+    y = g.emit(
+        "where", g.emit("less", lost, g.scalar(0, x)), below, lost if bends else g.scalar(1, x)
+    )
+    (y,), _ = g.run(y)
+    assert (y == expected).all()
+
+
 def test_an_upsample_of_a_reversed_strided_view_is_one_kernel():
     g = Sketch()
     x, x64 = g.input(2, 7, 6, 8)

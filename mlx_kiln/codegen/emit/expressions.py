@@ -19,7 +19,7 @@ from mlx_kiln.codegen.emit.index_maps import INDEX_MAPS, Source, keeps_lanes, la
 from mlx_kiln.codegen.emit.shuffles import Runs
 from mlx_kiln.codegen.emit.snippet import Position, Snippet
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
-from mlx_kiln.ir import DType, Kind, Node, kind_of, traits
+from mlx_kiln.ir import DType, Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.graph import ancestors
 
 METAL_TYPES = {
@@ -55,6 +55,18 @@ def _rounded(expression: str, dtype: DType) -> str:
     return f"float({METAL_TYPES[dtype]}({expression}))" if dtype.is_half else expression
 
 
+def _only_bends(test: Node, body: Graph) -> bool:
+    """Whether it only picks a value's slope by its sign, as in a leaky ReLU, and so is no jump."""
+    tested = [x for x in test.inputs if x.scalar != 0]
+    if test.op not in ("less", "less_equal") or len(tested) != 1 or body.is_output(test):
+        return False
+
+    def is_multiple(y: Node) -> bool:
+        return y is tested[0] or (y.op == "mul" and tested[0] in y.inputs)
+
+    return all(x.op == "where" and all(map(is_multiple, x.inputs[1:])) for x in body.users[test])
+
+
 class Expressions:
     """Writes one fragment. `given` has what the template computes, such as the anchor's result."""
 
@@ -63,7 +75,8 @@ class Expressions:
         self._draft, self._given = draft, given
         self.first_runs: dict[tuple[str, int, int], Position] = {}
         """The position that each of `Runs` came from, so that its values are not computed twice."""
-        is_smooth = all(traits(node).smooth for node in draft.body.nodes)
+        body = draft.body
+        is_smooth = all(traits(x).smooth or _only_bends(x, body) for x in body.nodes)
         self._rounds_all = draft.settings.is_exact or not is_smooth
 
     def buffer(self, node: Node) -> str:
@@ -141,12 +154,12 @@ class Expressions:
     def _compute(self, node: Node, at: Position) -> str:
         if node.scalar is not None:
             return literal(node.scalar)
-        if node in self._draft.stored:
-            return self.load(node, at)
         if node in self._given:
             lane = f"{self._given[node]}[{'e' if at.lanes > 1 else 0}]"
             if not (self._must_round(node) and node.dtype.is_half):
                 return lane
+        elif node in self._draft.stored:
+            return self.load(node, at)
         elif node.op in INDEX_MAPS:
             lane = (
                 self._follow(node, at) if keeps_lanes(node, at.lanes) else self._shuffled(node, at)
