@@ -26,12 +26,12 @@ inline float kiln_expm1(float x) {
   return metal::fabs(x) < 0.35f ? x * series : metal::precise::exp(x) - 1.0f;
 }
 
-// 1 - erf(|x|), to 1.5e-7: Abramowitz and Stegun, formula 7.1.26.
-inline float kiln_erf_tail(float x) {
-  const float t = metal::fast::divide(1.0f, 1.0f + 0.3275911f * metal::fmin(metal::fabs(x), 16.0f));
-  const float series = 0.254829592f
-      + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
-  return t * series * metal::fast::exp(-x * x);
+// The normal distribution's mass beyond |x|, to 1e-7. The polynomial is a minimax fit of its logarithm.
+inline float kiln_normal_tail(float x) {
+  const float t = metal::fabs(x);
+  return metal::fast::exp(-0.693147181f + t * (-0.797887217f + t * (-0.318278198f
+      + t * (-0.0364605746f + t * (0.0050130771f + t * (-1.91452645e-4f
+      + t * (-8.6890366e-5f + t * (1.80735176e-5f + t * -1.17390696e-6f))))))));
 }
 
 inline float kiln_erf(float x) {
@@ -39,11 +39,12 @@ inline float kiln_erf(float x) {
   // Near zero the tail's absolute error would swamp the result, so Taylor's series takes over.
   const float series = 1.128379167f + square * (-0.376126389f + square * (0.112837917f
       + square * (-0.026866171f + square * (0.005223978f + square * -0.000854833f))));
-  return square < 0.25f ? x * series : metal::copysign(1.0f - kiln_erf_tail(x), x);
+  const float tails = 2.0f * kiln_normal_tail(x * 1.414213562f);
+  return square < 0.25f ? x * series : metal::copysign(1.0f - tails, x);
 }
 
 inline float kiln_gelu(float x) {
-  const float tail = 0.5f * kiln_erf_tail(x * 0.707106781f);
+  const float tail = kiln_normal_tail(x);
   return x * (x < 0.0f ? tail : 1.0f - tail);
 }
 
