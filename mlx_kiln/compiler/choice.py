@@ -162,14 +162,11 @@ class Chooser:
     def _program(self, graph: Graph, region: Region, variant: Variant) -> Program:
         op = op_of(region.anchor)
         anchor = next(x for x in graph.nodes if op_of(x) == op)
-        graph, context = graph.with_choices({anchor: Choice(variant.name, "")}), self._context()
-        if op in BEFORE_FUSION:
-            graph = self._prepared(graph, {}, (op,), context)
-            graph = self._select_variants(self._fuse(graph, context), context)
-        return self.scheduler.program(graph)
-
-    def _context(self) -> Context:
-        return Context(self.device.settings)
+        choices, context = {anchor: Choice(variant.name, "")}, Context(self.device.settings)
+        if op not in BEFORE_FUSION:
+            return self.scheduler.program(graph.with_choices(choices))
+        graph = self._fuse(self._prepared(graph, choices, (op,), context), context)
+        return self.scheduler.program(self._select_variants(graph, context))
 
     def _price(self, graph: Graph, region: Region, variant: Variant) -> Price:
         if (key := (variant, graph.structure)) not in self._prices:

@@ -8,7 +8,7 @@ import operator
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -46,7 +46,13 @@ class DType(enum.Enum):
         self.is_float = mx.issubdtype(mlx, mx.floating)
         self.is_half = self.is_float and self.itemsize == 2
 
-    __hash__ = object.__hash__  # an Enum's own is slow, and types are hashed for every node
+    # An Enum's own are slow, and attributes are hashed and spelt for every node.
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return self._name_
+
+    __str__ = __repr__
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
@@ -54,9 +60,6 @@ class DType(enum.Enum):
             # It teaches NumPy the name, and takes longer than all our other imports together.
             import ml_dtypes  # noqa: F401
         return np.dtype(self.numpy_name)
-
-    def __str__(self) -> str:
-        return self.name
 
     @staticmethod
     def of(array: Array | mx.array) -> DType:
@@ -87,16 +90,7 @@ class TensorType:
     _text: str = field(init=False, repr=False)
 
     def __new__(cls, dtype: DType, shape: Shape, ranked: bool = True) -> TensorType:
-        if known := _TYPES.get((dtype, shape, ranked)):
-            return known
-        shape, new = tuple(map(operator.index, shape)), object.__new__(cls)
-        size, sizes = math.prod(shape), ",".join(map(str, shape)).replace(str(DYNAMIC), "?")
-        text = f"{dtype._name_}[{sizes if ranked else '*'}]"
-        values = dtype, shape, ranked, size, size * dtype.itemsize, text
-        for name, value in zip(cls.__dataclass_fields__, values, strict=True):
-            object.__setattr__(new, name, value)
-        with _TYPES_LOCK:
-            return _TYPES.setdefault((dtype, shape, ranked), new)
+        return _interned(dtype, shape, ranked)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TensorType, (self.dtype, self.shape, self.ranked)
@@ -123,6 +117,18 @@ class TensorType:
 
 _TYPES: WeakValueDictionary[tuple[DType, Shape, bool], TensorType] = WeakValueDictionary()
 _TYPES_LOCK = threading.RLock()
+
+
+@lru_cache(4096)  # planning drops and remakes the same types many times
+def _interned(dtype: DType, shape: Shape, ranked: bool) -> TensorType:
+    shape, new = tuple(map(operator.index, shape)), object.__new__(TensorType)
+    size, sizes = math.prod(shape), ",".join(map(str, shape)).replace(str(DYNAMIC), "?")
+    text = f"{dtype._name_}[{sizes if ranked else '*'}]"
+    values = dtype, shape, ranked, size, size * dtype.itemsize, text
+    for name, value in zip(TensorType.__dataclass_fields__, values, strict=True):
+        object.__setattr__(new, name, value)
+    with _TYPES_LOCK:
+        return _TYPES.setdefault((dtype, shape, ranked), new)
 
 
 def merged_types(types: Sequence[Mapping[str, TensorType]]) -> dict[str, TensorType]:

@@ -189,6 +189,8 @@ class _Specialiser:
         return _FIXED_SIZE * (self._blame is InputError and node.op.startswith("onnx."))
 
     def _expand(self, node: Node, operands: tuple[Node, ...]) -> Sequence[Node]:
+        if node.is_constant:
+            return self._settled([self._builder.add(node)])
         if node.op == "absent":
             return self._settled([node])
         if node.op == "result":
@@ -219,15 +221,11 @@ class _Specialiser:
         return results
 
     def _admit(self, value: Node) -> Node:
-        if not value.types:
+        if not value.types or (0 < value.size <= _MAX_AXIS and min((1, *value.shape)) > 0):
             return value
-        type_ = value.types[0]
-        is_plain = 0 < type_.size <= _MAX_AXIS and min(type_.shape, default=1) > 0
-        if is_plain:
-            return value
-        possible = type_.size <= _MAX_ELEMENTS and all(0 <= n <= _MAX_AXIS for n in type_.shape)
-        require(possible, f"a result of {type_} is impossibly large")
-        return value if type_.size else self._builder.constant(np.empty(type_.shape), type_.dtype)
+        possible = value.size <= _MAX_ELEMENTS and all(0 <= n <= _MAX_AXIS for n in value.shape)
+        require(possible, f"a result of {value.type} is impossibly large")
+        return value if value.size else self._builder.constant(np.empty(value.shape), value.dtype)
 
     def _postponed(self, node: Node, operands: tuple[Node, ...]) -> Sequence[Node]:
         waiting = replace(node, inputs=operands, types=())

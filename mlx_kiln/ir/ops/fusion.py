@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import lru_cache
 
 import mlx.core as mx
 
@@ -42,12 +43,12 @@ def inner_nodes(step: Node) -> list[Node]:
 
 def anchor_of(step: Node) -> Node:
     """Return a fusion's first anchor; the step itself if it is no fusion, or has none."""
-    if step.op == "fusion":
-        for node in step.attrs["body"].nodes:
-            if kind_of(node) is Kind.ANCHOR:
-                anchor: Node = node
-                return anchor
-    return step
+    return (_first_anchor(step.attrs["body"]) if step.op == "fusion" else None) or step
+
+
+@lru_cache(512)  # a body holds no weights
+def _first_anchor(body: Graph) -> Node | None:
+    return next((x for x in body.nodes if kind_of(x) is Kind.ANCHOR), None)
 
 
 def op_of(step: Node) -> str:
