@@ -77,11 +77,14 @@ def fitted(graph: Graph, chooser: Chooser, options: Options, progress: Progress)
     searches = [
         _Search(graph, chooser.on(x), options, progress) for x in _thriftier(graph, chooser.device)
     ]
+    # An estimate needs the whole graph scheduled, which is wasted if the first rung fits.
+    is_unbounded = options.memory_limit is None and not options.group
     tried: list[tuple[_Search, Rung | None]] = []
     for search in searches:
         for rung in search.rungs(only_first=search is searches[0]):
+            is_likely = (is_unbounded and not tried) or search.estimate(rung) <= limit
             tried.append((search, rung))
-            if search.estimate(rung) <= limit and search.exact(rung).least_bytes <= limit:
+            if is_likely and search.exact(rung).least_bytes <= limit:
                 return search.exact(rung)
     best = _leanest(tried)
     if options.memory_limit is not None:
@@ -138,12 +141,12 @@ class _Search:
 
     def rungs(self, *, only_first: bool) -> Iterator[Rung | None]:
         """Yield them from the quickest, which splits only among ranks and what is very large."""
-        whole, slab = self._whole, self._chooser.device.threshold("memory.slab_bytes")
-        may_be_whole = self._ranks == 1 and all(
-            whole.memory.excess(x) <= 1 for x in whole.program.steps
-        )
+        slab = self._chooser.device.threshold("memory.slab_bytes")
         is_small = all(x.type.nbytes <= slab for x in self._graph.nodes)
-        if may_be_whole and (is_small or not self._ladder.first.is_split):
+        may_be_whole = self._ranks == 1 and (is_small or not self._ladder.first.is_split)
+        if may_be_whole and all(
+            self._whole.memory.excess(x) <= 1 for x in self._whole.program.steps
+        ):
             yield None
         elif only_first:
             yield self._ladder.first
@@ -158,14 +161,15 @@ class _Search:
         return rung is None or rung in self._tried
 
     def exact(self, rung: Rung | None) -> Candidate:
-        """Schedule a rung. It never counts as needing less than the estimate that admits it."""
+        """Schedule a rung. Under a limit, it counts as needing at least its estimate."""
         if rung is None:
             return self._whole
-        if rung not in self._tried:
-            # Under a limit, each rank plans for all, so that all come to the same rung.
-            ranks = [self._rank] if self._options.memory_limit is None else range(self._ranks)
-            by_rank = {rank: self._split(rung, rank) for rank in ranks}
-            least = max(self.estimate(rung), *(each.least_bytes for each in by_rank.values()))
+        if rung not in self._tried and self._options.memory_limit is None:
+            self._tried[rung] = self._split(rung, self._rank)
+        elif rung not in self._tried:
+            # Each rank plans for all, so that all come to the same rung.
+            by_rank = [self._split(rung, rank) for rank in range(self._ranks)]
+            least = max(self.estimate(rung), *(each.least_bytes for each in by_rank))
             self._tried[rung] = replace(by_rank[self._rank], least_bytes=least)
         return self._tried[rung]
 
