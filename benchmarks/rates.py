@@ -37,8 +37,8 @@ from mlx_kiln.model.rivals import COMPILED
 
 STOCK = (Unit.STOCK_MATMUL, Unit.STOCK_CONV)
 COLUMNS = ["ms", "Table", "Measured", "Change", "Ours 3x too fast", "Ours 3x too slow"]
-COLUMNS += ["`mx.compile`", "Slower of the two over that", "Who runs them"]
-RACING_CALLS, ROUNDS, IN_A_ROUND = 12, 2, 4
+COLUMNS += ["`mx.compile`", "Slower of the two over that", "Its race"]
+RACING_CALLS, ROUNDS, IN_A_ROUND = 12, 3, 3
 
 
 def scaled(chip, ours, stock=1):
@@ -112,8 +112,7 @@ def settled(source, arguments, chip):
             with measure.turn():
                 for _ in range(RACING_CALLS):
                     mx.eval(model(*arguments))
-        plan = model.plan(*arguments)
-    return model, "the plan" if plan.runs else plan.why
+    return model
 
 
 def medians(calls):
@@ -141,16 +140,17 @@ def row(name, table, measured):
             planned(source, arguments, chip) for chip in (table, measured)
         )
         models = {} if kernels == others else {"table": by_table, "measured": by_rates}
-        models["fast"], fast = settled(source, arguments, scaled(measured, 3))
-        models["slow"], slow = settled(source, arguments, scaled(measured, 1 / 3))
+        wrong = {"fast": scaled(measured, 3), "slow": scaled(measured, 1 / 3)}
+        models |= {key: settled(source, arguments, chip) for key, chip in wrong.items()}
         calls = {key: partial(model, *arguments) for key, model in models.items()}
         with machine_with(measured, has_run_long=False):
             ms = medians(calls | {"compiled": compiled})
+            worse = max(wrong, key=ms.get)
+            verdict = models[worse].plan(*arguments).why
     change = f"{ms['measured'] / ms['table'] - 1:+.1%}" if "table" in ms else "the same plan"
     cells = [f"{ms[key]:.3g}" if key in ms else "" for key in ("table", "measured")]
     cells += [change, *(f"{ms[key]:.3g}" for key in ("fast", "slow", "compiled"))]
-    ratio = max(ms["fast"], ms["slow"]) / ms["compiled"]
-    return f"`{name}`", *cells, f"{ratio:.2f}", "; ".join(dict.fromkeys((fast, slow)))
+    return f"`{name}`", *cells, f"{ms[worse] / ms['compiled']:.2f}", verdict
 
 
 def main():

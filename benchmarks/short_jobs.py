@@ -1,9 +1,10 @@
 """Times whole jobs that are too short to repay a plan, with and without `kiln.compile`.
 
-    python -m benchmarks.short_jobs [--toys] [--repeats N] [JOB ...]
+    python -m benchmarks.short_jobs [--toys] [--cold] [--repeats N] [JOB ...]
 
 Each run has a process of its own, and an empty cache of ours. The clock starts once the weights are
 loaded. MLX's and the driver's caches are filled first, which leaves our overhead less to hide in.
+With `--cold` those are empty too, as they are the first time that a machine runs the job.
 """
 
 import argparse
@@ -12,6 +13,8 @@ import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from unittest import mock
 
 import mlx.core as mx
 from mlx import nn
@@ -21,6 +24,7 @@ from benchmarks import measure
 from mlx_kiln.cli.workloads import TOYS, WORKLOADS
 
 SIZES, STEPS = 20, 28
+OTHERS_CACHES = ["MLX_PTX_CACHE_DIR", "CUDA_CACHE_PATH"]
 
 
 def loaded(name):
@@ -67,7 +71,7 @@ JOBS = {"tower": tower, "sampler": sampler}
 def seconds_of(name, size, is_compiled):
     mx.random.seed(0)
     job = JOBS[name](size)
-    with tempfile.TemporaryDirectory() as os.environ["KILN_CACHE_DIR"], measure.turn():
+    with measure.turn():
         start = time.perf_counter()
         mx.eval(job(kiln.compile if is_compiled else lambda function: function))
         return time.perf_counter() - start
@@ -77,12 +81,18 @@ def warm(name, size):
     mx.eval(JOBS[name](size)(lambda function: function))
 
 
-def row(name, size, repeats):
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-    ) as pool:
-        pool.submit(warm, name, size).result()
-        runs = [pool.submit(seconds_of, name, size, x).result() for x in [False, True] * repeats]
+def in_a_new_process(empty_caches, function, *arguments):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):
+        os.environ |= {name: str(Path(folder, name)) for name in empty_caches}
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(function, *arguments).result()
+
+
+def row(name, size, repeats, is_cold):
+    if not is_cold:
+        in_a_new_process([], warm, name, size)
+    caches = ["KILN_CACHE_DIR", *OTHERS_CACHES * is_cold]
+    runs = [in_a_new_process(caches, seconds_of, name, size, x) for x in [False, True] * repeats]
     plain, ours = min(runs[::2]), min(runs[1::2])
     return (
         name,
@@ -97,10 +107,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=list(JOBS))
     parser.add_argument("--toys", action="store_true", help="toy sizes, to try the benchmark")
+    parser.add_argument("--cold", action="store_true", help="empty MLX's caches too, on CUDA")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     print(measure.describe_machine(), end="\n\n", flush=True)
-    rows = (row(name, "toy" if options.toys else "", options.repeats) for name in options.jobs)
+    size = "toy" if options.toys else ""
+    rows = (row(name, size, options.repeats, options.cold) for name in options.jobs)
     each = ["Plain", "Compiled"] * options.repeats
     measure.print_table(["Seconds", "Plain MLX, best", "Compiled, best", "Change", *each], rows)
 

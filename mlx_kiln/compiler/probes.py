@@ -85,6 +85,7 @@ class Product(NamedTuple):
         They are enough to keep every core busy.
         """
         rate = device.chip.teraflops[self.unit][not self.dtype.is_half]
+        rate = device.chip.tf32_teraflops[self.unit] if self.is_tf32 else rate
         positions = _PROBE_SECONDS * 1e12 * rate / (2 * math.prod(self.weight))
         positions = min(positions, _OPERAND_BYTES / self.dtype.itemsize / self.weight[-1])
         positions = max(positions, 2 * device.threshold("conv.wave_results") / self.weight[0])
@@ -95,14 +96,15 @@ class Product(NamedTuple):
 
 
 def products(device: Device) -> list[Product]:
-    """Return a layer for each unit and type. With a window of 5x5, MLX takes no Winograd route."""
+    """Return a layer for each unit and type."""
     chip, square, wide = device.chip, (3072, 3072), (256, 3, 3, 256)
+    direct = (256, 5, 5, 256) if device.has_stock_winograd else wide  # 5x5 has no such route
     tile = Unit.TENSOR_TILE if chip.has_tensor_tile else Unit.SIMDGROUP_TILE
     shortened = [Product(Unit.STOCK_MATMUL, "stock", DType.f32, square, is_tf32=True)]
     return [
         *(Product(Unit.STOCK_MATMUL, "stock", x, square) for x in (DType.f16, DType.f32)),
         *shortened * bool(chip.tf32_teraflops),
-        *(Product(Unit.STOCK_CONV, "stock", x, (256, 5, 5, 256)) for x in (DType.f16, DType.f32)),
+        *(Product(Unit.STOCK_CONV, "stock", x, direct) for x in (DType.f16, DType.f32)),
         Product(Unit.SIMDGROUP_TILE, "implicit_gemm", DType.f32, wide),
         Product(tile, "implicit_gemm", DType.f16, wide),
         Product(Unit.HALO_TILE, "halo", DType.f16, (32, 3, 3, 32)),

@@ -113,7 +113,9 @@ class Capture(ModuleListener):
         self._assigned |= _by_id([array])
 
     def enter(self, path: str) -> None:
-        self.has_seen_a_gradient |= not self._is_traced and self._is_under_a_transform()
+        # Asking is slow, and only a narrower precision needs the answer.
+        if not self._is_traced and self._segments.setup.options.precision != "source":
+            self.has_seen_a_gradient |= self._is_under_a_transform()
         super().enter(path)
 
     def hand_on(self, arrays: Sequence[mx.array], taker: str) -> None:
@@ -224,7 +226,7 @@ class Capture(ModuleListener):
             submit(list(arrays))
 
     def _tape(self, arrays: Sequence[mx.array]) -> Tape:
-        tape = Tape(arrays, self._cuts, self._age)
+        tape = Tape(arrays, self._cuts, self._age, self._segments.last_primitives)
         tape.has_gradient = self.has_seen_a_gradient or type(self._original.code) is _GRADIENT
         if self._is_traced:
             tape.unknown |= {name for name, leaf in tape.leaves.items() if not evaluated([leaf])}

@@ -15,7 +15,7 @@ from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.frontends.mlx.holdings import Place
 from mlx_kiln.frontends.mlx.importer import imported
 from mlx_kiln.frontends.mlx.outline import LEAF, Outline
-from mlx_kiln.frontends.mlx.tape import Tape, frozen, identities
+from mlx_kiln.frontends.mlx.tape import Record, Tape, frozen, identities
 from mlx_kiln.ir import Constant, DType, Graph, TensorType
 from mlx_kiln.ir.graph import constant_node, input_node
 from mlx_kiln.ir.ops.primitives import held_type
@@ -191,6 +191,8 @@ class Segments:
         self.lock = threading.RLock()
         """Held while plans are made."""
         self._outlines: list[tuple[Tape, Outline]] = []
+        self.last_primitives: Sequence[Record] = ()
+        """Those of the tape that was last recognised, which the next is likely to repeat."""
         self._segments: Recent[bytes, Segment] = Recent(lambda segment: segment.stages)
         self._weights = weakref.WeakValueDictionary[str, Weight]()
         self.slight: set[tuple[str, ...]] = set()
@@ -199,7 +201,11 @@ class Segments:
 
     def outline_of(self, tape: Tape) -> Outline | None:
         """That of an earlier tape with the same structure."""
-        return next((outline for x, outline in self._outlines if tape.has_structure_of(x)), None)
+        for earlier, outline in self._outlines:
+            if tape.has_structure_of(earlier):
+                self.last_primitives = earlier.primitives
+                return outline
+        return None
 
     def remember(self, tape: Tape, outline: Outline) -> None:
         kept, room = [(tape.without_arrays(), outline)], _KEPT_PRIMITIVES

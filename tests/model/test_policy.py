@@ -155,6 +155,11 @@ def test_a_saving_that_reading_the_graph_would_eat_is_none(world):
     assert world.log(kiln.compile(world.function), *[8] * 6) == "m" * 6
 
 
+def test_what_mx_compile_would_save_counts_if_the_reading_hides_behind_it(world):
+    world.price = world.price._replace(seconds=20, saving=9, reading=9, chained=1)
+    assert world.log(kiln.compile(world.function), *[8] * 5) == "mmmmP"
+
+
 def test_inside_a_gradient_sizes_must_recur_after_the_first_two(world):
     model = kiln.compile(world.function)
     for size in (3, 4, 5, 6, 7):

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from copy import copy
 from functools import cache
+from itertools import chain, repeat
 from typing import Any
 
 import mlx.core as mx
@@ -33,6 +34,8 @@ _STACK_BYTES = 2**29
 """The exporter recurses, and a usual stack overflows on a chain of 50,000 primitives."""
 _SHALLOW_SECONDS = 0.005
 """A graph that was built so quickly is far shorter, and is read without waking another thread."""
+_PREAMBLE = 4
+"""The exporter's records before the first primitive's."""
 _ROOT, _UNUSED = mx.array([0]), mx.array(0)
 
 
@@ -44,24 +47,35 @@ class Tape:
     """
 
     def __init__(
-        self, arrays: Sequence[mx.array], cuts: Sequence[mx.array] = (), age: float = math.inf
+        self,
+        arrays: Sequence[mx.array],
+        cuts: Sequence[mx.array] = (),
+        age: float = math.inf,
+        likely: Sequence[Record] = (),
     ) -> None:
         """`cuts` are taken as leaves, although MLX has not evaluated them.
 
-        `age` is at least the number of seconds that it took to build the graph.
+        `age` is at least the number of seconds that it took to build the graph. A record that
+        equals its `likely` one is dropped for it at once, while comparing and freeing are cheap.
         """
         records: list[Record] = []
+        expected = chain([None] * _PREAMBLE, likely, repeat(None))
+
+        def keep(record: Record) -> None:
+            known = next(expected)
+            records.append(known if known and known == record else record)
+
         self.has_gradient = False
         """Whether the code that built it is known to have taken one."""
         self.obstacle = ""
         """The primitive that the exporter stopped at, if any. Then only `primitives` is known."""
         try:
-            export(records.append, [*arrays, *cuts], age)
+            export(keep, [*arrays, *cuts], age)
         except ValueError as error:
             self.obstacle = str(error).rpartition(" primitive ")[2]
         names = [] if self.obstacle else [name for name, *_ in records.pop()["inputs"][1:]]
         self.outputs: list[str] = names[: len(arrays)]
-        self.primitives = records[4:]
+        self.primitives = records[_PREAMBLE:]
         self.leaves: dict[str, mx.array] = dict(records[3]["constants"][1:])
         cut = dict(zip(names[len(arrays) :], cuts, strict=False))
         self.cuts = set(cut)
