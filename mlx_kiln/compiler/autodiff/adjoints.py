@@ -5,14 +5,21 @@ Every other op's gradient is MLX's, of its meaning.
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable
 
+import numpy as np
+
+from mlx_kiln.frontends.building.basics import along, broadcast, combine, part, where, widen
 from mlx_kiln.frontends.building.convolutions import input_gradient
-from mlx_kiln.ir import Builder, DType, Node
+from mlx_kiln.ir import Builder, DType, Node, Shape
 from mlx_kiln.ir.taps import resampled, taps_of
 
 Adjoint = Callable[[Builder, Node, Node, int], "Node | None"]
 """Takes a node, its cotangent and the index of an operand. None leaves that gradient to MLX."""
+_MOST_TAPS = 27
+"""Of a pool whose gradient is written out, which takes some ops for each."""
 
 
 def _convolution(build: Builder, node: Node, dy: Node, index: int) -> Node | None:
@@ -61,9 +68,59 @@ def _interleave(build: Builder, node: Node, dy: Node, index: int) -> Node | None
     return build.blocks_as_channels(dy, x.shape[1:-1], tuple(map(len, shifts)))
 
 
+def _max_pool(build: Builder, node: Node, dy: Node, index: int) -> Node | None:
+    """Each pixel gathers the cotangents of the windows whose first maximum it is."""
+    (x,), window, strides = node.inputs, node.attrs["window"], node.attrs["strides"]
+    is_plain = node.attrs["how"] == "max" and max(node.attrs["dilations"]) == 1
+    if not is_plain or math.prod(window) > _MOST_TAPS or node.dtype is DType.f64:
+        return None
+    winner, terms = _first_maxima(build, node), []
+    for lags in itertools.product(*(range(0, *each) for each in zip(window, strides, strict=True))):
+        taps = build.scalar(0, x)
+        for axis, (lag, size, stride) in enumerate(zip(lags, window, strides, strict=True), 1):
+            own = lag + np.arange(x.shape[axis]) % stride
+            numbers = np.where(own < size, own * math.prod(window[axis:]), _MOST_TAPS)
+            taps = build.emit(
+                "add", taps, along(build, build.constant(numbers, x.dtype), axis, x.rank)
+            )
+        spread = (_under_pixels(build, each, x.shape, strides, lags) for each in (winner, dy))
+        terms.append(
+            widen(build, where(build, build.emit("equal", next(spread), taps), next(spread), 0))
+        )
+    return combine(build, "add", terms)
+
+
+def _first_maxima(build: Builder, pool: Node) -> Node:
+    """Return the number of the tap at which each window has its maximum first, or its last NaN."""
+    (x,), strides = pool.inputs, pool.attrs["strides"]
+    for number, tap in enumerate(itertools.product(*map(range, pool.attrs["window"]))):
+        values = x
+        for axis, (start, stride) in enumerate(zip(tap, strides, strict=True), 1):
+            values = part(build, values, axis, start, pool.shape[axis], stride)
+        if not number:
+            best, winner = values, build.scalar(0, x)
+            continue
+        wins = build.emit("or", build.emit("less", best, values), build.emit("is_nan", values))
+        best, winner = where(build, wins, values, best), where(build, wins, number, winner)
+    return broadcast(build, winner, pool.shape)
+
+
+def _under_pixels(build: Builder, y: Node, shape: Shape, strides: Shape, lags: Shape) -> Node:
+    """Return for each pixel the value of a window that starts `lags` before the pixel's block."""
+    y = build.emit("upsample", y, factors=(1, *strides, 1)) if max(strides) > 1 else y
+    low = (0, *lags, 0)
+    y = build.pad(
+        y, low, [max(0, n - m - lag) for n, m, lag in zip(shape, y.shape, low, strict=True)]
+    )
+    for axis, size in enumerate(shape):
+        y = part(build, y, axis, 0, size)
+    return y
+
+
 ADJOINTS: dict[str, Adjoint] = {
     "conv": _convolution,
     "interleave": _interleave,
+    "pool": _max_pool,
     "upsample": _upsample,
     **dict.fromkeys(("group_norm", "layer_norm", "rms_norm"), _norm),
     **dict.fromkeys(("resample", "take"), _resize),
