@@ -119,7 +119,7 @@ class Importer:
         examples = list(map(self._example, operands))
         if not all(map(has_type, examples)):
             raise UnsupportedError("the IR has no type for an operand")
-        if node.target is aten.as_strided.default and not _starts_in_order(operands[0]):
+        if name.startswith("aten.as_strided") and not _starts_in_order(operands[0]):
             raise UnsupportedError("it depends on how its operand is stored")
         expand(Builder(), Node(name, (), attrs), [input_node("", type_of(x)) for x in examples])
 

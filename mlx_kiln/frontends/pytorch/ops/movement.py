@@ -178,8 +178,25 @@ def strided(
     b: Builder, out: Result, x: Node, shape: Shape, strides: Shape, offset: int | None
 ) -> Node:
     """Of a tensor that is stored in order, from the start of its memory."""
+    if _covers_in_order(x, shape, strides, offset):
+        return x
     check_table(math.prod(shape))
     steps = np.ix_(*(positions(n) * stride for n, stride in zip(shape, strides, strict=True)))
     table = sum(steps, np.asarray(offset or 0))
     require(table.max() < x.size, "it reads memory beyond its operand")
     return take(b, b.reshape(x, (x.size,)), table, 0)
+
+
+@converter("as_strided_scatter")
+def replaced_strided(
+    b: Builder, out: Result, x: Node, values: Node, shape: Shape, strides: Shape, offset: int | None
+) -> Node:
+    """The gradient of a global pool that gives its result a channels-last tensor's strides."""
+    require(_covers_in_order(x, shape, strides, offset), "it writes a part of its operand")
+    return values
+
+
+def _covers_in_order(x: Node, shape: Shape, strides: Shape, offset: int | None) -> bool:
+    dense = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    are_dense = all(n == 1 or a == b for n, a, b in zip(shape, strides, dense, strict=True))
+    return are_dense and not offset and math.prod(shape) == x.size
