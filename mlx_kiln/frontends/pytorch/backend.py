@@ -37,6 +37,11 @@ from mlx_kiln.frontends.pytorch.lowering import Function, first_line, lowered
 from mlx_kiln.frontends.pytorch.partition import Partition, is_pure
 from mlx_kiln.frontends.pytorch.scalars import Scalars
 from mlx_kiln.frontends.pytorch.segments import Planner
+from mlx_kiln.frontends.pytorch.written_buffers import (
+    returning_writes,
+    storing_writes,
+    written_buffers,
+)
 
 _KEPT_SIZES = 64
 _STEP = re.compile(r"_(?:modules|parameters|buffers)_")
@@ -150,7 +155,7 @@ class _Specialiser:
         scope: str,
     ) -> Function:
         names = {id(tensor): name for name, tensor in weights.items()}
-        positions = {name: position for position, name in self._weights.items()}
+        positions = {name: i for i, name in self._weights.items() if name in weights}
         graphs: list[fx.Graph] = []
 
         def compiler(forward: fx.GraphModule) -> Function:
@@ -172,8 +177,15 @@ class _Specialiser:
             function = lowered(module, arguments, compiler)
             if not self._trains:
                 return function
-            if is_pure(graphs[0]) and not ends_without_gradient(module.graph):
-                return differentiable(function, module, joint_for)
+            if not ends_without_gradient(module.graph):
+                if is_pure(graphs[0]):
+                    return differentiable(function, module, joint_for)
+                if written := written_buffers(module.graph, graphs[0], positions.values()):
+                    steady = {k: x for k, x in weights.items() if positions[k] not in written}
+                    pure = returning_writes(module, written)
+                    return storing_writes(
+                        self._specialised(pure, arguments, steady, scope), written
+                    )
             names = {id(x): name for name, x in weights.items() if not x.requires_grad}
             return lowered(module, arguments, compiler, trains=True)
         except Exception as error:  # tracing may raise anything, and the graph is still right

@@ -44,6 +44,19 @@ def _instance_norm(x: Tensor, scale: Any, shift: Any, *rest: Any) -> Call | None
     return _group_norm(x, x.shape[1], scale, shift, eps, False) if is_stateless else None
 
 
+def _batch_norm(x: Tensor, scale: Any, shift: Any, *rest: Any) -> Call | None:
+    _, _, is_training, momentum, eps, _ = rest
+    arguments = [x, scale, shift, True, momentum, eps]
+    return ("_native_batch_norm_legit.no_stats", arguments) if is_training else None
+
+
+def _update_statistics(x: Tensor, scale: Any, shift: Any, mean: Any, *rest: Any) -> None:
+    """A batch norm's effect. Its result is not read, and so is never computed."""
+    if mean is not None:
+        with torch.no_grad():
+            _originals["batch_norm"](x, scale, shift, mean, *rest)
+
+
 def _attention(*arguments: Any) -> Call | None:
     """PyTorch keeps one with a mask, whose hidden rows have a gradient that ours lack."""
     return None if arguments[3] is not None else ("scaled_dot_product_attention", [*arguments])
@@ -55,6 +68,7 @@ def _named(name: str, count: int | None = None) -> Callable[..., Call]:
 
 _RESIZES = [x.removeprefix(PREFIX) for x in CONVERTERS if "upsample_" in x]
 _CALLS: dict[str, Callable[..., Call | None]] = {
+    "batch_norm": _batch_norm,
     "group_norm": _group_norm,
     "instance_norm": _instance_norm,
     "layer_norm": _named("native_layer_norm", 5),
@@ -82,13 +96,15 @@ def layers_kept_whole() -> Iterator[None]:
 
 def _traced(name: str, op: Any, *positional: Any, **named: Any) -> Any:
     declared = op._schema.arguments
-    rest = (named.get(x.name, x.default_value) for x in declared[len(positional) :])
+    rest = [named.get(x.name, x.default_value) for x in declared[len(positional) :]]
     if call := _CALLS[name](*positional, *rest):
         target, arguments = call
         operands = list(filter(torch.is_tensor, arguments))
         with suppress(KilnError, ValueError, TypeError, LookupError):
             text = json.dumps([target, [OPERAND if torch.is_tensor(x) else x for x in arguments]])
             _check(operands, text)
+            if name == "batch_norm":
+                _update_statistics(*positional, *rest)
             return _Layer.apply(text, *operands)  # type: ignore[no-untyped-call]
     return _originals[name](*positional, **named)
 

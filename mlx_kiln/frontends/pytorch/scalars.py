@@ -58,6 +58,8 @@ class Scalars:
     def fixed(self, numbers: Sequence[Any]) -> fx.GraphModule:
         graph = fx.Graph()
         values: dict[fx.Node, Any] = {x: graph.placeholder(x.name) for x in self._placeholders}
+        for old, new in values.items():
+            new.meta["example_value"] = _example(old)
         values |= dict.fromkeys(self._numbers)
         values |= {x: graph.placeholder(f"{x.name}_tensor") for x in self._as_tensors}
         values |= zip(self._as_constants, numbers, strict=True)

@@ -296,3 +296,60 @@ def test_a_write_through_data_between_the_passes_gives_pytorchs_gradient(written
 
     assert_same(gradients(stock), gradients(lambda module: module), 1e-5)
     assert counts["runs"] >= 3
+
+
+def trained(model, shape):
+    """The outputs and gradients of three steps, each on two calls."""
+    found, optimiser = [], torch.optim.SGD(model.parameters(), 0.1)
+    for seed in range(3):
+        optimiser.zero_grad()
+        found += [model(3 + noise(*shape, seed=seed + turn)) for turn in (0, 9)]
+        (found[-1] * found[-2]).sin().mean().backward()
+        found += [weight.grad for weight in model.parameters()]
+        optimiser.step()
+    return found
+
+
+@pytest.mark.parametrize(
+    ("norm", "shape"),
+    [
+        (nn.BatchNorm1d(8), (6, 8)),
+        (nn.BatchNorm2d(8, momentum=0.3), (3, 8, 5, 8)),
+        (nn.BatchNorm3d(8, affine=False, track_running_stats=False), (2, 8, 2, 3, 8)),
+        (nn.InstanceNorm1d(8, track_running_stats=True), (2, 8, 8)),
+        (nn.utils.spectral_norm(nn.Linear(8, 8)), (4, 8)),
+    ],
+    ids=lambda x: type(x).__name__,
+)
+def test_a_layer_that_writes_to_its_buffers_trains_as_one_joint_graph(norm, shape):
+    module = nn.Sequential(nn.Linear(8, 8), norm, nn.Tanh())
+    twin, model = copy.deepcopy(module), stock(module)
+    assert_same(trained(model, shape), trained(twin, shape), 1e-4)
+    assert_same(module.state_dict(), twin.state_dict(), 1e-4)
+    assert model._runner.planner.joints and not model.left_to_pytorch
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        nn.MaxPool1d(2, 3),
+        nn.MaxPool2d(2),
+        nn.MaxPool2d(3, 2, 1),
+        nn.MaxPool2d((3, 1), (1, 2), ceil_mode=True),
+        nn.MaxPool3d(2, ceil_mode=True),
+    ],
+    ids=str,
+)
+def test_a_max_pools_gradient_goes_to_the_first_of_equal_maxima(pool):
+    x = noise(2, 4, *(7, 8, 5)[: int(type(pool).__name__[-2])]).round()
+    x[0, 1, 3] = torch.nan
+    dy, model = noise(*pool(x).shape), kiln.compile(pool, kernels="generated")
+    assert_same(*(torch.autograd.grad(f(x.requires_grad_()), x, dy) for f in (model, pool)))
+    assert "pullback" not in {step.op for step in model.plan().steps}
+
+
+def test_a_global_pool_of_a_channels_last_image_is_compiled_both_ways():
+    module = nn.Sequential(nn.Conv2d(4, 4, 1), nn.AdaptiveAvgPool2d(1), nn.Tanh())
+    x, model = noise(2, 3, 5, 4).movedim(-1, 1).requires_grad_(), stock(module)
+    assert_same(*(torch.autograd.grad(f(x).sum(), x) for f in (model, module)))
+    assert not model.left_to_pytorch

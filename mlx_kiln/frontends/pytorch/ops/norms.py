@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from mlx_kiln.frontends.building.basics import along, plus, scaled, widen
+import math
+
+from mlx_kiln.frontends.building.basics import along, apply, plus, scaled, widen
 from mlx_kiln.frontends.building.norms import (
     inverse_root,
     moments_of,
@@ -104,11 +106,18 @@ def batch_norm_by_batch(
     momentum: float,
     eps: float,
 ) -> list[Node]:
-    mean, inverse = _statistics(b, x, [0, *range(2, x.rank)], eps)
-    y = b.emit("mul", b.emit("sub", widen(b, x), mean), inverse)
-    for op, vector in (("mul", scale), ("add", shift)):
-        y = b.emit(op, y, along(b, b.cast(vector, y.dtype), 1, x.rank)) if vector else y
-    return [y, mean, inverse]
+    """A group norm of the whole batch as one image, with a group for each channel."""
+    last, channels = b.channels_last(x), x.shape[1:2]
+    image = b.reshape(last, (1, math.prod(last.shape[:-1][:2]), *last.shape[:-1][2:], *channels))
+    affine = scale or b.full(channels, 1, x.dtype), shift or b.full(channels, 0, x.dtype)
+    y = b.emit("group_norm", image, *affine, groups=x.shape[1], eps=eps)
+    if x.dtype is DType.f64:
+        statistics = _statistics(b, x, [0, *range(2, x.rank)], eps)
+    else:
+        ones = b.full(channels, 1, DType.f32)
+        factors = b.emit("norm_factors", image, ones, groups=x.shape[1], eps=eps)
+        statistics = [b.reshape(b.slice(factors, 0, row, 1), channels) for row in (0, 1)]
+    return [b.channels_first(b.reshape(y, last.shape)), *statistics]
 
 
 @converter("_native_batch_norm_legit_functional")
@@ -127,8 +136,9 @@ def batch_norm_in_training(
     """The new running mean and variance come last."""
     require(training, "it is not in training")
     count = x.size // x.shape[1]
-    mean, variance = moments_of(b, x, [0, *range(2, x.rank)])
-    unbiased = scaled(b, variance, count / (count - 1))
+    y, mean, inverse = batch_norm_by_batch(b, out, x, scale, shift, training, momentum, eps)
+    variance = apply(b, "sub", apply(b, "div", 1, b.emit("mul", inverse, inverse)), eps)
+    unbiased = scaled(b, apply(b, "maximum", variance, 0), count / (count - 1))
     running = (
         b.emit(
             "add",
@@ -137,4 +147,4 @@ def batch_norm_in_training(
         )
         for old, new in ((old_mean, mean), (old_variance, unbiased))
     )
-    return [*batch_norm_by_batch(b, out, x, scale, shift, training, momentum, eps), *running]
+    return [y, mean, inverse, *running]
