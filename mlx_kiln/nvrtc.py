@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import mlx.core as mx
 
+from mlx_kiln.cache import cached
 from mlx_kiln.errors import KernelError, UnsupportedError
 
 # NVRTC's cache would repeat ours, and call into the driver from each thread that compiles.
-OPTIONS = ("--std=c++17", "-default-device", "--no-cache")
+_OPTIONS = ("--std=c++17", "-default-device", "--no-cache")
 
 
 def _library() -> Any:
@@ -32,8 +34,15 @@ def gpu_architecture() -> str:
     return "sm_90a" if capability == "90" else f"sm_{capability}"
 
 
-def cubin(source: str, architecture: str, options: Sequence[str] = OPTIONS) -> bytes:
-    nvrtc, flags = _library(), [f"--gpu-architecture={architecture}", *options]
+@cache
+def cubin(source: str, architecture: str, *, fuses_products: bool = True) -> bytes:
+    """Return the binary, from the disk cache if it is there."""
+    flags = [f"--gpu-architecture={architecture}", f"--fmad={fuses_products}".lower(), *_OPTIONS]
+    return cached("cuda", f"{version()}{flags}{source}", lambda: _compiled(source, flags))
+
+
+def _compiled(source: str, flags: Sequence[str]) -> bytes:
+    nvrtc = _library()
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(flags), [*map(str.encode, flags)])

@@ -7,9 +7,10 @@ import json
 from contextlib import suppress
 from typing import Any
 
+from mlx_kiln import cache
 from mlx_kiln._version import __version__
 from mlx_kiln.codegen.devices import Device
-from mlx_kiln.runtime import cache, targets
+from mlx_kiln.runtime import targets
 
 _SHELF, _MOST_BYTES, _MOST_ENTRIES = "accounts", 2**22, 4096
 _NOTABLE_SECONDS, _NOTABLE_GROWTH = 0.01, 1.2

@@ -15,6 +15,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from mlx_kiln import cache as disk
 from mlx_kiln._version import __version__
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.kernel import Kernel, Launch
@@ -30,7 +31,6 @@ from mlx_kiln.ir.builder import last_step
 from mlx_kiln.ir.constant import SMALL
 from mlx_kiln.ir.facts import Facts, ask, recording
 from mlx_kiln.ir.graph import ancestors, constants_of
-from mlx_kiln.runtime import cache as disk
 from mlx_kiln.runtime.batches import Checkpoint, Waits
 from mlx_kiln.runtime.targets import MLX_VERSION
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_kiln import cache
 from mlx_kiln._version import __version__
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.devices.chip import Chip
@@ -21,7 +22,7 @@ from mlx_kiln.compiler import probes
 from mlx_kiln.compiler.options import Options
 from mlx_kiln.errors import KernelError
 from mlx_kiln.ir.facts import recording
-from mlx_kiln.runtime import cache, targets
+from mlx_kiln.runtime import targets
 
 Timer = Callable[[Program], Sequence[float]]
 """Returns several timings of a program."""

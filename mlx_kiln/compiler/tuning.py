@@ -7,6 +7,7 @@ from functools import partial
 
 import mlx.core as mx
 
+from mlx_kiln.cache import cached
 from mlx_kiln.codegen.emit.writer import emit
 from mlx_kiln.codegen.variant import Variant, variant_of, variants_for
 from mlx_kiln.compiler.candidates import BEFORE_FUSION, Candidates
@@ -17,7 +18,6 @@ from mlx_kiln.ir import Graph
 from mlx_kiln.ir.ops.fusion import op_of
 from mlx_kiln.passes.fusion.regions import Region
 from mlx_kiln.runtime import targets
-from mlx_kiln.runtime.cache import cached
 from mlx_kiln.runtime.executor import Executor
 from mlx_kiln.runtime.stepping import race
 

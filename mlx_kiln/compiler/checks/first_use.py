@@ -9,6 +9,7 @@ from functools import partial
 import mlx.core as mx
 
 from mlx_kiln._version import __version__
+from mlx_kiln.cache import cached
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.draft import starts_buffer
 from mlx_kiln.codegen.emit.writer import emit
@@ -21,7 +22,6 @@ from mlx_kiln.compiler.excerpts import excerpt, seeded_inputs
 from mlx_kiln.errors import FallbackWarning, KernelError, UnsupportedError
 from mlx_kiln.ir import Choice, Graph, Node
 from mlx_kiln.runtime import targets
-from mlx_kiln.runtime.cache import cached
 from mlx_kiln.runtime.executor import Executor
 
 UNTRIED_TARGETS = {"metal"}

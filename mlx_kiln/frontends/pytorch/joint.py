@@ -154,7 +154,7 @@ class _Halved(Joint):
         program = halves.forward_stage.program
         results, kept = halves.forward(inputs := to_arrays(tensors, program.input_orders))
         outputs = to_tensors(results, self._results, tensors, program.output_orders)
-        mx.eval(kept)  # autograd may run the backward pass on another thread
+        mx.eval(inputs, kept)  # autograd may run the backward pass on another thread
         return outputs, (halves, inputs, kept)
 
     def backward(

@@ -23,6 +23,7 @@ DTYPES = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
 Orders = Mapping[int, Shape]
 """How a plan stores some of its arrays, by position: their axes, from the outermost."""
 NO_ORDERS: Orders = MappingProxyType({})
+_GPU_TYPES = DTYPES.keys() - {torch.float64}
 _DLPACK_CPU, _FIRST_GPU = (1, 0), mx.Device(mx.gpu, 0)
 _KEPT_LAYOUTS = 4096
 address_of: Callable[[torch.Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
@@ -56,7 +57,9 @@ def to_numpy(tensor: torch.Tensor) -> Array:
 def to_arrays(tensors: Sequence[torch.Tensor], orders: Orders = NO_ORDERS) -> list[mx.array]:
     """Each shares a CPU tensor's memory where MLX can, as on a Mac. A copy takes its `orders`."""
     on_cuda = {i: _dense(x) for i, x in enumerate(tensors) if _is_beside_mlx(x)}
-    copies = dict(zip(on_cuda, cuda_copies.read(_places(on_cuda, orders)), strict=True))
+    copies = dict(
+        zip(on_cuda, cuda_copies.read(_jobs(on_cuda, orders, into_array=True)), strict=True)
+    )
     return [copies[i] if i in copies else _through_cpu(x) for i, x in enumerate(tensors)]
 
 
@@ -110,7 +113,7 @@ def to_tensors(
         i: layout.empty(x) for i, (x, layout) in enumerate(pairs) if _is_mlx_gpu(layout.device)
     }
     filled = {i: _dense(x) for i, x in blanks.items() if _is_beside_mlx(x)}
-    cuda_copies.write(_places(filled, orders), [arrays[i] for i in filled])
+    cuda_copies.write(_jobs(filled, orders, into_array=False), [arrays[i] for i in filled])
     rest = [i for i in range(len(pairs)) if i not in filled]
     found = dict(zip(rest, _from_cpu([pairs[i] for i in rest], others), strict=True))
     found |= {i: x if x is blanks[i] else layouts[i].copy(x) for i, x in filled.items()}
@@ -175,7 +178,7 @@ def _is_mlx_gpu(device: torch.device) -> bool:
 
 def _is_beside_mlx(tensor: torch.Tensor) -> bool:
     """Whether it has elements, and MLX would keep them on the same NVIDIA GPU."""
-    return _is_mlx_gpu(tensor.device) and tensor.dtype is not torch.float64 and tensor.numel() > 0
+    return _is_mlx_gpu(tensor.device) and tensor.dtype in _GPU_TYPES and tensor.numel() > 0
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -191,16 +194,21 @@ def _has_no_gaps(shape: Shape, strides: Shape) -> bool:
     return blank.permute(_axes_by_stride(strides)).is_contiguous()
 
 
-def _places(tensors: Mapping[int, torch.Tensor], orders: Orders) -> list[cuda_copies.Place]:
-    """Describe dense CUDA tensors, once PyTorch has finished with their memory."""
-    if tensors:
-        torch.cuda.current_stream(0).synchronize()
+def _jobs(
+    tensors: Mapping[int, torch.Tensor], orders: Orders, *, into_array: bool
+) -> list[cuda_copies.Job]:
     return [
-        cuda_copies.Place(
+        (
             address_of(x) + int(x.storage_offset()) * x.element_size(),
-            type_of(x),
-            order := _axes_by_stride(x.stride()),
-            orders.get(i, order),
+            _route(x.dtype, x.shape, x.stride(), orders.get(i), into_array),
         )
         for i, x in tensors.items()
     ]
+
+
+@lru_cache(_KEPT_LAYOUTS)
+def _route(
+    dtype: torch.dtype, shape: Shape, strides: Shape, wanted: Shape | None, into_array: bool
+) -> cuda_copies.Route:
+    type_, order = TensorType(DTYPES[dtype], tuple(shape)), _axes_by_stride(strides)
+    return cuda_copies.route(type_, order, wanted or order, into_array=into_array)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from importlib.resources import files
 from typing import Any
 
@@ -17,7 +16,6 @@ import mlx.core as mx
 from mlx_kiln import nvrtc
 from mlx_kiln.codegen.kernel import SIZES, Launch
 from mlx_kiln.ir import DType
-from mlx_kiln.runtime.cache import cached
 from mlx_kiln.runtime.targets.metal import Launcher
 
 _COMPATIBILITY = files(__package__).joinpath("metal_on_cuda.h").read_text(encoding="utf-8")
@@ -74,12 +72,8 @@ def complete_source(launch: Launch) -> str:
     return _COMPATIBILITY + text.replace("clang loop unroll(full)", "unroll")
 
 
-@cache
 def compile_source(source: str, architecture: str) -> bytes:
-    """Return a cubin, from the disk cache if it is there."""
-    options = [*nvrtc.OPTIONS, *["--fmad=false"] * ("fp contract(off)" in source)]
-    key = f"{nvrtc.version()}{architecture}{options}{source}"
-    return cached("cuda", key, lambda: nvrtc.cubin(source, architecture, options))
+    return nvrtc.cubin(source, architecture, fuses_products="fp contract(off)" not in source)
 
 
 def _launcher(launch: Launch, cubin: bytes) -> Launcher:

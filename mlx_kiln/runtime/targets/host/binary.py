@@ -15,8 +15,8 @@ from functools import cache, cached_property, partial
 import numpy as np
 import numpy.typing as npt
 
+from mlx_kiln.cache import cached
 from mlx_kiln.errors import KernelError
-from mlx_kiln.runtime.cache import cached
 from mlx_kiln.runtime.targets.host import abi, toolchain
 from mlx_kiln.runtime.targets.host.instrument import Variable, instrument
 from mlx_kiln.runtime.targets.host.lint import lint

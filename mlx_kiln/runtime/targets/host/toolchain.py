@@ -12,8 +12,8 @@ import threading
 from functools import cache
 from pathlib import Path
 
+from mlx_kiln.cache import cached
 from mlx_kiln.errors import KernelError, UnsupportedError
-from mlx_kiln.runtime.cache import cached
 from mlx_kiln.runtime.targets.host.unit import TEXT_NAME
 
 SHELF = "host"

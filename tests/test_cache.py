@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from mlx_kiln.runtime.cache import cached
+from mlx_kiln.cache import cached
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -21,7 +21,7 @@ def never():
 
 
 def another_process(script):
-    imports = "import os, resource, signal, sys\nfrom mlx_kiln.runtime.cache import cached\n"
+    imports = "import os, resource, signal, sys\nfrom mlx_kiln.cache import cached\n"
     command = [sys.executable, "-B", "-c", imports + script]
     return subprocess.Popen(command, cwd=REPOSITORY, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
