@@ -210,7 +210,8 @@ class Nvidia(Device):
         busy = self.occupancy(conv) * self.splits(conv)
         share = min(1, columns / _CUDNN_COLUMNS) * filled(outputs, columns) * busy
         is_ragged = conv.dtype.is_half and conv.inputs[1].shape[-1] % _CUDNN_DEPTH
-        return share * _CUDNN_RAGGED_SHARE if is_ragged else share
+        ragged = _CUDNN_RAGGED_SHARE * filled(conv.inputs[1].shape[-1], _CUDNN_CHANNELS)
+        return share * ragged if is_ragged else share
 
     def product_work(self, call: Node, plain: Work) -> Work:
         x = call.inputs[0]
