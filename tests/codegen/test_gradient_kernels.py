@@ -20,6 +20,9 @@ GEOMETRIES = {
     "few outputs": ((2, 4, 5, 9, 16), 32, (2, 3, 3), {"low": (0, 1, 1), "strides": (1, 2, 1)}),
     "few, dilated": ((2, 21, 8), 8, (4,), {"dilations": (3,), "low": (2,)}),
     "few, widely padded": ((1, 4, 5, 8), 16, (1, 2), {"low": (0, 3)}),
+    "by twos": ((2, 3, 5, 14, 32), 32, (3, 3, 3), {"low": (1, 1, 1)}),
+    "by fours, strided": ((2, 7, 23, 1), 8, (3, 3), {"low": (1, 1), "strides": (1, 2)}),
+    "by blocks, one tap": ((2, 5, 8, 8), 5, (1, 1), {}),
     "depthwise": ((2, 7, 6, 40), 80, (3, 3), {"groups": 40, "low": (1, 1)}),
 }
 
@@ -49,7 +52,9 @@ def test_a_weight_gradient(name, kernels, variant):
     assert_close(result, expected, ROUNDING[g.dtype])
 
 
-@pytest.mark.parametrize("name", ["3x3", "wide", "three channels", "few outputs", "depthwise"])
+@pytest.mark.parametrize(
+    "name", ["3x3", "wide", "three channels", "by twos", "by fours, strided", "depthwise"]
+)
 def test_a_weight_gradient_on_hoppers_tile(name, monkeypatch):
     if not mx.is_available(mx.gpu):
         simulated_cuda.install(monkeypatch)

@@ -14,7 +14,7 @@ from mlx_kiln.codegen.kernels.conv.windows import window_origin
 from mlx_kiln.codegen.step import PARTIALS, BoundStep, Held
 from mlx_kiln.codegen.variant import Example, Stock, Variant, variant
 from mlx_kiln.codegen.work import Unit, Work, filled, traffic
-from mlx_kiln.ir import DType, Node, TensorType, traits
+from mlx_kiln.ir import Builder, DType, Node, TensorType, traits
 from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.table import multiplies
 from mlx_kiln.ir.types import ceil_div
@@ -39,6 +39,10 @@ _WAVES = 4
 """Threadgroups to a core, so that the last of them leave little of the device idle."""
 _STAGING_SHARE = 0.5
 """Of the tile's rate. Each step finds its windows anew, where a convolution finds them once."""
+_LOADING_SHARE = 0.75
+"""The same for a square tile that copies its operands, and whose loads then set its time."""
+_BLOCKS, _BLOCK_GAIN = (2, 4), 1.1
+"""Neighbouring positions that may count as one, and what that must gain to be worth its scratch."""
 
 
 @variant
@@ -85,6 +89,35 @@ def _as_convolution(gradient: Node, bundle: int) -> Node:
     return Node("conv", (x, input_node("", weight)), attrs, (dy.type,))
 
 
+def _by_blocks(conv: Node, block: int) -> Node:
+    """Return the convolution that makes `block` neighbouring results at once, as more channels."""
+    (x, weight), (*outer, stride) = conv.inputs, conv.attrs["strides"]
+    outputs, *window, taps, inputs = weight.shape
+    wider = TensorType(x.dtype, (block * outputs, *window, taps + (block - 1) * stride, inputs))
+    result = TensorType(conv.dtype, (*conv.shape[:-2], conv.shape[-2] // block, block * outputs))
+    attrs = {**conv.attrs, "strides": (*outer, stride * block)}
+    return Node("conv", (x, input_node("", wider)), attrs, (result,))
+
+
+def _best_block(conv: Node, device: Device) -> int:
+    """Few channels leave a tile mostly empty, and a block's windows share their loads."""
+    if conv.attrs["dilations"][-1] > 1:
+        return 1
+    blocks = (x for x in _BLOCKS if not conv.shape[-2] % x)
+    times = {x: _BLOCK_GAIN * _time(_by_blocks(conv, x), device) for x in blocks}
+    return min(times := {1: _time(conv, device), **times}, key=times.__getitem__)
+
+
+def _time(conv: Node, device: Device) -> float:
+    """Return the time of its weight gradient, in multiplies at the tile's full rate."""
+    tile, groups = _tile(conv, device), conv.attrs["groups"]
+    products, outputs = math.prod(conv.inputs[1].shape[1:]), conv.shape[-1] // groups
+    tiles = groups * ceil_div(products, tile.rows) * ceil_div(outputs, tile.columns)
+    loading = tile.rows * (tile.rows + tile.columns) / 2 / _LOADING_SHARE
+    each = loading if tile.can_copy else tile.rows * tile.columns / _STAGING_SHARE
+    return math.prod(conv.shape[:-1]) * tiles * each
+
+
 def _tile(conv: Node, device: Device) -> Tile:
     """Return the device's tile for a group's outputs, in whole blocks as wide as it is deep."""
 
@@ -109,14 +142,17 @@ class _Launches:
         groups, (outputs, *_, inputs) = self._gradient.attrs["groups"], self._gradient.shape
         fitting = range(1, max(1, _BUNDLE_CHANNELS // max(inputs, outputs // groups)) + 1)
         self._bundle = max(count for count in fitting if not groups % count)
-        self._conv = _as_convolution(self._gradient, self._bundle)
+        conv = _as_convolution(self._gradient, self._bundle)
+        self._block = _best_block(conv, step.device) if groups == 1 else 1
+        self._conv = _by_blocks(conv, self._block)
 
     def launches(self) -> Held:
         return self._merged(self._shares()[PARTIALS])
 
     def _shares(self) -> Held:
         step, conv, draft = self._step, self._conv, Draft(self._step)
-        (x, weight), dy, groups = conv.inputs, self._gradient.inputs[1], conv.attrs["groups"]
+        (x, weight), groups = conv.inputs, conv.attrs["groups"]
+        dy = Builder().reshape(self._gradient.inputs[1], conv.shape)
         tile, outputs = _tile(conv, step.device), conv.shape[-1] // groups
         products, positions = math.prod(weight.shape[1:]), math.prod(dy.shape[:-1])
         down, across = ceil_div(products, tile.rows), ceil_div(outputs, tile.columns)
@@ -126,7 +162,7 @@ class _Launches:
         partials = TensorType(
             DType.f32, (splits, weight.size // weight.shape[-1], weight.shape[-1])
         )
-        full = filled(products, tile.rows) * filled(outputs, tile.columns) / self._bundle
+        useful = multiplies(self._gradient)
         return draft.launch(
             "weight_gradient",
             splits * groups * down * across,
@@ -134,9 +170,7 @@ class _Launches:
             threads=tile.threads,
             headers=tile.headers,
             shared_bytes=tile.shared_bytes,
-            arithmetic=Work(
-                0, multiplies(self._gradient), tile.unit, x.dtype, full * _STAGING_SHARE
-            ),
+            arithmetic=Work(0, useful, tile.unit, x.dtype, useful / _time(conv, step.device)),
             tile=tile,
             by_positions=True,
             dtype=x.dtype,
@@ -158,12 +192,18 @@ class _Launches:
         lanes, inputs = draft.lanes((gradient, *outputs)), gradient.shape[-1]
         group_rows = sums.shape[1] // gradient.attrs["groups"]
         own = f"int(row) / {group_rows} % {self._bundle} * {inputs} + " * (self._bundle > 1)
+        split, row = "split", "int(row)"
+        if (block := self._block) > 1:  # each position of a block is one more share, further along
+            taps, wide = gradient.shape[-2], self._conv.inputs[1].shape[-2]
+            apart = sums.shape[1] // block + gradient.attrs["strides"][-1]
+            split = f"split / {block}"
+            row = f"int(row) / {taps} * {wide} + int(row) % {taps} + split % {block} * {apart}"
         return draft.launch_each(
             "merge_splits",
             gradient.size // lanes,
-            {"splits": sums.shape[0]},
+            {"splits": sums.shape[0] * block},
             columns=inputs // lanes,
             lanes=lanes,
-            reads={"y": draft.read(sums, lanes, at_coords("split", "int(row)", f"{own}column"))},
+            reads={"y": draft.read(sums, lanes, at_coords(split, row, f"{own}column"))},
             epilogue=draft.epilogue(gradient, outputs, lanes),
         )
