@@ -7,10 +7,8 @@ import math
 from dataclasses import replace
 
 import mlx_kiln as kiln
-from mlx_kiln.codegen.chains import compiled_chains
 from mlx_kiln.codegen.variant import work_of
-from mlx_kiln.codegen.work import Work, traffic
-from mlx_kiln.ir import Graph, Kind, kind_of
+from mlx_kiln.report.comparison import ported_work
 
 _SPLITTING = (
     "memory.slab_bytes",
@@ -29,9 +27,6 @@ AS_WRITTEN = {
     ),
     "thresholds": dict.fromkeys(_SPLITTING, math.inf),
 }
-NN_PASSES = {"group_norm": 3, "l2_norm": 2}
-NN_PASSES |= dict.fromkeys(("layer_norm", "rms_norm", "upsample", "reduce", "pool"), 1)
-"""Over memory. A GroupNorm is a copy, a layer norm and a copy back; its affine joins the SiLU."""
 
 
 def as_written(source, *arguments, **options):
@@ -42,12 +37,11 @@ def as_written(source, *arguments, **options):
 
 
 def stock_work(stage, device):
+    ported = ported_work(stage.program, device)
+
     def works(call):
-        if kind_of(call) is Kind.ELEMENTWISE:
-            return []
-        if call.op in NN_PASSES:
-            share = device.shares.slow_pass if call.op == "group_norm" else 1
-            return [Work(traffic(call), utilisation=share)] * NN_PASSES[call.op]
+        if call in ported:
+            return ported[call]
         if call.op == "conv" and call.rank > 2:  # as it is, even where that is inexact
             return device.conv_general_work(call)
         if call.op == "attention":  # with no care for rows that are wholly masked
@@ -56,6 +50,4 @@ def stock_work(stage, device):
 
     copies = [work for step in stage.solution.memory.steps for work in step.copies]
     ops = [work for call in stage.program.calls for work in works(call)]
-    calls = Graph(stage.program.inputs, stage.program.outputs)
-    chains = [work for works in compiled_chains(calls).values() for work in works]
-    return [*ops, *copies, *chains]
+    return [*ops, *copies]

@@ -18,6 +18,7 @@ from mlx_kiln.cli.options import (
 )
 from mlx_kiln.compiler.plan import plan_rows
 from mlx_kiln.model.benchmark import benchmark
+from mlx_kiln.model.ports import step_port
 from mlx_kiln.model.rivals import COMPILED, OURS, PLAIN
 from mlx_kiln.report.comparison import under_mx_compile
 from mlx_kiln.report.inspection import Inspection
@@ -50,13 +51,13 @@ def bench(
     rows, stages, timings, number = [], [], {}, 0
     for _, compiled, arrays in runner.stages(inputs):
         stages.append(compiled)
-        planned = plan_rows(compiled.solution)
-        for done in step_through(compiled.program, compiled.solution.device.name, arrays):
+        planned, target = plan_rows(compiled.solution), compiled.solution.device.name
+        for done in step_through(compiled.program, target, arrays):
             if done.turn:
                 continue
             step, number = planned[done.step], number + 1
             if step.launches:
-                times = race(done.again, done.stock) if step.kernels else race(done.again)
+                times = race(done.again, *[step_port(done, target)] * bool(step.kernels))
                 ours, timings[done.step] = times[0], Timing(times[0], times[-1])
                 rates = (
                     f"{x / step.turns / ours / 1e9:.0f}" for x in (step.flops, step.bytes_moved)

@@ -24,6 +24,7 @@ from mlx_kiln.passes.specialise import Stage, specialise
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.executor import dispatch
 from mlx_kiln.runtime.inputs import as_arrays, static_types
+from mlx_kiln.runtime.stepping import Stepped
 
 _CACHED_STAGES = 256
 _Function = Callable[[Sequence[mx.array]], list[mx.array]]
@@ -76,6 +77,19 @@ def file_port(
     return call
 
 
+def step_port(done: Stepped, target: str) -> Callable[[], list[mx.array]]:
+    """Return a call that does one step of a plan under `mx.compile`."""
+    layer = _layer(done.step.node)
+    function = mx.compile(lambda *operands: layer(*operands))
+
+    def call() -> Any:
+        with targets.running_on(target):
+            submit([results := function(*done.operands)])
+        return results
+
+    return call
+
+
 def _ported(graph: Graph) -> _Function:
     constants = [node for node in graph.nodes if node.is_constant]
     weights = [_held(node.constant) for node in constants]
@@ -104,6 +118,8 @@ def _kept_whole(node: Node, operands: tuple[Node, ...]) -> Node:
 
 def _layer(node: Node) -> Callable[..., Any]:
     """The ops' own meanings of norms are exact, and several times as slow as `mlx.nn`'s layers."""
+    if node.op == "fusion":
+        return lambda *operands: evaluate(node.attrs["body"], operands, function_of=_layer)
     if node.op in _NORMS and node.dtype is not DType.f64:
         return partial(_norm, node)
     return stock_function(node)

@@ -7,22 +7,38 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from mlx_kiln.codegen.chains import compiled_chains
+from mlx_kiln.codegen.devices import Device
+from mlx_kiln.codegen.program import Program
+from mlx_kiln.codegen.work import Work, traffic
 from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.compiler.plan import Step, listed_steps
-from mlx_kiln.ir import Graph
+from mlx_kiln.ir import Graph, Node
 from mlx_kiln.report.plan import Plan
+
+_NN_PASSES = {"group_norm": 3, "l2_norm": 2}
+_NN_PASSES |= dict.fromkeys(("layer_norm", "rms_norm", "upsample", "reduce", "pool"), 1)
+"""Over memory. A GroupNorm is a copy, a layer norm and a copy back; its affine joins the SiLU."""
+
+
+def ported_work(program: Program, device: Device) -> dict[Node, list[Work]]:
+    """Return the work of each call that `mlx.nn` under `mx.compile` does in a way of its own."""
+    works = compiled_chains(Graph(program.inputs, program.outputs))
+    for call in (x for x in program.calls if x.op in _NN_PASSES):
+        share = device.slow_pass_share if call.op == "group_norm" else 1
+        works[call] = [Work(traffic(call), utilisation=share)] * _NN_PASSES[call.op]
+    return works
 
 
 def under_mx_compile(stages: Sequence[Compiled]) -> Plan:
-    """A plan of stock ops, with each chain of elementwise ops as the one kernel that MLX makes."""
+    """A plan of stock ops, priced as a port to `mlx.nn` under `mx.compile`."""
     plan, steps = Plan.of(stages), []
     rows = iter(plan.steps)
     for stage in dict.fromkeys(stages):
-        program, chip = stage.program, stage.solution.device.chip
-        chains = compiled_chains(Graph(program.inputs, program.outputs))
+        device = stage.solution.device
+        ported, chip = ported_work(stage.program, device), device.chip
         for (schedule, _, _), row in zip(listed_steps(stage.solution), rows, strict=False):
-            if all(call in chains for call in schedule.calls):
-                works = [work for call in schedule.calls for work in chains[call]] * row.turns
+            if all(call in ported for call in schedule.calls):
+                works = [work for call in schedule.calls for work in ported[call]] * row.turns
                 moved, seconds = round(sum(x.bytes_moved for x in works)), chip.seconds(works)
                 steps.append(replace(row, launches=len(works), bytes_moved=moved, seconds=seconds))
             else:

@@ -5,16 +5,14 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate
-from typing import Any
 
 import mlx.core as mx
 
 from mlx_kiln.codegen.program import Program, Schedule, buffer_of
 from mlx_kiln.ir import Node
 from mlx_kiln.ir.graph import last_uses
-from mlx_kiln.ir.interpret import stock_function
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.executor import Executor
 
@@ -31,22 +29,9 @@ class Stepped:
     number: int
     """Its row in the plan."""
     turn: int
-    target: str
     operands: list[mx.array]
     results: list[mx.array]
     again: Callable[[], object]
-
-    @cached_property
-    def _compiled(self) -> Callable[..., Any]:
-        function = stock_function(self.step.node)
-        return mx.compile(lambda *operands: function(*operands))
-
-    def stock(self) -> list[mx.array]:
-        """The same results, from MLX's own ops under `mx.compile`."""
-        with targets.running_on(self.target):
-            results = self._compiled(*self.operands)
-            mx.async_eval(results)
-        return results if isinstance(results, list) else [results]
 
 
 def step_through(program: Program, target: str, inputs: Sequence[mx.array]) -> Iterator[Stepped]:
@@ -68,7 +53,7 @@ def step_through(program: Program, target: str, inputs: Sequence[mx.array]) -> I
         if step.calls and step.operands:
             operands = [values[x] for x in step.operands]
             own = results[: len(step.node.types)]
-            yield Stepped(step, numbers[index], turn, target, operands, own, again)
+            yield Stepped(step, numbers[index], turn, operands, own, again)
         for x in dying[index]:
             del values[x]
 

@@ -151,6 +151,10 @@ class Apple(Device):
     def copies_for_groups(self, conv: Node) -> bool:
         return conv.rank == 5 or not _has_kernel(conv)
 
+    @property
+    def slow_pass_share(self) -> float:
+        return self.shares.slow_pass
+
     def even_conv_work(self, conv: Node) -> list[Work]:
         if not (conv.dtype.is_half and self.takes_stock_winograd(conv)):
             return self.conv_general_work(conv)

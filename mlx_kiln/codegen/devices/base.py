@@ -169,6 +169,11 @@ class Device(ABC):
 
     # MLX's routes.
 
+    @property
+    def slow_pass_share(self) -> float:
+        """The share of a simple pass's rate that those of `mlx.nn`'s GroupNorm reach."""
+        return 1
+
     def conv_work(self, conv: Node) -> list[Work]:
         """Return the work of one call to the `conv` op's meaning."""
         (x, weight), groups = conv.inputs, conv.attrs["groups"]
