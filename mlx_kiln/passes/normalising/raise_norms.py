@@ -20,7 +20,11 @@ def _reduced_square(operand: Pattern) -> Op:
 
 
 # The dynamo exporter drops an epsilon of 1e-8 or less.
-_MEAN_SQUARE = Either(Op("add", _reduced_square(X), _EPS), _reduced_square(X))
+_MEAN_SQUARE = Either(
+    Op("add", _reduced_square(X), _EPS),
+    Op("cast", Op("add", Op("cast", _reduced_square(X), name="wide"), _EPS)),  # PyTorch, in half
+    _reduced_square(X),
+)
 _ROOT_MEAN_SQUARE = Either(Op("sqrt", _MEAN_SQUARE), Op("pow", _MEAN_SQUARE, Scalar(0.5)))
 _RECIPROCAL = Either(Op("div", Scalar(1), _ROOT_MEAN_SQUARE), Op("pow", _MEAN_SQUARE, Scalar(-0.5)))
 _LENGTH = Op("maximum", maybe_cast(Op("sqrt", maybe_cast(_reduced_square(Value("y"))))), _EPS)
@@ -138,9 +142,14 @@ def _along(build: Rewriter, op: str, x: Node, total: Node, eps: Node | None) -> 
 
 
 def _standardised(
-    build: Rewriter, node: Node, x: Node, total: Node, eps: Node | None = None
+    build: Rewriter,
+    node: Node,
+    x: Node,
+    total: Node,
+    eps: Node | None = None,
+    wide: Node | None = None,
 ) -> Node | Declined | None:
-    if total.attrs["how"] != "mean":
+    if total.attrs["how"] != "mean" or (wide and wide.dtype is not DType.f32):
         return None
     centring = Op("sub", X, Op("reduce", X, name="mean"))
     centred = next(iter(centring.matches(x, {})), None)

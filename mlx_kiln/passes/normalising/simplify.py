@@ -11,6 +11,7 @@ from mlx_kiln.ir.facts import ask
 from mlx_kiln.ir.ops.elementwise import broadcast_shape
 from mlx_kiln.ir.ops.movement import permuted, regroupings
 from mlx_kiln.ir.table import ops_that
+from mlx_kiln.ir.types import with_size
 from mlx_kiln.passes.matching.patterns import Op, Scalar, Value
 from mlx_kiln.passes.matching.rewriter import Rewriter, rewriting, rule
 from mlx_kiln.passes.normalising.flags import FLAGS
@@ -20,6 +21,7 @@ from mlx_kiln.passes.normalising.pixel_shuffles import stack_as_transpose
 
 ELEMENTWISE = ops_that(lambda op: op.kind is Kind.ELEMENTWISE)
 X = Value("x")
+_MOST_TILES = 4
 
 
 def uniform_value(node: Node) -> float | None:
@@ -128,17 +130,6 @@ def rejoin_slices(build: Rewriter, node: Node) -> Node | None:
     return build.slice(whole[0], node.attrs["axis"], 0, start)
 
 
-@rule(Op("slice", Op("concat", name="joined")))
-def slice_one_part(build: Rewriter, node: Node, joined: Node) -> Node | None:
-    """A slice that lies within one part of a concat needs none of the others."""
-    axis, start, count, step = (node.attrs[key] for key in ("axis", "start", "count", "step"))
-    for part in joined.inputs if (axis, step) == (joined.attrs["axis"], 1) else ():
-        if 0 <= start <= part.shape[axis] - count:
-            return build.slice(part, axis, start, count)
-        start -= part.shape[axis]
-    return None
-
-
 @rule(Op("concat"))
 def merge_concats(build: Rewriter, node: Node) -> Node | None:
     """Results that a loop joins one by one are copied once, and not at each turn."""
@@ -175,6 +166,22 @@ def repeat_as_upsample(build: Rewriter, node: Node, copies: Node, x: Node) -> No
     return build.emit("upsample", build.reshape(x, small), factors=tuple(factors))
 
 
+@rule(Op("reshape", Op("broadcast", X, name="copies")))
+def tile_as_concat(build: Rewriter, node: Node, copies: Node, x: Node) -> Node | None:
+    """`tile` expands a new axis, and merges it with the one after. A concat takes any layout."""
+    sizes = (1,) * (copies.rank - x.rank) + x.shape
+    grown = [axis for axis, size in enumerate(sizes) if size != copies.shape[axis]]
+    if len(grown) != 1 or (count := copies.shape[grown[0]]) > _MOST_TILES or not node.size:
+        return None
+    for source, result in regroupings(copies.shape, node.shape):
+        if source[0] == grown[0] and len(source) > len(result) == 1:
+            build.absorb(copies)
+            (axis,) = result
+            one = build.reshape(x, with_size(node.shape, axis, node.shape[axis] // count))
+            return build.emit("concat", *[one] * count, axis=axis)
+    return None
+
+
 TIDYING = (
     drop_identity,
     drop_identity_transpose,
@@ -200,4 +207,4 @@ SIMPLIFYING = (
     repeat_as_upsample,
     scatter_as_overlap_add,
 )
-simplify = rewriting(*SIMPLIFYING, *INDEX_GRIDS, merge_concats, slice_one_part, stack_as_transpose)
+simplify = rewriting(*SIMPLIFYING, *INDEX_GRIDS, merge_concats, stack_as_transpose, tile_as_concat)
