@@ -154,3 +154,11 @@ def test_a_cache_keeps_no_more_than_its_own_frames_alive():
     clip = mx.tile(CLIP, (1, 1, 16, 10, 1))
     results = [step.results for step in steps_of(chunk, clip, clip[:, :2])]
     assert ("f32[2,2,80,60,4]",) in results and ("f32[2,9,80,60,4]",) not in results
+
+
+def test_a_tile_of_shuffled_channels_stays_channels_last():
+    def layer(x):
+        first = x.transpose(0, 4, 1, 2, 3)
+        return [mx.conv3d(mx.tile(first[:, :2], (1, 2, 1, 1, 1)).transpose(0, 2, 3, 4, 1), WEIGHT)]
+
+    assert [step.op for step in steps_of(layer, CLIP)] == ["conv"]

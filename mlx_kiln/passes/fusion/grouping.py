@@ -83,7 +83,8 @@ class Grouping:
         return list(dict.fromkeys(found)) if len(operands) > 1 else found
 
     def _place(self, node: Node) -> None:
-        if node in self.fuses and Fusions.GATHERED_PROLOGUE in self.fuses[node]:
+        # A copy of a few rows, such as a cache, computes only those.
+        if node.op == "copy" or Fusions.GATHERED_PROLOGUE in self.fuses.get(node, Fusions.NOTHING):
             operands = node.inputs[3:] if node.op == "attention" else node.inputs[:1]
             for chain in self._private_chains(node, operands):
                 self._float(chain.members, node)

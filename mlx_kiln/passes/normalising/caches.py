@@ -11,25 +11,9 @@ from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.row_regions import ROW_NORMS
 from mlx_kiln.ir.rows import Rows, all_rows, part_of
 from mlx_kiln.passes.fusion.grouping import LARGE
-from mlx_kiln.passes.matching.patterns import Op
-from mlx_kiln.passes.matching.rewriter import Context, Rewriter, rewriting, rule
-from mlx_kiln.passes.normalising.simplify import drop_identity
+from mlx_kiln.passes.matching.rewriter import Context
 
 _LONGEST_CHAIN = 12
-
-
-@rule(Op("slice", Op("concat", name="joined")))
-def slice_one_part(build: Rewriter, node: Node, joined: Node) -> Node | None:
-    """A slice that lies within one part of a concat needs none of the others."""
-    axis, start, count, step = (node.attrs[key] for key in ("axis", "start", "count", "step"))
-    for part in joined.inputs if (axis, step) == (joined.attrs["axis"], 1) else ():
-        if 0 <= start <= part.shape[axis] - count:
-            return build.slice(part, axis, start, count)
-        start -= part.shape[axis]
-    return None
-
-
-_from_own_parts = rewriting(drop_identity, slice_one_part)
 
 
 def separate_caches(graph: Graph, context: Context) -> Graph:
@@ -37,7 +21,8 @@ def separate_caches(graph: Graph, context: Context) -> Graph:
 
     The last frames of any other large value are copied.
     """
-    graph = _from_own_parts(graph, context)
+    if (outputs := tuple(map(_from_own_part, graph.outputs))) != graph.outputs:
+        graph = graph.with_outputs(outputs)
     results = (x.inputs[0] if x.op == "transpose" else x for x in graph.outputs)
     tails = {x.inputs[0]: x for x in results if _is_tail(x) and graph.use_count(x.inputs[0]) > 1}
     chains = {x: chain for x, tail in tails.items() if (chain := _chain(graph, x, tail))}
@@ -72,6 +57,18 @@ def separate_caches(graph: Graph, context: Context) -> Graph:
         return new[node]
 
     return graph.mapped(rebuild)
+
+
+def _from_own_part(x: Node) -> Node:
+    """Return an output, but as a slice of a concat's last part if it needs none of the others."""
+    if x.op == "transpose":
+        return x.reading((_from_own_part(x.inputs[0]),))
+    if not _is_tail(x) or (joined := x.inputs[0]).op != "concat":
+        return x
+    axis, last = x.attrs["axis"], joined.inputs[-1]
+    if axis != joined.attrs["axis"] or (start := last.shape[axis] - x.shape[axis]) < 0:
+        return x
+    return _from_own_part(Builder().rebuild(x, [last], start=start)) if start else last
 
 
 def _is_tail(x: Node) -> bool:

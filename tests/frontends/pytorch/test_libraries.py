@@ -130,3 +130,14 @@ def test_a_cache_that_may_be_text_breaks_no_graph(route, counts):
     for runs, cache in enumerate((torch.eye(2, 3), "Rep"), 1):
         assert_close(compiled(x, cache), Chunk()(x, cache), 1e-5)
         assert counts["runs"] == runs
+
+
+@torch.no_grad()
+def test_an_rms_norm_that_is_spelt_out_in_half_is_one_op():
+    class Norm(torch.nn.Module):
+        def forward(self, x):
+            return x / torch.sqrt(torch.mean(x**2, dim=1, keepdim=True) + 0.1)
+
+    x, compiled = noise(2, 8, 3, 5).half(), kiln.compile(Norm())
+    assert_close(compiled(x).float(), Norm()(x.float()), 1e-3)
+    assert any("rms_norm" in step.ops for step in compiled.plan(x).steps)
