@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
 
 import mlx_kiln as kiln
+from mlx_kiln.codegen.devices.simulator import Simulator
 from mlx_kiln.ir import DType
 from tests import support
 from tests.runtime.networks import Network, decoder, unet
@@ -311,3 +312,12 @@ def test_a_few_large_planes_multiply_no_row_that_gives_no_result(dtype):
     on_metal = kiln.compile(g.graph(y), "metal")
     on_metal._runner.setup.experience.pinned["conv"] = "fused_winograd"
     assert sum(step.flops for step in on_metal.plan().steps) == 2 * 6.75 * y.size * 2
+
+
+@pytest.mark.parametrize("overlaps", [True, False])
+def test_products_in_chunks_that_divide_no_tile_evenly(overlaps, monkeypatch):
+    monkeypatch.setattr(Simulator, "multiplies_overlapping_rows", overlaps)
+    g, y, expected = layer(DType.f16, (2, 92, 92) if overlaps else (5, 9, 10), channels=4)
+    thresholds = {"conv.reread_bytes": 4000 if overlaps else 150}
+    (result,), _ = g.run(y, prefer={"conv": "fused_winograd"}, thresholds=thresholds)
+    assert rms_error(result, expected) < RMS[DType.f16]

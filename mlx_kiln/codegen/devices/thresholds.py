@@ -20,6 +20,9 @@ SHARED = {
     "conv.few_outputs": Threshold(4, "modelled: half of the narrowest tile"),
     "attention.window_keys": Threshold(512, "modelled: longer ones fill a matrix tile"),
     "conv.few_rows": Threshold(64, "modelled: no more than the rows of one tile"),
+    "conv.reread_bytes": Threshold(
+        UNLIMITED, "chosen: without tensor units, multiplies set the time"
+    ),
     "conv.resident_bytes": Threshold(10 * MiB, "modelled: above it, 1% of the time saves most"),
     "conv.transient_bytes": Threshold(256 * MiB, "chosen: about what waiting adds to a peak"),
     "conv.cheap_scratch_bytes": Threshold(256 * MiB, "chosen: about what waiting adds to a peak"),

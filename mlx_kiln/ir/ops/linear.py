@@ -8,7 +8,7 @@ from mlx_kiln.ir.graph import Node
 from mlx_kiln.ir.ops.elementwise import broadcast_shape
 from mlx_kiln.ir.rows import Part, Rows, aligned_rows
 from mlx_kiln.ir.table import op, temporaries
-from mlx_kiln.ir.types import DType, TensorType, require
+from mlx_kiln.ir.types import DType, Shape, TensorType, require
 
 
 def _matmul_type(x: TensorType, y: TensorType, bias: TensorType | None = None) -> TensorType:
@@ -75,20 +75,24 @@ def stored(x: mx.array) -> mx.array:
     return mx.contiguous(x)
 
 
-def _stacked_type(x: TensorType, *, window: int, ways: int, period: int) -> TensorType:
-    batch, rows, columns = x.shape
-    count, rest = divmod(rows - window + 1 - ways, period)
-    require(count >= 0 and not rest, f"{x} has no windows of {window} in {ways} ways")
-    return TensorType(x.dtype, (batch, ways, count + 1, window * columns))
+def _stacked_shape(shape: Shape, window: int, ways: int, period: int, chunks: int) -> Shape:
+    batch, rows, columns = shape
+    count, rest = divmod(rows - window + 1 - ways + period, period * chunks)
+    require(count > 0 and not rest, f"{rows} rows have no windows of {window} in {ways} ways")
+    return (chunks, batch, ways, count, window * columns)
+
+
+def _stacked_type(x: TensorType, **layout: int) -> TensorType:
+    return TensorType(x.dtype, _stacked_shape(x.shape, **layout))
 
 
 @op("stack_rows", _stacked_type, view=True, scratch=temporaries(0))
-def stack_rows(x: mx.array, *, window: int, ways: int, period: int) -> mx.array:
+def stack_rows(x: mx.array, *, window: int, ways: int, period: int, chunks: int) -> mx.array:
     """Return a view for a matrix product, in which row r runs on through `window` - 1 more rows.
 
     It is row r // period of matrix r % period, and only the first `ways` matrices are given. With a
-    period of `window` or more, no matrix overlaps itself.
+    period of `window` or more, no matrix overlaps itself. Each is then cut into equal `chunks`.
     """
-    batch, rows, columns = x.shape
-    shape = (batch, ways, (rows - window + 1 - ways) // period + 1, window * columns)
-    return mx.as_strided(x, shape, (rows * columns, columns, period * columns, 1))
+    (_, rows, columns), shape = x.shape, _stacked_shape(x.shape, window, ways, period, chunks)
+    strides = (shape[3] * period, rows, 1, period)
+    return mx.as_strided(x, shape, (*(stride * columns for stride in strides), 1))

@@ -124,7 +124,10 @@ def hoist_above_copy(build: Rewriter, node: Node, copy: Node) -> Node | None:
     data = copy.inputs if copy.op == "concat" else copy.inputs[:1]
     is_layout = perm == inverse(_to_channels_first(node.rank)) and data[0].rank == node.rank
     widens = copy.dtype is DType.f32 and data[0].dtype.is_half
-    if not (is_layout and (widens or copies_behind(data[0] if copy.op == "cast" else copy))):
+    # An input that is read in one order of axes, as an app's cache is, may be given in that order.
+    is_most = copy.op == "slice" and data[0].op == "input" and 2 * copy.size >= data[0].size
+    is_gathered = widens or copies_behind(data[0] if copy.op == "cast" else copy)
+    if not (is_layout and (is_gathered or is_most)):
         return None
     operands = [*(build.transpose(x, perm) for x in data), *copy.inputs[len(data) :]]
     return _relaid(build, copy, operands, perm)

@@ -7,17 +7,22 @@ made. The passes that follow then store each, and keep that order.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from mlx_kiln.ir import Builder, DType, Graph, Node
 from mlx_kiln.ir.rows import Rows, all_rows
 from mlx_kiln.ir.table import LEAVES, infer_types
+from mlx_kiln.ir.types import ceil_div
 from mlx_kiln.passes.fusion.open_norms import normalised
 from mlx_kiln.passes.splitting.itinerary import Leg, Visit, legs
-from mlx_kiln.passes.splitting.streams import Stream
+from mlx_kiln.passes.splitting.streams import Cut, Stream
 from mlx_kiln.passes.splitting.strips import Strip, cut, in_bands, join, read, strip_of
 from mlx_kiln.passes.splitting.sweeps import Sweep, Sweeps, band_axis
+
+_STRIPS_A_READ = 3
+"""As many as one kernel gathers from as easily as from one."""
 
 
 class Splitter:
@@ -195,9 +200,17 @@ class Splitter:
         if x in self._whole:
             return self._build.emit("moments", self._whole[x], groups=groups)
         stream = self._unstored[x]
+        if not self._is_divided(stream) and (cut := self._like_its_operands(stream.sweeps[0])):
+            stream = replace(stream, cuts={x: cut})
         if not self._is_divided(stream):
             return self._build.emit("moments", self._at_once(stream.sweeps[0]), groups=groups)
         return self._moments_of_strips([strip.value for strip in self._all_strips(stream)], groups)
+
+    def _like_its_operands(self, sweep: Sweep) -> Cut | None:
+        """Return a cut by which a sweep reads what lies in strips without joining them all."""
+        count = max((len(self._strips.get(x, ())) for x in sweep.reads), default=0)
+        parts = min(sweep.rows, ceil_div(count, _STRIPS_A_READ))
+        return Cut.evenly(sweep.rows, parts) if parts > 1 else None
 
     def _all_strips(self, stream: Stream) -> list[Strip]:
         """Return the strips of a stream of one sweep, without storing them."""

@@ -44,9 +44,8 @@
     const int piece = is_live ? first_piece + r : 0;
     float tile[6][6][2];
     const int place = piece, row = image * tiles + place;
-    const int stored_row = row;
     KILN_EACH(i, 6) KILN_EACH(j, 6) {
-      const kiln_index at = (kiln_index(i * 6 + j) * rows + stored_row) * size1 + column;
+      const kiln_index at = (kiln_index(i * 6 + j) * rows + row) * size1 + column;
       kiln_fetch(tile[i][j], in3 + at);
     }
     const int top = is_live ? place / tiles_across * 4 : results_y, left = place % tiles_across * 4;
@@ -64,7 +63,6 @@
     }
     float count = 0.0f, around[1][3];
     KILN_EACH(u, 1) kiln_clear(around[u]);
-    // A whole tile has no branch between its loads.
     if (top + 4 <= results_y && left + 4 <= results_x) {
       KILN_EACH(i, 4) KILN_EACH(j, 4) {
         const int at_y = top + i, at_x = left + j;

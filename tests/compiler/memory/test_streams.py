@@ -277,3 +277,17 @@ def test_a_cheap_tensor_is_not_made_again_for_each_frame_that_is_read():
     frames = [clip.layer(clip.slice(cheap, 1, i, 1)) for i in range(12)]
     sweeps = Sweeps(clip.graph(clip.emit("concat", *frames, axis=1)))
     assert sum(cheap in sweep.nodes for sweep in sweeps.in_order()) == 1
+
+
+def test_a_norm_over_tensors_in_many_strips_never_joins_them():
+    g = Clip()
+    x, _ = g.input(1, 96, 4, 4, 8)
+    both = g.emit("concat", g.layer(x), g.layer(x), axis=4)
+    normal = g.emit("group_norm", both, *(g.weight(16)[0] for _ in range(2)), groups=1, eps=0.1)
+    graph = g.graph(g.layer(normal, outputs=2))
+    thresholds = {"conv.band_bytes": 2**14}
+    (result,), steps = g.run(
+        *graph.outputs, prefer={"conv": "fused_winograd"}, thresholds=thresholds
+    )
+    assert_close(result, interpreted(graph, [mx.array(g.arrays["x0"])])[0], 1e-4)
+    assert not {x for step in steps for x in step.results} & {"f32[1,96,4,4,8]", "f32[1,96,4,4,16]"}

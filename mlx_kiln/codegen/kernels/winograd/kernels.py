@@ -28,8 +28,8 @@ _ACROSS = 32
 """Threads that share a tile in the output transform. Fewer make fewer partial moments."""
 _NORM_THREADS = 128
 """To a threadgroup that applies a norm. All of them wait for its factors, twice."""
-_MOST_STEPS = 4
-"""Tiles to a thread."""
+_MOST_STEPS, _MOST_STEPS_FOR_MOMENTS = 8, 4
+"""Tiles to a thread, of the input transform and of the output transform."""
 _POINT_INSTRUCTIONS = 6
 _SIMD = 32
 _FEW_PLANES, _MANY_TILES = 16, 512
@@ -64,11 +64,12 @@ class _Team:
 
 
 class Launches:
-    """The points are [point, row, channel], and the products [point, way, row / ways, output].
+    """The points are [point, row, channel], and the products [chunk, point, way, row, output].
 
     A row is one tile, in the order image, tile row, tile column, depth. Where the depth is not
     transformed, it is one plane of a tile. A volume's depth taps are then neighbouring rows, and
-    the last `taps - 1` planes of each tile start no window.
+    the last `taps - 1` planes of each tile start no window. Every way reads all the points, so they
+    are multiplied in chunks that stay in the cache meanwhile.
     """
 
     def __init__(self, step: BoundStep, depth_points: int) -> None:
@@ -86,8 +87,13 @@ class Launches:
         else:  # where rows may not overlap, each way has every `taps`-th row
             self._ways = self._period = 1 if any_stride else window
             count = ceil_div(tiles * self._planes, self._ways)
-        self._rows = count * self._ways
-        self._point_rows = (count - 1) * self._period + self._ways + window - 1
+        row_bytes = self._x.shape[-1] * self._x.dtype.itemsize * self._period * (self._ways > 1)
+        self._chunks = max(
+            1, ceil_div(count * row_bytes, step.device.threshold("conv.reread_bytes"))
+        )
+        self._way_rows = ceil_div(count, self._chunks)
+        last = (self._way_rows * self._chunks - 1) * self._period
+        self._point_rows = last + self._ways + window - 1
         self._ranges: Ranges | None = None
         if self._x.dtype.is_half and self._weight.dtype.is_half:
             self._ranges = CUBIC if depth.points > 1 else SUMMED_PLANES if window > 1 else PLANAR
@@ -97,10 +103,10 @@ class Launches:
         weights = weights_at_points(self._step, self._axes, self._ranges)
         tiles = self._input_transform(weights)
         layout = {"window": window, "ways": self._ways, "period": self._period}
-        rows = build.emit("stack_rows", tiles["points"], **layout)
+        rows = build.emit("stack_rows", tiles["points"], chunks=self._chunks, **layout)
         count, products = weights.parts[0].shape[0], []
         for number, part in enumerate(weights.parts):
-            own = build.slice(rows, 0, number * count, count) if count < rows.shape[0] else rows
+            own = build.slice(rows, 1, number * count, count) if count < rows.shape[1] else rows
             products.append(build.emit("matmul", own, part))
         return self._output_transform(products, tiles, weights)
 
@@ -116,10 +122,10 @@ class Launches:
     def _headers(self) -> tuple[str, ...]:
         return ("winograd.h", "ranges.h") if self._ranges else ("winograd.h",)
 
-    def _steps(self, items: int) -> int:
+    def _steps(self, items: int, most: int) -> int:
         """Return the most tiles to a thread that leave enough threadgroups to fill the device."""
         enough = THREADS * self._step.device.threshold("group_norm.blocks") // 4
-        return min(_MOST_STEPS, max(1, items // max(1, enough)))
+        return min(most, max(1, items // max(1, enough)))
 
     def _input_transform(self, weights: PointWeights) -> Held:
         """Launch it. It writes the `points`, and for float16 scratch each row's range."""
@@ -130,7 +136,10 @@ class Launches:
         sizes, context = self._shared()
         shape = (depth.points * height.points * width.points, self._point_rows, x.shape[-1])
         vectors = shape[2] // lanes
-        steps, team = self._steps(depth.points * shape[1] * vectors), _Team.of(vectors)
+        steps = _even_share(
+            width.tiles, self._steps(depth.points * shape[1] * vectors, _MOST_STEPS)
+        )
+        team = _Team.of(vectors)
         if depth.points > 1:
             across = _even_share(vectors, _SIMD)
             team = _Team(ceil_div(across * depth.points, _SIMD) * _SIMD, 1, _SIMD)
@@ -177,7 +186,8 @@ class Launches:
         lanes = cover.lanes
         column_tiles = ceil_div(outputs // lanes, cover.across)
         pieces = self._tiles * depth.tiles * depth.tile
-        steps = self._steps(images * pieces * outputs // lanes) if step.moments else 1
+        most = _MOST_STEPS_FOR_MOMENTS if step.moments else 1
+        steps = self._steps(images * pieces * outputs // lanes, most)
         blocks = ceil_div(pieces, steps * cover.down)
         coords = coords_of(conv, "at")
         if factors:
@@ -186,8 +196,9 @@ class Launches:
         else:
             finish = finishing(draft, step, cover, blocks, coords)
         sizes, context = self._shared()
+        rows = self._way_rows * self._ways
         if self._period > 1:
-            sizes |= {"period": self._period, "way_rows": self._rows // self._ways}
+            sizes |= {"period": self._period, "way_rows": self._way_rows}
         if weights.scales:
             context["scales"] = draft.input(weights.scales)
             context["row_ranges"] = draft.input(tiles["ranges"])
@@ -203,7 +214,7 @@ class Launches:
         return draft.launch(
             "winograd_output",
             images * blocks * column_tiles,
-            {**sizes, "rows": self._rows, "pieces": pieces, "blocks": blocks, "steps": steps},
+            {**sizes, "rows": rows, "pieces": pieces, "blocks": blocks, "steps": steps},
             threads=ceil_div(cover.across * cover.down, _SIMD) * _SIMD if factors else THREADS,
             headers=(*self._headers(), *step.statistic),
             column_tiles=draft.width(column_tiles, "column_tiles"),

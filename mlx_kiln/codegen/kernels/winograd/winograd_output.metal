@@ -21,6 +21,20 @@ kiln_fetch({{ to }}, {{ buffer }} + at);
 KILN_EACH(e, {{ lanes }}) {{ to }}[e] = float({{ buffer }}[at + e]);
 %% endif
 %% endmacro
+{# A whole tile has no branch between its pixels, so their loads and sums overlap. #}
+%% macro each_pixel()
+%% for is_whole in (true, false)
+{{ "if (top + %d <= results_y && left + %d <= results_x) {" % (height.tile, width.tile) if is_whole else "} else {" }}
+  KILN_EACH(i, {{ height.tile }}) KILN_EACH(j, {{ width.tile }}) {
+    const int at_y = top + i, at_x = left + j;
+    %% if not is_whole
+    if (at_y >= results_y || at_x >= results_x) continue;
+    %% endif
+    {{ caller() | trim }}
+  }
+%% endfor
+}
+%% endmacro
 %% macro normalise()
 %% set factors = pixels * (threads + 1)
 // Each pixel's squares are added up by one thread, which hands its factor to the tile's others.
@@ -42,13 +56,11 @@ for (int p = worker; p < {{ pixels * cover.down }}; p += {{ threads }}) {
   %% endif
 }
 threadgroup_barrier(mem_flags::mem_threadgroup);
-KILN_EACH(i, {{ height.tile }}) KILN_EACH(j, {{ width.tile }}) {
-  const int at_y = top + i, at_x = left + j;
-  if (at_y >= results_y || at_x >= results_x) continue;
-  const float factor[1] = { exchange[{{ factors }} + thread_row * {{ pixels }} + i * {{ width.tile }} + j] };
-  float x[{{ lanes }}]; KILN_EACH(e, {{ lanes }}) x[e] = tile[i][j][e];
-  {{ after_norm }}
-}
+%% call each_pixel()
+const float factor[1] = { exchange[{{ factors }} + thread_row * {{ pixels }} + i * {{ width.tile }} + j] };
+float x[{{ lanes }}]; KILN_EACH(e, {{ lanes }}) x[e] = tile[i][j][e];
+{{ after_norm }}
+%% endcall
 %% endmacro
 %% if has_norm or depth.points > 1
 threadgroup float exchange[{{ [2 * depth.tile * lanes * threads * (depth.points > 1), pixels * (threads + 1 + cover.down) * has_norm] | max }}];
@@ -105,9 +117,12 @@ for (int turn = 0; turn < steps; ++turn) {
   %% else
   const int place = piece, row = image * tiles + place;
   %% endif
-  const int stored_row = {{ "row % period * way_rows + row / period" if has_ways else "row" }};
+  %% if has_ways
+  const int chunk = row / period / way_rows;
+  const kiln_index stored_row = kiln_index(chunk) * {{ height.points * width.points }} * rows + row % period * way_rows + row / period % way_rows;
+  %% endif
   KILN_EACH(i, {{ height.points }}) KILN_EACH(j, {{ width.points }}) {
-    const kiln_index at = (kiln_index(i * {{ width.points }} + j) * rows + stored_row) * {{ outputs }} + column;
+    const kiln_index at = (kiln_index(i * {{ width.points }} + j) * rows + {{ "stored_row" if has_ways else "row" }}) * {{ outputs }} + column;
     {{ fetch("tile[i][j]", products[0]) | trim }}
   }
 %% endif
@@ -151,28 +166,15 @@ for (int turn = 0; turn < steps; ++turn) {
   %% if unit
   {{ reductions.start_run(cover, unit) | trim }}
   %% endif
-  %% macro finish(guarded)
-  KILN_EACH(i, {{ height.tile }}) KILN_EACH(j, {{ width.tile }}) {
-    const int at_y = top + i, at_x = left + j;
-    %% if guarded
-    if (at_y >= results_y || at_x >= results_x) continue;
-    %% endif
-    float y[{{ lanes }}]; KILN_EACH(e, {{ lanes }}) y[e] = tile[i][j][e]{{ " * grow[e]" if ranges }};
-    {{ epilogue }}
-    %% if has_norm
-    KILN_EACH(e, {{ lanes }}) tile[i][j][e] = x[e];
-    %% endif
-    %% if unit
-    {{ reductions.extend_run(cover, unit) | trim }}
-    %% endif
-  }
-  %% endmacro
-  // A whole tile has no branch between its loads.
-  if (top + {{ height.tile }} <= results_y && left + {{ width.tile }} <= results_x) {
-    {{ finish(false) | trim }}
-  } else {
-    {{ finish(true) | trim }}
-  }
+  %% call each_pixel()
+  float y[{{ lanes }}]; KILN_EACH(e, {{ lanes }}) y[e] = tile[i][j][e]{{ " * grow[e]" if ranges }};
+  {{ epilogue }}
+  %% if has_norm
+  KILN_EACH(e, {{ lanes }}) tile[i][j][e] = x[e];
+  %% elif unit
+  {{ reductions.extend_run(cover, unit) | trim }}
+  %% endif
+  %% endcall
   %% if unit
   {{ reductions.end_run(cover, unit) | trim }}
   %% endif
