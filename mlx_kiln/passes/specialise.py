@@ -114,7 +114,7 @@ def _is_waiting(node: Node) -> bool:
 
 
 def _are_integers(values: Sequence[Node]) -> bool:
-    return all(x.is_constant and not x.dtype.is_float for x in values)
+    return not [x for x in values if not x.is_constant or x.dtype.is_float]
 
 
 class _Specialiser:

@@ -30,7 +30,7 @@ from mlx_kiln.frontends.onnx.tensors import NIBBLES, TensorReader, type_of
 from mlx_kiln.ir import Array, Constant, Graph, Node
 from mlx_kiln.ir.graph import constant_node, input_node, result_node
 
-OLDEST_OPSET = 7
+OLDEST_OPSET, _NEWEST_OPSET = 7, defs.onnx_opset_version()
 
 ABSENT = Node("absent")
 
@@ -179,15 +179,17 @@ class _Importer:
             frame.prefix + (_text(proto.name) or f"{proto.op_type}_{index}")
             for index, proto in enumerate(protos)
         ]
-        for index in running_order(protos, names):
+        protos, reads = list(protos), list(map(reads_of, protos))
+        for index in running_order(protos, reads, names):
             proto, name = protos[index], names[index]
-            for value in reads_of(proto):
+            for value in reads[index]:
                 if value not in scope:
                     raise ModelError(f"node {name!r} reads {value!r}, which nothing defines")
             results = self._node(proto, name, scope, frame)
-            if len(results) < len(_trimmed(proto.output)):
+            outputs = _trimmed(proto.output)
+            if len(results) < len(outputs):
                 raise ModelError(f"node {name!r} has too many outputs")
-            for value, result in zip(proto.output, results, strict=False):
+            for value, result in zip(outputs, results, strict=False):
                 if value:
                     _define(scope, value, result)
 
@@ -290,8 +292,8 @@ def _define(scope: dict[str, Node], name: str, value: Node) -> None:
     scope[name] = value
 
 
-def _trimmed(names: Iterable[str]) -> list[str]:
-    kept = list(names)
+def _trimmed(names: Sequence[str]) -> list[str]:
+    kept = list(names[:])  # iterating over a repeated field is far slower
     while kept and not kept[-1]:
         kept.pop()
     return kept
@@ -315,10 +317,8 @@ def _opset(proto: NodeProto, name: str, frame: _Frame) -> int:
         return frame.opsets.get(domain, 1)  # ONNX Runtime's optimisers do not declare their domain
     if (opset := frame.opsets.get(domain)) is None:
         raise ModelError(f"the model names no opset, so node {name!r} has no meaning")
-    if opset > defs.onnx_opset_version():
-        raise UnsupportedError(
-            f"opset {opset} (the installed onnx knows {defs.onnx_opset_version()})"
-        )
+    if opset > _NEWEST_OPSET:
+        raise UnsupportedError(f"opset {opset} (the installed onnx knows {_NEWEST_OPSET})")
     if opset < OLDEST_OPSET and not (
         defs.has(proto.op_type, OLDEST_OPSET)
         and defs.get_schema(proto.op_type, OLDEST_OPSET).since_version <= opset

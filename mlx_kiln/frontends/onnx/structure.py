@@ -48,7 +48,7 @@ def check_size(model: ModelProto) -> None:
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
-    return (item.g for item in node.attribute if item.type == AttributeProto.GRAPH)
+    return (item.g for item in node.attribute[:] if item.type == AttributeProto.GRAPH)
 
 
 def weight_names(graph: GraphProto) -> Iterator[str]:
@@ -69,15 +69,17 @@ def captures_of(node: NodeProto) -> list[str]:
 
 
 def reads_of(node: NodeProto) -> list[str]:
-    return [*filter(None, node.input), *captures_of(node)]
+    return [*filter(None, node.input[:]), *captures_of(node)]
 
 
-def running_order(nodes: Sequence[NodeProto], names: Sequence[str]) -> list[int]:
-    producers = {value: index for index, node in enumerate(nodes) for value in node.output}
+def running_order(
+    nodes: Sequence[NodeProto], reads: Sequence[list[str]], names: Sequence[str]
+) -> list[int]:
+    producers = {value: index for index, node in enumerate(nodes) for value in node.output[:]}
     edges = [
         (producers[value], index)
-        for index, node in enumerate(nodes)
-        for value in reads_of(node)
+        for index, values in enumerate(reads)
+        for value in values
         if value in producers
     ]
     if all(producer < reader for producer, reader in edges):
