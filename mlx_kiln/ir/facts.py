@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
-from weakref import WeakKeyDictionary
 
 if TYPE_CHECKING:
     from mlx_kiln.ir.constant import Constant
@@ -29,8 +28,6 @@ class Facts:
 
 
 _current: ContextVar[Facts | None] = ContextVar("facts", default=None)
-_remembered: WeakKeyDictionary[Hashable, dict[Callable[..., Any], Any]] = WeakKeyDictionary()
-"""The answers about each single constant, which a model's other sizes ask for again."""
 
 
 @contextmanager
@@ -58,10 +55,7 @@ def ask(question: Callable[..., _Answer], *arguments: Hashable) -> _Answer:
     """The answer of a pure function, some of whose arguments are constants."""
     answers = (_current.get() or Facts()).answers
     if (question, arguments) not in answers:  # layers that share a mask all ask about it
-        known = _remembered.setdefault(arguments[0], {}) if len(arguments) == 1 else {}
-        if question not in known:
-            with recording(None):
-                known[question] = question(*arguments)
-        answers[question, arguments] = known[question]
+        with recording(None):
+            answers[question, arguments] = question(*arguments)
     answer: _Answer = answers[question, arguments]
     return answer
