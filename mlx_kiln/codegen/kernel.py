@@ -29,7 +29,7 @@ class Kernel:
 
     @cached_property
     def name(self) -> str:
-        """Distinct for distinct kernels, since MLX caches by name."""
+        """A name that holds a digest of the kernel, since MLX caches by name."""
         digest = hashlib.sha256(repr(self).encode()).hexdigest()
         return f"kiln_{self.family}_{digest[:12]}"
 

@@ -58,7 +58,7 @@ class Schedule:
 
     @property
     def launches(self) -> list[Launch]:
-        """Those of a schedule that has been emitted."""
+        """Its launches, once it has been emitted."""
         return [call.attrs["launch"] for call in self.calls if call.op == "launch"]
 
 

@@ -40,7 +40,7 @@ class Scheduler:
         return Program(graph.inputs, tuple(steps), tuple(results[x][0] for x in graph.outputs))
 
     def _schedule(self, node: Node, variant: Variant, operands: Sequence[Node]) -> Schedule:
-        """Any operand beyond the node's own is the partial moments that it is given."""
+        """Return a step's schedule. An operand beyond its own is the moments that it is given."""
         if node.op != "fusion" or not variant.is_generated:
             return self._on(node, variant, operands)
         # The variant sees only stand-ins and constants, so this is all that it can depend on.

@@ -24,7 +24,7 @@ def may_choose(device: Device) -> bool:
 
 @functools.cache
 def _trim_once() -> None:
-    """A scan of the shelf takes as long as a short call does."""
+    """Trim the shelf once in a process, since a scan takes as long as a short call."""
     cache.trim(_SHELF, _MOST_BYTES, _MOST_ENTRIES)
 
 

@@ -107,7 +107,7 @@ def _key(node: Node) -> Hashable:
 
 
 def _layer(node: Node, modules: Mapping[str, str]) -> str:
-    """A product that has absorbed an upsample or a norm still belongs to its own module."""
+    """Return a node's module. A product keeps its own, whatever it has absorbed."""
     names = list(reversed(node.sources))
     if node.op in ("conv", "matmul"):
         names.sort(key=lambda x: not any(y in x.rpartition("/")[2].lower() for y in _PRODUCTS))

@@ -63,14 +63,8 @@ class Compiled:
     def _refitted(self, device: Device, pinned: Mapping[str, str] | None = None) -> Solution:
         old, options = self.solution, self.options
         best = searched_again(old.whole, device, options, pinned)
-        footprint = best.memory.footprint(best.program.steps, options.limit_bytes)
-        return replace(
-            old,
-            program=emit(best.program),
-            graph=best.graph,
-            memory=footprint,
-            device=best.chooser.device,
-        )
+        new = best.emitted(old.whole, options.limit_bytes)
+        return replace(new, kept_wide=old.kept_wide, modules=old.modules)
 
     def run(self, arrays: Sequence[mx.array]) -> list[mx.array]:
         if self._doubts and self._doubts.are_due():

@@ -6,7 +6,6 @@ from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field, replace
 
 from mlx_kiln.codegen.devices import Device
-from mlx_kiln.codegen.emit.writer import emit
 from mlx_kiln.compiler import plan_cache
 from mlx_kiln.compiler.autodiff.pullbacks import with_open_pullbacks
 from mlx_kiln.compiler.choice import Chooser
@@ -51,10 +50,8 @@ def compile_graph(
 
     With an observer, every pass is run, whatever the cache holds.
     """
-    device, experience = (
-        rated(options).with_settings(wide_names=wide_names or {}),
-        experience or Experience(),
-    )
+    device = rated(options).with_settings(wide_names=wide_names or {})
+    experience = experience or Experience()
     progress, records = Progress(), list[PassRecord]()
 
     def normalised(record: PassRecord) -> None:
@@ -64,12 +61,8 @@ def compile_graph(
     graph = graph if "gradients" in options.disable else with_open_pullbacks(graph)
     whole = run_passes(NORMALISING, graph, device.settings, options.disable, normalised)
     earlier = experience.precedents.setdefault(family_of(whole), Precedents())
-    steering = (
-        options.limit_bytes,
-        options.memory_limit is None,
-        options.disable,
-        experience.pinned,
-    )
+    limit = options.limit_bytes, options.memory_limit is None
+    steering = limit, options.disable, experience.pinned
     # Timings have a cache of their own, and ranks must each plan alike.
     is_cached = plan_cache.is_usable() and not (options.tune or options.group)
     entry = plan_cache.PlanEntry(whole, device, steering) if is_cached else None
@@ -79,10 +72,7 @@ def compile_graph(
         with recording(facts := Facts()):
             best = _searched(whole, device, options, experience, earlier, progress)
             progress.report("planning, writing kernels")
-            footprint = best.memory.footprint(best.program.steps, options.limit_bytes)
-            solution = Solution(
-                whole, best.graph, emit(best.program), footprint, best.chooser.device
-            )
+            solution = best.emitted(whole, options.limit_bytes)
         note(facts)
         precedents, records = best.precedents, records + best.records
         if entry:

@@ -83,7 +83,7 @@ class Options:
 
     @cached_property
     def device(self) -> Device:
-        """With a `chip` and no target, it is the best one that has that chip."""
+        """The device to plan for. With a `chip` and no target, the best that has that chip."""
         names = (*targets.available(), *DEVICES) if self.target == "auto" else (self.target,)
         kinds = (DEVICES[name] for name in names)
         kind = next(x for x in kinds if self.chip is None or self.chip in x.chips)
@@ -108,11 +108,11 @@ class Options:
         return _in_bytes(self.memory_limit)
 
     def on_stock(self) -> Options:
-        """Those of the same model in MLX's own ops, with which this one is compared."""
+        """Return the options for the same model in MLX's own ops, to compare it with."""
         return replace(self, kernels="stock", numerics="fast", memory_limit=None, tune=False)
 
     def for_gradients(self) -> Options:
-        """Neither PyTorch's bits nor strips among ranks reach as far as a gradient."""
+        """Return the options for a gradient, which is neither bit-exact nor shared among ranks."""
         return replace(self, numerics="fast", group=None)
 
 

@@ -58,7 +58,7 @@ class PlanEntry:
         with recording(None):
             numbers = {x: number for number, x in enumerate(self._constants)}
             weights = [_outline(x, numbers) for x in self._constants]
-        self._key = f"{parts} {options} {weights} {_spelling(whole, numbers)}"
+        self._key = f"{parts} {options} {weights} {whole.spelling(numbers.__getitem__)}"
 
     def load(self) -> tuple[Solution, Precedents] | None:
         """Return the stored plan; None if it is missing or damaged, or the weights rule it out."""
@@ -97,23 +97,6 @@ class PlanEntry:
 def _seen_behind(constant: Constant) -> tuple[Constant, ...]:
     """Return a recipe's operands if a plan may read those instead, as it does a module's own."""
     return last_step(constant)[1] if constant.is_transposed or constant.is_remade else ()
-
-
-def _spelling(graph: Graph, constants: Mapping[Constant, int]) -> str:
-    """Return text that tells a graph from any other, but for the values of its constants."""
-    numbers = {x: number for number, x in enumerate((*graph.inputs, *graph.nodes))}
-
-    def spelt(value: object) -> object:
-        if isinstance(value, Graph):
-            return _spelling(value, constants)
-        return f"@{constants[value]}" if isinstance(value, Constant) else value
-
-    lines = [
-        f"{x.op} {[numbers[y] for y in x.inputs]} {[(k, spelt(v)) for k, v in x.attrs.items()]} "
-        f"{' '.join(map(str, x.types))} {x.sources} {x.choice}"
-        for x in (*graph.inputs, *graph.nodes)
-    ]
-    return f"{lines} {[numbers[x] for x in graph.outputs]} {graph.output_names}"
 
 
 def _outline(constant: Constant, numbers: Mapping[Constant, int]) -> tuple[object, ...]:

@@ -32,7 +32,7 @@ _LAUNCHES, _SIDE = 48, 32
 
 
 def _noise(type_: TensorType, deviation: float = 1) -> mx.array:
-    """Zeros would multiply faster than real data. The caller's random state is left alone."""
+    """Draw noise, leaving the caller's random state alone. Zeros would multiply faster."""
     row = deviation * mx.random.normal(type_.shape[1:], key=mx.random.key(0))
     return mx.contiguous(mx.broadcast_to(row.astype(type_.dtype.mlx), type_.shape))
 
@@ -142,7 +142,7 @@ class Stopwatch:
             return [(timed() - wait) / _IN_A_ROW for _ in range(_ROUNDS)]
 
     def _timer(self, program: Program, inputs: list[mx.array]) -> Callable[[], float]:
-        """Python's share counts only for a chain of launches, which runs as a plan's does."""
+        """Return a function that times it. Python's share counts only for a chain of launches."""
         if len(program.steps) > 1:
             executor = Executor(program, self._target, built=self._built)
             return partial(_seconds_of, lambda: [executor(inputs) for _ in range(_IN_A_ROW)])

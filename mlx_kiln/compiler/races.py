@@ -65,7 +65,7 @@ class Doubts:
 
     @staticmethod
     def of(solution: Solution, options: Options) -> Doubts | None:
-        """There are none if the user has a say in the variants, or a race has no room."""
+        """Return a plan's doubts; None if the user steers the variants, or a race has no room."""
         is_settled = options.tune or options.thresholds or options.chip or options.group
         is_free = options.kernels == "auto" and not (is_settled or options.settings.is_exact)
         if is_free and options.memory_limit is None and accounts.may_choose(solution.device):

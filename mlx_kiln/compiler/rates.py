@@ -104,7 +104,7 @@ def measured(
 
 
 def _timings(timer: Timer, program: Program) -> list[float]:
-    """Try again while they vary. There are none if its kernel does not build."""
+    """Time a probe, again while its timings vary. One that does not build has none."""
     timings: list[float] = []
     with suppress(KernelError, RuntimeError):
         for _ in range(_ATTEMPTS):

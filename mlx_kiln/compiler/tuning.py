@@ -62,7 +62,7 @@ def _tuned(
 
 
 def is_timeable(region: Region) -> bool:
-    """Noise is no stand-in for a table that is computed at run time, such as a neighbour map."""
+    """Whether noise can stand in for its inputs, as it cannot for a computed neighbour map."""
     return all(x.dtype.is_float or x.is_constant for y in region.nodes for x in y.inputs)
 
 

@@ -202,6 +202,22 @@ class Graph:
             lines.append(f"{x.op} {[numbers[y] for y in x.inputs]} {attrs} {x.type}")
         return f"{lines} {[numbers[x] for x in self.outputs]}"
 
+    def spelling(self, number_of: Callable[[Constant], int]) -> str:
+        """Return text that tells it from any other graph, with each constant as its number."""
+        numbers = {x: number for number, x in enumerate((*self.inputs, *self.nodes))}
+
+        def spelt(value: object) -> object:
+            if isinstance(value, Graph):
+                return value.spelling(number_of)
+            return f"@{number_of(value)}" if isinstance(value, Constant) else value
+
+        lines = [
+            f"{x.op} {[numbers[y] for y in x.inputs]} {[(k, spelt(v)) for k, v in x.attrs.items()]}"
+            f" {' '.join(map(str, x.types))} {x.sources} {x.choice}"
+            for x in numbers
+        ]
+        return f"{lines} {[numbers[x] for x in self.outputs]} {self.output_names}"
+
     @property
     def input_types(self) -> dict[str, TensorType]:
         return {node.attrs["name"]: node.type for node in self.inputs}

@@ -80,7 +80,7 @@ class Rest:
 @building_in_bulk()
 def specialise(graph: Graph, types: Mapping[str, TensorType]) -> Stage:
     """The first stage of the model for inputs of these types."""
-    graphs: WeakValueDictionary[Hashable, Graph] = WeakValueDictionary()
+    graphs: WeakValueDictionary[str, Graph] = WeakValueDictionary()
 
     @lru_cache(_CACHED_STAGES)
     def stage_for(rest: Rest, contents: tuple[bytes, ...]) -> Stage:
@@ -92,21 +92,11 @@ def specialise(graph: Graph, types: Mapping[str, TensorType]) -> Stage:
         inputs = [input_node(f"live{index}", node.type) for index, node in enumerate(live)]
         stage = _Specialiser(InputError).stage(rest.graph, [*known, *inputs], stage_for)
         # The trips of a loop often do the same work, which is then compiled once.
-        return replace(stage, graph=graphs.setdefault(_structure(stage.graph), stage.graph))
+        return replace(stage, graph=graphs.setdefault(stage.graph.spelling(id), stage.graph))
 
     static = all(type_.is_static for type_ in graph.input_types.values())
     inputs = [input_node(name, types[name]) for name in graph.input_types]
     return _Specialiser(ModelError if static else InputError).stage(graph, inputs, stage_for)
-
-
-def _structure(graph: Graph) -> Hashable:
-    """A value that is equal for graphs which differ only in the identity of their nodes."""
-    numbers = {node: number for number, node in enumerate((*graph.inputs, *graph.nodes))}
-    nodes = tuple(
-        (x.op, tuple(map(numbers.get, x.inputs)), tuple(x.attrs.items()), x.types, x.sources)
-        for x in numbers
-    )
-    return nodes, tuple(map(numbers.get, graph.outputs)), graph.output_names
 
 
 def _is_waiting(node: Node) -> bool:

@@ -10,13 +10,14 @@ import pytest
 import mlx_kiln as kiln
 from mlx_kiln.codegen.emit import writer
 from mlx_kiln.codegen.kernel import Kernel
+from mlx_kiln.codegen.scheduling import scheduled
 from mlx_kiln.compiler import progress
 from mlx_kiln.compiler.checks.examples import examples, scheduled_example
 from mlx_kiln.compiler.choice import Chooser
 from mlx_kiln.compiler.options import Options
 from mlx_kiln.ir import DType
 from tests.runtime.networks import shallow, smallest_limit
-from tests.support import Sketch
+from tests.support import Sketch, assert_close
 
 
 @pytest.mark.parametrize("target", ["metal", "cuda"])
@@ -56,6 +57,27 @@ def test_only_the_winners_are_written(monkeypatch):
     plan = kiln.compile(graph, "metal", memory_limit=limit).plan()
     assert {x.kernel.name for x in written} == {name for x in plan.steps for name in x.kernels}
     assert len(written) < sum(step.launches for step in plan.steps)  # strips repeat
+
+
+def test_steps_share_a_schedule_only_if_their_variant_could_not_tell_them_apart():
+    g = Sketch()
+    (x, xs), (y, ys), (z, zs) = (g.input(8, 8) for _ in "xyz")
+    (w, ws), (v, vs) = g.weight(8), g.weight(8)
+
+    def chain(operand, factor, shift):
+        return g.emit("add", g.emit("mul", g.emit("abs", operand), g.scalar(factor, x)), shift)
+
+    product = g.emit("matmul", x, y)  # which starts its buffer, as an input need not
+    cases = [(x, 2, w), (y, 2, w), (z, 3, w), (g.reshape(z, (1, 8, 8)), 2, v), (product, 2, w)]
+    outputs = [chain(*case) for case in cases]
+    device = Options("metal").device
+    program = scheduled(Chooser(device).steps(g.graph(*outputs)), device)
+    dispatches = [call.attrs["dispatch"] for call in program.calls if call.op == "launch"]
+    assert [dispatches.index(each) for each in dispatches] == [0, 0, 2, 3, 4]
+    values = [(xs, 2, ws), (ys, 2, ws), (zs, 3, ws), (zs[None], 2, vs), (xs @ ys, 2, ws)]
+    results, _ = g.run(*outputs, kernels="auto")
+    for result, (operand, factor, shift) in zip(results, values, strict=True):
+        assert_close(result, abs(operand) * factor + shift, 1e-5)
 
 
 def test_one_text_on_other_element_types_is_another_kernel():

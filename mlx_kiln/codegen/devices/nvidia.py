@@ -172,7 +172,7 @@ class Nvidia(Device):
         return max(1, tiles) / max(1, self.threshold("conv.wave_results") // _SIDE**2)
 
     def stock_conv_bounds(self, conv: Node) -> list[Bound]:
-        """Beside our tensor-core tile, a call to cuDNN pays only for deep and large layers."""
+        """Confine cuDNN to deep and large layers, wherever our tensor-core tile can run."""
         x, weight = conv.inputs
         if not self.suits_tensor_tile(conv) or conv.attrs["groups"] > 1:
             return []

@@ -27,7 +27,6 @@ class Simulator(Apple):
 
     @classmethod
     def is_present(cls) -> bool:
-        """It has no GPU to ask."""
         return False
 
     @classmethod
@@ -51,7 +50,7 @@ class Simulator(Apple):
         return 0
 
     def expansion_scratch(self, size: int, bits: int) -> int:
-        """A CPU has no kernel for it, and takes more ops still if codes straddle bytes."""
+        """Return the scratch of MLX's ops on a CPU, which is more if codes straddle bytes."""
         return (32 if 8 % bits else 10) * size
 
     def streams_attention(self, node: Node) -> bool:

@@ -42,7 +42,7 @@ class Tile:
 
     @property
     def floats(self) -> int:
-        """Staged operands, finished results and partial moments take turns in one array."""
+        """The size of the one array that staged operands, results and moments use in turn."""
         return max(self.staging_floats, self.rows * self.stride, self.threads * 8 * 3)
 
     @property

@@ -12,7 +12,7 @@ from mlx_kiln.ir.graph import constant_node
 
 @cache
 def silu_table() -> Node:
-    """Indexed by the bits of a float16."""
+    """Return the table of SiLU's results, indexed by the bits of a float16."""
     with np.errstate(all="ignore"):
         x = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
         decay = np.exp(-x.astype(np.float64)).astype(np.float32)

@@ -67,7 +67,7 @@ class Gradient:
         return Gradient(joint_for, options, halve)
 
     def run(self, plain: Function, inputs: Sequence[mx.array]) -> list[mx.array]:
-        """Once a gradient has been taken, the forward pass keeps what the same one would read."""
+        """Run the forward pass, keeping what the last gradient read, if one has been taken."""
         recording, wanted = Recording(inputs), _wanted(inputs)
         read = self._last_read.get(wanted)
         if read and (halves := self._halves[wanted, read][0]).has_same_results:
@@ -114,7 +114,7 @@ class Gradient:
         def pushforward(
             primals: Sequence[mx.array], tangents: Sequence[mx.array]
         ) -> list[mx.array]:
-            """The gradient is linear in the cotangents, so its own gradient for them is this."""
+            """Return the JVP, as the gradient of the pullback with respect to its cotangents."""
             zeros = [mx.zeros(shape, dtype) for shape, dtype in types]
             return mx.vjp(lambda *x: pullback(primals, dict(enumerate(x))), zeros, [*tangents])[1]
 

@@ -21,7 +21,7 @@ _SMALL = 16
 
 
 def miniatures(graph: Graph) -> Iterator[Graph]:
-    """Candidates, the smallest first. None if sizes are tied in a way that this cannot follow."""
+    """Yield small copies of a graph, the smallest first; none if its sizes cannot be followed."""
     if any(x.is_constant and not x.dtype.is_float for x in graph.nodes):
         return  # a table's indices would point past the end
     nodes = [inner for node in graph.nodes for inner in inner_nodes(node)]

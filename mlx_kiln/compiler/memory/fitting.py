@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from mlx_kiln.codegen.devices import Device
+from mlx_kiln.codegen.emit.writer import emit
 from mlx_kiln.codegen.program import Program
 from mlx_kiln.codegen.scheduling import Scheduler
 from mlx_kiln.compiler.choice import Chooser
@@ -19,6 +20,7 @@ from mlx_kiln.compiler.memory.rungs import Rung
 from mlx_kiln.compiler.options import Options
 from mlx_kiln.compiler.precedents import Precedents
 from mlx_kiln.compiler.progress import Progress
+from mlx_kiln.compiler.solution import Solution
 from mlx_kiln.errors import InputError
 from mlx_kiln.ir import Graph
 from mlx_kiln.passes.pipeline import PassRecord, run_passes
@@ -45,6 +47,11 @@ class Candidate:
     memory: Memory
     least_bytes: int
     """The peak if the executor waits wherever that helps."""
+
+    def emitted(self, whole: Graph, limit: int) -> Solution:
+        """Return it with its kernels written, and with the waits that a limit needs."""
+        footprint = self.memory.footprint(self.program.steps, limit)
+        return Solution(whole, self.graph, emit(self.program), footprint, self.chooser.device)
 
 
 def candidate(whole: Graph, split: PassRecord | None, chooser: Chooser) -> Candidate:

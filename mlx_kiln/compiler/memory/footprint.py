@@ -13,7 +13,6 @@ from mlx_kiln.codegen.program import Buffer, Program, Schedule, buffer_of
 from mlx_kiln.codegen.variant import variant_of
 from mlx_kiln.codegen.work import Work, traffic
 from mlx_kiln.compiler.memory.expansions import window_ends
-from mlx_kiln.compiler.memory.weights import WeightBytes, weight_bytes
 from mlx_kiln.compiler.memory.windows import Event, least_peak, paced
 from mlx_kiln.ir import Kind, Node, kind_of, traits
 from mlx_kiln.ir.ops.fusion import anchor_of
@@ -70,20 +69,20 @@ class Memory:
                 self._place(call, scratch)
 
     @cached_property
-    def weights(self) -> WeightBytes:
-        return weight_bytes(self._program, self._device)
-
-    @cached_property
     def fixed_bytes(self) -> int:
         """What is allocated throughout a run: the weights, the inputs and launches' arguments."""
         allocation, program = self._device.allocation, self._program
         arguments = allocation(_ARGUMENT_BYTES) * sum(x.op == "launch" for x in program.calls)
-        inputs = sum(allocation(x.type.nbytes) for x in program.inputs)
-        return self.weights.held + inputs + arguments
+        return arguments + sum(allocation(x.type.nbytes) for x in (*program.held, *program.inputs))
 
-    @property
+    @cached_property
     def _loading_bytes(self) -> int:
-        return self.fixed_bytes + self.weights.loading - self.weights.held
+        """The most that is allocated while the weights are repacked, one at a time."""
+        allocation, unloaded, extras = self._device.allocation, 0, []
+        for weight in reversed(self._program.held):
+            extras.append(allocation(weight.making_bytes) - unloaded)
+            unloaded += allocation(weight.type.nbytes)
+        return self.fixed_bytes + max(extras, default=0)
 
     def least_bytes(self, steps: Sequence[Schedule]) -> int:
         """Return the peak of the program's steps in this order, if every call is waited for."""
@@ -103,7 +102,8 @@ class Memory:
             peak = max((next(peaks) for _ in step.calls), default=0)
             moving = any(x in self._scratch or x in self._copied for x in step.calls)
             uses.append(StepUse(peak, moving, self.copies(step)))
-        return Footprint(self.weights.stored, self._loading_bytes, tuple(uses), waits)
+        stored = sum(weight.type.nbytes for weight in self._program.held)
+        return Footprint(stored, self._loading_bytes, tuple(uses), waits)
 
     def copies(self, step: Schedule) -> tuple[Work, ...]:
         """Return the work of a step's reshapes and transposes that MLX has to copy for."""

@@ -45,7 +45,7 @@ class Regions:
 
     @cached_property
     def _grouping(self) -> Grouping:
-        """It leaves loose just the chains that no other kernel could take in."""
+        """The graph's clusters if every anchor took in all that any of its variants can."""
         return Grouping(self._graph, self._widest)
 
     @cached_property

@@ -24,7 +24,7 @@ def _is_block_sum(node: Node) -> bool:
 
 @rule(Op("reduce", Op("reshape", Op(("conv", "pool"), name="image"), name="split")))
 def sum_as_pool(build: Rewriter, node: Node, split: Node, image: Node) -> Node | None:
-    """MLX spells an upsample's gradient as a sum over the inner part of each axis."""
+    """Make a pool of a sum over the inner part of each axis: MLX's gradient of an upsample."""
     if node.attrs["how"] != "sum" or not node.size or image.rank < 3 or node.size == image.size:
         return None
     window = [1] * image.rank
@@ -81,7 +81,7 @@ def _block_shares(taps: int, side: int) -> Array:
 
 @rule(Op("conv", Value("x"), Value("weight")))
 def store_weight(build: Rewriter, node: Node, x: Node, weight: Node) -> Node | None:
-    """A weight in training is rearranged once a call, and not by each tile that reads it."""
+    """Store a weight in training, so that it is rearranged once a call and not by each tile."""
     if weight.op in ("constant", "stored") or traits(weight).expands or weight.rank < 3:
         return None
     return build.rebuild(node, [x, build.emit("stored", weight)]) if weight.size else None

@@ -7,7 +7,7 @@ from mlx_kiln.passes.matching.rewriter import Context
 
 
 def open_norm_gradients(graph: Graph, context: Context) -> Graph:
-    """A `group_norm` that has a gradient is taken apart too, so that both share its statistics."""
+    """Take norms' gradients apart, and each such `group_norm`, so that both share statistics."""
     gradients = [x for x in graph.nodes if x.op == "norm_gradient"]
     if not gradients:
         return graph

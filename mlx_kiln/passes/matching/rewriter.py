@@ -48,7 +48,7 @@ class Rule:
 
 
 def rule(pattern: Op) -> Callable[[Replacement], Rule]:
-    """The function takes the rewriter, the matched node, and the pattern's names as keywords."""
+    """Make a rule of a function that takes the rewriter, the node and the pattern's names."""
     return lambda replacement: Rule(pattern, replacement)
 
 

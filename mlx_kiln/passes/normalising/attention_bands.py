@@ -50,7 +50,7 @@ def _band_of_table(mask: Constant) -> Band | None:
 
 
 def _band_of_ends(first: Constant, last: Constant, positions: Constant) -> Band | None:
-    """Those two rows cross every diagonal."""
+    """Return the band that has these first and last rows, which cross every diagonal."""
     if (top := _seen(first)) is None or (bottom := _seen(last)) is None:
         return None
     band = _guess(top[0, 0], bottom[0, 0], positions.type.size)

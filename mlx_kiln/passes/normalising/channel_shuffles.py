@@ -19,7 +19,7 @@ _MERGED = Op("reshape", Op("transpose", Value("x"), name="moved"), name="merged"
 def shuffle_channels_last(
     build: Rewriter, node: Node, merged: Node, moved: Node, x: Node
 ) -> Node | None:
-    """The copy would else be channels-first, and the next layer would need another."""
+    """Make a shuffle's copy channels-last, so that the next layer needs no other."""
     if node.rank < 4 or not node.size:
         return None
     runs = (run for run, result in regroupings(moved.shape, node.shape) if result == [1])
@@ -39,7 +39,7 @@ def shuffle_channels_last(
 def read_channels_as_stored(
     build: Rewriter, node: Node, merged: Node, moved: Node, x: Node, weight: Node
 ) -> Node | None:
-    """A convolution's weights can take the shuffle, which leaves it whole vectors to gather."""
+    """Shuffle a convolution's weights in place of its input, so that it gathers whole vectors."""
     if node.attrs["groups"] != 1 or not weight.is_constant or build.settings.is_exact:
         return None
     perm, width = moved.attrs["perm"], merged.shape[-1]

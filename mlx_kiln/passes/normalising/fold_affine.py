@@ -47,7 +47,7 @@ def _constant_addend(build: Rewriter, node: Node) -> tuple[Node, Node] | None:
 
 
 def _keeps_range(build: Rewriter, node: Node, factor: Node) -> bool:
-    """Float16 weights have little range to spare: a layer scale of 1e-5 would erase them."""
+    """Whether a layer's weights can take a factor. In float16, 1e-5 would erase them."""
     if node.dtype is not DType.f16 and build.settings.precision not in ("mixed", "float16"):
         return True
     return ask(_is_mild, factor.constant, *(x.constant for x in node.inputs[1:]))
@@ -93,11 +93,11 @@ def _scaled(build: Rewriter, node: Node, factor: Node) -> Node | None:
 
 @rule(Op("cast", Op(_NORMS, name="norm")))
 def norm_in_half(build: Rewriter, node: Node, norm: Node) -> Node | None:
-    """A norm computes in float32 anyway, and without the casts it can take an affine after them."""
+    """Drop the casts around a norm, which works in float32 anyway. Its affine can then fold."""
     wide, *affine = norm.inputs
     if not (node.dtype.is_half and wide.op == "cast" and wide.dtype is DType.f32):
         return None
-    if wide.inputs[0].dtype is not node.dtype or build.is_shared(norm):
+    if wide.inputs[0].dtype is not node.dtype or build.is_shared(norm) or build.settings.is_exact:
         return None
     build.absorb(wide, norm)
     return build.emit(norm.op, wide.inputs[0], *affine, **norm.attrs)
@@ -137,7 +137,7 @@ def fold_attention_scale(build: Rewriter, node: Node) -> Node | None:
 
 @rule(Op("add", Op("matmul", ANY, ANY, name="product"), VECTOR))
 def fold_bias(build: Rewriter, node: Node, product: Node, vector: Node) -> Node | None:
-    """Only where no generated kernel follows that would add the bias anyway."""
+    """Give a product its bias, unless a generated kernel follows that would add it anyway."""
     followed = build.consumers and all(kind_of(u) is Kind.ELEMENTWISE for u in build.consumers)
     if followed or build.is_shared(product) or not _per_channel(build, vector, product):
         return None

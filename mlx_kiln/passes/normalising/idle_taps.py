@@ -15,7 +15,7 @@ _LARGEST_WEIGHT = 2**12
 
 
 def _axes(build: Rewriter, conv: Node) -> list[int]:
-    """Those with several taps; none in the bit-exact mode, which keeps each tap's place."""
+    """Return the axes with several taps; none in the bit-exact mode, which keeps every tap."""
     may_change = conv.size and conv.inputs[0].size and not build.settings.is_exact
     return [i for i in range(1, conv.rank - 1) if may_change and conv.inputs[1].shape[i] > 1]
 

@@ -15,6 +15,7 @@ from mlx_kiln.passes.normalising.channel_shuffles import (
     shuffle_channels_last,
 )
 from mlx_kiln.passes.normalising.chunks import join_chunks
+from mlx_kiln.passes.normalising.fold_affine import norm_in_half
 from mlx_kiln.passes.normalising.frame_convs import merge_depth_taps
 from mlx_kiln.passes.normalising.idle_taps import drop_taps_on_padding, merge_taps_on_one_frame
 from mlx_kiln.passes.normalising.joined_padding import raise_joined_padding
@@ -99,7 +100,7 @@ def sink_below_lookup(build: Rewriter, node: Node) -> Node | None:
 
 @rule(Op("reshape", _TRANSPOSED))
 def sink_below_reshape(build: Rewriter, node: Node, transpose: Node, x: Node) -> Node | None:
-    """Possible if the axes that are merged are also neighbours, in order, before the transpose."""
+    """Sink a transpose below a reshape whose merged axes are neighbours, in order, before it."""
     if not node.size:
         return None
     places = {axis: i for i, axis in enumerate(a for a, n in enumerate(x.shape) if n > 1)}
@@ -119,7 +120,7 @@ def sink_below_reshape(build: Rewriter, node: Node, transpose: Node, x: Node) ->
 
 @rule(Op("transpose", Op(("upsample", "pad", "concat", "slice", "take", "cast"), name="copy")))
 def hoist_above_copy(build: Rewriter, node: Node, copy: Node) -> Node | None:
-    """Copies of a graph's input have no transpose above them to sink, but can be gathered too."""
+    """Move a change of layout above a copy of a graph's input, so that kernels can gather it."""
     perm = node.attrs["perm"]
     data = copy.inputs if copy.op == "concat" else copy.inputs[:1]
     is_layout = perm == inverse(_to_channels_first(node.rank)) and data[0].rank == node.rank
@@ -153,22 +154,9 @@ def fold_zero_padding(build: Rewriter, node: Node, pad: Node, x: Node) -> Node |
     return build.emit("conv", x, node.inputs[1], **{**node.attrs, **wider})
 
 
-@rule(Op("cast", Op(("layer_norm", "rms_norm", "l2_norm"), name="norm")))
-def drop_casts_around_norm(build: Rewriter, node: Node, norm: Node) -> Node | None:
-    """A norm works in float32 anyway. Without them its scale folds, and its strips stay half."""
-    wide, *affine = norm.inputs
-    is_round_trip = wide.op == "cast" and wide.inputs[0].type == node.type and node.dtype.is_half
-    if not is_round_trip or wide.dtype is not DType.f32 or build.settings.is_exact:
-        return None
-    if build.is_shared(norm):
-        return None
-    build.absorb(wide, norm)
-    return build.emit(norm.op, wide.inputs[0], *affine, **norm.attrs)
-
-
 @rule(Op("concat"))
 def join_in_runs(build: Rewriter, node: Node) -> Node | None:
-    """A kernel has too few buffers for more parts. A dense block's layers share their runs."""
+    """Join many parts in runs, since a kernel has few buffers. A dense block shares its runs."""
     parts, axis = node.inputs, node.attrs["axis"]
     if len(parts) <= _MOST_PARTS or axis != node.rank - 1 or not node.dtype.is_float:
         return None
@@ -198,7 +186,7 @@ _settle = rewriting(
     raise_joined_padding,
     drop_taps_on_padding,
     merge_taps_on_one_frame,
-    drop_casts_around_norm,
+    norm_in_half,
     reorder_channels_in_weights,
     read_channels_as_stored,
     join_in_runs,

@@ -82,14 +82,14 @@ def multiply_packed(build: Rewriter, node: Node) -> Node | Declined | None:
 
 
 def _bytes_in_groups(weight: PackedWeight, group: int) -> tuple[int, int]:
-    """Of the words, and of the scales and biases."""
+    """Return the bytes of the words, and of the scales and biases."""
     rows, count = weight.shape[0], ceil_div(weight.shape[1], group)
     words = words_type((rows, count * group), weight.bits)
     return words.nbytes, 2 * rows * count * weight.dtype.itemsize
 
 
 def _scales_and_biases(weight: PackedWeight, group: int, kept: bool) -> list[Node]:
-    """One of each for every group. Unless they are `kept`, each call makes them."""
+    """Return a scale and a bias for every group. Unless they are `kept`, each call makes them."""
     build, (rows, depth) = weight.build, weight.shape
     scales, zeros = (
         x if kept or not x.rank else build.emit("unfolded", x)
@@ -127,7 +127,7 @@ def repack(build: Rewriter, node: Node) -> Node | None:
 
 
 def _layout_to_merge(graph: Graph, node: Node) -> object:
-    """None for a weight that another node reads too, since it would then be held twice."""
+    """Return what merged layers must share; None if a weight would then be held twice."""
     is_layer = node.op == "quantised_matmul" and node.attrs["transpose"]
     if not is_layer or not all(x.is_constant and x.rank == 2 for x in node.inputs[1:]):
         return None

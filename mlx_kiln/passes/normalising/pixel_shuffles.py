@@ -13,7 +13,7 @@ from mlx_kiln.passes.matching.rewriter import Rewriter, rule
 
 @rule(Op("reshape", Op("transpose", Value("x"), name="shuffled")))
 def shuffle_as_interleave(build: Rewriter, node: Node, shuffled: Node, x: Node) -> Node | None:
-    """From [batch, channels, rows, phases, columns, phases], if `x` has its positions first."""
+    """Weave [batch, channels, rows, phases, columns, phases], if `x` has its positions first."""
     if node.rank < 3 or shuffled.rank != 2 * node.rank - 2 or not node.size:
         return None
     sizes, periods = shuffled.shape[2::2], shuffled.shape[3::2]
@@ -38,7 +38,7 @@ def shuffle_as_interleave(build: Rewriter, node: Node, shuffled: Node, x: Node) 
 
 
 def _merges_heads(shuffled: Node, x: Node) -> bool:
-    """That is spelt as a 1-D shuffle is, but moves whole rows where a shuffle splits them."""
+    """Whether it merges heads: that is spelt as a 1-D shuffle is, but moves whole rows."""
     splits_rows = x.op == "reshape" and x.inputs[0].shape[-1:] != x.shape[-1:]
     return shuffled.attrs["perm"] == (0, 2, 1, 3) and shuffled.shape[1] > 1 and not splits_rows
 
@@ -55,7 +55,7 @@ def reorder_channels_in_weights(build: Rewriter, node: Node, moved: Node, x: Nod
         return None
 
     def reordered(constant: Node) -> Node:
-        """Its channels lie along its first axis that is longer than 1."""
+        """Reorder a constant's channels, which lie along its first axis longer than 1."""
         rows = build.reshape(constant, (*split.shape[last:], constant.size // x.shape[-1]))
         rows = build.transpose(rows, (*(axis - last for axis in perm), len(perm)))
         return build.reshape(rows, constant.shape)

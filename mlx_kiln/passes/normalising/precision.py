@@ -50,7 +50,7 @@ class _Retyper(Builder):
         return [self.cast(x, self._half) for x in operands]
 
     def _packed_product(self, node: Node, operands: list[Node]) -> Node:
-        """MLX's has no result wider than its operands. Scales are never kept any wider."""
+        """Retype a quantised product. MLX's has no wider result, and scales are never widened."""
         x, *weight = operands
         if self._stream.is_half:
             weight = [self.cast(y, self._stream) if y.dtype.is_float else y for y in weight]
@@ -73,7 +73,7 @@ class _Retyper(Builder):
 
 @rule(Op("cast", Value("x")))
 def cast_before_copying(build: Rewriter, node: Node, x: Node) -> Node | None:
-    """The cast can then join the kernel before it, and the copy the kernel after it."""
+    """Cast before a copy, so that the cast joins the kernel before and the copy the one after."""
     if node.dtype not in ADJUSTABLE or x.dtype not in ADJUSTABLE or fill_of(x):
         return None
     is_in_chain = {*map(kind_of, build.consumers)} == {Kind.ELEMENTWISE}

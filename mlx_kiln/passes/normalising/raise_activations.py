@@ -57,7 +57,7 @@ def gelu_tanh(build: Rewriter, node: Node, x: Node) -> Node:
     )
 )
 def gelu_tanh_in_mlx(build: Rewriter, node: Node, x: Node, gate: Node) -> Node | None:
-    """MLX clips where the gate is flat, and its second term is zero and only carries a gradient."""
+    """Raise MLX's form, which clips where the gate is flat and adds a zero for its gradient."""
     is_gate = any(_twice_the_tanh_gate(_CLIPPED).matches(gate, {"x": x}))
     return _raised(build, "gelu_tanh", node, x) if is_gate else None
 

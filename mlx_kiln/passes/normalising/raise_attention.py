@@ -74,7 +74,7 @@ def _by_head(node: Node) -> tuple[Node, Node] | None:
 
 
 def _ceiling(factors: Constant) -> float | None:
-    """The next power of two above them, if float16 holds it."""
+    """Return the next power of two above some factors, if float16 holds it."""
     largest = float(np.abs(factors.numpy()).max())
     return 2.0 ** max(0, math.frexp(largest)[1]) if largest < 2**15 else None
 
@@ -104,7 +104,7 @@ def _fills_hide(path: list[Node]) -> bool:
 
 
 def _batch_and_heads(*scores: Node) -> Shape:
-    """Those that the model itself uses somewhere, so that reshapes cancel."""
+    """Return a batch and heads that the model itself uses somewhere, so that reshapes cancel."""
     leading = max((x.shape[:-2] for x in scores), key=len)
     if len(leading) < 2:
         return (math.prod(leading), 1)
@@ -201,7 +201,7 @@ def _band_in(build: Rewriter, mask: Node, q: Node, k: Node) -> Band | None:
 
 
 def _warn_of_promotion(half: DType, settings: Settings) -> None:
-    """The older exporter makes a boolean mask float32, and promotes all that depends on it."""
+    """Warn that the older exporter made a mask float32, and promoted all that depends on it."""
     if settings.precision == "source" and not settings.is_exact:
         name = "float16" if half is DType.f16 else "bfloat16"
         warnings.warn(

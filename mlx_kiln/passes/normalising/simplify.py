@@ -132,7 +132,7 @@ def rejoin_slices(build: Rewriter, node: Node) -> Node | None:
 
 @rule(Op("concat"))
 def merge_concats(build: Rewriter, node: Node) -> Node | None:
-    """Results that a loop joins one by one are copied once, and not at each turn."""
+    """Flatten nested concats, so that results which a loop joins one by one are copied once."""
 
     def parts_of(x: Node) -> tuple[Node, ...]:
         is_inner = x.op == "concat" and x.attrs == node.attrs and not build.is_shared(x)

@@ -71,7 +71,7 @@ def _is_gram_matrix(node: Node) -> bool:
 
 
 def _is_mean(node: Node) -> bool:
-    """An average pool, or a product with no negative weight, such as a blur. A layer has some."""
+    """Whether it is an average pool, or a product with no negative weight, such as a blur."""
     if node.op not in _PRODUCTS:
         return node.op == "pool" and node.attrs["how"] not in ("max", "min")
     weights = (x.constant for x in node.inputs[:2] if x.is_constant)
@@ -79,7 +79,7 @@ def _is_mean(node: Node) -> bool:
 
 
 def _averaged(node: Node) -> Node:
-    """A product may have its weight on the left."""
+    """Return the operand that a mean averages. A product may have its weight on the left."""
     return node.inputs[1 if node.op in _PRODUCTS and node.inputs[0].is_constant else 0]
 
 

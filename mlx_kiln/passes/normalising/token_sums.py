@@ -34,7 +34,7 @@ class _Sizes(NamedTuple):
 
 
 def token_sums(graph: Graph) -> set[Node]:
-    """Such products, with all that lies between them and what normalises them."""
+    """Return the products that sum over tokens, with all up to what normalises them."""
     activations = set(ancestors(graph.inputs, operands_of=lambda x: graph.users.get(x, ())))
     products = {x: sizes for x in graph.nodes if (sizes := _sizes(x, activations))}
     found = {x for x in graph.nodes if x.op == "attention" and _attends_over_pixels(x)}
@@ -54,7 +54,7 @@ def normalises(node: Node) -> bool:
 
 
 def _sizes(node: Node, activations: set[Node]) -> _Sizes | None:
-    """None for a layer, and for what is no product."""
+    """Return a product's sizes; None for a layer, and for what is no product."""
     if node.op == "matmul":
         sides = sorted(node.shape[-2:])
         pairs = zip(node.inputs, node.shape[-2:], strict=False)

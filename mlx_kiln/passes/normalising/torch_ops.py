@@ -20,7 +20,7 @@ _STANDARDISED = Op("reshape", INSTANCE_NORM, name="grouped")
 
 @rule(Op("add", Op("conv", name="conv"), _BIAS))
 def conv_with_bias(build: Rewriter, node: Node, conv: Node, bias: Node) -> Node | None:
-    """The bias joins the sum in float32. An addition of the model's own has other sources."""
+    """Add a layer's bias to its sum in float32. The model's own additions have other sources."""
     if not conv.dtype.is_half or node.sources != conv.sources or bias.shape != conv.shape[-1:]:
         return None
     wide = build.rebuild(conv, dtype=DType.f32)

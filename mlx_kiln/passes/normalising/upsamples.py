@@ -61,7 +61,7 @@ def sink_upsample_below_concat(build: Rewriter, node: Node) -> Node | None:
 
 @rule(Op(ELEMENTWISE))
 def sink_upsample_below_elementwise(build: Rewriter, node: Node) -> Node | None:
-    """Possible if every other operand is the same all along the axes that are upsampled."""
+    """Sink an upsample below an op whose other operands do not vary along the upsampled axes."""
     upsample = next((x for x in node.inputs if x.op == "upsample" and x.shape == node.shape), None)
     if upsample is None:
         return None

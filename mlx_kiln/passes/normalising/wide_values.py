@@ -27,7 +27,7 @@ _CARRIERS = ("add", "sub", "mul", "neg", "cast", "where")
 
 
 def wide_values(graph: Graph, half: DType | None, names: Mapping[str, str]) -> dict[Node, str]:
-    """Each with the reason. With no `half`, types are the source's, and only `names` count."""
+    """Return the nodes that stay in float32, with the reasons. With no `half`, only `names` do."""
     found = dict(_named(graph, names))
     if half:
         for nodes, reason in (

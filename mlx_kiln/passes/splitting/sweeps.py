@@ -211,7 +211,7 @@ class Sweeps:
         return [order[number] for number in sorted(range(len(order)), key=keys.__getitem__)]
 
     def _choose_axes(self, output_axis: int | None) -> None:
-        """Users first, so that a tensor is divided as they read it."""
+        """Choose each tensor's axis after its users', so that it is divided as they read it."""
         asked = {x: [output_axis] for x in self.graph.outputs if output_axis is not None}
         for node in reversed(self.graph.nodes):
             wishes = asked.get(node, [])

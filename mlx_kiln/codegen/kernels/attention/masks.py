@@ -79,7 +79,7 @@ def _rows_of(mask: Constant) -> _Rows:
 
 
 def _possible_rows(mask: Node) -> _Rows:
-    """By the constants that it is chosen and summed from."""
+    """Return the kinds of row that a computed mask may have, by the constants behind it."""
     known: dict[Node, _Entries] = {}
     for node in ancestors([mask], operands_of=_sources):
         if parts := [known[x] for x in _sources(node)]:

@@ -140,7 +140,7 @@ def _team(node: Node) -> int:
 
 
 def _suits_a_team(node: Node, device: Device) -> bool:
-    """Heads of middling size, and long runs of keys, are better on MLX's matrix tiles."""
+    """Whether this kernel suits it. MLX's tiles are better for middling heads and many keys."""
     heads = (node.inputs[0].shape[3], node.shape[3])
     fits = sum(heads) <= _TEAM * _REGISTERS and not math.gcd(*heads) % _TEAM
     is_large = max(heads) > max(device.attention_heads)

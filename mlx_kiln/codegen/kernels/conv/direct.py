@@ -45,7 +45,7 @@ class Direct(Variant):
         return super().declines(node, device)
 
     def bounds(self, node: Node, device: Device) -> list[Bound]:
-        """Where MLX has no kernel for wider groups either, the cost model decides."""
+        """Confine it to narrow groups, unless MLX has no kernel for wider ones either."""
         narrow = Bound(node.inputs[1].shape[-1], "channels a group", "<=", "conv.direct_channels")
         is_settled = narrow.holds(device.settings) or narrow.threshold in device.settings.overridden
         return [narrow] if is_settled or not device.copies_for_groups(node) else []

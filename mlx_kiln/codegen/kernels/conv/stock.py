@@ -52,7 +52,7 @@ class StockConv(Stock):
         return _for_mlx(build, node)
 
     def magnifies_rounding(self, node: Node, device: Device) -> bool:
-        """By phases or by planes, it may still reach MLX's Winograd."""
+        """Whether it may reach MLX's Winograd, as it can by phases or by planes."""
         return device.has_stock_winograd and node.inputs[1].shape[-3:-1] == (3, 3)
 
     def call_work(self, call: Node, device: Device) -> list[Work]:

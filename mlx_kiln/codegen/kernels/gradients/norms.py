@@ -58,7 +58,7 @@ class GivenNormSums(Variant):
         return (Fusions.MOMENTS, 1) if is_alone else None
 
     def paired_operand(self, step: Node) -> int | None:
-        """The convolution's epilogue has the norm's operand at hand if it undoes an activation."""
+        """Return the convolution's operand that is also the norm's, if its epilogue reads one."""
         source, outer = anchor_source(step), _operands_of(step)
         _, x, factors, _ = map(outer.get, anchor_of(step).inputs)
         if not (source and x) or x not in source.inputs or x.shape != source.shape:

@@ -39,7 +39,7 @@ class SortedKeys(Variant):
     examples = (Example("sparse maps, convolution and pooling", _EXAMPLE),)
 
     def declines(self, node: Node, device: Device) -> None:
-        """Unlike generated arithmetic, these kernels take integers."""
+        """Decline no type: unlike generated arithmetic, these kernels take integers."""
 
     def calls(self, step: BoundStep) -> list[Node]:
         node, draft = step.anchor, Draft(step)
