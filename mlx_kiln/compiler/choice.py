@@ -106,12 +106,11 @@ class Chooser:
         def around(node: Node) -> Region | None:
             if node.op not in BEFORE_FUSION:
                 return Region.of_one(node) if _is_contested_late(node) else None
-            region = regions.around(node)
             # A kernel can save a linear layer a pass, or the host's time. A list of rows may be a
             # sparse tensor, for which a new number of rows must need no new kernel.
-            may_gain = node.op != "matmul" or region.has_epilogue
+            may_gain = node.op != "matmul" or bool(regions.followers(node))
             may_gain = may_gain or (node.rank > 2 and suits_tensor_tile(node, self.device))
-            return region if may_gain else None
+            return regions.around(node) if may_gain else None
 
         return around
 

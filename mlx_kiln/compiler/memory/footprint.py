@@ -73,7 +73,8 @@ class Memory:
         """What is allocated throughout a run: the weights, the inputs and launches' arguments."""
         allocation, program = self._device.allocation, self._program
         arguments = allocation(_ARGUMENT_BYTES) * sum(x.op == "launch" for x in program.calls)
-        return arguments + sum(allocation(x.type.nbytes) for x in (*program.held, *program.inputs))
+        types = [x.type for x in program.held] + [x.type for x in program.inputs]
+        return arguments + sum(allocation(x.nbytes) for x in types)
 
     @cached_property
     def _loading_bytes(self) -> int:

@@ -32,10 +32,6 @@ class Region:
     def of_one(step: Node) -> Region:
         return Region(step, (step,), (step,))
 
-    @property
-    def has_epilogue(self) -> bool:
-        return self.nodes[-1] is not self.anchor
-
 
 class Regions:
     """The regions of one graph. `widest` gives all that any variant takes in around an anchor."""
@@ -69,13 +65,14 @@ class Regions:
                 return []
             return [x for x in node.inputs if x in prologue or _is_gathered(x) or x.op == "stored"]
 
-        after = self._followers(anchor)
+        after = self.followers(anchor)
         nodes = tuple(dict.fromkeys((*ancestors([anchor], operands_of=gathered), *after)))
         *inner, last = nodes[nodes.index(anchor) :]
         shared = (x for x in inner if self._graph.use_count(x) > sum(x in y.inputs for y in nodes))
         return Region(anchor, nodes, (*shared, last))
 
-    def _followers(self, anchor: Node) -> Sequence[Node]:
+    def followers(self, anchor: Node) -> Sequence[Node]:
+        """Return the part of an anchor's region that comes after it."""
         users = self._graph.users
         if anchor.op == "attention":  # whose heads are merged, at the price of a copy or not
             return [x for x in users[anchor] if x.op == "reshape"][:1]
@@ -123,7 +120,10 @@ class Regions:
             if users[0].op != "reshape":
                 break
             path += users
-        homes = {self._grouping.cluster_of.get(user) for user in self._graph.users[path[-1]]}
+        users = self._graph.users[path[-1]]
+        if any(x.op in ("slice", "transpose") for x in users):  # which float, and join no chain
+            return []
+        homes = {self._grouping.cluster_of.get(user) for user in users}
         cluster = homes.pop() if len(homes) == 1 else None
         if cluster is None or cluster.anchor or cluster.members[0].size != anchor.size:
             return []
