@@ -19,11 +19,11 @@ import torch
 from torch import fx
 from torch._dynamo import config
 from torch._dynamo.exc import TorchRuntimeError
-from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._guards import CompileContext
 from torch.autograd import forward_ad
 
 from mlx_kiln.errors import FallbackWarning, InputError, UnsupportedError
+from mlx_kiln.frontends.pytorch.amendments import leaving_long_fills
 from mlx_kiln.frontends.pytorch.gradients import (
     differentiable,
     ends_without_gradient,
@@ -54,17 +54,6 @@ def _settings() -> dict[str, Any]:
     """By default Dynamo gives up after 8 traces, misses a hook added later, and skips RNNs."""
     limit = max(config.recompile_limit, config.accumulated_recompile_limit)
     return {"recompile_limit": limit, "skip_nnmodule_hook_guards": False, "allow_rnn": True}
-
-
-def _equals(tensor: TensorVariable, translator: Any, other: Any) -> Any:
-    """No tensor equals a string. None leaves any other comparison to Dynamo."""
-    is_text = isinstance(other, ConstantVariable) and isinstance(other.value, str)
-    return ConstantVariable.create(False) if is_text else None
-
-
-if not hasattr(TensorVariable, "method___eq__"):
-    # PyTorch 2.11 would break the graph at `cache == "Rep"`, in each chunk of diffusers' Wan.
-    TensorVariable.method___eq__ = _equals  # type: ignore[attr-defined]
 
 
 def configure_dynamo() -> None:
@@ -101,7 +90,7 @@ def compiled_function(function: Function, planner: Planner) -> Function:
 
     def checked(*positional: Any, **named: Any) -> Any:
         try:
-            with config.patch(_settings()):
+            with config.patch(_settings()), leaving_long_fills():
                 return traced(*positional, **named)
         except TorchRuntimeError as error:  # an op refused its operands while Dynamo traced it
             found = _CAUSE.search(str(error))

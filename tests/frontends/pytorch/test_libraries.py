@@ -141,3 +141,21 @@ def test_an_rms_norm_that_is_spelt_out_in_half_is_one_op():
     x, compiled = noise(2, 8, 3, 5).half(), kiln.compile(Norm())
     assert_close(compiled(x).float(), Norm()(x.float()), 1e-3)
     assert any("rms_norm" in step.ops for step in compiled.plan(x).steps)
+
+
+@torch.no_grad()
+def test_a_mask_that_is_filled_row_by_row_is_left_to_pytorch(counts):
+    def causal_mask(rows):
+        mask = torch.full((rows, rows), -torch.inf)
+        for row in range(rows):
+            mask[row, : row // 10 * 10 + 10] = 0
+        return mask
+
+    class Attention(torch.nn.Module):
+        def forward(self, x):
+            x = x.tanh()
+            return torch.nn.functional.scaled_dot_product_attention(x, x, x, causal_mask(1000))
+
+    x, compiled = noise(1, 1, 1000, 4), kiln.compile(Attention())
+    assert_close(compiled(x), Attention()(x), 1e-5)
+    assert counts["runs"] == 2 and "attention" in {step.op for step in compiled.plan().steps}
