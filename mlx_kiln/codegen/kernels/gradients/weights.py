@@ -37,6 +37,8 @@ _SHARE = 256, 2**14
 """Positions to a threadgroup: enough to repay its start, and few for its rounding errors."""
 _WAVES = 4
 """Threadgroups to a core, so that the last of them leave little of the device idle."""
+_MOST_MERGED = 256
+"""Shares that one thread adds. There are more only for a small weight, which MLX sums first."""
 _STAGING_SHARE = 0.5
 """Of the tile's rate. Each step finds its windows anew, where a convolution finds them once."""
 _LOADING_SHARE = 0.75
@@ -147,7 +149,10 @@ class _Launches:
         self._conv = _by_blocks(conv, self._block)
 
     def launches(self) -> Held:
-        return self._merged(self._shares()[PARTIALS])
+        partials = self._shares()[PARTIALS]
+        if partials.shape[0] * self._block > _MOST_MERGED:
+            partials = Builder().emit("reduce", partials, how="sum", axes=(0,))
+        return self._merged(partials)
 
     def _shares(self) -> Held:
         step, conv, draft = self._step, self._conv, Draft(self._step)
