@@ -8,10 +8,20 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from mlx_kiln.frontends.building.basics import along, broadcast, combine, part, where, widen
+from mlx_kiln.frontends.building.basics import (
+    along,
+    apply,
+    broadcast,
+    combine,
+    part,
+    scaled,
+    where,
+    widen,
+)
 from mlx_kiln.frontends.building.convolutions import input_gradient
 from mlx_kiln.ir import Builder, DType, Node, Shape
 from mlx_kiln.ir.taps import resampled, taps_of
@@ -68,26 +78,33 @@ def _interleave(build: Builder, node: Node, dy: Node, index: int) -> Node | None
     return build.blocks_as_channels(dy, x.shape[1:-1], tuple(map(len, shifts)))
 
 
-def _max_pool(build: Builder, node: Node, dy: Node, index: int) -> Node | None:
-    """Each pixel gathers the cotangents of the windows whose first maximum it is."""
+def _pool(build: Builder, node: Node, dy: Node, index: int) -> Node | None:
+    """Each pixel gathers the cotangents of its windows; for a maximum, of those that it won."""
     (x,), window, strides = node.inputs, node.attrs["window"], node.attrs["strides"]
-    is_plain = node.attrs["how"] == "max" and max(node.attrs["dilations"]) == 1
-    if not is_plain or math.prod(window) > _MOST_TAPS or node.dtype is DType.f64:
+    how, count = node.attrs["how"], math.prod(window)
+    if count > _MOST_TAPS or max(node.attrs["dilations"]) > 1 or node.dtype is DType.f64:
         return None
-    winner, terms = _first_maxima(build, node), []
-    for lags in itertools.product(*(range(0, *each) for each in zip(window, strides, strict=True))):
-        taps = build.scalar(0, x)
-        for axis, (lag, size, stride) in enumerate(zip(lags, window, strides, strict=True), 1):
-            own = lag + np.arange(x.shape[axis]) % stride
-            numbers = np.where(own < size, own * math.prod(window[axis:]), _MOST_TAPS)
-            taps = build.emit(
-                "add", taps, along(build, build.constant(numbers, x.dtype), axis, x.rank)
-            )
-        spread = (_under_pixels(build, each, x.shape, strides, lags) for each in (winner, dy))
-        terms.append(
-            widen(build, where(build, build.emit("equal", next(spread), taps), next(spread), 0))
+    winner, terms = _first_maxima(build, node) if how == "max" else None, []
+    for lags in itertools.product(*map(range, itertools.repeat(0), window, strides)):
+        spread = partial(_under_pixels, build, shape=x.shape, strides=strides, lags=lags)
+        taps = _tap_numbers(build, node, lags)
+        counts = (
+            apply(build, "equal", taps, spread(winner))
+            if winner
+            else apply(build, "less", taps, count)
         )
-    return combine(build, "add", terms)
+        terms.append(widen(build, where(build, counts, spread(dy), 0)))
+    return scaled(build, combine(build, "add", terms), 1 / count if how == "mean" else 1)
+
+
+def _tap_numbers(build: Builder, pool: Node, lags: Shape) -> Node:
+    """Return each pixel's tap in the window `lags` before its block. If it has none, too many."""
+    (x,), window, parts = pool.inputs, pool.attrs["window"], []
+    for axis, (lag, stride) in enumerate(zip(lags, pool.attrs["strides"], strict=True), 1):
+        own = lag + np.arange(x.shape[axis]) % stride
+        numbers = np.where(own < window[axis - 1], own * math.prod(window[axis:]), _MOST_TAPS)
+        parts.append(along(build, build.constant(numbers, x.dtype), axis, x.rank))
+    return combine(build, "add", parts)
 
 
 def _first_maxima(build: Builder, pool: Node) -> Node:
@@ -120,7 +137,7 @@ def _under_pixels(build: Builder, y: Node, shape: Shape, strides: Shape, lags: S
 ADJOINTS: dict[str, Adjoint] = {
     "conv": _convolution,
     "interleave": _interleave,
-    "pool": _max_pool,
+    "pool": _pool,
     "upsample": _upsample,
     **dict.fromkeys(("group_norm", "layer_norm", "rms_norm"), _norm),
     **dict.fromkeys(("resample", "take"), _resize),

@@ -194,7 +194,7 @@ def _names(nodes: Iterable[fx.Node], prefix: str) -> dict[fx.Node, str]:
     """Each op's module and kind, as in `decoder.conv_in/convolution`, numbered if need be."""
     names, counts = {}, Counter[str]()
     for node in (x for x in nodes if isinstance(x.target, torch._ops.OpOverload)):
-        stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack", {})
+        stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
         path, _ = next(reversed(stack.values()), ("", None))
         path = _SUBSCRIPT.sub(r".\2", _ROOT.sub("", path)).strip(".")
         kind = op_name(node.target).split(".")[1].strip("_")

@@ -337,10 +337,12 @@ def test_a_layer_that_writes_to_its_buffers_trains_as_one_joint_graph(norm, shap
         nn.MaxPool2d(3, 2, 1),
         nn.MaxPool2d((3, 1), (1, 2), ceil_mode=True),
         nn.MaxPool3d(2, ceil_mode=True),
+        nn.AvgPool2d(2),
+        nn.AvgPool2d(3, 2, 1, count_include_pad=False),
     ],
     ids=str,
 )
-def test_a_max_pools_gradient_goes_to_the_first_of_equal_maxima(pool):
+def test_a_pools_gradient_fuses_and_goes_to_the_first_of_equal_maxima(pool):
     x = noise(2, 4, *(7, 8, 5)[: int(type(pool).__name__[-2])]).round()
     x[0, 1, 3] = torch.nan
     dy, model = noise(*pool(x).shape), kiln.compile(pool, kernels="generated")
