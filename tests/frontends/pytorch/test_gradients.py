@@ -47,6 +47,7 @@ FUNCTIONS = {
     "custom backward": lambda x: StraightThrough.apply(x * 4) * x,
     "clamp at its bounds": lambda x: x.clamp(0, 1),
     "ties": lambda x: x.abs().max(1).values + x.abs().amax(1),
+    "replicated edges": lambda x: functional.pad(x[None], (2, 1), "replicate").sin(),
     "detach": lambda x: x * (x + (x.round() - x).detach()),
     "write through a detach": writing_through_a_detach,
     "hidden query": hiding_a_query,

@@ -88,7 +88,10 @@ def _cut(b: Builder, x: Node, shape: Shape) -> Node:
 @converter("avg_pool3d_backward", name="avg_pool3d")
 @converter("_adaptive_avg_pool2d_backward", name="_adaptive_avg_pool2d")
 @converter("_adaptive_avg_pool3d_backward", name="_adaptive_avg_pool3d")
-def average_pool(b: Builder, out: Result, dy: Node, x: Node, *rest: Any, name: str) -> list[Node]:
+@converter("replication_pad1d_backward", name="replication_pad1d")
+@converter("replication_pad2d_backward", name="replication_pad2d")
+@converter("replication_pad3d_backward", name="replication_pad3d")
+def pool_or_pad(b: Builder, out: Result, dy: Node, x: Node, *rest: Any, name: str) -> list[Node]:
     return _pulled(b, name, [OPERAND, *(rest or [()])], [x], dy, (0,))
 
 
