@@ -214,3 +214,19 @@ def test_vmap_maps_the_plan(axes):
     assert_same(*(mx.vmap(f, axes)(x, y) for f in (compiled, plain)))
     slopes = (mx.grad(lambda x, f=f: mx.vmap(f, axes)(x, y)[0].sum()) for f in (compiled, plain))
     assert_same(*(each(x) for each in slopes), 1e-4)
+
+
+def test_a_whole_step_meets_a_limit_by_computing_again():
+    def block():
+        return nn.Conv2d(8, 8, 1), nn.BatchNorm(8, track_running_stats=False), nn.ReLU()
+
+    layers = seeded(nn.Sequential(*(layer for _ in range(8) for layer in block())))
+    step, x = (
+        nn.value_and_grad(layers, lambda x: mx.square(layers(x) - x).mean()),
+        normal(4, 64, 64, 8),
+    )
+    free = kiln.compile(step, kernels="generated").plan(x)
+    limited = kiln.compile(step, kernels="generated", memory_limit=int(0.8 * free.peak_bytes))
+    found, expected = (dict(tree_flatten(f(x))) for f in (limited, step))
+    assert all(mx.allclose(found[key], y, rtol=1e-3, atol=1e-4) for key, y in expected.items())
+    assert ops_of(limited).count("conv") > [each.op for each in free.steps].count("conv")

@@ -27,9 +27,24 @@ def is_cotangent(node: Node) -> bool:
 
 
 def backward_nodes(graph: Graph) -> set[Node]:
-    """Return the cotangents, the gradient ops, and all that depends on them."""
-    seeds = [x for x in (*graph.inputs, *graph.nodes) if x.op in GRADIENT_OPS or is_cotangent(x)]
-    return set(ancestors(seeds, operands_of=lambda x: graph.users[x]))
+    """Return the cotangents, the gradient ops, and all that depends on them.
+
+    A whole training step takes no cotangent. Its own are what no layer's operand is made from.
+    """
+    gradients = [x for x in graph.nodes if x.op in GRADIENT_OPS]
+    if not (seeds := list(filter(is_cotangent, graph.inputs))):
+        forward = set(ancestors(x for node in gradients for x in _forward_operands(node)))
+        seeds = [x for x in ancestors(gradients) if x.inputs and x not in forward]
+    return set(ancestors([*seeds, *gradients], operands_of=lambda x: graph.users[x]))
+
+
+def _forward_operands(gradient: Node) -> tuple[Node, ...]:
+    if gradient.op == "pullback":
+        return gradient.inputs[: len(gradient.attrs["body"].inputs)]
+    if gradient.op != "weight_gradient":
+        return gradient.inputs[1:]
+    x, dy = gradient.inputs  # which trade places for a transposed convolution
+    return (dy,) if max(gradient.attrs["strides"]) > 1 and dy in ancestors([x]) else (x,)
 
 
 def _weight_gradient_type(
