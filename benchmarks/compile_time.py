@@ -3,7 +3,8 @@
     python -m benchmarks.compile_time [--beside CHECKOUT] [--small] [TABLE ...]
 
 Nothing runs, so no GPU is needed. Each figure has a new process, and an empty cache unless it says
-otherwise. With --beside, another checkout of the project takes turns with this one.
+otherwise. A short one is the least of three. With --beside, another checkout of the project takes
+turns with this one.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from benchmarks.workloads import WORKLOADS
 from mlx_kiln.cli.demo_model import small_decoder
 
 HERE = Path(__file__).parent
+RUNS, LONG_SECONDS = 3, 10
 
 
 class Planned(NamedTuple):
@@ -42,6 +44,11 @@ class Planner:
         """Return the plans of the last of some processes that share a cache, by shape."""
         arguments = [path, *map(json.dumps, (limit, *shapes))]
         found = [self._in(checkout, arguments, processes) for checkout in self.checkouts]
+        for _ in range(0 if self.small else RUNS - 1):
+            for index, checkout in enumerate(self.checkouts):
+                if found[index][0].seconds < LONG_SECONDS:
+                    again = self._in(checkout, arguments, processes)
+                    found[index] = list(map(min, found[index], again))
         return [list(each) for each in zip(*found, strict=True)]
 
     def _in(self, checkout, arguments, processes):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, lru_cache, partial
 
 from mlx_kiln.codegen.bounds import Bound
 from mlx_kiln.codegen.devices import Device
@@ -73,7 +73,9 @@ class Chooser:
         self.device, self.precedents, self.scheduler = device, Precedents(), Scheduler(device)
         self._disable, self._pinned, self._earlier = disable, pinned or {}, earlier or Precedents()
         self._is_split = False
-        self._regions: tuple[Graph, Regions] | None = None
+        self.regions = lru_cache(1)(partial(_regions_of, device))
+        """Gives, for a graph, a function from each node to its region."""
+        self._alone = cache(lambda region: excerpt(region.nodes, region.kept))
         self._followed: dict[Hashable, Choice] = {}
         self._prices: dict[tuple[Variant, str], Price] = {}
 
@@ -97,23 +99,6 @@ class Chooser:
         """Return a chooser that also takes these variants wherever they can run."""
         return Chooser(self.device, self._disable, {**self._pinned, **winners}, self._earlier)
 
-    def regions(self, graph: Graph) -> Callable[[Node], Region | None]:
-        """Return a function from a node to its region; to None if there is nothing to choose."""
-        if not self._regions or self._regions[0] is not graph:
-            self._regions = graph, Regions(graph, partial(widest_fusions, self.device))
-        _, regions = self._regions
-
-        def around(node: Node) -> Region | None:
-            if node.op not in BEFORE_FUSION:
-                return Region.of_one(node) if _is_contested_late(node) else None
-            # A kernel can save a linear layer a pass, or the host's time. A list of rows may be a
-            # sparse tensor, for which a new number of rows must need no new kernel.
-            may_gain = node.op != "matmul" or bool(regions.followers(node))
-            may_gain = may_gain or (node.rank > 2 and suits_tensor_tile(node, self.device))
-            return regions.around(node) if may_gain else None
-
-        return around
-
     def choose(self, node: Node, around: Callable[[Node], Region | None]) -> Choice | None:
         """Return a node's variant, with the reason. Its region is formed only if it is priced."""
         layer, sizes = layer_and_sizes(node)
@@ -127,7 +112,8 @@ class Chooser:
         if not (ruling and ruling.contenders):
             return None
         # Nodes that are alike follow a ruling alike, provided that its variant can run each.
-        key = ruling, signature(node), *[x.op for x in node.inputs]
+        form = node.attrs["body"].structure if node.op == "fusion" else signature(node)
+        key = ruling, op_of(node), form, *[x.op for x in node.inputs]
         known, variants = self._followed.get(key), variants_for(op_of(node))
         if not known or variants[known.variant].declines(anchor_of(node), self.device):
             known = self._contest(node, ruling, lambda: around(node) or Region.of_one(node))
@@ -153,13 +139,7 @@ class Chooser:
 
     def program(self, region: Region, variant: Variant) -> Program:
         """Return a region's schedules under a variant: its own, and those of what it leaves."""
-        return self._program(_alone(region), region, variant)
-
-    def price(self, region: Region, variant: Variant) -> Price:
-        return self._price(_alone(region), region, variant)
-
-    def _program(self, graph: Graph, region: Region, variant: Variant) -> Program:
-        op = op_of(region.anchor)
+        graph, op = self._alone(region), op_of(region.anchor)
         anchor = next(x for x in graph.nodes if op_of(x) == op)
         choices, context = {anchor: Choice(variant.name, "")}, Context(self.device.settings)
         if op not in BEFORE_FUSION:
@@ -167,9 +147,10 @@ class Chooser:
         graph = self._fuse(self._prepared(graph, choices, (op,), context), context)
         return self.scheduler.program(self._select_variants(graph, context))
 
-    def _price(self, graph: Graph, region: Region, variant: Variant) -> Price:
-        if (key := (variant, graph.structure)) not in self._prices:
-            program = self._program(graph, region, variant)
+    def price(self, region: Region, variant: Variant) -> Price:
+        """Return what a region costs under a variant. Equal regions are priced once."""
+        if (key := (variant, self._alone(region).structure)) not in self._prices:
+            program = self.program(region, variant)
             memory, op = Memory(program, self.device), op_of(region.anchor)
             step = next(x for x in program.steps if op_of(x.node) == op)
             self._prices[key] = Price(
@@ -187,8 +168,7 @@ class Chooser:
         """Return the contenders' names, the best first, and how it compares with the others."""
         if len(contenders) == 1:
             return (contenders[0].name,), ()
-        graph, settings = _alone(region), self.device.settings
-        prices = {each: self._price(graph, region, each) for each in contenders}
+        prices = {each: self.price(region, each) for each in contenders}
         costly = {each: self._costly_scratch(region, each, prices[each]) for each in contenders}
 
         def handicapped(each: Variant) -> float:
@@ -200,7 +180,7 @@ class Chooser:
         notes = [f"{standing} {rivals[0].name}"]
         for each in rivals:
             if gains[each] < 1 and (bound := costly[each]):
-                notes.append(f"not {each.name}: {bound.describe(settings)}")
+                notes.append(f"not {each.name}: {bound.describe(self.device.settings)}")
         return tuple(each.name for each in (best, *rivals)), tuple(notes)
 
     def _costly_scratch(self, region: Region, variant: Variant, price: Price) -> Bound | None:
@@ -292,6 +272,23 @@ class Chooser:
                 yield taker, source, wanted[1]
 
 
+def _regions_of(device: Device, graph: Graph) -> Callable[[Node], Region | None]:
+    regions = Regions(graph, partial(widest_fusions, device))
+
+    @cache
+    def around(node: Node) -> Region | None:
+        """Return a node's region; None if there is nothing to choose."""
+        if node.op not in BEFORE_FUSION:
+            return Region.of_one(node) if _is_contested_late(node) else None
+        # A kernel can save a linear layer a pass, or the host's time. A list of rows may be a
+        # sparse tensor, for which a new number of rows must need no new kernel.
+        may_gain = node.op != "matmul" or bool(regions.followers(node))
+        may_gain = may_gain or (node.rank > 2 and suits_tensor_tile(node, device))
+        return regions.around(node) if may_gain else None
+
+    return around
+
+
 def _is_worth_opening(norm: Node, conv: Node, device: Device) -> bool:
     """Whether a convolution that can apply a norm as it reads had better do so."""
     if norm.op == "group_norm":  # a small one is one launch, and its statistics alone would be two
@@ -307,10 +304,6 @@ def _is_worth_opening(norm: Node, conv: Node, device: Device) -> bool:
 def _is_contested_late(step: Node) -> bool:
     op = op_of(step)
     return op not in BEFORE_FUSION and len(variants_for(op)) > 1
-
-
-def _alone(region: Region) -> Graph:
-    return excerpt(region.nodes, region.kept)
 
 
 CHOOSING: dict[str, Callable[[Chooser, Graph, Context], Graph]] = {

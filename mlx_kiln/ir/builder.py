@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -19,7 +19,7 @@ from mlx_kiln.ir.graph import Node, constant_node
 from mlx_kiln.ir.interpret import stock_function
 from mlx_kiln.ir.sharing import note_sharing
 from mlx_kiln.ir.sliding import windows_of_sum
-from mlx_kiln.ir.table import Kind, infer_types, kind_of, traits
+from mlx_kiln.ir.table import Kind, recall_types, traits
 from mlx_kiln.ir.types import DType, Shape, TensorType
 
 _NEVER_FOLDED = ("fusion", "result", "launch", "user_kernel")
@@ -27,7 +27,7 @@ _LONGEST_RECIPE = 100
 """A constant that takes more steps than this is computed at once."""
 _LARGEST_WINDOWS = 2**22
 """A larger table of a signal's frames is never computed, since `simplify` does without it."""
-_types_of = attrgetter("types")
+_types_of, _size_of = attrgetter("types"), attrgetter("type.size")
 
 
 class Builder:
@@ -36,7 +36,6 @@ class Builder:
     def __init__(self) -> None:
         self.sources: tuple[str, ...] = ()
         self._made: dict[Hashable, Node] = {}
-        self._inferred: dict[Hashable, tuple[TensorType, ...]] = {}
 
     @contextmanager
     def standing_for(self, sources: tuple[str, ...]) -> Iterator[None]:
@@ -47,16 +46,7 @@ class Builder:
             self.sources = outer
 
     def emit(self, op: str, /, *inputs: Node, **attrs: Any) -> Node:
-        return self.add(Node(op, inputs, attrs, self.infer(op, inputs, attrs), self.sources))
-
-    def infer(
-        self, op: str, inputs: Sequence[Node], attrs: Mapping[str, Any]
-    ) -> tuple[TensorType, ...]:
-        """Return an op's result types. A model's repeated layers share the work."""
-        key = (op, *map(_types_of, inputs), *attrs.items())
-        return self._inferred.get(key) or self._inferred.setdefault(
-            key, infer_types(op, inputs, attrs)
-        )
+        return self.add(Node(op, inputs, attrs, recall_types(op, inputs, attrs), self.sources))
 
     def rebuild(self, node: Node, inputs: Sequence[Node] | None = None, **changes: Any) -> Node:
         """The same op on other operands, or with some attributes changed."""
@@ -68,7 +58,7 @@ class Builder:
         if node.op == "result":
             types = (operands[0].types[attrs["index"]],)
         elif changes or [*map(_types_of, operands)] != [*map(_types_of, node.inputs)]:
-            types = self.infer(node.op, operands, attrs)
+            types = recall_types(node.op, operands, attrs)
         return self.add(Node(node.op, operands, attrs, types, node.sources, node.choice))
 
     def add(self, node: Node) -> Node:
@@ -168,24 +158,22 @@ def _applied(bare: Node, *operands: Constant) -> Constant:
     if bare.op == "reshape" and (view := operands[0].reshaped(bare.shape)):
         view.lineage = lineage if operands[0].name else None
         return view
-    node = bare.reading(tuple(map(constant_node, operands)))
-    function = stock_function(node)
-    value = Constant.derived(
-        recipe,
-        node.type,
-        lambda: function(*(operand.make() for operand in operands)),
-        max(operands, key=lambda operand: operand.type.size).name,
-        lineage,
-    )
-    if value.is_known:
+
+    def make() -> Any:
+        function = stock_function(bare.reading(tuple(map(constant_node, operands))))
+        return function(*(operand.make() for operand in operands))
+
+    name = max(operands, key=_size_of).name
+    if (value := Constant.derived(recipe, bare.type, make, name, lineage)).is_known:
         return value
-    value.steps = _recipe_steps(node)
-    moves = kind_of(node) is Kind.INDEX_MAP and node.op != "pad"
-    if rule := (lambda *bounds: max(bounds)) if moves else traits(node).magnitude:
+    own = traits(bare)
+    moves = own.kind is Kind.INDEX_MAP and bare.op != "pad"
+    if rule := (lambda *bounds: max(bounds)) if moves else own.magnitude:
         value.bounding = lambda: rule(*(operand.bound for operand in operands))
-    note_sharing(value, node.op, operands)
-    own = 0 if node.op == "reshape" else node.type.nbytes
-    value.making_bytes = own + sum(operand.making_bytes for operand in operands)
+    note_sharing(value, bare.op, operands)
+    value.steps = 1 + sum([operand.steps for operand in operands])
+    result_bytes = 0 if bare.op == "reshape" else bare.type.nbytes
+    value.making_bytes = result_bytes + sum([operand.making_bytes for operand in operands])
     return Constant.of(value.numpy(), value.name) if value.steps > _LONGEST_RECIPE else value
 
 
@@ -217,16 +205,15 @@ def is_foldable(node: Node) -> bool:
     return all(operand.is_constant for operand in node.inputs) and not _inflates(node)
 
 
-def _recipe_steps(node: Node) -> int:
-    return 1 + sum(operand.constant.steps for operand in node.inputs)
-
-
 def _inflates(node: Node) -> bool:
     """Whether folding would store a large tensor that is cheaper to describe."""
     if node.op == "broadcast":
         return node.size > max(SMALL**3, node.inputs[0].size)
+    if node.size <= _LARGEST_WINDOWS:
+        return False
     grows = node.size > 8 * sum(operand.size for operand in node.inputs)  # more than unpacking does
-    windows = windows_of_sum(node) if grows and node.size > _LARGEST_WINDOWS else None
+    windows = windows_of_sum(node) if grows else None
     if windows and windows.hop > 1:  # with a hop of 1 it is more likely a table of positions
         return True
-    return node.size > MAX_FOLDED and (grows or _recipe_steps(node) > _LONGEST_RECIPE)
+    is_long = sum(operand.constant.steps for operand in node.inputs) >= _LONGEST_RECIPE
+    return node.size > MAX_FOLDED and (grows or is_long)

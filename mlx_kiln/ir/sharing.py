@@ -14,7 +14,7 @@ def note_sharing(value: Constant, op: str, operands: Sequence[Constant]) -> None
     filter is read many times, and may be kept in another form, but never just widened. A copy in
     another half type is kept, since `precision` asked for it.
     """
-    value.originals = tuple(dict.fromkeys(x for operand in operands for x in operand.shared))
+    value.originals = tuple({x: None for operand in operands for x in operand.shared})
     if not value.originals:
         return
     first, dtype = operands[0], value.type.dtype

@@ -7,7 +7,7 @@ import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import UnionType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
@@ -161,15 +161,33 @@ def multiplies(node: Node) -> int:
 def infer_types(
     name: str, inputs: Sequence[Node], attrs: Mapping[str, Any]
 ) -> tuple[TensorType, ...]:
+    """Check an op's attributes and operands, and return the types of its results."""
+    return _inferred(name, tuple([x.types[0] for x in inputs]), *attrs.items())
+
+
+def recall_types(
+    name: str, inputs: Sequence[Node], attrs: Mapping[str, Any]
+) -> tuple[TensorType, ...]:
+    """Like `infer_types`, but once for equal arguments, so 1.0 may pass for the attribute 1."""
+    infer = _inferred if "body" in attrs else _recalled  # a body would keep its weights alive
+    return infer(name, tuple([x.types[0] for x in inputs]), *attrs.items())
+
+
+def _inferred(
+    name: str, operands: tuple[TensorType, ...], *attrs: tuple[str, Any]
+) -> tuple[TensorType, ...]:
     checks = OPS[name].checks
-    for key, value in attrs.items():
+    for key, value in attrs:
         check = checks.get(key) or checks.get("**")
         if check is None:
             raise TypeMismatchError(f"{name} has no attribute {key!r}")
         if not check(value):
             raise TypeMismatchError(f"{name} cannot take {key}={value!r}")
-    types = OPS[name].infer(*[operand.types[0] for operand in inputs], **attrs)
+    types = OPS[name].infer(*operands, **dict(attrs))
     return types if isinstance(types, tuple) else (types,)
+
+
+_recalled = lru_cache(8192)(_inferred)
 
 
 def _check_of(annotation: Any) -> Callable[[object], bool]:

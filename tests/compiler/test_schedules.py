@@ -120,13 +120,13 @@ def residual_chain(blocks):
 @pytest.fixture
 def priced(monkeypatch):
     """The regions that are scheduled to be priced."""
-    regions, program = [], Chooser._program
+    regions, program = [], Chooser.program
 
-    def noting(chooser, graph, region, variant):
+    def noting(chooser, region, variant):
         regions.append(region)
-        return program(chooser, graph, region, variant)
+        return program(chooser, region, variant)
 
-    monkeypatch.setattr(Chooser, "_program", noting)
+    monkeypatch.setattr(Chooser, "program", noting)
     return regions
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from mlx_kiln.ir import Builder, DType, Graph, Node, Shape
 from mlx_kiln.ir.ops.movement import RUN_OF_PARTS, copies_behind, inverse, permuted, regroupings
+from mlx_kiln.ir.table import recall_types
 from mlx_kiln.passes.matching.patterns import ANY, Op, Value
 from mlx_kiln.passes.matching.rewriter import Context, Rewriter, rewriting, rule
 from mlx_kiln.passes.normalising.channel_shuffles import (
@@ -53,7 +54,7 @@ def _relaid(build: Builder, node: Node, operands: list[Node], order: Shape) -> N
     if node.op not in ("take", "resample") and len(operands) > 1:
         # No rule may see this node: an operand's fresh transpose would sink below it, without end.
         attrs = {**node.attrs, **changes}
-        types = build.infer(node.op, operands, attrs)
+        types = recall_types(node.op, operands, attrs)
         return Node(node.op, tuple(operands), attrs, types, node.sources)
     return build.rebuild(node, operands, **changes)
 
