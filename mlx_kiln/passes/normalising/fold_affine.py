@@ -113,8 +113,9 @@ def fold_scale(build: Rewriter, node: Node, x: Node, vector: Node) -> Node | Dec
 
 @rule(Op("add", X, VECTOR))
 def fold_shift(build: Rewriter, node: Node, x: Node, vector: Node) -> Node | None:
-    shift = _per_channel(build, vector, x)
-    if shift is None or build.is_shared(x):
+    if x.op not in ("group_norm", "layer_norm", "add") or build.is_shared(x):
+        return None
+    if not (shift := _per_channel(build, vector, x)):
         return None
     build.absorb(x)
     if x.op in ("group_norm", "layer_norm") and x.inputs[2].is_constant:
