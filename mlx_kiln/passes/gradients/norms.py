@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from mlx_kiln.ir import Builder, DType, Graph, Node
+from mlx_kiln.ir.graph import beneath_reshapes
 from mlx_kiln.passes.matching.rewriter import Context
 
 
@@ -18,12 +19,21 @@ def open_norm_gradients(graph: Graph, context: Context) -> Graph:
         with build.standing_for(node.sources):
             if node.op == "group_norm" and node.inputs[0] in differentiated:
                 return _Groups(build, operands[0], **node.attrs).normalised(*operands[1:])
+            if node.op == "cast" and node.inputs[0].op == "norm_gradient":
+                return _cast_with_its_twin(build, operands[0], node.dtype)
             if node.op != "norm_gradient":
                 return build.rebuild(node, operands)
             context.fired["open_norm_gradient"] += 1
             return build.cast(_gradient(build, *operands, **node.attrs), node.dtype)
 
     return graph.mapped(rebuild)
+
+
+def _cast_with_its_twin(build: Builder, gradient: Node, dtype: DType) -> Node:
+    """A scale's gradient and a shift's are rows of one tensor, so one launch casts both."""
+    if (row := beneath_reshapes(gradient)).op != "slice":
+        return build.cast(gradient, dtype)
+    return build.reshape(build.rebuild(row, [build.cast(row.inputs[0], dtype)]), gradient.shape)
 
 
 def _gradient(
@@ -60,7 +70,9 @@ class _Groups:
         build, x = self._build, self._x
         sums = build.emit("norm_sums", dy, x, self._factors, scale, groups=self._groups)
         if wrt != "x":
-            return _by_channel(build, build.slice(sums, 0, int(wrt == "scale"), 1))
+            both = build.slice(sums, 0, 0, 2)
+            both = build.emit("reduce", both, how="sum", axes=(1,)) if x.shape[0] > 1 else both
+            return build.reshape(build.slice(both, 0, int(wrt == "scale"), 1), scale.shape)
         centre, offset, slope = self._row(self._factors, 0), self._row(sums, 2), self._row(sums, 3)
         rest = build.emit("normalise", build.cast(x, DType.f32), centre, slope, offset)
         # As one op, no part of it can be done before the sums, and so be stored.

@@ -71,8 +71,10 @@ def _is_side_operand(x: Node, reader: Node) -> bool:
     return is_small and x.shape[-1:] != (1,)  # a row's statistic comes with the row
 
 
-def _beneath_views(x: Node) -> Node:
-    return _beneath_views(x.inputs[0]) if is_view(x) else x
+def _worth_keeping(side: Node) -> Node:
+    """Return what lies beneath views and widening, which a kernel does as it loads."""
+    widens = side.op == "cast" and side.inputs[0].dtype.is_half
+    return _worth_keeping(side.inputs[0]) if widens or is_view(side) else side
 
 
 def _kept(graph: Graph, backward: set[Node]) -> set[Node]:
@@ -99,7 +101,7 @@ def _kept(graph: Graph, backward: set[Node]) -> set[Node]:
         sides = {x for each in nodes for x in each.inputs if _is_side_operand(x, each)}
         sources = {x for each in nodes for x in each.inputs if not x.is_constant} - sides
         is_short = len(nodes) <= _LONGEST_CHAIN and len(sources - {*nodes}) <= _MOST_SOURCES
-        kept |= {*map(_beneath_views, sides)} if is_short and all(map(_is_cheap, nodes)) else {node}
+        kept |= {*map(_worth_keeping, sides)} if is_short and all(map(_is_cheap, nodes)) else {node}
     return kept
 
 
