@@ -208,6 +208,6 @@ def test_any_model_of_integers_gets_the_range_of_int16(run):
 def test_a_sound_is_whole_or_is_an_error(run, form, subtype):
     soundfile.write("a.wav", np.tile(SOUND, (30, 1)), 8000, subtype, format=form)
     assert run("float[2, t] x", SAME, "--inputs a.wav")[0] == 0
-    Path("a.wav").write_bytes(Path("a.wav").read_bytes()[:-1200])
+    Path("a.wav").write_bytes(Path("a.wav").read_bytes()[: -9 if "ADPCM" in subtype else -1200])
     status, text = run("float[2, t] x", SAME, "--inputs a.wav")
     assert (status, "a.wav is damaged" in text) == (2, True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +23,7 @@ _WITH_LENGTHS = ("WAV", "WAVEX", "RF64", "W64", "FLAC", "AIFF", "CAF", "AU")
 """The formats in which a file that was cut short can be told from a whole one."""
 _UNKNOWN_FRAMES = 2**62
 _FLOATS = ("FLOAT", "DOUBLE")
+_UNMET_CLAIM = re.compile(r"(data|SSND) : (?P<claimed>\d+) \(should be (?P<found>\d+)")
 _STREAMED_BYTES = 0x7FFF0000
 """A program that writes to a pipe cannot know the length, and claims at least this."""
 
@@ -115,6 +117,10 @@ def _is_cut_short(data: bytes, form: str, frames: int) -> bool:
     """
     if form == "W64":  # whose length libsndfile never reads
         return int.from_bytes(data[16:24], "little") > len(data)
+    # A compressed sound that ends inside its last block has all its frames, and only the log tells.
+    claim = _UNMET_CLAIM.search(soundfile.info(io.BytesIO(data)).extra_info)
+    if claim and int(claim["found"]) < int(claim["claimed"]) < _STREAMED_BYTES:
+        return True
     short, long = (
         soundfile.info(_SeemingLonger(data, length))
         for length in (_STREAMED_BYTES, 2**10 * _STREAMED_BYTES)
