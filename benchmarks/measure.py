@@ -40,8 +40,9 @@ def turn():
 
 
 @turn()
-def _time(call, repeats):
-    call(), call()
+def _time(call, repeats, warm_ups=2):
+    for _ in range(warm_ups):
+        call()
     samples = []
     for _ in range(repeats):
         start = time.perf_counter()
@@ -68,7 +69,7 @@ def time_mlx(function, repeats=12, in_a_row=1):
 
 
 @torch.no_grad()
-def time_torch(function, repeats=12, in_a_row=1):
+def time_torch(function, repeats=12, in_a_row=1, warm_ups=2):
     def call():
         for _ in range(in_a_row):
             function()
@@ -77,7 +78,7 @@ def time_torch(function, repeats=12, in_a_row=1):
     call()
     if TORCH_DEVICE == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    times = _time(call, repeats)
+    times = _time(call, repeats, warm_ups)
     peak = torch.cuda.max_memory_allocated() if TORCH_DEVICE == "cuda" else 0
     return Timing(*(ms / in_a_row for ms in times), peak)
 

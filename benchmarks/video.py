@@ -1,12 +1,14 @@
-"""Times whole clips through diffusers' video decoders, beside fastvae and torch.compile.
+"""Times whole clips through diffusers' video decoders, and a volume through MONAI's UNet.
 
     python -m benchmarks.video [--small] [--dtype float32] [--memory-limit 2GiB]
-        [--peers NAME ...] [MODEL ...]
+        [--peers NAME ...] [JOB ...]
 
-Ours is the one line `kiln.compile(vae)`. Every result is checked against PyTorch in float32.
+Ours is the one line `kiln.compile(model)`. A limit adds a row. Every result is checked against
+PyTorch in float32.
 """
 
 import argparse
+import gc
 import sys
 import time
 from dataclasses import replace
@@ -17,10 +19,11 @@ import torch
 
 import mlx_kiln as kiln
 from benchmarks import measure
-from benchmarks.workloads import Workload
+from benchmarks.workloads import WORKLOADS, Workload
 
 LEAST_PSNR = {torch.float16: 62, torch.bfloat16: 45, torch.float32: 100}
 PEERS = ("eager", "torch.compile", "fastvae")
+TIMED_MS, MOST_REPEATS = 3000, 15
 
 
 def wan(small):
@@ -36,53 +39,68 @@ def ltx(small):
     return AutoencoderKLLTXVideo(**(toy if small else {}))
 
 
-CLIPS = {
+JOBS = {
     "wan": Workload(wan, (1, 16, 21, 60, 104), (1, 16, 3, 2, 2)),  # 81 frames of 832x480
     "ltx": Workload(ltx, (1, 128, 16, 16, 24), (1, 128, 2, 2, 2)),  # 121 frames of 768x512
+    "unet3d-128": WORKLOADS["unet3d-128"],
 }
 
 
 def built(name, dtype, small):
-    """The autoencoder, whose norms' gains lie around 1, and a latent clip."""
-    workload = replace(CLIPS[name], dtype=dtype)
-    vae = workload.model(small)
-    for key, weight in vae.named_parameters():
+    """The model, whose norms' gains lie around 1, and its inputs."""
+    workload = replace(JOBS[name], dtype=dtype)
+    model = workload.model(small)
+    for key, weight in model.named_parameters():
         if key.endswith("gamma"):
             weight.uniform_(0.5, 1.5)
-    return vae, workload.inputs(small)["x"]
+    return model, list(workload.inputs(small).values())
 
 
-def decoder_of(who, name, dtype, small, options):
-    vae, latents = built(name, dtype, small)
+def result_of(model, inputs):
+    return model.decode(*inputs).sample if hasattr(model, "decode") else model(*inputs)
+
+
+def call_of(who, model, inputs, memory_limit):
     if who == "fastvae":
         from fastvae import FastVAEDecoder
 
-        return partial(FastVAEDecoder.from_vae(vae).decode, latents)
+        return partial(FastVAEDecoder.from_vae(model).decode, *inputs)
     if who == "torch.compile":
         torch._dynamo.config.recompile_limit = 256
-        for layer in (x for x in vae.modules() if isinstance(x, torch.nn.Conv3d)):
+        for layer in (x for x in model.modules() if isinstance(x, torch.nn.Conv3d)):
             layer.to(memory_format=torch.channels_last_3d)
-        vae.decoder = torch.compile(vae.decoder, dynamic=False)
+        getattr(model, "decoder", model).compile(dynamic=False)
     elif who == "mlx-kiln":
-        vae = kiln.compile(vae, **options)
-    return lambda: vae.decode(latents).sample
+        model = kiln.compile(model, memory_limit=memory_limit)
+    return partial(result_of, model, inputs)
 
 
-def rows(name, dtype, small, peers, options):
-    vae, latents = built(name, dtype, small)
-    reference = vae.float().decode(latents.float()).sample.cpu()
-    del vae
-    for who in ("mlx-kiln", *peers):
-        if who == "fastvae" and name != "wan":
-            continue
-        decode, start = decoder_of(who, name, dtype, small, options), time.perf_counter()
-        result = decode()
-        result = getattr(result, "sample", result).cpu()
+def timed(call):
+    """Repeat a call for a few seconds. One that takes longer is timed once."""
+    once = measure.time_torch(call, 1, warm_ups=0)
+    repeats = min(MOST_REPEATS, round(TIMED_MS / once.median))
+    return measure.time_torch(call, repeats, warm_ups=0) if repeats > 1 else once
+
+
+def rows(name, dtype, small, peers, memory_limit):
+    model, inputs = built(name, dtype, small)
+    wide = [x.float() if x.is_floating_point() else x for x in inputs]
+    reference, first_row = result_of(model.float(), wide).cpu(), None
+    ours = [("mlx-kiln", limit) for limit in dict.fromkeys((None, memory_limit))]
+    for who, limit in (*ours, *((x, None) for x in peers if x != "fastvae" or name == "wan")):
+        model = call = None
+        gc.collect(), mx.clear_cache(), torch.cuda.empty_cache()
+        model, inputs = built(name, dtype, small)
+        start = time.perf_counter()
+        call = call_of(who, model, inputs, limit)
+        result = call().cpu()
         first, psnr = time.perf_counter() - start, measure.psnr(result, reference)
         mx.reset_peak_memory()
-        timing = measure.time_torch(decode, repeats=3)
+        timing = timed(call)
+        first_row = first_row or timing.median
         peak = mx.get_peak_memory() if who == "mlx-kiln" else timing.peak_bytes
-        yield who, timing, f"{first:.1f}", measure.gib(peak), f"{psnr:.1f}"
+        label, ratio = f"{who}, under {limit}" if limit else who, timing.median / first_row
+        yield label, timing, f"{ratio:.2f}x", f"{first:.1f}", measure.gib(peak), f"{psnr:.1f}"
         if who == "mlx-kiln" and not psnr >= LEAST_PSNR[dtype]:
             sys.exit(f"{name}: our result does not match PyTorch's in float32")
 
@@ -90,7 +108,7 @@ def rows(name, dtype, small, peers, options):
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=CLIPS)
+    parser.add_argument("jobs", nargs="*", default=JOBS)
     parser.add_argument("--small", action="store_true", help="toy sizes, to try the benchmark")
     parser.add_argument("--dtype", choices=["float16", "bfloat16", "float32"], default="float16")
     parser.add_argument("--memory-limit")
@@ -98,15 +116,10 @@ def main():
     given = parser.parse_args()
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     print(measure.describe_machine(), end="\n\n", flush=True)
-    how = (
-        getattr(torch, given.dtype),
-        given.small,
-        given.peers,
-        {"memory_limit": given.memory_limit},
-    )
-    for name in given.models:
-        columns = [f"{name}, {given.dtype}", "ms", "First result, s", "Peak GiB", "PSNR, dB"]
-        measure.print_table(columns, rows(name, *how))
+    how = (getattr(torch, given.dtype), given.small, given.peers, given.memory_limit)
+    columns = ["ms", "over mlx-kiln", "first result, s", "peak GiB", "PSNR, dB"]
+    for name in given.jobs:
+        measure.print_table([f"{name}, {given.dtype}", *columns], rows(name, *how))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from mlx_kiln.passes.fusion.grouping import Grouping
 from mlx_kiln.passes.fusion.open_norms import norm_prologues
 from mlx_kiln.settings import Fusions
 
-_NORMS = ("group_norm", "moments", "norm_factors", "norm_sums")
+_NORMS = ("group_norm", "moments", "norm_factors", "norm_sums", "rms_norm", "l2_norm")
 _LONGEST_EPILOGUE = 24
 
 
