@@ -67,6 +67,7 @@ _THRESHOLDS = {
     "attention.score_bytes": Threshold(256 * MiB, "measured: larger chunks are no faster"),
     "conv.band_bytes": Threshold(640 * MiB, "measured: slower at half and at twice this"),
     "conv.reread_bytes": Threshold(8 * MiB, "measured: 29% slower at six times this"),
+    "conv.volume_band_bytes": Threshold(4096 * MiB, "measured: slabs cost a clip a fifth more"),
     "conv.generated_depth": Threshold(512, "measured: faster at 512, and slower at 1,152"),
     "conv.generated_flops": Threshold(4 * 10**10, "measured: faster here, and slower at twice"),
     "conv.wave_results": Threshold(132 * 128**2, "exact: a tile for each of an H200's SMs"),

@@ -7,16 +7,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.emit.writer import emit
 from mlx_kiln.codegen.program import Program
 from mlx_kiln.codegen.scheduling import Scheduler
 from mlx_kiln.compiler.choice import Chooser
-from mlx_kiln.compiler.memory.expansions import sparing
 from mlx_kiln.compiler.memory.footprint import Memory
 from mlx_kiln.compiler.memory.ladder import Ladder
 from mlx_kiln.compiler.memory.ordering import longest_branch_first
 from mlx_kiln.compiler.memory.rungs import Rung
+from mlx_kiln.compiler.memory.thrift import LADDERS, thriftier
 from mlx_kiln.compiler.options import Options
 from mlx_kiln.compiler.precedents import Precedents
 from mlx_kiln.compiler.progress import Progress
@@ -27,8 +26,6 @@ from mlx_kiln.passes.pipeline import PassRecord, run_passes
 from mlx_kiln.passes.splitting.distribute import Distributor
 from mlx_kiln.passes.splitting.split import Splitter
 
-_TENSORS_ALIVE = 3
-"""A layer's operand, its result and a shortcut."""
 _MOST_EFFORT = 1500
 """Products, over all the plans that are scheduled only to find the smallest limit."""
 
@@ -82,13 +79,13 @@ def fitted(graph: Graph, chooser: Chooser, options: Options, progress: Progress)
     """Return the first candidate that fits. Without a limit from the user, the leanest will do."""
     limit = options.limit_bytes
     searches = [
-        _Search(graph, chooser.on(x), options, progress) for x in _thriftier(graph, chooser.device)
+        _Search(graph, chooser.on(x), options, progress) for x in thriftier(graph, chooser.device)
     ]
     # An estimate needs the whole graph scheduled, which is wasted if the first rung fits.
     is_unbounded = options.memory_limit is None and not options.group
     tried: list[tuple[_Search, Rung | None]] = []
     for search in searches:
-        for rung in search.rungs(only_first=search is searches[0]):
+        for rung in search.rungs(only_first=search in searches[:-LADDERS]):
             is_likely = (is_unbounded and not tried) or search.estimate(rung) <= limit
             tried.append((search, rung))
             if is_likely and search.exact(rung).least_bytes <= limit:
@@ -114,24 +111,6 @@ def _leanest(rungs: list[tuple[_Search, Rung | None]]) -> Candidate:
         if search.has_scheduled(rung) or effort <= _MOST_EFFORT:
             best = min(best, search.exact(rung), key=lambda each: each.least_bytes)
     return best
-
-
-def _thriftier(graph: Graph, device: Device) -> Iterator[Device]:
-    """Yield the device under ever leaner settings.
-
-    At first, scratch is cheap up to three times the largest convolution result. Next, no weight is
-    kept larger than it came. Last, only variants with little scratch are taken.
-    """
-    largest = max((node.type.nbytes for node in graph.nodes if node.op == "conv"), default=0)
-    room = max(device.threshold("conv.cheap_scratch_bytes"), _TENSORS_ALIVE * largest)
-    settings = sparing(graph, device.settings).with_default("conv.cheap_scratch_bytes", room)
-    if any(node.op == "conv" and node.rank == 5 for node in graph.nodes):
-        # Volumes spend float16's digits. Upsamplers, whose error nothing dilutes, save some.
-        settings = settings.with_default("conv.float16_phase_points", 4)
-    yield (device := replace(device, settings=settings))
-    plain = {"packed.expanded_bytes": 0, "conv.resident_bytes": 0}
-    yield (device := device.with_settings(thresholds={**settings.thresholds, **plain}))
-    yield device.with_settings(is_frugal=True)
 
 
 class _Search:

@@ -15,7 +15,8 @@ from mlx_kiln.codegen.scheduling import Scheduler
 from mlx_kiln.compiler.choice import Chooser
 from mlx_kiln.compiler.memory.fitting import ordered
 from mlx_kiln.compiler.options import Options
-from mlx_kiln.ir import DType
+from mlx_kiln.ir import DType, TensorType
+from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.types import with_size
 from mlx_kiln.ir.verify import verify
 from mlx_kiln.passes.splitting.split import Splitter
@@ -291,3 +292,17 @@ def test_a_norm_over_tensors_in_many_strips_never_joins_them():
     )
     assert_close(result, interpreted(graph, [mx.array(g.arrays["x0"])])[0], 1e-4)
     assert not {x for step in steps for x in step.results} & {"f32[1,96,4,4,8]", "f32[1,96,4,4,16]"}
+
+
+def test_a_clip_takes_taller_slabs_only_where_memory_is_to_spare():
+    clip = Clip(DType.f16)
+    x = input_node("x", TensorType(DType.f16, (1, 121, 128, 192, 128)))
+    clip.inputs.append(x)
+    graph = clip.graph(clip.layer(clip.layer(x)))
+
+    def layers(gibibytes):
+        thresholds = {"memory.working_set_bytes": gibibytes * 2**30}
+        plan = kiln.compile(graph, "cuda", chip="H200", thresholds=thresholds).plan()
+        return sum(step.turns for step in plan.steps if step.op == "conv")
+
+    assert 2 == layers(140) < layers(24) < layers(8)

@@ -28,8 +28,8 @@ _ACROSS = 32
 """Threads that share a tile in the output transform. Fewer make fewer partial moments."""
 _NORM_THREADS = 128
 """To a threadgroup that applies a norm. All of them wait for its factors, twice."""
-_MOST_STEPS, _MOST_STEPS_FOR_MOMENTS = 8, 4
-"""Tiles to a thread, of the input transform and of the output transform."""
+_MOST_STEPS = 4
+"""Tiles to a thread. Eight gain a plane nothing on an H200, and cost a cube 40%."""
 _POINT_INSTRUCTIONS = 6
 _SIMD = 32
 _FEW_PLANES, _MANY_TILES = 16, 512
@@ -122,10 +122,10 @@ class Launches:
     def _headers(self) -> tuple[str, ...]:
         return ("winograd.h", "ranges.h") if self._ranges else ("winograd.h",)
 
-    def _steps(self, items: int, most: int) -> int:
+    def _steps(self, items: int) -> int:
         """Return the most tiles to a thread that leave enough threadgroups to fill the device."""
         enough = THREADS * self._step.device.threshold("group_norm.blocks") // 4
-        return min(most, max(1, items // max(1, enough)))
+        return min(_MOST_STEPS, max(1, items // max(1, enough)))
 
     def _input_transform(self, weights: PointWeights) -> Held:
         """Launch it. It writes the `points`, and for float16 scratch each row's range."""
@@ -136,10 +136,7 @@ class Launches:
         sizes, context = self._shared()
         shape = (depth.points * height.points * width.points, self._point_rows, x.shape[-1])
         vectors = shape[2] // lanes
-        steps = _even_share(
-            width.tiles, self._steps(depth.points * shape[1] * vectors, _MOST_STEPS)
-        )
-        team = _Team.of(vectors)
+        steps, team = self._steps(depth.points * shape[1] * vectors), _Team.of(vectors)
         if depth.points > 1:
             across = _even_share(vectors, _SIMD)
             team = _Team(ceil_div(across * depth.points, _SIMD) * _SIMD, 1, _SIMD)
@@ -186,8 +183,7 @@ class Launches:
         lanes = cover.lanes
         column_tiles = ceil_div(outputs // lanes, cover.across)
         pieces = self._tiles * depth.tiles * depth.tile
-        most = _MOST_STEPS_FOR_MOMENTS if step.moments else 1
-        steps = self._steps(images * pieces * outputs // lanes, most)
+        steps = self._steps(images * pieces * outputs // lanes) if step.moments else 1
         blocks = ceil_div(pieces, steps * cover.down)
         coords = coords_of(conv, "at")
         if factors:

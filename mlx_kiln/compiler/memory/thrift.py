@@ -1,0 +1,64 @@
+"""The settings under which a graph is planned, from those that spend most memory to the leanest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from mlx_kiln.codegen.devices import Device
+from mlx_kiln.compiler.memory.expansions import sparing
+from mlx_kiln.ir import Graph
+from mlx_kiln.settings import Settings
+
+LADDERS = 2
+"""Under these last ones, ever thinner strips are tried. Under the others, only the quickest way."""
+_TENSORS_ALIVE = 3
+"""A layer's operand, its result and a shortcut."""
+_MOST_EXPANSION = 10
+"""Winograd's scratch for a volume, over the layer's result."""
+_WORKING_SET_SHARE = 16
+_ROOM_SHARES = {
+    "conv.band_bytes": 1,
+    "conv.cheap_scratch_bytes": 1,
+    "memory.slack_bytes": 2,
+    "memory.window_bytes": 2,
+    "conv.resident_bytes": 64,
+}
+"""The thresholds that grow with the room for a layer, each with what that is divided by."""
+
+
+def thriftier(graph: Graph, device: Device) -> Iterator[Device]:
+    """Yield the device under ever leaner settings.
+
+    At first, large volumes get what the device can spare. Then scratch is cheap up to three times
+    the largest convolution result. Next, no weight is kept larger than it came. Last, only variants
+    with little scratch are taken.
+    """
+    largest = max((node.type.nbytes for node in graph.nodes if node.op == "conv"), default=0)
+    cheap = max(device.threshold("conv.cheap_scratch_bytes"), _TENSORS_ALIVE * largest)
+    settings = sparing(graph, device.settings).with_default("conv.cheap_scratch_bytes", cheap)
+    if any(node.op == "conv" and node.rank == 5 for node in graph.nodes):
+        # Volumes spend float16's digits. Upsamplers, whose error nothing dilutes, save some.
+        settings = settings.with_default("conv.float16_phase_points", 4)
+        if roomy := _roomy(graph, settings, largest):
+            yield replace(device, settings=roomy)
+    yield (device := replace(device, settings=settings))
+    plain = {"packed.expanded_bytes": 0, "conv.resident_bytes": 0}
+    yield (device := device.with_settings(thresholds={**settings.thresholds, **plain}))
+    yield device.with_settings(is_frugal=True)
+
+
+def _roomy(graph: Graph, settings: Settings, largest: int) -> Settings | None:
+    """Return settings with taller slabs, each of which transforms two planes that it then drops.
+
+    Where a GroupNorm keeps tensors whole anyway, the scratch is no larger than one of them.
+    """
+    is_whole = any(node.op == "group_norm" for node in graph.nodes)
+    spare = settings.threshold("memory.working_set_bytes") // _WORKING_SET_SHARE
+    wanted = largest if is_whole else _MOST_EXPANSION * largest
+    room = min(wanted, spare, settings.threshold("conv.volume_band_bytes"))
+    if room <= settings.threshold("conv.band_bytes") or "conv.band_bytes" in settings.overridden:
+        return None
+    for name, share in _ROOM_SHARES.items():
+        settings = settings.with_default(name, max(settings.threshold(name), room // share))
+    return settings
