@@ -40,8 +40,8 @@
   const int count = worker < size2 ? metal::min(steps, tiles_left) : 0;
   // A tile's range is known only once all its channels are read. So the usual one is tried, and the
   // team goes again if that was wrong. Waiting for each tile's would stall every walk.
-  threadgroup float peaks[2048];
-  KILN_EACH(turn, 8) peaks[turn * 256 + worker] = 0.0f;
+  threadgroup float peaks[1024];
+  KILN_EACH(turn, 4) peaks[turn * 256 + worker] = 0.0f;
   _Pragma("clang loop unroll_count(1)")
   for (bool is_retry = false;; is_retry = true) {
     for (int column = member * 2; count > 0 && column < size3; column += size4) {
@@ -146,7 +146,7 @@
     }
     if (is_retry) break;
 
-    KILN_EACH(turn, 8) {
+    KILN_EACH(turn, 4) {
       float peak = peaks[turn * 256 + worker];
       for (int reach = 1; reach < size5; reach *= 2) {
         kiln_widen(peak, metal::simd_shuffle_xor(peak, ushort(reach)));

@@ -238,10 +238,10 @@ def test_a_run_starts_with_a_wait_only_if_the_count_of_memory_has_changed(monkey
     counts, waits, clearance = [5], [], pacing.Clearance()
     monkeypatch.setattr(mx, "get_active_memory", lambda: counts[-1])
     monkeypatch.setattr(mx, "synchronize", lambda: waits.append(counts[-1]))
-    for count in (5, 5, 9, 9, 7):
+    for count in (5000, 5000, 9000, 9032, 7000):
         counts.append(count)
         clearance.wait()
-    assert waits == [5, 9, 7]
+    assert waits == [5000, 9000, 7000]
 
 
 def test_a_short_branch_waits_for_the_long_one():
