@@ -103,12 +103,14 @@ def merge_shuffles(build: Rewriter, node: Node, merged: Node, inner: Node, x: No
 
 @rule(Op("concat"))
 def stack_as_transpose(build: Rewriter, node: Node) -> Node | None:
-    """A stack of all of a tensor's slices, in order, moves an axis."""
+    """A stack of all of a tensor's slices, in order, moves an axis. It may be spelt as a concat."""
     cuts = [x.inputs[0] if x.op == "reshape" else x for x in node.inputs]
     first, axis = cuts[0], node.attrs["axis"]
-    if first.op != "slice" or len(cuts) < 2 or not node.size or node.shape[axis] != len(cuts):
+    if first.op != "slice" or len(cuts) < 2 or not node.size:
         return None
     (x,), along = first.inputs, first.attrs["axis"]
+    if node.shape[axis] != len(cuts) and (along == x.rank - 1 or axis == node.rank - 1):
+        return None  # kernels gather such a concat, and could not gather the transpose
     each = [((x,), {**first.attrs, "start": i, "count": 1}) for i in range(x.shape[along])]
     if [(cut.inputs, cut.attrs) for cut in cuts] != each:
         return None
