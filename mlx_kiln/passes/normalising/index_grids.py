@@ -14,6 +14,14 @@ X = Value("x")
 _SPREAD = Op("broadcast", X, name="spread")
 
 
+@rule(Op("slice", Op("concat", name="stack")))
+def unstack_indices(build: Rewriter, node: Node, stack: Node) -> Node | None:
+    """Take a grid's coordinate from the parts that were stacked for a gather."""
+    axis = node.attrs["axis"]
+    is_stack = axis == stack.attrs["axis"] and {x.shape[axis] for x in (node, *stack.inputs)} == {1}
+    return stack.inputs[node.attrs["start"]] if is_stack and not node.dtype.is_float else None
+
+
 @rule(Op("checked_index", Either(_SPREAD, Op("reshape", _SPREAD))))
 def check_before_broadcasting(build: Rewriter, node: Node, spread: Node, x: Node) -> Node | None:
     """Check indices before they are broadcast. A stack may have left them an axis of length 1."""
@@ -47,4 +55,4 @@ def take_as_upsample(build: Rewriter, node: Node, x: Node, table: Node) -> Node 
     return build.emit("upsample", build.reshape(x, small), factors=factors)
 
 
-INDEX_GRIDS = (check_before_broadcasting, take_as_upsample)
+INDEX_GRIDS = (unstack_indices, check_before_broadcasting, take_as_upsample)
