@@ -35,6 +35,8 @@ from mlx_kiln.settings import Fusions
 
 TIMED = "timed as the fastest on this device"
 _COSTLY_SCRATCH_MARGIN = 1.6
+_CLEAR_LEAD = 1.2
+"""A variant that leads by this much on a whole layer also takes its large strips."""
 _THIN_STRIP_REACH = 16.0
 _STRIP_REACH, _SIZE_REACH = 1.3, 4.0
 """How many times larger or smaller a layer may be to keep a ruling: of this plan, or another."""
@@ -72,7 +74,7 @@ class Chooser:
     ) -> None:
         self.device, self.precedents, self.scheduler = device, Precedents(), Scheduler(device)
         self._disable, self._pinned, self._earlier = disable, pinned or {}, earlier or Precedents()
-        self._is_split = False
+        self._is_split, self._unsplit = False, Precedents()
         self.regions = lru_cache(1)(partial(_regions_of, device))
         """Gives, for a graph, a function from each node to its region."""
         self._alone = cache(lambda region: excerpt(region.nodes, region.kept))
@@ -86,6 +88,7 @@ class Chooser:
 
         If the graph `is_split`, a layer's thin strips go as its largest, and share its kernels.
         """
+        self._unsplit = self._unsplit if self._is_split else self.precedents
         self._is_split = is_split
         self.precedents = self.precedents.without("conv")  # whose regions splitting changes
         passes = {name: partial(run, self) for name, run in CHOOSING.items()}
@@ -102,10 +105,7 @@ class Chooser:
     def choose(self, node: Node, around: Callable[[Node], Region | None]) -> Choice | None:
         """Return a node's variant, with the reason. Its region is formed only if it is priced."""
         layer, sizes = layer_and_sizes(node)
-        reach = _THIN_STRIP_REACH if self._is_split and node.op == "conv" else _STRIP_REACH
-        ruling = self.precedents.nearest(layer, sizes, reach)
-        ruling = ruling or self._earlier.nearest(layer, sizes, _SIZE_REACH)
-        if not ruling:
+        if not (ruling := self._precedent(node, layer, sizes)):
             if region := around(node):
                 return self._contest(node, None, lambda: region)
             self.precedents.add(layer, Ruling(sizes, ()))
@@ -120,6 +120,18 @@ class Chooser:
         self._followed[key] = known
         return known
 
+    def _precedent(self, node: Node, layer: str, sizes: tuple[int, ...]) -> Ruling | None:
+        """Return a layer's ruling from another strip, another plan or the unsplit graph."""
+        is_strip = self._is_split and node.op == "conv"
+        own = self.precedents.nearest(layer, sizes, _THIN_STRIP_REACH if is_strip else _STRIP_REACH)
+        if ruling := own or self._earlier.nearest(layer, sizes, _SIZE_REACH):
+            return ruling
+        whole = is_strip and self._unsplit.nearest(layer, sizes, _SIZE_REACH)
+        if not whole or whole.lead < _CLEAR_LEAD:
+            return None
+        self.precedents.add(layer, ruling := whole.at(sizes))
+        return ruling
+
     def _contest(self, node: Node, ruling: Ruling | None, region: Callable[[], Region]) -> Choice:
         """Return the ruling's winner if the same variants compete, or else price them."""
         layer, sizes = layer_and_sizes(node)
@@ -130,12 +142,10 @@ class Chooser:
                 return Choice(name, TIMED)
         contenders = {each.name: each for each in candidates.contenders()}
         if not ruling or contenders.keys() != {*ruling.contenders}:
-            ruling = Ruling(sizes, *self._ranked(region(), list(contenders.values())))
+            ruling = self._ranked(region(), list(contenders.values()), sizes)
             self.precedents.add(layer, ruling)
-        best, notes = contenders[ruling.contenders[0]], ruling.comparisons
-        if notes and ruling.sizes != sizes:
-            notes = (f"{notes[0]} at a similar size", *notes[1:])
-        return Choice(best.name, candidates.reason(best, notes))
+        best = contenders[ruling.contenders[0]]
+        return Choice(best.name, candidates.reason(best, ruling.at(sizes).comparisons))
 
     def program(self, region: Region, variant: Variant) -> Program:
         """Return a region's schedules under a variant: its own, and those of what it leaves."""
@@ -162,12 +172,10 @@ class Chooser:
             )
         return self._prices[key]
 
-    def _ranked(
-        self, region: Region, contenders: list[Variant]
-    ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """Return the contenders' names, the best first, and how it compares with the others."""
+    def _ranked(self, region: Region, contenders: list[Variant], sizes: tuple[int, ...]) -> Ruling:
+        """Price the contenders, and return their order and how the best compares."""
         if len(contenders) == 1:
-            return (contenders[0].name,), ()
+            return Ruling(sizes, (contenders[0].name,))
         prices = {each: self.price(region, each) for each in contenders}
         costly = {each: self._costly_scratch(region, each, prices[each]) for each in contenders}
 
@@ -181,7 +189,8 @@ class Chooser:
         for each in rivals:
             if gains[each] < 1 and (bound := costly[each]):
                 notes.append(f"not {each.name}: {bound.describe(self.device.settings)}")
-        return tuple(each.name for each in (best, *rivals)), tuple(notes)
+        names = tuple(each.name for each in (best, *rivals))
+        return Ruling(sizes, names, tuple(notes), min(gains.values()))
 
     def _costly_scratch(self, region: Region, variant: Variant, price: Price) -> Bound | None:
         """Return the size of a variant's scratch, if that would set the model's peak."""

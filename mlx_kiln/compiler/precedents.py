@@ -10,6 +10,7 @@ from mlx_kiln.ir.ops.fusion import anchor_of, op_of
 
 _KEPT = 8
 """Rulings for each layer."""
+_BORROWED = " at a similar size"
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,15 @@ class Ruling:
     contenders: tuple[str, ...]
     """The fastest first. There are none if the layer was left to MLX without a contest."""
     comparisons: tuple[str, ...] = ()
+    lead: float = 0.0
+    """How many times as fast as any other the first was modelled, if there was another."""
+
+    def at(self, sizes: tuple[int, ...]) -> Ruling:
+        """Return it for a size at which the contenders were not priced."""
+        if sizes == self.sizes:
+            return self
+        first = [f"{x.removesuffix(_BORROWED)}{_BORROWED}" for x in self.comparisons[:1]]
+        return Ruling(sizes, self.contenders, (*first, *self.comparisons[1:]), self.lead)
 
 
 @dataclass
