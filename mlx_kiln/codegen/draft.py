@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -95,7 +95,7 @@ class Draft:
         self.inputs: dict[Node, str] = {}
         self.outputs: dict[Node | str, TensorType] = {}
         self.mosaics: dict[Node, Mosaic] = {}
-        self._boxed: Counter[Node] = Counter()
+        self._boxed: dict[Node, int] = defaultdict(int)
         """The bytes that mosaics read of each buffer."""
         self._fragments: list[Fragment] = []
         self._seldom_read: set[Node] = set()

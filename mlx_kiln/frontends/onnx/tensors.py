@@ -80,7 +80,6 @@ class TensorReader:
             raise ValueError(f"its shape is {list(type_.shape)}")
         if tensor.data_location != TensorProto.EXTERNAL:
             if content is not None and not packed:
-                content.flags.writeable = False
                 return Constant.of(content.view(dtype.numpy).reshape(type_.shape), name)
             if content is not None:
                 tensor.raw_data = content.tobytes()

@@ -53,7 +53,8 @@ class _Reader:
                 parts.append(self._between(kept, start))
                 file.seek(body)
                 if depth == 2:
-                    self.contents[self._initializers - 1] = np.fromfile(file, np.uint8, length)
+                    content = np.frombuffer(file.read(length), np.uint8)
+                    self.contents[self._initializers - 1] = content
                 else:
                     inner = self.message(stop, depth + 1)
                     parts += [_encoded(tag), _encoded(len(inner)), inner]

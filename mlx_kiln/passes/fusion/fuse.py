@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 
 from mlx_kiln.ir import Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.graph import ancestors, beneath_reshapes, input_node, result_node, sources_of
-from mlx_kiln.ir.ops.fusion import op_of
+from mlx_kiln.ir.ops.fusion import CHAIN
 from mlx_kiln.ir.ops.movement import is_long_concat, only_splits
 from mlx_kiln.ir.table import is_view
 from mlx_kiln.passes.fusion.grouping import LARGE, Cluster, Grouping
@@ -103,7 +103,7 @@ class _Fuser:
         choice = anchor.choice if anchor else None
         fusion = Node("fusion", held, {"body": body}, types, sources_of(covered), choice)
         self._new.update((output, result_node(fusion, i)) for i, output in enumerate(outputs))
-        self._context.fired[f"fuse_{op_of(fusion)}"] += 1
+        self._context.fired[f"fuse_{anchor.op if anchor else CHAIN}"] += 1
 
     def _body(self, operands: list[Node], covered: list[Node], outputs: list[Node]) -> Graph:
         """Return some nodes as a graph of their own. A layer's equal strips share one."""
