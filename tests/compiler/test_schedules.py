@@ -11,7 +11,7 @@ import mlx_kiln as kiln
 from mlx_kiln.codegen.emit import writer
 from mlx_kiln.codegen.kernel import Kernel
 from mlx_kiln.codegen.scheduling import scheduled
-from mlx_kiln.compiler import progress
+from mlx_kiln.compiler import choice, progress
 from mlx_kiln.compiler.checks.examples import examples, scheduled_example
 from mlx_kiln.compiler.choice import Chooser
 from mlx_kiln.compiler.options import Options
@@ -137,6 +137,26 @@ def test_the_work_of_choosing_does_not_grow_with_a_chain(priced):
         return sum(len(region.nodes) for region in priced)
 
     assert priced_nodes(40) == priced_nodes(4) > 0
+
+
+def test_large_strips_take_a_clear_winner_without_another_contest(priced, monkeypatch):
+    g = Sketch()
+    with g.standing_for(("layer",)):
+        y = g.conv(g.input(1, 128, 128, 128)[0], g.weight(128, 3, 3, 128)[0])
+
+    def planned():
+        priced.clear()
+        model = kiln.compile(g.graph(y), "metal", thresholds={"memory.buffer_bytes": 2**22})
+        steps = [step for step in model.plan().steps if step.op == "conv"]
+        return len(priced), [step.variant for step in steps], {step.reason for step in steps}
+
+    few, variants, reasons = planned()
+    monkeypatch.setattr(choice, "_CLEAR_LEAD", float("inf"))
+    many, contested, _ = planned()
+    assert few < many
+    assert len(variants) > 1
+    assert variants == contested
+    assert all(reason.count("at a similar size") == 1 for reason in reasons)
 
 
 def test_a_near_size_reuses_decisions_and_kernels_and_a_far_one_does_not(priced):
