@@ -126,12 +126,12 @@ def repack(build: Rewriter, node: Node) -> Node | None:
     return weight.expanded() if weight else None
 
 
-def _layout_to_merge(graph: Graph, node: Node) -> object:
+def _layout_to_merge(graph: Graph, node: Node) -> frozenset[object] | None:
     """Return what merged layers must share; None if a weight would then be held twice."""
     is_layer = node.op == "quantised_matmul" and node.attrs["transpose"]
     if not is_layer or not all(x.is_constant and x.rank == 2 for x in node.inputs[1:]):
         return None
-    return node.attrs if graph.use_count(node.inputs[1]) == 1 else None
+    return frozenset(node.attrs.items()) if graph.use_count(node.inputs[1]) == 1 else None
 
 
 def _merged(build: Builder, x: Node, layers: list[Node]) -> Node:
