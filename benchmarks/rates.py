@@ -91,17 +91,25 @@ def subject(name, folder):
     return kiln.load(path), [measure.to_mlx(x) for x in inputs.values()]
 
 
+def under_mx_compile(module):
+    return mx.compile(lambda *arrays: module(*arrays))
+
+
 def baseline(source, arguments):
     if callable(source):
-        return partial(mx.compile(lambda *arrays: source(*arrays)), *arguments)
+        return partial(under_mx_compile(source), *arguments)
     return runner_of(kiln.compile(source)).rivals(arguments, {})[COMPILED]
 
 
 def planned(source, arguments, chip):
-    """A model whose plan always runs, as it does given a `progress`, and that plan's kernels."""
+    """A model whose plan always runs, as it does given a `progress`, and that plan's kernels.
+
+    A module's is put under `mx.compile`, so that reading its graph is no part of its time.
+    """
     with machine_with(chip, has_run_long=False):
         model = kiln.compile(source, progress=lambda done, total: None)
-        return model, [(x.variant, x.kernels) for x in model.plan(*arguments).steps]
+        kernels = [(x.variant, x.kernels) for x in model.plan(*arguments).steps]
+    return under_mx_compile(model) if callable(source) else model, kernels
 
 
 def settled(source, arguments, chip):
@@ -109,6 +117,7 @@ def settled(source, arguments, chip):
         model = kiln.compile(source)
         mx.eval(model(*arguments))
         if callable(source):
+            mx.eval(source(*arguments))  # so that MLX builds no kernel during the turn
             with measure.turn():
                 for _ in range(RACING_CALLS):
                     mx.eval(model(*arguments))

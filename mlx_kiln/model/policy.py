@@ -179,6 +179,7 @@ class Visit:
     def run_plain(self, code: Callable[[], _Value]) -> _Value:
         """Run a call that `is_plain`, and count the runs that its segments will have had."""
         assert self._before
+        self._before.has_run_plain |= not self._before.is_racing
         result = self.timed(code)
         for prospect, count in self._before.prospects.items():
             prospect.account.count(count)

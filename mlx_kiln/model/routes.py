@@ -44,6 +44,8 @@ class Route:
     """Whether no such call has been read, so that one prospect stands for all, by another size."""
     is_warm: bool = False
     """Whether its plans have run, so that the next call can be timed."""
+    has_run_plain: bool = False
+    """Before its race. A call that is read does not count, as MLX then fuses nothing."""
     times: dict[Side, list[float]] = field(default_factory=lambda: {side: [] for side in Side})
     """Those of the race under way."""
 
@@ -90,7 +92,7 @@ class Route:
         is_cheap = all(x.has_run_on_mlx for x in self.prospects)
         if not (plain or is_cheap or fused < doubtful):
             return None
-        if not _are_enough(plain, is_cheap):
+        if not _are_enough(plain, self.has_run_plain):
             return Side.PLAIN
         may_win = modelled > _LEAST_FUSING_GAIN * fused and min(plain) * fused < doubtful * modelled
         # A port's first call makes it.

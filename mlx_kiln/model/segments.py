@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import threading
 import weakref
 from collections import deque
@@ -11,6 +12,7 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from mlx_kiln.codegen.program import Program
 from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.frontends.mlx.holdings import Place
 from mlx_kiln.frontends.mlx.importer import imported
@@ -23,7 +25,7 @@ from mlx_kiln.ir.substitution import Substitution
 from mlx_kiln.model.plans import Plans
 from mlx_kiln.model.recent import Recent
 from mlx_kiln.model.setup import Setup
-from mlx_kiln.runtime.digests import digests
+from mlx_kiln.runtime.digests import digester
 
 _KEPT_PRIMITIVES = 2**17
 """The total length of the tapes that are kept, to be recognised quickly."""
@@ -56,6 +58,17 @@ class Weight:
         )
 
 
+class Watch:
+    """Tells which weights' memory has been written to, as it can be through a NumPy view."""
+
+    def __init__(self, weights: Sequence[Weight]) -> None:
+        self._weights, self._digests = weights, digester([x.array for x in weights])
+
+    def overwritten(self) -> list[Weight]:
+        pairs = zip(self._weights, self._digests(), strict=True)
+        return [weight for weight, digest in pairs if digest != weight.digest]
+
+
 @dataclass(eq=False)
 class Binding:
     """A segment's plans, with what they take as fixed. All is by the index of an op."""
@@ -66,11 +79,16 @@ class Binding:
     owners: Mapping[int, str]
     plans: Plans | None = None
     names: dict[int, str] = field(init=False)
+    _watched: tuple[list[Program], Watch] | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         self.names = {index: weight.name for index, weight in self.weights.items()}
         for weight in self.weights.values():
             weight.readers.add(self)
+
+    def let_go_of(self, name: str) -> None:
+        self.plans = self._watched = None
+        self.weights = {index: x for index, x in self.weights.items() if x.name != name}
 
     def changed_numbers(self, outline: Outline, tape: Tape) -> set[int]:
         fixed = {outline.names[index]: index for index in self.numbers}
@@ -79,14 +97,22 @@ class Binding:
         }
         return {i for i, number in self.numbers.items() if now.get(outline.names[i]) != number}
 
-    def fits(self, outline: Outline, tape: Tape) -> bool:
+    def fits(self, plans: Plans, outline: Outline, tape: Tape) -> bool:
         weights = self.weights
         leaves = [tape.leaves[outline.names[index]] for index in weights]
         names = identities([*leaves, *(weight.array for weight in weights.values())])
         if names[: len(leaves)] != names[len(leaves) :] or self.changed_numbers(outline, tape):
             return False
-        live = self.plans.live_weights() if self.plans else set()
-        return not _overwritten([x for x in weights.values() if x.constant not in live])
+        return not self._watch(plans).overwritten()
+
+    def _watch(self, plans: Plans) -> Watch:
+        """Over the weights of which the plans keep anything. A race may replace their programs."""
+        programs = [stage.program for stage in plans.first_stages]
+        if not (self._watched and all(map(operator.is_, programs, self._watched[0]))):
+            live = plans.live_weights()
+            kept = [x for x in self.weights.values() if x.constant not in live]
+            self._watched = programs, Watch(kept)
+        return self._watched[1]
 
 
 class Segment:
@@ -107,7 +133,7 @@ class Segment:
     def bound(self, outline: Outline, tape: Tape) -> tuple[Plans, list[int]] | None:
         """The plans that serve this tape, if there are any, and the ops that are their inputs."""
         for binding in self.bindings:
-            if (plans := binding.plans) and binding.fits(outline, tape):
+            if (plans := binding.plans) and binding.fits(plans, outline, tape):
                 self.rebindings = 0
                 return plans, binding.inputs
         return None
@@ -151,17 +177,10 @@ class Segment:
         return plans, inputs
 
 
-def _overwritten(weights: Sequence[Weight]) -> list[Weight]:
-    """Return those whose memory has been written to, as it can be through a NumPy view."""
-    now = digests([weight.array for weight in weights])
-    return [weight for weight, digest in zip(weights, now, strict=True) if digest != weight.digest]
-
-
 def _drop(name: str, readers: Iterable[Binding]) -> None:
     """Let go of a weight that the source no longer holds, and of the plans that read it."""
     for binding in list(readers):
-        binding.plans = None
-        binding.weights = {index: x for index, x in binding.weights.items() if x.name != name}
+        binding.let_go_of(name)
 
 
 def _has_large_filters(outline: Outline, weights: Mapping[int, Weight]) -> bool:
@@ -273,14 +292,16 @@ class Segments:
     def _weights_at(self, places: Mapping[str, Place]) -> dict[str, Weight]:
         weights = {path: weight for path in places if (weight := self._weights.get(path))}
         new = [path for path in places if path not in weights]
-        for path, digest in zip(new, digests([places[x].array for x in new]), strict=True):
+        for path, digest in zip(new, digester([places[x].array for x in new])(), strict=True):
             weights[path] = self._weights[path] = Weight(path, places[path], digest)
         return weights
 
     def _renew(self, places: Mapping[str, Place]) -> list[Weight]:
         """Forget the weights whose places now hold other values, and return them."""
         held = [x for x in list(self._weights.values()) if x.name in places]
-        for weight in _overwritten(held):  # its old values are gone, so no plan can be compared
+        for weight in Watch(
+            held
+        ).overwritten():  # its old values are gone, so no plan can be compared
             held.remove(self._weights.pop(weight.name))
             _drop(weight.name, weight.readers)
         same = identities([*(x.array for x in held), *(places[x.name].array for x in held)])

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator, Sequence
-from functools import cache, lru_cache
-from itertools import groupby
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import cache
+from itertools import compress, groupby
 from typing import Any
 
 import mlx.core as mx
@@ -15,21 +16,28 @@ from mlx_kiln.codegen.digests import ARRAYS, digest_launch
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
 from mlx_kiln.ir import DType, TensorType
 from mlx_kiln.runtime import targets
-from mlx_kiln.runtime.targets.metal import Launcher
 
 _KERNELS_TYPES = (mx.float32, mx.float16, mx.bfloat16, mx.uint32, mx.int32, mx.uint8)
 _MOST_BYTES = 2**31 - 1
 
 
-def digests(arrays: Sequence[mx.array]) -> list[int]:
-    """Return a number for each evaluated array. Work that is queued does not hold this up."""
+Digester = Callable[[], list[int]]
+"""Returns a number for each of some evaluated arrays, from their contents at that moment."""
+
+
+def digester(arrays: Sequence[mx.array]) -> Digester:
+    """Work that is queued does not hold it up."""
     target = targets.available()[0]
     is_on_gpu = [target != "host" and _suits_a_kernel(x) for x in arrays]
-    found: Iterator[int] = iter(())
-    if on_gpu := [x for x, is_there in zip(arrays, is_on_gpu, strict=True) if is_there]:
-        with mx.stream(_own_stream()):
-            found = iter(by_kernels(on_gpu, target))
-    return [next(found) if y else _by_cpu(x) for x, y in zip(arrays, is_on_gpu, strict=True)]
+    on_gpu = list(compress(arrays, is_on_gpu))
+    by_gpu = by_kernels(on_gpu, target) if on_gpu else None
+
+    def digests() -> list[int]:
+        with mx.stream(_own_stream()) if by_gpu else nullcontext():
+            found = iter(by_gpu() if by_gpu else ())
+        return [next(found) if y else _by_cpu(x) for x, y in zip(arrays, is_on_gpu, strict=True)]
+
+    return digests
 
 
 def _suits_a_kernel(array: mx.array) -> bool:
@@ -45,21 +53,24 @@ def _by_cpu(array: mx.array) -> int:
     return zlib.crc32(np.ascontiguousarray(array.view(mx.uint8, stream=mx.cpu)).data)
 
 
-def by_kernels(arrays: Sequence[mx.array], target: str) -> list[int]:
-    """Return the digests from the GPU, since reading an array on CUDA moves it off the device."""
-    operands = list(map(_as_an_operand, arrays))
-    batches = _batches(target, tuple((x.dtype, x.shape) for x in operands))
-    sums = []
-    for launch, positions in batches:
-        given = [operands[position] for position in positions]
-        sums.append(launch(*given, *given[-1:] * (ARRAYS - len(given)))[0].sum(1))
-    rows: Any = mx.stack(sums).tolist()
-    found = {
-        position: digest
-        for (_, positions), row in zip(batches, rows, strict=True)
-        for position, digest in zip(positions, row, strict=False)
-    }
-    return [found[position] for position in range(len(arrays))]
+def by_kernels(arrays: Sequence[mx.array], target: str) -> Digester:
+    """Hash on the GPU, since reading an array on CUDA moves it off the device."""
+    types = [TensorType(DType.of(x), x.shape) for x in map(_as_an_operand, arrays)]
+    batches = _batches(types)
+    launches = targets.launchers(target, [digest_launch([types[i] for i in x]) for x in batches])
+    places = {i: ARRAYS * n + k for n, batch in enumerate(batches) for k, i in enumerate(batch)}
+
+    def sums() -> mx.array:
+        operands = ([_as_an_operand(arrays[i]) for i in batch] for batch in batches)
+        filled = (x + x[-1:] * (ARRAYS - len(x)) for x in operands)
+        return mx.concatenate([f(*x)[0].sum(1) for f, x in zip(launches, filled, strict=True)])
+
+    def digests() -> list[int]:
+        found: Any = replayed().tolist()
+        return [found[places[position]] for position in range(len(arrays))]
+
+    replayed = mx.compile(sums) if targets.replays(target) else sums
+    return digests
 
 
 def _as_an_operand(array: mx.array) -> mx.array:
@@ -68,14 +79,8 @@ def _as_an_operand(array: mx.array) -> mx.array:
     return array if array.size >= MIN_ELEMENTS else mx.pad(array.flatten(), (0, MIN_ELEMENTS))
 
 
-@lru_cache(256)
-def _batches(
-    target: str, operands: tuple[tuple[mx.Dtype, tuple[int, ...]], ...]
-) -> list[tuple[Launcher, list[int]]]:
-    """Return each launch with its arrays' positions. Those of one launch are of like sizes."""
-    types = [TensorType(DType.of(mx.array(0, dtype)), shape) for dtype, shape in operands]
+def _batches(types: Sequence[TensorType]) -> list[list[int]]:
+    """Return the positions of each launch's arrays, which are of one type and of like sizes."""
     order = sorted(range(len(types)), key=lambda i: (types[i].dtype.name, types[i].size))
     alike = (list(positions) for _, positions in groupby(order, lambda i: types[i].dtype))
-    batches = [x[start : start + ARRAYS] for x in alike for start in range(0, len(x), ARRAYS)]
-    launches = [digest_launch([types[i] for i in batch]) for batch in batches]
-    return list(zip(targets.launchers(target, launches), batches, strict=True))
+    return [x[start : start + ARRAYS] for x in alike for start in range(0, len(x), ARRAYS)]

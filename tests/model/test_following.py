@@ -14,8 +14,7 @@ import onnx.parser
 import pytest
 
 import mlx_kiln as kiln
-from mlx_kiln.model import segments
-from mlx_kiln.runtime.digests import digests
+from mlx_kiln.runtime import digests
 from tests.frontends.mlx.modules import assert_same, checked, normal
 from tests.model import elsewhere
 from tests.model.elsewhere import run
@@ -63,7 +62,8 @@ def test_writes_through_numpy_views(precision):
 def test_a_matrix_that_is_read_in_place_is_not_hashed(monkeypatch):
     layer, x, hashed = nn.Linear(256, 128), normal(2, 256), []
     model = checked(layer, x, kernels="stock")
-    monkeypatch.setattr(segments, "digests", lambda given: hashed.extend(given) or digests(given))
+    model(x)
+    monkeypatch.setattr(digests, "_by_cpu", lambda x, f=digests._by_cpu: hashed.append(x) or f(x))
     overwrite(layer.weight, lambda x: -x)
     assert_same(model(x), layer(x))
     assert [x.shape for x in hashed] == [(128,)]

@@ -174,6 +174,15 @@ def test_long_calls_are_timed_once_each(world):
     assert world.log(kiln.compile(world.function), *[8] * 10) == "mmmm" + "P" + "Pm" + "PPP"
 
 
+def test_mlxs_first_call_is_not_taken_for_its_speed(world):
+    model, world.plan_seconds = kiln.compile(world.function), 1.5
+    model.plan(mx.ones((8, 8)))
+    world.plain_seconds = 9  # it builds its kernels
+    assert world.log(model, 8, 8, 8) == "PPm"
+    world.plain_seconds = 1
+    assert world.log(model, 8, 8, 8) == "mmm"
+
+
 def test_earlier_processes_count(world):
     runs = [world.log(kiln.compile(world.function), 8, 8) for _ in range(4)]
     assert runs == ["mm", "mm", "PP", "PP"]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from mlx_kiln.runtime import targets
-from mlx_kiln.runtime.digests import by_kernels, digests
+from mlx_kiln.runtime.digests import by_kernels, digester
 
 
 def by_numpy(bits):
@@ -20,14 +20,15 @@ def test_the_kernel_gives_each_array_the_sum_of_its_mixed_bits():
     arrays.insert(3, codes := mx.arange(2**32 - 300, 2**32 - 1, dtype=mx.uint32))
     mx.eval(arrays)
     bits = [np.array(x if x is codes else x.astype(mx.float32)).view(np.uint32) for x in arrays]
-    assert by_kernels(arrays, targets.available()[0]) == [by_numpy(x.flatten()) for x in bits]
+    assert by_kernels(arrays, targets.available()[0])() == [by_numpy(x.flatten()) for x in bits]
 
 
 @pytest.mark.parametrize("dtype", [mx.float16, mx.int64, mx.bool_])
-@pytest.mark.parametrize("digest", [digests, lambda x: by_kernels(x, targets.available()[0])])
-def test_a_swap_of_two_elements_shows(digest, dtype):
+@pytest.mark.parametrize("make", [digester, lambda x: by_kernels(x, targets.available()[0])])
+def test_a_swap_of_two_elements_shows(make, dtype):
     array = mx.array([0, 1, 1], dtype)
-    before = digest([array])
-    assert digest([array]) == before
+    digest = make([array])
+    before = digest()
+    assert digest() == before
     np.asarray(array)[:2] = 1, 0
-    assert digest([array]) != before
+    assert digest() != before
