@@ -119,17 +119,17 @@ class LiveRunner(Runner):
                 result = visit.run_plain(code)
             self._log.add(call, result, None)
             return result
-        if not is_transformed:
-            submit(arrays)
         segments = self._ports if visit and visit.side is Side.PORT else self._segments
         capture = Capture(self._original, segments, given)
         capture.visit = visit
         is_new = visit.may_plan if visit else self._log.is_new(call)
         captured = partial(self._captured, capture, code, is_new)
-        # Another rank, or whoever follows the progress, would notice a run that is not used.
-        if not (is_transformed or self.setup.options.group or self.setup.progress):
-            habit = self._habit_of(signature, segments)
-            captured = partial(_with_head_start, captured, capture, habit, arrays)
+        if not is_transformed:
+            submit(arrays)
+            # Another rank, or whoever follows the progress, would notice a run that is not used.
+            if not (self.setup.options.group or self.setup.progress):
+                habit = self._habit_of(signature, segments)
+                captured = partial(_with_head_start, captured, capture, habit, arrays)
         result = visit.timed(captured) if visit else captured()
         self._log.add(call, result, capture)
         if type(result) is GeneratorType:

@@ -162,9 +162,11 @@ class Visit:
         self._before, self._seen = route, Counter[Prospect]()
         self._latest: Prospect
         self._heirs: set[Prospect] = set()
+        self._is_rehearsal = is_rehearsal
         self.side = route.side if route and not (is_traced or is_rehearsal) else Side.PLAN
         self.may_plan = not route or any(not x.has_plan for x in route.wanted)
-        self._is_rehearsal = is_rehearsal
+        if route and route.is_racing and self.side is Side.PORT:
+            self.may_plan = not route.times[Side.PORT]
 
     @property
     def is_plain(self) -> bool:
@@ -212,7 +214,7 @@ class Visit:
         return prospect
 
     def _counted(self, prospect: Prospect) -> bool:
-        """Count a run, and return whether it is a plan's."""
+        """Count a run, and return whether it is taken from plain MLX."""
         self._seen[prospect] += 1
         prospect.account.count(not self._is_rehearsal)
         is_taken = self._is_rehearsal or (prospect.is_wanted() and self._is_on_this_side(prospect))
@@ -260,7 +262,7 @@ class Visit:
         route = self._before
         if not route or route.is_guess or route.prospects != self._seen:
             route = Route(self._seen)
-        route.is_warm = has_run
+        route.is_warm = has_run and (self.side is Side.PLAN or route.is_racing)
         self._policy.remember(self._signature, route)
 
 

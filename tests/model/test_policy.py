@@ -139,6 +139,14 @@ def test_mx_compile_takes_a_graph_that_it_runs_fastest(world):
 
 
 @pytest.mark.usefixtures("ports")
+def test_a_plan_that_lost_to_mx_compile_is_made_before_it_is_timed_again(world, monkeypatch):
+    model, world.port_seconds = kiln.compile(world.function), 0.012
+    assert world.log(model, *[8] * 16).endswith("ccccc")
+    monkeypatch.setattr(prospects, "_RETRIAL", 0.1)
+    assert world.log(model, *[8] * 5) == "P" + "PPP" + "m"
+
+
+@pytest.mark.usefixtures("ports")
 def test_a_plan_that_beats_mx_compile_stays(world):
     model, world.port_seconds = kiln.compile(world.function), 0.017
     assert world.log(model, *[8] * 18) == "mmmm" + "PPPP" + "mmm" + "cccc" + "PPP"
