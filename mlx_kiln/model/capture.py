@@ -135,6 +135,7 @@ class Capture(ModuleListener):
             results = self._pending([*targets, *self._state(is_last)])
             if results and not (self._is_traced and is_differentiated(results)):
                 self._replace(results, cause)
+                self.handed = []  # or MLX would keep every one of them as it runs
                 self._finish(results)
             self._ended = {key: ref for key, ref in self._ended.items() if ref() is not None}
             self._ended |= _by_id(results)

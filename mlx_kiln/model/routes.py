@@ -13,7 +13,7 @@ import mlx.core as mx
 from mlx_kiln.model.prospects import Prospect, Side
 
 DOUBTFUL_GAIN = 1.5
-_SAMPLES, _LONG_SECONDS = 3, 0.1
+_SAMPLES, _LONG_SECONDS = 3, 0.5
 """The calls that are timed on each side. One warm call is enough if it takes so long."""
 _LEAST_FUSING_GAIN = 1.03
 

@@ -3,6 +3,7 @@
 The simulator stands in for a GPU, with made-up prices and a clock that the tests move.
 """
 
+import gc
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -74,6 +75,16 @@ def test_sizes_that_are_seen_once_are_neither_planned_nor_read(world):
 def test_a_call_that_is_far_from_repaying_a_plan_gets_no_outline(world, monkeypatch):
     monkeypatch.delattr(capture, "outline_of")
     assert world.log(kiln.compile(world.function), 8) == "m"
+
+
+def test_a_first_call_that_mlx_runs_keeps_no_intermediate_value(world, monkeypatch):
+    def count_held(_):
+        held.append(sum(type(x) is mx.array and x.shape == (37, 8) for x in gc.get_objects()))
+
+    held = []
+    monkeypatch.setattr(capture, "submit", count_held)
+    kiln.compile(nn.Sequential(*[nn.RMSNorm(8) for _ in range(16)]))(mx.ones((37, 8)))
+    assert 2 <= max(held) <= 4  # the argument and the result, and a second handle on each
 
 
 def test_a_far_larger_call_is_read_and_a_recurring_size_keeps_its_count(world):
