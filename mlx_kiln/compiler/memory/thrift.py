@@ -53,7 +53,7 @@ def _roomy(graph: Graph, settings: Settings, largest: int) -> Settings | None:
 
     Where a GroupNorm keeps tensors whole anyway, the scratch is no larger than one of them.
     """
-    is_whole = any(node.op in ("group_norm", "norm_factors") for node in graph.nodes)
+    is_whole = any(node.op in ("group_norm", "norm_factors", "norm_sums") for node in graph.nodes)
     spare = settings.threshold("memory.working_set_bytes") // _WORKING_SET_SHARE
     wanted = largest if is_whole else _MOST_EXPANSION * largest
     room = min(wanted, spare, settings.threshold("conv.volume_band_bytes"))
