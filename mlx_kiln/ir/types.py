@@ -57,7 +57,7 @@ class DType(enum.Enum):
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self is DType.bf16:
-            # It teaches NumPy the name, and takes longer than all our other imports together.
+            # It teaches NumPy the name. Most models do not need it, and it can be slow to import.
             import ml_dtypes  # noqa: F401
         return np.dtype(self.numpy_name)
 
