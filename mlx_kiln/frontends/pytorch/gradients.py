@@ -113,6 +113,8 @@ def differentiable(
             expected[:] = [joint]
             values = kept[joint][0] if joint in kept else None
             compiled = partial(joint.backward, arguments, operands[count:], values)
+            if not torch.is_grad_enabled():
+                return compiled()
             apply: Function = _Gradients.apply
             return tuple(apply(compiled, in_pytorch, *operands))
 

@@ -8,7 +8,6 @@ from copy import deepcopy
 from itertools import compress
 from typing import Any
 
-import mlx.core as mx
 import torch
 from torch import Tensor, fx
 
@@ -21,6 +20,7 @@ from mlx_kiln.frontends.pytorch.tensors import Layout, has_type, to_arrays, to_t
 from mlx_kiln.ir import Graph
 from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.ops.gradients import COTANGENT, GRADIENT
+from mlx_kiln.ir.tracing import submit
 
 Flags = tuple[bool, ...]
 
@@ -153,8 +153,8 @@ class _Halved(Joint):
         halves, tensors = self._bound(arguments)
         program = halves.forward_stage.program
         results, kept = halves.forward(inputs := to_arrays(tensors, program.input_orders))
+        submit([*inputs, *kept])  # autograd may run the backward pass on another thread
         outputs = to_tensors(results, self._results, tensors, program.output_orders)
-        mx.eval(inputs, kept)  # autograd may run the backward pass on another thread
         return outputs, (halves, inputs, kept)
 
     def backward(
