@@ -22,6 +22,12 @@ CASES = {
         "%n = neg(%x) %y = where(bool[2](false, false), %x, %n)",
         "neg",
     ),
+    "a layer of one term": (
+        "layout",
+        "%a = slice(%x) {axis=3, start=1, count=1, step=1}"
+        f"%y = conv(%a, f32[3,1,1,1](2, -3, 4)) {{{CONV}}}",
+        "slice mul",
+    ),
     "one over x is no no-op": ("simplify", "%y = div(f32[](1), %x)", "div"),
     "a round trip through half rounds": (
         "simplify",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from mlx_kiln.ir import Constant, DType, Node
 from mlx_kiln.ir.facts import ask
+from mlx_kiln.ir.ops.conv import is_pointwise
 from mlx_kiln.ir.ops.movement import regroupings
 from mlx_kiln.ir.types import with_size
 from mlx_kiln.passes.matching.patterns import Op, Value
@@ -74,3 +75,14 @@ def merge_taps_on_one_frame(build: Rewriter, node: Node, x: Node, weight: Node) 
 
 def _has_room(weight: Constant) -> bool:
     return weight.bound <= _LARGEST_WEIGHT
+
+
+@rule(Op("conv", Value("x"), Value("weight")))
+def one_term_as_multiply(build: Rewriter, node: Node, x: Node, weight: Node) -> Node | None:
+    """A shortcut from a one-channel image can then be computed where it is read, and not stored."""
+    if x.shape[-1] != 1 or build.settings.is_exact or not x.dtype is weight.dtype is node.dtype:
+        return None
+    attrs = node.attrs
+    if not is_pointwise(weight.shape, attrs["strides"], (*attrs["low"], *attrs["high"]), 1):
+        return None
+    return build.emit("mul", x, build.reshape(weight, node.shape[-1:]))

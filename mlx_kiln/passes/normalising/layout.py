@@ -18,7 +18,11 @@ from mlx_kiln.passes.normalising.channel_shuffles import (
 from mlx_kiln.passes.normalising.chunks import join_chunks
 from mlx_kiln.passes.normalising.fold_affine import norm_in_half
 from mlx_kiln.passes.normalising.frame_convs import merge_depth_taps
-from mlx_kiln.passes.normalising.idle_taps import drop_taps_on_padding, merge_taps_on_one_frame
+from mlx_kiln.passes.normalising.idle_taps import (
+    drop_taps_on_padding,
+    merge_taps_on_one_frame,
+    one_term_as_multiply,
+)
 from mlx_kiln.passes.normalising.joined_padding import raise_joined_padding
 from mlx_kiln.passes.normalising.pixel_shuffles import (
     merge_shuffles,
@@ -187,6 +191,7 @@ _settle = rewriting(
     raise_joined_padding,
     drop_taps_on_padding,
     merge_taps_on_one_frame,
+    one_term_as_multiply,
     norm_in_half,
     reorder_channels_in_weights,
     read_channels_as_stored,
