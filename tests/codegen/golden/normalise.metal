@@ -5,9 +5,10 @@
   const int size2 = kiln_sizes[4];
 
   const int worker = int(thread_position_in_threadgroup.x);
-  const kiln_index segment = kiln_index(threadgroup_position_in_grid.x) * 2 + worker / 128;
-  const kiln_index image = segment / 3;
-  const kiln_index vectors = image < images ? kiln_index(rows) * 1 : 0;
+  // A team past the end repeats the last segment, so that no load waits behind a branch.
+  const kiln_index wanted = kiln_index(threadgroup_position_in_grid.x) * 2 + worker / 128;
+  const kiln_index segment = metal::min(wanted, kiln_index(images) * 3 - 1), image = segment / 3;
+  const kiln_index vectors = kiln_index(rows) * 1;
 
   float statistic[KILN_FIELDS];
   kiln_clear(statistic);

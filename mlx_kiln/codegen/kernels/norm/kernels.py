@@ -16,6 +16,8 @@ from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.types import ceil_div
 
 _VECTORS_A_THREAD = 4
+_SIMD, _MOST_KEPT = 32, 6
+"""A thread takes up to this many if its team then fits in a simdgroup, and needs no barrier."""
 _LOADS_IN_FLIGHT, _FLOATS_IN_FLIGHT = 8, 32
 """A few teams in long loops have nothing else to hide the memory's latency."""
 _MAX_STEPS = 64
@@ -84,9 +86,10 @@ class NormKernels:
         lanes = math.gcd(lanes, width)
         vectors = self._rows * width // lanes
         team = min(THREADS, 1 << (ceil_div(vectors, _VECTORS_A_THREAD) - 1).bit_length())
+        team = min(team, _SIMD) if vectors <= _SIMD * _MOST_KEPT else team
         segments, own = self._images * groups, ceil_div(vectors, team)
         # A group's size is an argument of the launch, and so cannot size an array.
-        keeps = "groups" not in self._norm.attrs and own <= _VECTORS_A_THREAD
+        keeps = "groups" not in self._norm.attrs and own <= _MOST_KEPT
         return draft.launch(
             "normalise",
             ceil_div(segments, THREADS // team),

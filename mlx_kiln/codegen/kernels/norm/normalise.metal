@@ -5,7 +5,7 @@
 %% set unit = lanes // bundle
 %% macro each_vector()
 %% if kept
-KILN_EACH(own, {{ kept }}) if (worker % {{ team }} + own * {{ team }} < vectors) {
+KILN_EACH(own, {{ kept }}) if (own < {{ kept - 1 }} || worker % {{ team }} + own * {{ team }} < vectors) {
   const int item = worker % {{ team }} + own * {{ team }};
 %% else
 _Pragma("clang loop unroll_count({{ in_flight }})")
@@ -22,9 +22,10 @@ for (kiln_index item = worker % {{ team }}; item < vectors; item += {{ team }}) 
 }
 %% endmacro
 const int worker = int(thread_position_in_threadgroup.x);
-const kiln_index segment = kiln_index(threadgroup_position_in_grid.x) * {{ threads // team }} + worker / {{ team }};
-const kiln_index image = segment / {{ groups }};
-const kiln_index vectors = image < images ? kiln_index(rows) * {{ width // lanes }} : 0;
+// A team past the end repeats the last segment, so that no load waits behind a branch.
+const kiln_index wanted = kiln_index(threadgroup_position_in_grid.x) * {{ threads // team }} + worker / {{ team }};
+const kiln_index segment = metal::min(wanted, kiln_index(images) * {{ groups }} - 1), image = segment / {{ groups }};
+const kiln_index vectors = {{ "kiln_index(rows) * " if op == "group_norm" }}{{ width // lanes }};
 
 %% if bundle > 1
 float statistic[{{ bundle }}][KILN_FIELDS];
