@@ -5,6 +5,12 @@
 #define kiln_copy_packed(...) copy_piece<false>(reinterpret_cast<threadgroup HALF*>(tile), __VA_ARGS__)
 #define kiln_stage(...) stage_piece(reinterpret_cast<threadgroup HALF*>(tile), __VA_ARGS__)
 #define kiln_multiply(...) multiply_staged(reinterpret_cast<threadgroup HALF*>(tile), worker, __VA_ARGS__)
+#define kiln_hold(...) hold_blocks<false>(reinterpret_cast<threadgroup HALF*>(tile), worker, __VA_ARGS__)
+#define kiln_hold_transposed(...) hold_blocks<true>(reinterpret_cast<threadgroup HALF*>(tile), worker, __VA_ARGS__)
+#define kiln_warp_multiply(...) multiply_in_warp(worker, __VA_ARGS__)
+#define kiln_multiply_16(...) multiply_described(reinterpret_cast<threadgroup HALF*>(tile), worker, __VA_ARGS__)
+#define kiln_begin_multiplies()
+#define kiln_commit_multiplies()
 #define kiln_commit_copies()
 #define kiln_settle(sums)
 template <int PENDING> inline void kiln_await_copies() {}
@@ -61,5 +67,63 @@ inline void multiply_staged(const threadgroup HALF* memory, int worker, thread f
     read_terms(column, memory, right, n / 2 * 8 + worker % 4 * 2 + n % 2);
     for (int r = 0; r < 2; ++r)
       for (int k = 0; k < 64; ++k) sums[n / 2 * 4 + 2 * r + n % 2] += rows[r][k] * column[k];
+  }
+}
+
+inline uint kiln_pair(float low, float high) { return as_type<ushort>(HALF(low)) | uint(as_type<ushort>(HALF(high))) << 16; }
+
+// As `ldmatrix`: eight threads name each block's rows, and four threads get a row, a pair each.
+template <bool IS_TURNED>
+inline void hold_blocks(const threadgroup HALF* memory, int worker, thread uint (&blocks)[4], uint piece) {
+  const int row = worker % 32 / 4, column = worker % 4 * 2;
+  for (int b = 0; b < 4; ++b) {
+    float x[2];
+    for (int e = 0; e < 2; ++e) {
+      const uint start = metal::simd_shuffle(piece, ushort(8 * b + (IS_TURNED ? column + e : row)));
+      x[e] = float(memory[start / 2 + (IS_TURNED ? row : column + e)]);
+    }
+    blocks[b] = kiln_pair(x[0], x[1]);
+  }
+}
+
+// The 16 terms of a row or a column, which four threads hold.
+inline void gather_terms(thread float (&terms)[16], int row, uint early, uint late) {
+  for (int k = 0; k < 16; k += 2) {
+    const uint pair = metal::simd_shuffle(k < 8 ? early : late, ushort(4 * row + k % 8 / 2));
+    KILN_EACH(e, 2) terms[k + e] = float(as_type<HALF>(ushort(pair >> 16 * e)));
+  }
+}
+
+inline void multiply_in_warp(int worker, thread float (&sums)[4], const thread uint (&rows)[4], uint early, uint late) {
+  float left[2][16], right[2][16];
+  for (int n = 0; n < 2; ++n) {
+    gather_terms(left[n], worker % 32 / 4, rows[n], rows[n + 2]);
+    gather_terms(right[n], worker % 4 * 2 + n, early, late);
+  }
+  KILN_EACH(n, 4) for (int k = 0; k < 16; ++k) sums[n] += left[n / 2][k] * right[n % 2][k];
+}
+
+struct Described { uint start, row_bytes, down, along; };
+
+template <int ROW_BYTES>
+inline Described kiln_describe(uint start, int offset, int down, int along) {
+  return {start + offset, uint(ROW_BYTES), uint(down), uint(along)};
+}
+
+inline void read_described(thread float (&terms)[16], const threadgroup HALF* memory, Described at, uint row) {
+  for (uint k = 0; k < 16; ++k) {
+    const uint plain = at.start + row / 8 * at.down + row % 8 * at.row_bytes + k / 8 * at.along + k % 8 * 2;
+    terms[k] = float(memory[(plain ^ (plain >> 3 & (at.row_bytes - 16))) / 2]);
+  }
+}
+
+template <int N>
+inline void multiply_described(const threadgroup HALF* memory, int worker, thread float (&sums)[N], Described left, Described right) {
+  float rows[2][16], column[16];
+  KILN_EACH(r, 2) read_described(rows[r], memory, left, worker % 128 / 32 * 16 + worker % 32 / 4 + 8 * r);
+  for (int n = 0; n < N / 2; ++n) {
+    read_described(column, memory, right, n / 2 * 8 + worker % 4 * 2 + n % 2);
+    for (int r = 0; r < 2; ++r)
+      for (int k = 0; k < 16; ++k) sums[n / 2 * 4 + 2 * r + n % 2] += rows[r][k] * column[k];
   }
 }

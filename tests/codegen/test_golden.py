@@ -1,16 +1,21 @@
 """Each file in `golden/` is the body of one family's kernel, for its variant's own example."""
 
+from itertools import product
 from pathlib import Path
 
 import mlx_kiln.codegen
+from mlx_kiln.codegen.devices import DEVICES
 from mlx_kiln.compiler.checks.examples import compile_example, examples
 from mlx_kiln.ir import DType
 
 
 def test_the_text_of_each_family(golden):
     bodies = {}
-    for variant, example, dtype in sorted(examples(), key=lambda case: case[2] is not DType.f16):
-        for launch in compile_example(variant, example, dtype, "metal")[1].launches:
+    cases = sorted(examples(), key=lambda case: case[2] is not DType.f16)
+    for target, case in product(("metal", "cuda"), cases):
+        for launch in compile_example(
+            *case, target, DEVICES[target].chips[DEVICES[target].usual_chip]
+        )[1].launches:
             bodies.setdefault(f"{launch.kernel.family}.metal", launch.kernel.body)
     for name, body in bodies.items():
         golden(name, body)

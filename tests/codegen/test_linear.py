@@ -171,15 +171,20 @@ def test_a_narrow_layer_by_blocks(monkeypatch, shape):
 
 @on_hopper
 @pytest.mark.parametrize(
-    ("inputs", "outputs", "stride", "by_blocks"),
-    [(96, 32, 1, True), (64, 64, 1, False), (3, 32, 2, False), (3, 32, 1, True)],
+    ("inputs", "outputs", "stride", "variant", "by_blocks"),
+    [
+        (96, 32, 1, "tensor_halo", False),
+        (64, 64, 2, "implicit_gemm", False),
+        (3, 32, 2, "implicit_gemm", False),
+        (3, 32, 1, "implicit_gemm", True),
+    ],
 )
-def test_narrow_layers_and_stems_run_on_tensor_cores(inputs, outputs, stride, by_blocks):
+def test_narrow_layers_and_stems_run_on_tensor_cores(inputs, outputs, stride, variant, by_blocks):
     g = Sketch(DType.f16)
     x, w = g.input(1, 256, 256, inputs)[0], g.weight(outputs, 3, 3, inputs)[0]
     y = g.emit("silu", g.conv(x, w, strides=(stride, stride), **SAME))
     (step,) = kiln.compile(g.graph(y), "cuda").plan().steps
-    assert (step.variant, "by blocks" in step.reason) == ("implicit_gemm", by_blocks)
+    assert (step.variant, "by blocks" in step.reason) == (variant, by_blocks)
 
 
 @pytest.mark.parametrize(("planes", "is_gathered"), [(3, True), (8, False)])

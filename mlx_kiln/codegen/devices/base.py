@@ -149,6 +149,21 @@ class Device(ABC):
         outputs = simdgroup_tile(conv).columns if has_whole_groups(conv) else conv.shape[-1]
         return simdgroup_share(outputs, staging) * min(1, splits * self.occupancy(conv))
 
+    def halo_tile(self, conv: Node, spares_registers: bool = False) -> Tile | None:
+        """Return a tile on tensor units that stages this layer's image with a halo, if any does.
+
+        One that `spares_registers` holds fewer sums, for the sake of a long epilogue.
+        """
+        return None
+
+    def halo_share(self, conv: Node, tile: Tile) -> float:
+        """Return the share of the tensor tile's rate that a layer reaches on its `halo_tile`."""
+        return 1
+
+    def attends_on_tensor_units(self, node: Node) -> bool:
+        """Whether our kernel for small windows can take its products there."""
+        return False
+
     @abstractmethod
     def occupancy(self, conv: Node) -> float:
         """Return the share of the device that a convolution's tiles keep busy."""

@@ -1,7 +1,7 @@
 """NVIDIA's GPUs: their rates and thresholds, Hopper's tile, and MLX's routes on CUDA.
 
 The tile's times are counted in columns: what one more column adds to a step of a tile. Its
-constants are fitted to 454 layers on an H200, with a mean error of 15%.
+constants are fitted to 454 layers on an H200, with a mean error of 15%, and the halo tile's to 12.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from mlx_kiln.codegen.devices.thresholds import SHARED, MiB, Threshold
 from mlx_kiln.codegen.devices.tiles import (
     GROUP_MULTIPLE,
     HALF_LANES,
+    HALO_HEIGHT,
     Tile,
     depth_of,
     has_any_rows,
@@ -32,6 +33,9 @@ from mlx_kiln.ir.types import ceil_div
 
 _HOPPER = 9
 _SIDE, _DEPTH, _ALIGNMENT = 128, 64, 1024
+_HEADERS = ("hopper.h", "warpgroups.h")
+_HALF_A_CORE = 113 * 1024
+"""The most threadgroup memory with which two threadgroups share a core."""
 _SHARING_COLUMNS = 160
 """The widest tile of which two fit on a core, so that one's epilogue hides behind the other."""
 _MOST_COLUMNS, _DEEP = 256, 512
@@ -44,6 +48,13 @@ _STAGING_INSTRUCTION = 25
 """What a step takes more, for each instruction that staging spends on an element."""
 _STAGES_ALONE = 6
 """With a core to itself, a threadgroup has only its own loads to hide the memory's latency."""
+
+_HALO_DEPTH, _HALO_SQUARES = 16, {16: 4, 32: 4, 48: 3, 64: 2, 80: 2, 96: 2}
+"""By its columns, the squares of 64 pixels whose sums a warpgroup has registers for."""
+_HALO_STEP, _HALO_EPILOGUE_STEPS, _HALO_GAIN, _HALO_ALONE = 42, 28, 2.14, 1.35
+"""As for the other tile; how much quicker a column is; and a lone threadgroup's time for a tile."""
+_MOMENTS_BYTES = 24 * 1024
+"""Moments are merged in one stage's memory."""
 
 _CUDNN_CHANNELS, _CUDNN_COLUMNS = 8, 88
 """cuDNN's multiple of channels, and the outputs up to which its rate is in proportion to them."""
@@ -132,8 +143,43 @@ class Nvidia(Device):
         # Three stages leave room on a core for two threadgroups, or for three narrow ones.
         stages = 4 if columns > _SHARING_COLUMNS else _STAGES_ALONE if is_alone else 3
         staging = stages * (_SIDE + columns) * _DEPTH // 2
-        sizes = (_SIDE, columns, _DEPTH, 2 * _SIDE, columns + 8, staging, HALF_LANES, stages)
-        return Tile("hopper", Unit.TENSOR_TILE, *sizes, ("hopper.h",), True, _ALIGNMENT)
+        return self._hopper_tile(_SIDE, columns, _DEPTH, columns + 8, staging, stages)
+
+    def _hopper_tile(
+        self, rows: int, columns: int, depth: int, stride: int, staging: int, stages: int
+    ) -> Tile:
+        sizes = (rows, columns, depth, 2 * _SIDE, stride, staging, HALF_LANES, stages)
+        tile = Tile("hopper", Unit.TENSOR_TILE, *sizes, _HEADERS, True, _ALIGNMENT)
+        return replace(tile, resident=self._cores * (2 if tile.shared_bytes <= _HALF_A_CORE else 1))
+
+    @property
+    def _cores(self) -> int:
+        return max(1, self.threshold("conv.wave_results") // _SIDE**2)
+
+    def halo_tile(self, conv: Node, spares_registers: bool = False) -> Tile | None:
+        if not self.takes_tensor_tile(conv) or not self.suits_tensor_tile(conv):
+            return None
+        counts = {columns: ceil_div(conv.shape[-1], columns) for columns in _HALO_SQUARES}
+        columns = min(counts, key=lambda n: counts[n] * (_HALO_STEP + n))
+        squares = 1 if spares_registers and columns > 64 else _HALO_SQUARES[columns]
+        height, width = conv.inputs[1].shape[-3:-1]
+        pixels = (HALO_HEIGHT + height - 1) * (8 * squares + width - 1)
+        stage = max(2 * _HALO_DEPTH * (pixels + height * width * columns), _MOMENTS_BYTES)
+        stage += -stage % 256  # the period of its swizzle
+        if (stages := min(3, (_HALF_A_CORE - _ALIGNMENT) // stage)) < 2:
+            return None
+        staging = stages * stage // 4
+        return self._hopper_tile(_SIDE * squares, columns, _HALO_DEPTH, 0, staging, stages)
+
+    def halo_share(self, conv: Node, tile: Tile) -> float:
+        (*_, height, width, outputs), channels = conv.shape, conv.inputs[0].shape[-1]
+        full = filled(height, HALO_HEIGHT) * filled(width, tile.rows // HALO_HEIGHT)
+        wanted = conv.size / (tile.rows * tile.columns * self._cores)
+        taken = max(_HALO_ALONE, math.ceil(wanted / full / filled(outputs, tile.columns)))
+        steps = depth_of(conv) / tile.depth
+        time = steps / filled(channels, tile.depth) * (_HALO_STEP + tile.columns)
+        time += _HALO_EPILOGUE_STEPS * tile.columns
+        return _HALO_GAIN * wanted * steps * tile.columns / (taken * time)
 
     def tile_share(self, conv: Node, staging: float = 0, splits: int = 1) -> float:
         if not self.takes_tensor_tile(conv):
@@ -170,7 +216,7 @@ class Nvidia(Device):
     def _waves(self, conv: Node, columns: int) -> float:
         """Return how many tiles of this width each core gets."""
         tiles = ceil_div(math.prod(conv.shape[:-1]), _SIDE) * ceil_div(conv.shape[-1], columns)
-        return max(1, tiles) / max(1, self.threshold("conv.wave_results") // _SIDE**2)
+        return max(1, tiles) / self._cores
 
     def stock_conv_bounds(self, conv: Node) -> list[Bound]:
         """Confine cuDNN to deep and large layers, wherever our tensor-core tile can run."""
@@ -227,6 +273,11 @@ class Nvidia(Device):
         # Room for the kernel to lay the scales and biases out in its own order.
         scratch = plain.scratch_bytes + sum(x.type.wide_bytes for x in call.inputs[2:])
         return replace(plain, utilisation=plain.utilisation * _PACKED_SHARE, scratch_bytes=scratch)
+
+    def attends_on_tensor_units(self, node: Node) -> bool:
+        q, k, v = node.inputs[:3]
+        is_half = q.dtype.is_half and q.dtype is k.dtype is v.dtype is node.attrs["scores"]
+        return self.chip.has_tensor_tile and is_half and not math.gcd(q.shape[3], v.shape[3]) % 16
 
     def streams_attention(self, node: Node) -> bool:
         return node.dtype.is_half if node.shape[1] > 1 else len(node.inputs) == 3

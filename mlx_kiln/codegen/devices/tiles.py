@@ -13,6 +13,8 @@ GROUP_MULTIPLE = 8
 """The narrowest tile, and the most channels that one stages at once."""
 HALF_LANES = 8
 """The halves that a thread of a tile on tensor units stages at once."""
+HALO_HEIGHT = 16
+"""Of a tile on tensor units that is staged with its halo."""
 _SIMDGROUP_COLUMNS = (8, 16, 24, 32, 48, 64)
 """Above 32, two simdgroups stand side by side."""
 
@@ -39,6 +41,8 @@ class Tile:
     """Whether it can stage an operand without passing it through registers."""
     alignment: int = 0
     """Of threadgroup memory that is given at launch; 0 if the text declares it."""
+    resident: int = 0
+    """The threadgroups that fill the device, if each can take one tile after another."""
 
     @property
     def floats(self) -> int:

@@ -7,7 +7,6 @@
   const int size4 = kiln_sizes[6];
   const int size5 = kiln_sizes[7];
   const int size6 = kiln_sizes[8];
-
   const int worker = int(thread_position_in_threadgroup.x);
   const int job = int(threadgroup_position_in_grid.x);
   const int image = job / 2 / blocks;
@@ -18,11 +17,11 @@
 
   const int first_row = block * 64;
   const int block_rows = metal::min(64, rows - first_row);
-  const int stage_row = worker / 8;
+  const int stage_row = worker / 8, stage_output = stage_row;
   const int stage_lane = worker % 8 * 4;
 
   // Rows and columns past the end repeat the last one, and are dropped in the epilogue.
-  int origin[4][3];
+  int origin[4][3], k;
   KILN_EACH(i, 4) {
     const kiln_index row = kiln_index(image) * rows + first_row + metal::min(stage_row + i * 16, block_rows - 1);
     const int i8 = int(row % size0);
@@ -34,7 +33,7 @@
     origin[i][1] = i10 * 1 - size2;
     origin[i][2] = i8 * 1 - size3;
   }
-  int k = stage_lane;
+  k = stage_lane;
 
   threadgroup float tile[4608];
   const int part_row = worker / 64 * 32;
@@ -63,7 +62,7 @@
       KILN_EACH(e, 4) tile[(stage_row + i * 16) * 36 + stage_lane + e] = staged[e];
     }
     KILN_EACH(i, 4) {
-      const int o = metal::min(first_column + stage_row + i * 16, 72 - 1);
+      const int o = metal::min(first_column + stage_output + i * 16, 72 - 8 + stage_output % 8);
       float staged[4]; KILN_EACH(e, 4) staged[e] = 0.0f;
       if (live) {
         float v24[4]; kiln_fetch_packed(v24, in2 + (kiln_index(o) * 216 + k));
@@ -103,26 +102,26 @@
   KILN_EACH(u, 1) kiln_clear(moments[u]);
   KILN_EACH(u, 1) kiln_merge_around(moments[u], around[u], count);
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  for (int left = 16; left > 1; left = (left + 1) / 2) {
-    const int kept = (left + 1) / 2;
-    if (thread_row >= kept && thread_row < left) {
-      KILN_EACH(f, 3) tile[f * 128 + worker] = moments[f / 3][f % 3];
+  KILN_EACH(f, 3) tile[f * 128 + worker] = moments[f / 3][f % 3];
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  KILN_EACH(turn, 1) {
+    const int own = (turn * 128 + worker) / 16;
+    const int giver = own % 8, u = metal::min(own / 8, 0);
+    float merged[3];
+    kiln_clear(merged);
+    for (int r = worker % 16; r < 16; r += 16) {
+      float other[3];
+      KILN_EACH(f, 3) other[f] = tile[(3 * u + f) * 128 + r * 8 + giver];
+      kiln_merge(merged, other);
     }
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    if (thread_row + kept < left) {
-      const int partner = worker + kept * 8;
-      KILN_EACH(u, 1) {
-        float other[3];
-        KILN_EACH(f, 3) other[f] = tile[(3 * u + f) * 128 + partner];
-        kiln_merge(moments[u], other);
-      }
+    for (int reach = 1; reach < 16; reach *= 2) {
+      float other[KILN_FIELDS];
+      KILN_EACH(f, KILN_FIELDS) other[f] = metal::simd_shuffle_xor(merged[f], ushort(reach));
+      kiln_merge(merged, other);
     }
-  }
-
-  if (has_column && thread_row == 0) {
-    const int part = block * 1 + column / 72;
-    KILN_EACH(u, 1) {
-      const kiln_index series = kiln_index(image) * 9 + column % 72 / 8 + u;
-      KILN_EACH(f, 3) out1[(series * blocks * 1 + part) * 3 + f] = moments[u][f];
+    const int output = first_column + giver * 8 + u * 8;
+    if (own < 8 && worker % 16 == 0 && output < 72) {
+      const kiln_index of_unit = kiln_index(image) * 9 + output % 72 / 8;
+      KILN_EACH(f, 3) out1[((of_unit * blocks + block) * 1 + output / 72) * 3 + f] = merged[f];
     }
   }

@@ -126,26 +126,26 @@
   KILN_EACH(u, 1) kiln_clear(moments[u]);
   KILN_EACH(u, 1) kiln_merge_around(moments[u], around[u], count);
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  for (int left = 42; left > 1; left = (left + 1) / 2) {
-    const int kept = (left + 1) / 2;
-    if (thread_row >= kept && thread_row < left) {
-      KILN_EACH(f, 3) tile[f * 128 + worker] = moments[f / 3][f % 3];
+  KILN_EACH(f, 3) tile[f * 128 + worker] = moments[f / 3][f % 3];
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  KILN_EACH(turn, 1) {
+    const int own = (turn * 128 + worker) / 32;
+    const int giver = own % 3, u = metal::min(own / 3, 0);
+    float merged[3];
+    kiln_clear(merged);
+    for (int r = worker % 32; r < 42; r += 32) {
+      float other[3];
+      KILN_EACH(f, 3) other[f] = tile[(3 * u + f) * 128 + r * 3 + giver];
+      kiln_merge(merged, other);
     }
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    if (thread_row + kept < left) {
-      const int partner = worker + kept * 3;
-      KILN_EACH(u, 1) {
-        float other[3];
-        KILN_EACH(f, 3) other[f] = tile[(3 * u + f) * 128 + partner];
-        kiln_merge(moments[u], other);
-      }
+    for (int reach = 1; reach < 32; reach *= 2) {
+      float other[KILN_FIELDS];
+      KILN_EACH(f, KILN_FIELDS) other[f] = metal::simd_shuffle_xor(merged[f], ushort(reach));
+      kiln_merge(merged, other);
     }
-  }
-
-  if (active && thread_row == 0) {
-    const int part = block * 1 + column / 12;
-    KILN_EACH(u, 1) {
-      const kiln_index series = kiln_index(image) * 3 + column % 12 / 4 + u;
-      KILN_EACH(f, 3) out1[(series * blocks * 1 + part) * 3 + f] = moments[u][f];
+    const int output = first_column + giver * 4 + u * 4;
+    if (own < 3 && worker % 32 == 0 && output < 12) {
+      const kiln_index of_unit = kiln_index(image) * 3 + output % 12 / 4;
+      KILN_EACH(f, 3) out1[((of_unit * blocks + block) * 1 + output / 12) * 3 + f] = merged[f];
     }
   }

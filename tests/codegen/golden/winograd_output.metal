@@ -96,26 +96,26 @@
     KILN_EACH(u, 1) kiln_merge_around(moments[u], around[u], count);
   }
   threadgroup float scratch[768];
-  for (int left = 21; left > 1; left = (left + 1) / 2) {
-    const int kept = (left + 1) / 2;
-    if (thread_row >= kept && thread_row < left) {
-      KILN_EACH(f, 3) scratch[f * 256 + worker] = moments[f / 3][f % 3];
+  KILN_EACH(f, 3) scratch[f * 256 + worker] = moments[f / 3][f % 3];
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  KILN_EACH(turn, 1) {
+    const int own = (turn * 256 + worker) / 16;
+    const int giver = own % 12, u = metal::min(own / 12, 0);
+    float merged[3];
+    kiln_clear(merged);
+    for (int r = worker % 16; r < 21; r += 16) {
+      float other[3];
+      KILN_EACH(f, 3) other[f] = scratch[(3 * u + f) * 256 + r * 12 + giver];
+      kiln_merge(merged, other);
     }
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    if (thread_row + kept < left) {
-      const int partner = worker + kept * 12;
-      KILN_EACH(u, 1) {
-        float other[3];
-        KILN_EACH(f, 3) other[f] = scratch[(3 * u + f) * 256 + partner];
-        kiln_merge(moments[u], other);
-      }
+    for (int reach = 1; reach < 16; reach *= 2) {
+      float other[KILN_FIELDS];
+      KILN_EACH(f, KILN_FIELDS) other[f] = metal::simd_shuffle_xor(merged[f], ushort(reach));
+      kiln_merge(merged, other);
     }
-  }
-
-  if (active && thread_row == 0) {
-    const int part = block * 1 + column / size5;
-    KILN_EACH(u, 1) {
-      const kiln_index series = kiln_index(image) * size6 + column % size5 / 2 + u;
-      KILN_EACH(f, 3) out1[(series * blocks * 1 + part) * 3 + f] = moments[u][f];
+    const int output = first_column + giver * 2 + u * 2;
+    if (own < 12 && worker % 16 == 0 && output < size1) {
+      const kiln_index of_unit = kiln_index(image) * size5 + output % size6 / 2;
+      KILN_EACH(f, 3) out1[((of_unit * blocks + block) * 1 + output / size6) * 3 + f] = merged[f];
     }
   }

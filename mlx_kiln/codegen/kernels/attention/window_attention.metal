@@ -1,3 +1,4 @@
+%% import "masking.metal" as masking with context
 const int worker = int(thread_position_in_threadgroup.x);
 const int job = int(threadgroup_position_in_grid.x);
 const int head = job / blocks % heads, window = job / blocks / heads;
@@ -64,18 +65,7 @@ for (int first_key = 0; first_key < keys; first_key += {{ chunk }}) {
         %% if read_mask
         const int query = metal::min(first_query + i * {{ teams }}, queries - 1);
         const int key = metal::min(first_key + first + j, keys - 1);
-        {{ read_mask }}
-        %% if half_mask
-        // In half, so low an entry would swamp the score, and any other term of the mask.
-        x[0] = float({{ types[half_mask] }}(x[0]));
-        const bool is_swamped = x[0] < {{ swamping | literal }} && metal::fabs(scores[i][j]) < {{ (-swamping) | literal }};
-        scores[i][j] = is_swamped ? x[0] : scores[i][j] + x[0];
-        %% else
-        scores[i][j] += x[0];
-        %% endif
-        %% endif
-        %% if zeroes_dead_rows
-        is_alive[i] = is_alive[i] || x[0] != -INFINITY;
+        {{ masking.add_mask("scores[i][j]", "is_alive[i]") | trim }}
         %% endif
         scores[i][j] = first_key + first + j < keys ? scores[i][j] : -INFINITY;
         highest = metal::fmax(highest, scores[i][j]);

@@ -86,5 +86,5 @@ for (int first_y = 0; first_y < {{ tile_height }}; first_y += {{ round_rows }}) 
 {{ reductions.start_moments(cover, unit) | trim }}
 {{ reductions.end_run(cover, unit) | trim }}
 threadgroup_barrier(mem_flags::mem_threadgroup);
-{{ reductions.store_moments(partials, cover, unit, threads, "tile", "active", phases, channels) | trim }}
+{{ reductions.store_moments(partials, cover, unit, threads, "tile", phases, outputs, channels) | trim }}
 %% endif

@@ -1,4 +1,3 @@
-%% set count = tile.columns // 2
 
 // The swizzled layout needs 1024-byte alignment.
 inline uint kiln_shared_address(const void* pointer) { return uint(__cvta_generic_to_shared(pointer)); }
@@ -35,37 +34,4 @@ inline void kiln_commit_copies() { asm volatile("cp.async.commit_group;"); }
 template <int PENDING>
 inline void kiln_await_copies() {
   asm volatile("cp.async.wait_group %0; fence.proxy.async.shared::cta;" :: "n"(PENDING) : "memory");
-}
-
-// 128-byte swizzle, and 1024 bytes from one run of eight rows to the next.
-inline ulong kiln_describe(uint address, int inner) {
-%% if by_positions is defined
-  // The operands are transposed: a row is one term of the sums, and 64 rows make a block of 64 results.
-  return 1ul << 62 | 64ul << 32 | (address / 16 % 0x4000 + (512 << 16) + 128 * inner);
-%% else
-  return 1ul << 62 | 64ul << 32 | (address / 16 % 0x4000 + 0x10000 + 2 * inner);
-%% endif
-}
-
-// Starts adding 64 staged rows times all staged columns to a warpgroup's sums.
-inline void kiln_multiply(float (&sums)[{{ count }}], uint left, uint right) {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  KILN_EACH(inner, {{ tile.depth // 16 }}) {
-    asm volatile(
-        "wgmma.mma_async.sync.aligned.m64n{{ tile.columns }}k16.f32.{{ dtype }}.{{ dtype }} "
-        "{ {% for i in range(count) %}%{{ i }}{{ ", " if not loop.last }}{% endfor %} }, %{{ count }}, %{{ count + 1 }}, 1, 1, 1, {{ "1, 1" if by_positions is defined else "0, 0" }};"
-        : {% for i in range(count) %}"+f"(sums[{{ i }}]){{ ", " if not loop.last }}{% endfor %}
-        : "l"(kiln_describe(left, inner)), "l"(kiln_describe(right, inner)));
-  }
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-
-template <int PENDING>
-inline void kiln_await_multiplies() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
-}
-
-// Keeps the compiler from reading the sums before the wait that precedes this call.
-inline void kiln_settle(float (&sums)[{{ count }}]) {
-  KILN_EACH(e, {{ count }}) asm volatile("" : "+f"(sums[e]) :: "memory");
 }

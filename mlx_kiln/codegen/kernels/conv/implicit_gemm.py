@@ -49,6 +49,12 @@ _STAGED = """graph(%x : FLOAT[2,11,9,3], %w : FLOAT[24,3,3,3], %wide : FLOAT[2,5
     {strides=[1, 1], dilations=[1, 1], low=[0, 0], high=[0, 0], groups=1, dtype=FLOAT}
   return %stem as "stem", %y as "y"
 }"""
+_LONG = """graph(%x : FLOAT[2,19,9,16], %w : FLOAT[24,1,1,16], %residual : FLOAT[2,19,9,24]) {
+  %sums = conv(%x, %w)
+    {strides=[1, 1], dilations=[1, 1], low=[0, 0], high=[0, 0], groups=1, dtype=FLOAT}
+  %y = add(%sums, %residual)
+  return %y as "y"
+}"""
 _DEEP = """graph(%x : FLOAT[1,3,5,352], %w : FLOAT[24,3,3,352]) {
   %sums = conv(%x, %w)
     {strides=[1, 1], dilations=[1, 1], low=[1, 1], high=[1, 1], groups=1, dtype=FLOAT}
@@ -77,6 +83,7 @@ class ImplicitGemm(Variant):
     examples = (
         Example("convolution, with gather, epilogue and moments", _EXAMPLE, TWO_PASSES),
         Example("convolution, of three channels and with a prologue", _STAGED),
+        Example("convolution, of more tiles than cores", _LONG, {"conv.wave_results": 0}),
         Example("convolution, with its sums split", _DEEP, {"conv.wave_results": 2**20}),
         Example("convolution, with a group on each tile", _GROUPED),
     )
@@ -176,6 +183,11 @@ class _Kernel:
         blocks, tiles = ceil_div(rows, tile.rows), ceil_div(outputs, tile.columns)
         sums = ("y",) if splits > 1 else tuple(sums_of(step))
         width = tile.columns // len(sums)  # under a gate, a tile has these columns of each half
+        jobs, staging = splits * images * blocks * tiles, Staging(self._x, tile, draft)
+        # Four threads then store each run of a row from their registers, and need whole vectors.
+        has_vectors = draft.lanes(self._results, width // 4) == staging.lanes == tile.lanes
+        stays = 0 < tile.resident < jobs and has_vectors and not step.moments
+        turns = {"jobs": jobs, "threadgroups": tile.resident} if stays else {}
         lanes = draft.lanes(self._results, width)
         cover = Coverage(lanes, width // lanes, tile.threads // (width // lanes))
         if splits == 1:
@@ -188,12 +200,11 @@ class _Kernel:
                 "epilogue": store,
                 "unit": 0,
             }
-        staging = Staging(self._x, tile, draft)
         share = step.device.tile_share(conv, staging.instructions(), splits)
         return draft.launch(
-            "conv",
-            splits * images * blocks * tiles,
-            {"rows": rows, "blocks": blocks},
+            "hopper_conv" if stays else "conv",
+            tile.resident if stays else jobs,
+            {"rows": rows, "blocks": blocks} | turns,
             threads=tile.threads,
             headers=step.statistic + tile.headers,
             shared_bytes=tile.shared_bytes,

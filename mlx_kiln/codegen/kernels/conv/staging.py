@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlx_kiln.codegen.devices.tiles import Tile
@@ -32,8 +33,8 @@ class Staging:
         self._neighbours = math.gcd(lane_limit([operand], draft.stored), group_channels)
         self._leaves = [x for x in ancestors([operand]) if x in draft.stored]
         self._is_copied = tile.can_copy and self._is_copyable()
-        self._lanes = math.gcd(tile.lanes, self._neighbours)
-        self._load: Loader = into_registers if self._lanes == tile.lanes else _into_part
+        self.lanes = math.gcd(tile.lanes, self._neighbours)
+        self._load: Loader = into_registers if self.lanes == tile.lanes else _into_part
         if self._is_copied:
             self._load = Expressions.point
 
@@ -49,12 +50,12 @@ class Staging:
     def instructions(self) -> float:
         """Estimate those for each element: the prologue's, and a gather's by short vectors."""
         prologue = sum(kind_of(node) is Kind.ELEMENTWISE for node in self._computed)
-        gathering = self._tile.can_copy * _through_registers(self._lanes)
+        gathering = self._tile.can_copy * _through_registers(self.lanes)
         return 0 if self._is_copied else 2 * prologue + gathering
 
     def windows(self, conv: Node) -> Staged:
         """Declare the reads of row `i` of a convolution's first operand."""
-        x, lanes = self._operand, self._lanes
+        x, lanes = self._operand, self.lanes
         if self._load is not into_registers or not is_one_tap(conv) or conv.attrs["groups"] > 1:
             return self._staged(window_gather(self._draft, conv, lanes, self._load, "live"))
 
@@ -68,7 +69,7 @@ class Staging:
 
     def weights(self) -> Staged:
         """Declare the reads of the weights of output `o`."""
-        weight, lanes = self._operand, self._lanes
+        weight, lanes = self._operand, self.lanes
 
         def write(work: Expressions) -> None:
             coords = ("o", "k" if lanes == self._tile.lanes else "product")
@@ -85,15 +86,26 @@ class Staging:
 
         def write(work: Expressions) -> None:
             with work.code.block("if (live)"):
-                at = work.code.at_row(self._operand.shape, "row", "o", self._lanes)
+                at = work.code.at_row(self._operand.shape, "row", "o", self.lanes)
                 self._load(work, self._operand, at)
 
         return self._staged(self._draft.fragment(write, [self._operand]))
 
+    def at(self, coords: Sequence[str]) -> Staged:
+        """Declare the reads of the piece that starts at these coordinates."""
+        x, lanes, (*pixel, channel) = self._operand, self.lanes, coords
+        first = channel if lanes == self._tile.lanes else f"({channel} + part * {lanes})"
+
+        def write(work: Expressions) -> None:
+            with work.code.block("if (live)"):
+                self._load(work, x, work.code.at_coords(x.shape, [*pixel, first], lanes))
+
+        return self._staged(self._draft.fragment(write, [x]))
+
     def _staged(self, code: str) -> Staged:
         draft, floats = self._draft, [x for x in self._leaves if x.dtype.is_float]
         views = [draft.input(x) for x in floats if self._is_copied and not draft.is_aligned(x)]
-        return Staged(code, self._tile.lanes // self._lanes, self._is_copied, views)
+        return Staged(code, self._tile.lanes // self.lanes, self._is_copied, views)
 
 
 @dataclass(frozen=True)

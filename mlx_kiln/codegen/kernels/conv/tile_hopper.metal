@@ -1,37 +1,12 @@
 {# Leaves the products in `tile`, by NVIDIA's asynchronous copies and warpgroup multiplies. #}
-{# A staged row is 128 bytes, whose 16-byte pieces are permuted by the row's low three bits. #}
+%% import "hopper_pieces.metal" as pieces
 %% set stage_bytes = (tile.rows + tile.columns) * 128
 %% set steps = "steps" if by_positions is defined else (own_depth + tile.depth - 1) // tile.depth
 {# With four stages, one multiply stays in flight while the next is set up. #}
 %% set in_flight = 1 if tile.stages > 3 else 0
 %% set ahead = tile.stages - 1 - in_flight
-%% set views = gather.views + weights.views
-%% macro copy_stage(copy)
-%% call(operand, row) stage()
-%% set piece = "own_piece + filling * %d + (%s) * 128" % (stage_bytes, row)
-%% if operand.is_copied
-{# Padding keeps a valid address. With a null one, a warp that was all padding sometimes faulted. #}
-const device {{ types[dtype] }}* source = reinterpret_cast<const device {{ types[dtype] }}*>(out0);
-bool found = false;
-{{ operand.code }}
-{{ copy }}({{ piece }}, source, found);
-%% else
-float staged[8]; KILN_EACH(e, 8) staged[e] = 0.0f;
-{{ load(operand) | trim }}
-kiln_stage<{{ types[dtype] }}>({{ piece }}, staged);
-%% endif
-%% endcall
-%% endmacro
 %% macro load_stage()
-%% if views
-if ((ulong({{ views | join(") | ulong(") }})) % 16 == 0) {
-  {{ copy_stage("kiln_copy") | trim }}
-} else {
-  {{ copy_stage("kiln_copy_packed") | trim }}
-}
-%% else
-{{ copy_stage("kiln_copy") | trim }}
-%% endif
+{{ pieces.fill_rows(stage, load, gather.views + weights.views, "own_piece + filling * %d" % stage_bytes, types[dtype]) | trim }}
 filling = filling == {{ tile.stages - 1 }} ? 0 : filling + 1;
 %% endmacro
 float* const tile = kiln_shared_memory();
@@ -43,7 +18,8 @@ float sums[{{ tile.columns // 2 }}];
 KILN_EACH(e, {{ tile.columns // 2 }}) sums[e] = 0.0f;
 
 int filling = 0, reading = 0;
-KILN_EACH(early, {{ ahead }}) {
+_Pragma("clang loop unroll_count(1)")
+for (int early = 0; early < {{ ahead }}; ++early) {
   if (early < {{ steps }}) {
     {{ load_stage() | trim }}
   }

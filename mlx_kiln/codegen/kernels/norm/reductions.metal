@@ -26,6 +26,15 @@ const int own_part = worker / {{ team }} * {{ team // 32 }} + worker % {{ team /
 %% endif
 %% endmacro
 
+{# What a norm with no mean multiplies a row by, given the sum of its `squares`. #}
+%% macro row_factor(norm, eps, channels)
+%% if norm == "l2_norm"
+metal::precise::divide(1.0f, kiln_maximum(metal::precise::sqrt(squares), {{ eps | literal }}))
+%% else
+metal::precise::rsqrt(squares * {{ (1 / channels) | literal }} + {{ eps | literal }})
+%% endif
+%% endmacro
+
 {# A thread's running moments: one for each `unit` channels of its vector. #}
 %% macro start_moments(cover, unit)
 float moments[{{ cover.lanes // unit }}][3];
@@ -90,11 +99,29 @@ const int column = first_column + worker % {{ cover.across }} * {{ cover.lanes }
 const int thread_row = worker / {{ cover.across }};
 %% endmacro
 
-{# Merges a convolution's moments, and writes them. Each of its `phases` is a part. #}
-%% macro store_moments(partials, cover, unit, threads, scratch, active, phases, channels)
-{{ merge_columns(cover, unit, threads, scratch) }}
-if ({{ active }} && thread_row == 0) {
-  const int part = block * {{ phases }} + column / {{ channels }};
-  {{ write_moments(partials, cover, unit, channels, "column %% %s" % channels, "part", "blocks * %d" % phases) | trim }}
+{# Merges a convolution's moments down its columns, and writes them. Each of its `phases` is a part. #}
+{# A few neighbouring threads share each `unit`, so that one barrier serves, and no thread merges much. #}
+%% macro store_moments(partials, cover, unit, threads, scratch, phases, outputs, channels)
+%% set units = cover.lanes // unit
+%% set series = cover.across * units
+%% set team = 2 ** (([32, cover.down, [1, threads // series] | max] | min).bit_length() - 1)
+KILN_EACH(f, {{ 3 * units }}) {{ scratch }}[f * {{ threads }} + worker] = moments[f / 3][f % 3];
+threadgroup_barrier(mem_flags::mem_threadgroup);
+KILN_EACH(turn, {{ (series * team + threads - 1) // threads }}) {
+  const int own = (turn * {{ threads }} + worker) / {{ team }};
+  const int giver = own % {{ cover.across }}, u = metal::min(own / {{ cover.across }}, {{ units - 1 }});
+  float merged[3];
+  kiln_clear(merged);
+  for (int r = worker % {{ team }}; r < {{ cover.down }}; r += {{ team }}) {
+    float other[3];
+    KILN_EACH(f, 3) other[f] = {{ scratch }}[(3 * u + f) * {{ threads }} + r * {{ cover.across }} + giver];
+    kiln_merge(merged, other);
+  }
+  {{ merge_lanes(team, "", "merged") | trim }}
+  const int output = first_column + giver * {{ cover.lanes }} + u * {{ unit }};
+  if (own < {{ series }} && worker % {{ team }} == 0 && output < {{ outputs }}) {
+    const kiln_index of_unit = kiln_index(image) * {{ channels // unit }} + output % {{ channels }} / {{ unit }};
+    KILN_EACH(f, 3) {{ partials }}[((of_unit * blocks + block) * {{ phases }} + output / {{ channels }}) * 3 + f] = merged[f];
+  }
 }
 %% endmacro

@@ -49,11 +49,7 @@ for (int p = worker; p < {{ pixels * cover.down }}; p += {{ threads }}) {
   float squares = 0.0f;
   _Pragma("clang loop unroll_count(16)")
   for (int k = 0; k < {{ cover.across }}; ++k) squares += exchange[first + k];
-  %% if norm == "l2_norm"
-  exchange[{{ factors }} + p] = metal::precise::divide(1.0f, kiln_maximum(metal::precise::sqrt(squares), {{ eps | literal }}));
-  %% else
-  exchange[{{ factors }} + p] = metal::precise::rsqrt(squares * {{ (1 / outputs) | literal }} + {{ eps | literal }});
-  %% endif
+  exchange[{{ factors }} + p] = {{ reductions.row_factor(norm, eps, outputs) | trim }};
 }
 threadgroup_barrier(mem_flags::mem_threadgroup);
 %% call each_pixel()
@@ -185,5 +181,5 @@ for (int turn = 0; turn < steps; ++turn) {
 %% if unit
 
 threadgroup float scratch[{{ 3 * threads * lanes // unit }}];
-{{ reductions.store_moments(partials, cover, unit, threads, "scratch", "active", phases, channels) | trim }}
+{{ reductions.store_moments(partials, cover, unit, threads, "scratch", phases, outputs, channels) | trim }}
 %% endif
