@@ -16,6 +16,8 @@ _TENSORS_ALIVE = 3
 """A layer's operand, its result and a shortcut."""
 _MOST_EXPANSION = 10
 """Winograd's scratch for a volume, over the layer's result."""
+_SMALL_SHARE, _SMALL_BYTES = 128, 4 * 2**20
+"""Weights this small beside the largest result are always kept, or every strip would make them."""
 _WORKING_SET_SHARE = 16
 _ROOM_SHARES = {
     "conv.band_bytes": 1,
@@ -31,8 +33,8 @@ def thriftier(graph: Graph, device: Device) -> Iterator[Device]:
     """Yield the device under ever leaner settings.
 
     At first, large volumes get what the device can spare. Then scratch is cheap up to three times
-    the largest convolution result. Next, no weight is kept larger than it came. Last, only variants
-    with little scratch are taken.
+    the largest convolution result. Next, only small weights are kept larger than they came. Last,
+    only variants with little scratch are taken.
     """
     largest = max((node.type.nbytes for node in graph.nodes if node.op == "conv"), default=0)
     cheap = max(device.threshold("conv.cheap_scratch_bytes"), _TENSORS_ALIVE * largest)
@@ -43,7 +45,8 @@ def thriftier(graph: Graph, device: Device) -> Iterator[Device]:
         if roomy := _roomy(graph, settings, largest):
             yield replace(device, settings=roomy)
     yield (device := replace(device, settings=settings))
-    plain = {"packed.expanded_bytes": 0, "conv.resident_bytes": 0}
+    small = min(largest // _SMALL_SHARE, _SMALL_BYTES, settings.threshold("conv.resident_bytes"))
+    plain = {"packed.expanded_bytes": 0, "conv.resident_bytes": small}
     yield (device := device.with_settings(thresholds={**settings.thresholds, **plain}))
     yield device.with_settings(is_frugal=True)
 
