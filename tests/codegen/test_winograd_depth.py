@@ -161,3 +161,21 @@ def test_beside_volumes_an_upsampler_keeps_more_of_float16s_digits():
         (result, *_), _ = net.run(y, *volume, prefer={"conv": "fused_winograd"})
         errors.append(rms_error(result, expected))
     assert errors[1] < min(6e-4, errors[0] / 2)
+
+
+@pytest.mark.parametrize(
+    ("widest", "variant"), [(63, "fused_winograd"), (64, "fused_winograd_precise")]
+)
+def test_the_coarsest_layers_of_a_clip_take_fewer_points_in_float16(widest, variant):
+    g = Sketch(DType.f16)
+    fine = g.conv(g.input(1, 3, 3, widest, 1)[0], g.weight(1, 3, 3, 3, 1)[0], **PADDED)
+    y = g.conv(g.input(1, 1, 256, 8, 256)[0], g.weight(256, 3, 3, 3, 256)[0], **PADDED)
+    plan = kiln.compile(g.graph(y, fine), "metal", chip="M4 Max").plan()
+    assert variant in {step.variant for step in plan.steps}
+
+
+@pytest.mark.parametrize("sizes", [(5, 8, 7), (9, 6), (9,)], ids=str)
+def test_four_points_a_side_have_a_third_of_the_error(sizes):
+    g, y, expected = layer(DType.f16, sizes)
+    result, _ = run(g, y, "fused_winograd_precise", {"conv.float16_wide_columns": 64})
+    assert rms_error(result, expected) < 6.5e-4

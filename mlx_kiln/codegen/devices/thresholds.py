@@ -31,6 +31,7 @@ SHARED = {
     "conv.float16_phase_points": Threshold(
         6, "modelled: four cost an image decoder 3% of its time"
     ),
+    "conv.float16_wide_columns": Threshold(0, "chosen: only a graph with volumes sets it"),
     "conv.volume_band_bytes": Threshold(0, "chosen: a Mac's memory is shared, and so kept free"),
     "conv.winograd_channels": Threshold(0, "chosen: the cost model decides"),
     "conv.winograd_positions": Threshold(0, "chosen: the cost model decides"),

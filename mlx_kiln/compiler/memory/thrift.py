@@ -19,6 +19,7 @@ _MOST_EXPANSION = 10
 _SMALL_SHARE, _SMALL_BYTES = 128, 4 * 2**20
 """Weights this small beside the largest result are always kept, or every strip would make them."""
 _WORKING_SET_SHARE = 16
+_COARSENESS = 8
 _ROOM_SHARES = {
     "conv.band_bytes": 1,
     "conv.cheap_scratch_bytes": 1,
@@ -39,9 +40,12 @@ def thriftier(graph: Graph, device: Device) -> Iterator[Device]:
     largest = max((node.type.nbytes for node in graph.nodes if node.op == "conv"), default=0)
     cheap = max(device.threshold("conv.cheap_scratch_bytes"), _TENSORS_ALIVE * largest)
     settings = sparing(graph, device.settings).with_default("conv.cheap_scratch_bytes", cheap)
-    if any(node.op == "conv" and node.rank == 5 for node in graph.nodes):
-        # Volumes spend float16's digits. Upsamplers, whose error nothing dilutes, save some.
+    if widths := [node.shape[-2] for node in graph.nodes if node.op == "conv" and node.rank == 5]:
+        # Volumes spend float16's digits. Upsamplers, whose error nothing dilutes, save some, and
+        # so do the coarsest layers, which take little of the time.
+        wide = max(widths) // _COARSENESS + 1
         settings = settings.with_default("conv.float16_phase_points", 4)
+        settings = settings.with_default("conv.float16_wide_columns", wide)
         if roomy := _roomy(graph, settings, largest):
             yield replace(device, settings=roomy)
     yield (device := replace(device, settings=settings))

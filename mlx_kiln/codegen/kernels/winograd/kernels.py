@@ -14,7 +14,7 @@ from mlx_kiln.codegen.kernels.conv.epilogue import around_norm, finishing, woven
 from mlx_kiln.codegen.kernels.conv.windows import axis_sizes, coords_of
 from mlx_kiln.codegen.kernels.norm.kernels import Coverage
 from mlx_kiln.codegen.kernels.winograd.ranges import CUBIC, PLANAR, SUMMED_PLANES, Ranges
-from mlx_kiln.codegen.kernels.winograd.tiling import planar_points, tiled_axes
+from mlx_kiln.codegen.kernels.winograd.tiling import tiled_axes
 from mlx_kiln.codegen.kernels.winograd.weights import PointWeights, weights_at_points
 from mlx_kiln.codegen.step import BoundStep, Held
 from mlx_kiln.codegen.work import Work
@@ -72,10 +72,9 @@ class Launches:
     are multiplied in chunks that stay in the cache meanwhile.
     """
 
-    def __init__(self, step: BoundStep, depth_points: int) -> None:
+    def __init__(self, step: BoundStep, depth_points: int, points: int) -> None:
         self._step, self._conv = step, step.anchor
         self._x, self._weight = self._conv.inputs
-        points = planar_points(self._conv, step.device)
         self._axes = depth, height, width = tiled_axes(self._conv, depth_points, points)
         window = depth.summed_taps
         self._tiles, self._planes = height.tiles * width.tiles, depth.tiles + window - 1

@@ -1,6 +1,8 @@
-"""Winograd's variants, which differ in how they treat a volume's depth."""
+"""Winograd's variants, which differ in their points along a volume's depth and along the sides."""
 
 from __future__ import annotations
+
+from typing import Literal
 
 from mlx_kiln.codegen.bounds import Bound
 from mlx_kiln.codegen.devices import Device
@@ -9,7 +11,7 @@ from mlx_kiln.codegen.kernels.conv.stock import winograd_bounds
 from mlx_kiln.codegen.kernels.conv.windows import is_dense
 from mlx_kiln.codegen.kernels.norm.variants import TWO_PASSES
 from mlx_kiln.codegen.kernels.winograd.kernels import Launches, holds_whole_rows
-from mlx_kiln.codegen.kernels.winograd.tiling import FEW_POINTS, POINTS, tiled_axes
+from mlx_kiln.codegen.kernels.winograd.tiling import FEW_POINTS, POINTS, planar_points, tiled_axes
 from mlx_kiln.codegen.kernels.winograd.weights import least_made_bytes
 from mlx_kiln.codegen.step import BoundStep
 from mlx_kiln.codegen.variant import Example, Variant, variant
@@ -47,6 +49,7 @@ _CUBES = """graph(%x : FLOAT[2,7,6,9,12], %w : FLOAT[12,3,3,3,12], %affine : FLO
   return %y as "y"
 }"""
 _IN_PARTS = {"conv.resident_bytes": 0, "conv.transient_bytes": 2**14}
+_WIDE = "conv.float16_wide_columns"
 _CUBE_DEPTHS = (2, 3, 4)
 """A tile's planes share out its 36 points evenly."""
 
@@ -64,7 +67,7 @@ class FusedWinograd(Variant):
     )
     margin, is_frugal = 1.05, False
     scratch_limit = "conv.band_bytes"
-    depth_points = 1
+    depth_points, side_points = 1, POINTS
     examples: tuple[Example, ...] = (
         Example("Winograd, between two norms", _BLOCK, TWO_PASSES),
         Example("Winograd, in 3-D and from plain weights", _VOLUME, {"conv.resident_bytes": 0}),
@@ -93,7 +96,11 @@ class FusedWinograd(Variant):
     def bounds(self, node: Node, device: Device) -> list[Bound]:
         x, weight = node.inputs
         channels = x.shape[-1] * tiled_axes(node)[0].taps + weight.shape[0]
-        return winograd_bounds(channels, x.size // x.shape[-1])
+        bounds = winograd_bounds(channels, x.size // x.shape[-1])
+        if _suits_few_points(conv := _outline(node)):
+            relation: Literal["<", ">="] = ">=" if self.side_points == POINTS else "<"
+            bounds.append(Bound(conv.shape[-2], "columns", relation, _WIDE, decisive=False))
+        return bounds
 
     def prepare(self, build: Builder, node: Node, device: Device) -> Node:
         return by_phases(build, node).woven(build, BY_PHASES) if has_phases(node) else node
@@ -102,7 +109,24 @@ class FusedWinograd(Variant):
         return True
 
     def calls(self, step: BoundStep) -> list[Node]:
-        return step.results(Launches(step, self.depth_points).launches())
+        points = min(self.side_points, planar_points(step.anchor, step.device))
+        return step.results(Launches(step, self.depth_points, points).launches())
+
+
+@variant
+class PreciseWinograd(FusedWinograd):
+    """For a model's coarsest layers. They take little of its time, but add as much to its error."""
+
+    name, side_points = "fused_winograd_precise", FEW_POINTS
+    summary = "Winograd's transforms, with four points a side, which keep more of float16's digits"
+    examples = (
+        Example("Winograd, with four points a side", _CUBES, {_WIDE: 64}, dtypes=(DType.f16,)),
+    )
+
+    def declines(self, node: Node, device: Device) -> str | None:
+        if not (device.threshold(_WIDE) and _suits_few_points(_outline(node))):
+            return "it is for narrow layers of up to 3 taps a side, in float16"
+        return super().declines(node, device)
 
 
 @variant
@@ -139,6 +163,10 @@ class DeepWinograd(ShallowWinograd):
             dtypes=(DType.f32, DType.bf16),
         ),
     )
+
+
+def _suits_few_points(conv: Node) -> bool:
+    return conv.inputs[0].dtype is DType.f16 and max(conv.inputs[1].shape[1:-1][-2:]) < FEW_POINTS
 
 
 def _outline(conv: Node) -> Node:

@@ -26,7 +26,7 @@ inline void kiln_from_points(thread float (&m)[6]) {
     power_b *= KILN_B;
   }
 }
-%% if 4 in (depth.points, width.points)
+%% if 4 in (depth.points, height.points, width.points)
 
 // The same for the points 0, 1, -1 and infinity.
 inline void kiln_to_points(thread float (&d)[4]) {
