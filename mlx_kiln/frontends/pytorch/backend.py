@@ -10,7 +10,7 @@ import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from types import FunctionType
 from typing import Any
@@ -39,7 +39,6 @@ from mlx_kiln.frontends.pytorch.scalars import Scalars
 from mlx_kiln.frontends.pytorch.segments import Planner
 from mlx_kiln.frontends.pytorch.written_buffers import (
     returning_writes,
-    storing_writes,
     written_buffers,
 )
 
@@ -144,7 +143,7 @@ class _Specialiser:
         scope: str,
     ) -> Function:
         names = {id(tensor): name for name, tensor in weights.items()}
-        positions = {name: i for i, name in self._weights.items() if name in weights}
+        positions = {name: position for position, name in self._weights.items()}
         graphs: list[fx.Graph] = []
 
         def compiler(forward: fx.GraphModule) -> Function:
@@ -153,28 +152,26 @@ class _Specialiser:
             graphs.append(forward.graph)
             return _partitioned_when_called(forward, names, scope, self._planner)
 
-        def joint_for(saved: Sequence[Any], wanted: Flags, read: Flags) -> Joint | None:
-            frozen = {i: name for name, i in positions.items() if not wanted[i]}
+        def joint_for(
+            pure: fx.GraphModule, saved: Sequence[Any], wanted: Flags, read: Flags
+        ) -> Joint | None:
+            frozen = {i: name for name, i in positions.items() if not (wanted[i] or i in written)}
             try:
-                return joint_of(module, saved, wanted, read, frozen, scope, self._planner)
+                return joint_of(pure, saved, wanted, read, frozen, scope, self._planner)
             except Exception as error:
                 message = f"PyTorch runs a backward pass uncompiled: {first_line(error)}"
                 warnings.warn(message, FallbackWarning, stacklevel=1)
                 return None
 
         try:
-            function = lowered(module, arguments, compiler)
+            function, pure = lowered(module, arguments, compiler), module
             if not self._trains:
                 return function
-            if not ends_without_gradient(module.graph):
-                if is_pure(graphs[0]):
-                    return differentiable(function, module, joint_for)
-                if written := written_buffers(module.graph, graphs[0], positions.values()):
-                    steady = {k: x for k, x in weights.items() if positions[k] not in written}
-                    pure = returning_writes(module, written)
-                    return storing_writes(
-                        self._specialised(pure, arguments, steady, scope), written
-                    )
+            if written := written_buffers(module.graph, graphs[0], self._weights):
+                pure = returning_writes(module, written)
+                function = lowered(pure, arguments, compiler)
+            if is_pure(graphs[-1]) and not ends_without_gradient(module.graph):
+                return differentiable(function, pure, partial(joint_for, pure), written)
             names = {id(x): name for name, x in weights.items() if not x.requires_grad}
             return lowered(module, arguments, compiler, trains=True)
         except Exception as error:  # tracing may raise anything, and the graph is still right

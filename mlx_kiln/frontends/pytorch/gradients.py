@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from functools import partial
-from itertools import compress
+from itertools import compress, zip_longest
 from typing import Any
 
 import torch
@@ -56,8 +56,11 @@ def differentiable(
     forward: Function,
     module: fx.GraphModule,
     joint_for: Callable[[Sequence[Any], Flags, Flags], Joint | None],
+    written: Sequence[int],
 ) -> Function:
     """`forward`, with the gradient of `module`, which has no effects.
+
+    Its last results are not returned, but stored in the arguments at the positions `written`.
 
     `joint_for` takes the arguments, which of them need a gradient, and which results are read.
     A call keeps only its arguments, so one outside `torch.no_grad()` costs no more than one
@@ -65,15 +68,19 @@ def differentiable(
     """
     examples = (getattr(x, "meta", {}).get("example_value") for x in results_of(module.graph))
     is_tracked = list(map(_is_tracked, examples))
+    returned = len(is_tracked) - len(written)
     joints: dict[tuple[Flags, Flags], Joint | None] = {}
     expected: list[Joint] = []
 
     class CompiledGraph(torch.autograd.Function):
         @staticmethod
-        def forward(context: Any, *arguments: Any) -> tuple[Any, ...]:
+        def forward(context: Any, *given: Any) -> tuple[Any, ...]:
             context.set_materialize_grads(False)
+            arguments = [x.clone() if i in written else x for i, x in enumerate(given)]
             joint = expected[0] if expected and expected[0].has_forward else None
             results, kept = joint.forward(arguments) if joint else (forward(*arguments), None)
+            if written:
+                torch._foreach_copy_([given[i] for i in written], results[returned:])
             tensors = list(filter(has_type, arguments))
             before = as_they_are(tensors)
             context.save_for_backward(
@@ -83,8 +90,8 @@ def differentiable(
             # MLX may share an argument's memory, which is the clone's alone after a write.
             context.kept = {joint: (kept, before)} if joint else {}
             # Detached, since autograd would forbid a later write to a view.
-            outputs = [x.detach() if torch.is_tensor(x) else x for x in results]
-            untracked = (x for x, tracked in zip(outputs, is_tracked, strict=True) if not tracked)
+            outputs = [x.detach() if torch.is_tensor(x) else x for x in results[:returned]]
+            untracked = (x for x, tracked in zip(outputs, is_tracked, strict=False) if not tracked)
             context.mark_non_differentiable(*filter(torch.is_tensor, untracked))
             return tuple(outputs)
 
@@ -93,7 +100,7 @@ def differentiable(
             saved, kept, context.kept = context.saved_tensors, context.kept, {}
             count = len(context.needs_input_grad)
             arguments, before = saved[:count], saved[count:]
-            pairs = zip(cotangents, is_tracked, strict=True)
+            pairs = zip_longest(cotangents, is_tracked)
             read = tuple(is_float and x is not None for x, is_float in pairs)
             wanted = _wanted(context, arguments)
             if not (any(read) and any(wanted)):

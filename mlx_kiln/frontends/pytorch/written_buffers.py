@@ -14,7 +14,6 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from mlx_kiln.frontends.pytorch.importer import has_effect, is_random, results_of
-from mlx_kiln.frontends.pytorch.lowering import Function
 from mlx_kiln.frontends.pytorch.tensors import has_type
 
 
@@ -53,17 +52,3 @@ def returning_writes(module: fx.GraphModule, written: Sequence[int]) -> fx.Graph
             place.replace_all_uses_with(copy, lambda user: user is not copies[-1])
     graph.output_node().args = ((*results_of(graph), *copies),)
     return fx.GraphModule(module, graph)
-
-
-def storing_writes(function: Function, written: Sequence[int]) -> Function:
-    """Return the original's equal, given a function like the module of `returning_writes`."""
-
-    def call(*arguments: Any) -> tuple[Any, ...]:
-        given = list(arguments)
-        for position in written:  # the backward pass may read the old values
-            given[position] = given[position].clone()
-        results = function(*given)
-        torch._foreach_copy_([arguments[i] for i in written], results[-len(written) :])
-        return tuple(results[: -len(written)])
-
-    return call

@@ -356,3 +356,11 @@ def test_a_global_pool_of_a_channels_last_image_is_compiled_both_ways():
     x, model = noise(2, 3, 5, 4).movedim(-1, 1).requires_grad_(), stock(module)
     assert_same(*(torch.autograd.grad(f(x).sum(), x) for f in (model, module)))
     assert not model.left_to_pytorch
+
+
+def test_a_checkpoint_around_a_batch_norm_leaves_pytorchs_statistics():
+    module = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh())
+    twin = copy.deepcopy(module)
+    for model in (stock(module), twin):
+        checkpoint(model, noise(4, 8), use_reentrant=False).sum().backward()
+    assert_same(module.state_dict(), twin.state_dict())

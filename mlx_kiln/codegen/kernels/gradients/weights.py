@@ -112,12 +112,12 @@ def _best_block(conv: Node, device: Device) -> int:
 
 def _time(conv: Node, device: Device) -> float:
     """Return the time of its weight gradient, in multiplies at the tile's full rate."""
-    tile, groups = _tile(conv, device), conv.attrs["groups"]
+    tile, groups = _tile(conv, device), int(conv.attrs["groups"])
     products, outputs = math.prod(conv.inputs[1].shape[1:]), conv.shape[-1] // groups
     tiles = groups * ceil_div(products, tile.rows) * ceil_div(outputs, tile.columns)
     loading = tile.rows * (tile.rows + tile.columns) / 2 / _LOADING_SHARE
     each = loading if tile.can_copy else tile.rows * tile.columns / _STAGING_SHARE
-    return math.prod(conv.shape[:-1]) * tiles * each
+    return conv.size // conv.shape[-1] * tiles * each
 
 
 def _tile(conv: Node, device: Device) -> Tile:
