@@ -152,6 +152,18 @@ inline void simdgroup_multiply_accumulate(float8x8& result, float8x8 a, float8x8
 
 }  // namespace metal
 
+// Reads eight halves, at once if they are aligned. Behind a branch, each such load would wait for the last.
+inline uint4 kiln_fetch_anywhere(const void* from) {
+  uint4 x;
+  asm("{ .reg .pred p; .reg .b16 a, b; setp.eq.b32 p, %5, 0; @p ld.global.nc.v4.b32 { %0, %1, %2, %3 }, [%4];"
+      "@!p ld.global.nc.b16 a, [%4]; @!p ld.global.nc.b16 b, [%4 + 2]; @!p mov.b32 %0, { a, b };"
+      "@!p ld.global.nc.b16 a, [%4 + 4]; @!p ld.global.nc.b16 b, [%4 + 6]; @!p mov.b32 %1, { a, b };"
+      "@!p ld.global.nc.b16 a, [%4 + 8]; @!p ld.global.nc.b16 b, [%4 + 10]; @!p mov.b32 %2, { a, b };"
+      "@!p ld.global.nc.b16 a, [%4 + 12]; @!p ld.global.nc.b16 b, [%4 + 14]; @!p mov.b32 %3, { a, b }; }"
+      : "=&r"(x.x), "=&r"(x.y), "=&r"(x.z), "=&r"(x.w) : "l"(from), "r"(uint(reinterpret_cast<ulong>(from) % 16)));
+  return x;
+}
+
 // A vector of halves moves in one instruction. These are closer matches than the kernels' own functions.
 #define KILN_HALF_ACCESS(T)                                                                      \
   inline void kiln_fetch(float (&lanes)[8], const T* from) {                                     \
@@ -169,8 +181,8 @@ inline void simdgroup_multiply_accumulate(float8x8& result, float8x8 a, float8x8
     *reinterpret_cast<uint*>(to) = T::pair(lanes[0], lanes[1]);                                  \
   }                                                                                              \
   inline void kiln_fetch_packed(float (&lanes)[8], const T* from) {                              \
-    if (reinterpret_cast<ulong>(from) % 16 == 0) return kiln_fetch(lanes, from);                 \
-    _Pragma("unroll") for (int e = 0; e < 8; ++e) lanes[e] = float(from[e]);                     \
+    const auto eight = as_type<metal::packed_vec<T, 8>>(kiln_fetch_anywhere(from));              \
+    _Pragma("unroll") for (int e = 0; e < 8; ++e) lanes[e] = float(eight[e]);                    \
   }
 KILN_HALF_ACCESS(float16_t)
 KILN_HALF_ACCESS(bfloat16_t)
