@@ -6,7 +6,7 @@ import math
 
 from mlx_kiln.codegen.bounds import Bound
 from mlx_kiln.codegen.devices import Device
-from mlx_kiln.codegen.devices.tiles import GROUP_MULTIPLE, has_whole_groups
+from mlx_kiln.codegen.devices.tiles import GROUP_MULTIPLE, has_any_rows, has_whole_groups
 from mlx_kiln.codegen.draft import Draft
 from mlx_kiln.codegen.emit.snippet import at_coords
 from mlx_kiln.codegen.kernels.conv.epilogue import epilogue_of, finishing, sums_of, woven_result
@@ -184,9 +184,7 @@ class _Kernel:
         sums = ("y",) if splits > 1 else tuple(sums_of(step))
         width = tile.columns // len(sums)  # under a gate, a tile has these columns of each half
         jobs, staging = splits * images * blocks * tiles, Staging(self._x, tile, draft)
-        # Four threads then store each run of a row from their registers, and need whole vectors.
-        has_vectors = draft.lanes(self._results, width // 4) == staging.lanes == tile.lanes
-        stays = 0 < tile.resident < jobs and has_vectors and not step.moments
+        stays = self._takes_turns(jobs, draft.lanes(self._results, width // 4), staging)
         turns = {"jobs": jobs, "threadgroups": tile.resident} if stays else {}
         lanes = draft.lanes(self._results, width)
         cover = Coverage(lanes, width // lanes, tile.threads // (width // lanes))
@@ -231,6 +229,15 @@ class _Kernel:
             weights=Staging(self._weight, tile, draft).weights(),
             **finish,
         )
+
+    def _takes_turns(self, jobs: int, own_lanes: int, staging: Staging) -> bool:
+        """Whether a threadgroup takes one tile after another, and stores them from its registers.
+
+        That pays only with whole vectors. A sparse layer's kernel must not depend on its rows.
+        """
+        has_vectors = own_lanes == staging.lanes == self._tile.lanes
+        is_plain = not (self._step.moments or has_any_rows(self._conv))
+        return 0 < self._tile.resident < jobs and has_vectors and is_plain
 
     def _merged(self, partials: Node) -> Held:
         sums = input_node("sums", partials.type)
