@@ -28,13 +28,14 @@
 
   // A team of threads has all the channels of a walk: up to `steps` tiles of one row, in one plane.
   // Each keeps the columns that neighbouring tiles share. Padding is read from the edge and then
-  // zeroed, so that no branch keeps the loads apart.
+  // zeroed, so that no branch keeps the loads apart, and an inner tile tests nothing.
   const int worker = int(thread_position_in_threadgroup.x), member = worker % size0;
   const int item = int(threadgroup_position_in_grid.x) * size1 + worker / size0;
   const int plane = item % 1, walk = item / 1;
   const int tile_row = walk / walks_across, first_tile = walk % walks_across * steps;
   const int image = metal::min(tile_row / tiles_down, images - 1);
   const int top = tile_row % tiles_down * 4 - low_y;
+  const bool has_padded_rows = top < 0 || top + 6 > size_y;
   const int first_row = (tile_row * tiles_across + first_tile) * 1 + plane;
   const int tiles_left = metal::min(tiles_across - first_tile, (rows - first_row + 1 - 1) / 1);
   const int count = worker < size2 ? metal::min(steps, tiles_left) : 0;
@@ -61,11 +62,9 @@
         float factor[2];
         KILN_EACH(e, 2) factor[e] = in3[column + e] * (shrink * 128.0f);
         if (turn == 0 || is_retry) {
-          KILN_EACH(j, 2) column_peaks[0 + j] = 0.0f;
           KILN_EACH(i, 6) KILN_EACH(j, 2) {
             const int inner_y = metal::clamp(top + i, 0, size_y - 1);
             const int inner_x = metal::clamp(left + 0 + j, 0, size_x - 1);
-            const bool inside = inner_y == top + i && inner_x == left + 0 + j;
             const kiln_index i0 = kiln_index(image);
             const kiln_index i1 = i0 * size6 + inner_y;
             const kiln_index i2 = i1 * size7 + inner_x;
@@ -83,8 +82,17 @@
             float v14[2]; KILN_EACH(e, 2) v14[e] = (v3[e] - v7[e]) * v11[e] + v13[e];
             float v15[2]; KILN_EACH(e, 2) v15[e] = v14[e] * kiln_sigmoid(v14[e]);
             float x[2]; KILN_EACH(e, 2) x[e] = v15[e];
-            KILN_EACH(e, 2) tile[i][0 + j][e] = inside ? x[e] * factor[e] : 0.0f;
-            KILN_EACH(e, 2) kiln_widen(column_peaks[0 + j], tile[i][0 + j][e]);
+            KILN_EACH(e, 2) tile[i][0 + j][e] = x[e] * factor[e];
+          }
+          if (has_padded_rows || left + 0 < 0 || left + 2 > size_x) {
+            KILN_EACH(i, 6) KILN_EACH(j, 2) {
+              const bool inside = uint(top + i) < uint(size_y) && uint(left + 0 + j) < uint(size_x);
+              KILN_EACH(e, 2) tile[i][0 + j][e] = inside ? tile[i][0 + j][e] : 0.0f;
+            }
+          }
+          KILN_EACH(j, 2) {
+            column_peaks[0 + j] = 0.0f;
+            KILN_EACH(i, 6) KILN_EACH(e, 2) kiln_widen(column_peaks[0 + j], tile[i][0 + j][e]);
           }
           KILN_EACH(run, 2) KILN_EACH(e, 2) {
             float line[6]; KILN_EACH(k, 6) line[k] = tile[k][0 + run][e];
@@ -92,11 +100,9 @@
             KILN_EACH(k, 6) tile[k][0 + run][e] = line[k];
           }
         }
-        KILN_EACH(j, 4) column_peaks[2 + j] = 0.0f;
         KILN_EACH(i, 6) KILN_EACH(j, 4) {
           const int inner_y = metal::clamp(top + i, 0, size_y - 1);
           const int inner_x = metal::clamp(left + 2 + j, 0, size_x - 1);
-          const bool inside = inner_y == top + i && inner_x == left + 2 + j;
           const kiln_index i0 = kiln_index(image);
           const kiln_index i1 = i0 * size6 + inner_y;
           const kiln_index i2 = i1 * size7 + inner_x;
@@ -114,8 +120,17 @@
           float v14[2]; KILN_EACH(e, 2) v14[e] = (v3[e] - v7[e]) * v11[e] + v13[e];
           float v15[2]; KILN_EACH(e, 2) v15[e] = v14[e] * kiln_sigmoid(v14[e]);
           float x[2]; KILN_EACH(e, 2) x[e] = v15[e];
-          KILN_EACH(e, 2) tile[i][2 + j][e] = inside ? x[e] * factor[e] : 0.0f;
-          KILN_EACH(e, 2) kiln_widen(column_peaks[2 + j], tile[i][2 + j][e]);
+          KILN_EACH(e, 2) tile[i][2 + j][e] = x[e] * factor[e];
+        }
+        if (has_padded_rows || left + 2 < 0 || left + 6 > size_x) {
+          KILN_EACH(i, 6) KILN_EACH(j, 4) {
+            const bool inside = uint(top + i) < uint(size_y) && uint(left + 2 + j) < uint(size_x);
+            KILN_EACH(e, 2) tile[i][2 + j][e] = inside ? tile[i][2 + j][e] : 0.0f;
+          }
+        }
+        KILN_EACH(j, 4) {
+          column_peaks[2 + j] = 0.0f;
+          KILN_EACH(i, 6) KILN_EACH(e, 2) kiln_widen(column_peaks[2 + j], tile[i][2 + j][e]);
         }
         KILN_EACH(run, 4) KILN_EACH(e, 2) {
           float line[6]; KILN_EACH(k, 6) line[k] = tile[k][2 + run][e];

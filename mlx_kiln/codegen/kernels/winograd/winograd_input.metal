@@ -3,19 +3,24 @@
 %% set is_cubic = depth.points > 1
 {# Reads the tile's columns from `first` to `stop`, and takes each to its points. #}
 %% macro read(first, stop)
-%% if ranges
-KILN_EACH(j, {{ stop - first }}) column_peaks[{{ first }} + j] = 0.0f;
-%% endif
 KILN_EACH(i, {{ height.points }}) KILN_EACH(j, {{ stop - first }}) {
   const int inner_y = metal::clamp(top + i, 0, size_y - 1);
   const int inner_x = metal::clamp(left + {{ first }} + j, 0, size_x - 1);
-  const bool inside = inner_y == top + i && inner_x == left + {{ first }} + j{{ " && inner_z == depth" if is_volume }};
   {{ gather }}
-  KILN_EACH(e, {{ lanes }}) tile[i][{{ first }} + j][e] = inside ? x[e]{{ " * factor[e]" if ranges }} : 0.0f;
-  %% if ranges
-  KILN_EACH(e, {{ lanes }}) kiln_widen(column_peaks[{{ first }} + j], tile[i][{{ first }} + j][e]);
-  %% endif
+  KILN_EACH(e, {{ lanes }}) tile[i][{{ first }} + j][e] = x[e]{{ " * factor[e]" if ranges }};
 }
+if (has_padded_rows || left + {{ first }} < 0 || left + {{ stop }} > size_x) {
+  KILN_EACH(i, {{ height.points }}) KILN_EACH(j, {{ stop - first }}) {
+    const bool inside = uint(top + i) < uint(size_y) && uint(left + {{ first }} + j) < uint(size_x){{ " && inner_z == depth" if is_volume }};
+    KILN_EACH(e, {{ lanes }}) tile[i][{{ first }} + j][e] = inside ? tile[i][{{ first }} + j][e] : 0.0f;
+  }
+}
+%% if ranges
+KILN_EACH(j, {{ stop - first }}) {
+  column_peaks[{{ first }} + j] = 0.0f;
+  KILN_EACH(i, {{ height.points }}) KILN_EACH(e, {{ lanes }}) kiln_widen(column_peaks[{{ first }} + j], tile[i][{{ first }} + j][e]);
+}
+%% endif
 %% if height.points > 1
 {{ transforms.along("kiln_to_points", "tile[k][%d + run]" % first, stop - first, lanes, height.points) | trim }}
 %% endif
@@ -110,7 +115,7 @@ for (int column = member * {{ lanes }}; count > 0 && column < {{ channels }}; co
 %% endmacro
 // A team of threads has all the channels of a walk: up to `steps` tiles of one row, in one plane.
 // Each keeps the columns that neighbouring tiles share. Padding is read from the edge and then
-// zeroed, so that no branch keeps the loads apart.
+// zeroed, so that no branch keeps the loads apart, and an inner tile tests nothing.
 const int worker = int(thread_position_in_threadgroup.x), member = worker % {{ team.size }};
 %% if is_cubic
 const int item = int(threadgroup_position_in_grid.x);
@@ -129,6 +134,7 @@ threadgroup float exchange[{{ 2 * width.points * lanes * most_threads }}];
 %% elif is_volume
 const int depth = plane - low_z, inner_z = metal::clamp(depth, 0, size_z - 1);
 %% endif
+const bool has_padded_rows = top < 0 || top + {{ height.points }} > size_y{{ " || inner_z != depth" if is_volume }};
 const int first_row = (tile_row * tiles_across + first_tile) * {{ planes }} + plane;
 const int tiles_left = metal::min(tiles_across - first_tile, (rows - first_row + {{ planes }} - 1) / {{ planes }});
 %% if is_cubic
