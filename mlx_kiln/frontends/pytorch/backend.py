@@ -37,6 +37,7 @@ from mlx_kiln.frontends.pytorch.lowering import Function, first_line, lowered
 from mlx_kiln.frontends.pytorch.partition import Partition, is_pure
 from mlx_kiln.frontends.pytorch.scalars import Scalars
 from mlx_kiln.frontends.pytorch.segments import Planner
+from mlx_kiln.frontends.pytorch.tensors import storage_of
 from mlx_kiln.frontends.pytorch.written_buffers import (
     returning_writes,
     written_buffers,
@@ -212,7 +213,7 @@ def _weight_name(placeholder: fx.Node) -> str | None:
 def _signature(arguments: Sequence[Any]) -> Hashable:
     """What AOTAutograd takes as fixed: sizes, strides, and how arguments overlap in memory."""
     tensors = [x for x in arguments if isinstance(x, torch.Tensor) and x.layout is torch.strided]
-    storages = [x.untyped_storage()._cdata for x in tensors]
+    storages = list(map(storage_of, tensors))
     shared = len(set(storages)) < len(storages)
     overlaps = (
         (storages.index(storage), x.storage_offset())

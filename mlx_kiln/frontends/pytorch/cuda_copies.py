@@ -26,7 +26,7 @@ from mlx_kiln.ir.types import ceil_div
 _THREADS, _TILE_BYTES, _TILE_COLUMNS = 256, 16384, 64
 _AT_ONCE = 48
 """A kernel's arguments may take 4 KiB."""
-_LEAST_MATRIX = 256
+_LEAST_MATRIX = 512
 """In elements. Each matrix takes a threadgroup, so MLX transposes smaller ones faster."""
 _ADDRESS, _SIZE = ("address_low", "address_high"), ("bytes_low", "bytes_high")
 _FIELDS = ("first", *_ADDRESS, *_SIZE, "width", "rows", "columns", "shift")

@@ -20,7 +20,7 @@ from mlx_kiln.frontends.pytorch.importer import results_of
 from mlx_kiln.frontends.pytorch.joint import Flags, Joint
 from mlx_kiln.frontends.pytorch.lowering import Function
 from mlx_kiln.frontends.pytorch.snapshots import are_unchanged, as_they_are
-from mlx_kiln.frontends.pytorch.tensors import has_type
+from mlx_kiln.frontends.pytorch.tensors import has_type, storage_of
 
 
 def needs_gradient(graph: fx.Graph) -> bool:
@@ -81,13 +81,16 @@ def differentiable(
             results, kept = joint.forward(arguments) if joint else (forward(*arguments), None)
             if written:
                 torch._foreach_copy_([given[i] for i in written], results[returned:])
-            tensors = list(filter(has_type, arguments))
-            before = as_they_are(tensors)
-            context.save_for_backward(
-                *(x if torch.is_tensor(x) else None for x in arguments), *before
-            )
-            context.autocasts, context.storages = _autocasts(), list(map(_storage, tensors))
-            # MLX may share an argument's memory, which is the clone's alone after a write.
+            exposed = [i for i, x in enumerate(arguments) if has_type(x) and i not in written]
+            before = as_they_are([arguments[i] for i in exposed])
+            context.storages = {i: storage_of(arguments[i]) for i in exposed}
+            for position, copy in zip(exposed, before, strict=True):
+                if arguments[position].is_inference():  # which autograd refuses to save
+                    arguments[position] = copy
+            tensors = (x if torch.is_tensor(x) else None for x in arguments)
+            context.save_for_backward(*tensors, *before)
+            context.autocasts = _autocasts()
+            # MLX may share a weight's memory, which is the clone's alone after a write.
             context.kept = {joint: (kept, before)} if joint else {}
             # Detached, since autograd would forbid a later write to a view.
             outputs = [x.detach() if torch.is_tensor(x) else x for x in results[:returned]]
@@ -107,8 +110,8 @@ def differentiable(
                 return (None,) * len(arguments)
             in_pytorch = partial(_in_pytorch, module, context.autocasts, read)
             operands = (*arguments, *compress(cotangents, read))
-            if not are_unchanged(list(filter(has_type, arguments)), before):
-                earlier = list(zip(before, context.storages, strict=True))
+            if not are_unchanged([arguments[i] for i in context.storages], before):
+                earlier = list(zip(context.storages.items(), before, strict=True))
                 return in_pytorch(operands, torch.is_grad_enabled(), earlier)
             if any(map(_is_batched, compress(cotangents, read))):
                 return in_pytorch(operands, torch.is_grad_enabled())
@@ -153,31 +156,26 @@ def _in_pytorch(
     read: Flags,
     operands: Sequence[Any],
     keeps_graph: bool,
-    earlier: Sequence[tuple[torch.Tensor, int]] = (),
+    earlier: Sequence[tuple[tuple[int, int], torch.Tensor]] = (),
 ) -> tuple[Any, ...]:
     """Return the arguments' gradients. The cotangents that are `read` follow the arguments.
 
-    If one has been changed through `.data`, `earlier` has each tensor's values and storage at the
-    call. The change is then made again between the passes, where PyTorch would have met it.
+    If one has been changed through `.data`, `earlier` has each tensor's position, and its storage
+    and values at the call. The change is made again between the passes, where PyTorch met it.
     """
     count = len(operands) - sum(read)
     with torch.enable_grad(), _under(autocasts):
         inputs = _aliases(operands[:count])
-        places = [i for i, x in enumerate(inputs) if earlier and has_type(x)]
-        for place, (old, _) in zip(places, earlier, strict=True):
+        for (place, _), old in earlier:
             inputs[place] = inputs[place].clone()
             inputs[place].data.copy_(old)
         outputs = list(compress(module.forward(*inputs), read))
-    for place, (_, storage) in zip(places, earlier, strict=True):
-        if _storage(operands[place]) == storage:
+    for (place, storage), _ in earlier:
+        if storage_of(operands[place]) == storage:
             inputs[place].data.copy_(operands[place].data)
         else:
             inputs[place].data = operands[place].data
     return pulled_back(outputs, inputs, operands[count:], keeps_graph)
-
-
-def _storage(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
 
 
 def _aliases(values: Sequence[Any]) -> list[Any]:

@@ -86,10 +86,17 @@ def snapshots_of(tensors: Sequence[torch.Tensor]) -> list[Snapshot]:
 
 
 def as_they_are(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Return the tensors' present values, which no later write changes."""
-    copied = [x for x in tensors if isinstance(x, torch.nn.Parameter) and not _can_share(x)]
-    known = dict(zip(map(id, copied), snapshots_of(copied), strict=True))
-    return [known[id(x)]._values[0] if id(x) in known else _clone(x) for x in tensors]
+    """Return the tensors' present values, which no later write changes.
+
+    Only weights share their memory with these, since PyTorch cannot then resize a tensor.
+    """
+    weights = {
+        id(x): x for x in tensors if isinstance(x, torch.nn.Parameter) or id(x) in _snapshots
+    }
+    values = {key: _clone(x) for key, x in weights.items() if _can_share(x)}
+    others = {key: x for key, x in weights.items() if key not in values}
+    values |= zip(others, (x._values[0] for x in snapshots_of([*others.values()])), strict=True)
+    return [values[id(x)] if id(x) in values else x.detach().clone() for x in tensors]
 
 
 def are_unchanged(tensors: Sequence[torch.Tensor], before: Sequence[torch.Tensor]) -> bool:
@@ -145,4 +152,4 @@ def _are_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
     """As integers, so that a NaN equals itself."""
-    return tensor.detach().view(_WORDS[tensor.element_size()])
+    return tensor.detach().resolve_neg().view(_WORDS[tensor.element_size()])

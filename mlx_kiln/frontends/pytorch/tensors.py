@@ -41,6 +41,11 @@ def has_type(value: Any) -> bool:
     )
 
 
+def storage_of(tensor: torch.Tensor) -> int:
+    """Return the identity of its storage, which its views share."""
+    return int(tensor.untyped_storage()._cdata)
+
+
 def type_of(tensor: torch.Tensor) -> TensorType:
     if tensor.dtype not in DTYPES:
         raise UnsupportedError(f"a tensor of {tensor.dtype} has no counterpart in MLX")

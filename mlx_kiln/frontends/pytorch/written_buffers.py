@@ -14,7 +14,7 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from mlx_kiln.frontends.pytorch.importer import has_effect, is_random, results_of
-from mlx_kiln.frontends.pytorch.tensors import has_type
+from mlx_kiln.frontends.pytorch.tensors import has_type, storage_of
 
 
 def written_buffers(traced: fx.Graph, lowered: fx.Graph, buffers: Collection[int]) -> list[int]:
@@ -39,7 +39,7 @@ def written_buffers(traced: fx.Graph, lowered: fx.Graph, buffers: Collection[int
 
 
 def _storages(values: Sequence[Any]) -> list[int]:
-    return [x.untyped_storage()._cdata for x in values if has_type(x)]
+    return [storage_of(x) for x in values if has_type(x)]
 
 
 def returning_writes(module: fx.GraphModule, written: Sequence[int]) -> fx.GraphModule:

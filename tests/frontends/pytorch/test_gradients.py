@@ -364,3 +364,13 @@ def test_a_checkpoint_around_a_batch_norm_leaves_pytorchs_statistics():
     for model in (stock(module), twin):
         checkpoint(model, noise(4, 8), use_reentrant=False).sum().backward()
     assert_same(module.state_dict(), twin.state_dict())
+
+
+def test_unusual_arguments_and_one_that_is_resized_later():
+    module = nn.Sequential(nn.Tanh(), nn.Linear(4, 4))
+    model, growing = stock(module), noise(3, 4)
+    negated = torch.complex(growing, growing).conj().imag
+    for x in (growing, negated, torch.inference_mode()(noise)(3, 4)):
+        losses = [f(x).square().sum() for f in (model, module)]
+        assert_same(*(torch.autograd.grad(y, module[1].weight, retain_graph=True) for y in losses))
+        assert growing.resize_(30, 4).zero_().resize_(3, 4).sum() == 0
