@@ -3,6 +3,7 @@
 import mlx.core as mx
 import numpy as np
 import pytest
+import torch
 
 from mlx_kiln.codegen.devices.nvidia import Nvidia
 from mlx_kiln.ir import DType
@@ -122,3 +123,18 @@ def test_attention_over_windows(queries, keys, depth, width, dtype):
     shares /= np.maximum(shares.sum(-1, keepdims=True), 1e-300)
     assert_close(result, np.einsum("bhqk,bkc->bqhc", shares, v64[:, :, 0]), ROUNDING[dtype])
     assert "hopper_attention" in step.kernels[0]
+
+
+def test_a_halo_gathers_the_sums_of_a_norms_gradient():
+    g = Sketch(DType.f16)
+    (x, x64), (dz, dz64) = g.input(2, 19, 21, 32), g.input(2, 19, 21, 8)
+    (w, w64), (scale, scale64) = g.weight(32, 3, 3, 8, deviation=0.1), g.weight(32)
+    normal = g.emit("group_norm", x, scale, scale, groups=4, eps=1e-5)
+    dy = g.emit("mul", g.conv(dz, w, **SAME), normal)
+    dx = g.emit("norm_gradient", dy, x, scale, norm="group_norm", wrt="x", eps=1e-5, groups=4)
+    (result,), steps = g.run(dx, prefer={"conv": "tensor_halo"}, thresholds=ON_ONE_CORE)
+    leaf, affine = torch.tensor(x64, requires_grad=True), torch.tensor(scale64)
+    y = torch.group_norm(leaf.movedim(-1, 1), 4, affine, affine).movedim(1, -1)
+    y.backward(torch.tensor(support.conv(dz64, w64, **SAME)) * y.detach())
+    assert_close(result, leaf.grad, 4 * ROUNDING[g.dtype])
+    assert {"tensor_halo", "given_sums"} <= {step.variant for step in steps}

@@ -149,10 +149,10 @@ class Device(ABC):
         outputs = simdgroup_tile(conv).columns if has_whole_groups(conv) else conv.shape[-1]
         return simdgroup_share(outputs, staging) * min(1, splits * self.occupancy(conv))
 
-    def halo_tile(self, conv: Node, spares_registers: bool = False) -> Tile | None:
+    def halo_tile(self, conv: Node, most_sums: int = 128) -> Tile | None:
         """Return a tile on tensor units that stages this layer's image with a halo, if any does.
 
-        One that `spares_registers` holds fewer sums, for the sake of a long epilogue.
+        A thread holds `most_sums` if that is enough, which leaves registers for a long epilogue.
         """
         return None
 

@@ -156,12 +156,12 @@ class Nvidia(Device):
     def _cores(self) -> int:
         return max(1, self.threshold("conv.wave_results") // _SIDE**2)
 
-    def halo_tile(self, conv: Node, spares_registers: bool = False) -> Tile | None:
+    def halo_tile(self, conv: Node, most_sums: int = 128) -> Tile | None:
         if not self.takes_tensor_tile(conv) or not self.suits_tensor_tile(conv):
             return None
         counts = {columns: ceil_div(conv.shape[-1], columns) for columns in _HALO_SQUARES}
         columns = min(counts, key=lambda n: counts[n] * (_HALO_STEP + n))
-        squares = 1 if spares_registers and columns > 64 else _HALO_SQUARES[columns]
+        squares = max(1, min(_HALO_SQUARES[columns], 2 * most_sums // columns))
         height, width = conv.inputs[1].shape[-3:-1]
         pixels = (HALO_HEIGHT + height - 1) * (8 * squares + width - 1)
         stage = max(2 * _HALO_DEPTH * (pixels + height * width * columns), _MOMENTS_BYTES)

@@ -59,7 +59,9 @@ class TensorHalo(Variant):
         conv, draft = step.anchor, Draft(step)
         (x, weight), (depth, height, width) = conv.inputs, axes_of(conv)
         factors = row_factors_of(step.node)
-        tile = step.device.halo_tile(conv, spares_registers=bool(factors))
+        # A norm in the epilogue takes registers from the sums, and a norm's gradient takes more.
+        most_sums = 32 if "paired" in step.node.attrs else 64 if factors else 128
+        tile = step.device.halo_tile(conv, most_sums)
         assert tile
         lanes = draft.lanes((conv, *step.body.outputs), tile.columns // 4)
         sides = (
