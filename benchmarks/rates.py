@@ -61,8 +61,9 @@ def in_a_turn(timing):
 
 
 def measured_chip(device):
-    guess = device.with_chip(scaled(device.chip, 1 / 3, 1 / 3))
-    return in_a_turn(rates.measured)(guess)
+    cores = device.chip.cores // 3 if device.is_binned else device.chip.cores
+    guess = replace(scaled(device.chip, 1 / 3, 1 / 3), cores=cores)
+    return in_a_turn(rates.measured)(device.with_chip(guess))
 
 
 @contextmanager

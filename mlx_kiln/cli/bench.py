@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
+
+import mlx.core as mx
 
 from mlx_kiln.cli.arrays import InputFiles, gather_inputs
 from mlx_kiln.cli.media.conversion import Converter
@@ -17,16 +20,18 @@ from mlx_kiln.cli.options import (
     with_compile_options,
 )
 from mlx_kiln.compiler.plan import plan_rows
+from mlx_kiln.compiler.ports import layer_of
+from mlx_kiln.ir.tracing import submit
 from mlx_kiln.model.benchmark import benchmark
-from mlx_kiln.model.ports import step_port
 from mlx_kiln.model.rivals import COMPILED, OURS, PLAIN
 from mlx_kiln.report.comparison import under_mx_compile
 from mlx_kiln.report.inspection import Inspection
 from mlx_kiln.report.page import Timing, write_page
 from mlx_kiln.report.plan import Plan
 from mlx_kiln.report.text import label, plain_table
+from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.inputs import as_arrays
-from mlx_kiln.runtime.stepping import race, step_through
+from mlx_kiln.runtime.stepping import Stepped, race, step_through
 
 
 @with_compile_options
@@ -57,7 +62,7 @@ def bench(
                 continue
             step, number = planned[done.step], number + 1
             if step.launches:
-                times = race(done.again, *[step_port(done, target)] * bool(step.kernels))
+                times = race(done.again, *[_ported(done, target)] * bool(step.kernels))
                 ours, timings[done.step] = times[0], Timing(times[0], times[-1])
                 rates = (
                     f"{x / step.turns / ours / 1e9:.0f}" for x in (step.flops, step.bytes_moved)
@@ -75,6 +80,19 @@ def bench(
         stock_plan = under_mx_compile([x for _, x, _ in runner.on_stock().stages(inputs)])
         inspection = Inspection([runner.bound(inputs)[0].graph], stages, history, Plan.of(stages))
         write_page(page, path.name, inspection, timings, whole, stock_plan)
+
+
+def _ported(done: Stepped, target: str) -> Callable[[], object]:
+    """Return a call that does the same step in `mlx.nn`'s layers, under `mx.compile`."""
+    layer = layer_of(done.step.node)
+    function = mx.compile(lambda *operands: layer(*operands))
+
+    def call() -> object:
+        with targets.running_on(target):
+            submit([results := function(*done.operands)])
+        return results
+
+    return call
 
 
 def _comparison(timing: Timing) -> list[str]:

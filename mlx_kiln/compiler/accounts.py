@@ -13,7 +13,7 @@ from mlx_kiln.codegen.devices import Device
 from mlx_kiln.runtime import targets
 
 _SHELF, _MOST_BYTES, _MOST_ENTRIES = "accounts", 2**22, 4096
-_NOTABLE_SECONDS, _NOTABLE_GROWTH = 0.01, 1.2
+_NOTABLE_SECONDS, _NOTABLE_GROWTH = 0.05, 1.2
 """The count is written when it has grown by both, so that writing costs next to nothing."""
 
 

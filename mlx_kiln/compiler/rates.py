@@ -100,6 +100,9 @@ def measured(
             chip = _with_rate(chip, layer, rate / 1e12)
         elif layer.unit is Unit.TENSOR_TILE:
             chip = chip.without_tensor_tile()
+    if device.is_binned:
+        wide, guessed = (x.teraflops[Unit.STOCK_MATMUL][1] for x in (chip, device.chip))
+        chip = replace(chip, cores=max(1, round(chip.cores * wide / guessed)))
     return chip
 
 
@@ -144,8 +147,6 @@ def _with_rate(chip: Chip, layer: probes.Product, rate: float) -> Chip:
     else:
         is_second = unit is Unit.SIMDGROUP_TILE and layer.dtype.is_half
         rates[unit] = (rate, wide if is_second else rate)
-    if unit is Unit.STOCK_MATMUL and not layer.dtype.is_half:  # a name does not tell the bin
-        chip = replace(chip, cores=max(1, round(chip.cores * rate / wide)))
     if unit is Unit.HALO_TILE:
         rates[Unit.SCALAR] = (rates[Unit.SCALAR][0] * rate / half,) * 2
         chip = replace(chip, instructions=chip.instructions * rate / half)

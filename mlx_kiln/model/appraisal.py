@@ -43,11 +43,6 @@ class Appraisal(NamedTuple):
     """The part of `seconds`, and of `saving`, that `mx.compile` would save too."""
 
     @property
-    def net_saving(self) -> float:
-        """By the better of a plan, which may have to wait for the reading, and a port."""
-        return max(0, self.saving - self.reading, min(self.chained, self.seconds - self.reading))
-
-    @property
     def fused(self) -> Appraisal:
         """The same against MLX under the caller's `mx.compile`, where a graph is read once."""
         seconds, saving = self.seconds - self.chained, self.saving - self.chained

@@ -19,7 +19,6 @@ from mlx_kiln.ir import DType, TensorType
 from mlx_kiln.ir.types import merged_types
 from mlx_kiln.model.capture import Capture
 from mlx_kiln.model.plans import Plans
-from mlx_kiln.model.ports import SegmentPort
 
 _MOST_CALLS = 2**10
 
@@ -78,9 +77,8 @@ class CallLog:
             self._entries.pop(next(iter(self._entries)), None)
 
     def last_plans(self) -> list[Plans]:
-        """Those of the last call, unless ports ran it or one has since been replaced."""
-        found = (each() for each in self._last_plans)
-        plans = [x for x in found if x and not isinstance(x, SegmentPort)]
+        """Those of the last call, unless one has since been replaced."""
+        plans = [x for each in self._last_plans if (x := each())]
         return plans if len(plans) == len(self._last_plans) else []
 
     def without_plans(self) -> CallLog:

@@ -31,10 +31,9 @@ from mlx_kiln.frontends.mlx.tape import (
 )
 from mlx_kiln.ir.bulk import building_in_bulk
 from mlx_kiln.ir.tracing import is_under_a_transform, submit
-from mlx_kiln.model.head_starts import HeadStart
 from mlx_kiln.model.plans import Plans
 from mlx_kiln.model.policy import Visit
-from mlx_kiln.model.segments import Segment, Segments, paths_of_leaves
+from mlx_kiln.model.segments import Runnable, Segment, Segments, paths_of_leaves
 
 _SLIGHT_SHARE, _REAL_SHARE = 0.02, 0.1
 """Of a call's work: too little to plan for, and enough to warn of if it cannot be compiled."""
@@ -59,7 +58,6 @@ class Capture(ModuleListener):
         self.new_graphs, self.keeps_state = 0, False
         self.visit: Visit | None = None
         """It says which segments are worth a plan. Without one, all are."""
-        self.head_start: HeadStart | None = None
         self.plans: list[weakref.ref[Plans]] = []
         """Those that have served its segments, in order."""
         self._original, self._segments, self._arguments = original, segments, arguments
@@ -202,7 +200,7 @@ class Capture(ModuleListener):
             if not outline.outputs or not (bound := self._plans(arrays, outline, tape, cause)):
                 return
             plans, indices = bound
-            self.plans.append(weakref.ref(plans))
+            self.plans += [weakref.ref(plans)] if isinstance(plans, Plans) else []
             inputs = [as_pairs(outline.array(tape, i)) for i in indices]
             try:
                 results = self._execute(plans, dict(zip(plans.types, inputs, strict=True)))
@@ -215,9 +213,8 @@ class Capture(ModuleListener):
                 is_complex = (array := arrays[position]).dtype == mx.complex64
                 fill(array, result.view(mx.complex64)[..., 0] if is_complex else result)
 
-    def _execute(self, plans: Plans, inputs: Mapping[str, mx.array]) -> list[mx.array]:
-        start, self.head_start = self.head_start, None
-        return start.results_of(plans, inputs) if start else plans.run(inputs)
+    def _execute(self, plans: Runnable, inputs: Mapping[str, mx.array]) -> list[mx.array]:
+        return plans.run(inputs)
 
     def _finish(self, arrays: Sequence[mx.array]) -> None:
         """Start whatever is left to MLX, so that no later segment holds it again."""
@@ -289,7 +286,7 @@ class Capture(ModuleListener):
 
     def _plans(
         self, arrays: list[mx.array], outline: Outline, tape: Tape, cause: Cause
-    ) -> tuple[Plans, list[int]] | None:
+    ) -> tuple[Runnable, list[int]] | None:
         segments = self._segments
         is_slight = self._is_slight(outline, cause)
         self._work[outline.kinds] = max(outline.work, self._work.get(outline.kinds, 0))
@@ -312,7 +309,7 @@ class Capture(ModuleListener):
 
     def _bound(
         self, segment: Segment, arrays: list[mx.array], outline: Outline, tape: Tape
-    ) -> tuple[Plans, list[int]] | None:
+    ) -> tuple[Runnable, list[int]] | None:
         self.new_graphs += 1
         try:
             return self._segments.bind(
@@ -354,7 +351,8 @@ class Rehearsal(Capture):
         self.planned: list[tuple[Plans, Mapping[str, mx.array]]] = []
         """The plans of each segment, with inputs that MLX evaluates if they are read."""
 
-    def _execute(self, plans: Plans, inputs: Mapping[str, mx.array]) -> list[mx.array]:
+    def _execute(self, plans: Runnable, inputs: Mapping[str, mx.array]) -> list[mx.array]:
+        assert isinstance(plans, Plans)
         self.planned.append((plans, inputs))
         return []
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import threading
 import warnings
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from types import FunctionType, GeneratorType, MethodType
 from typing import Any, Self
 
@@ -29,11 +29,9 @@ from mlx_kiln.model.base import Model
 from mlx_kiln.model.call_log import CallLog, types_of
 from mlx_kiln.model.capture import Capture, Rehearsal
 from mlx_kiln.model.differentiated import Differentiated
-from mlx_kiln.model.head_starts import Habit, HeadStart
 from mlx_kiln.model.pickling import packed_setup, unpacked_setup
 from mlx_kiln.model.plans import Plans, Shapes
 from mlx_kiln.model.policy import Policy, Visit
-from mlx_kiln.model.ports import SegmentPort
 from mlx_kiln.model.prospects import Side
 from mlx_kiln.model.rivals import COMPILED, OURS, Rivals, plain_and_compiled
 from mlx_kiln.model.routes import Signature
@@ -43,8 +41,6 @@ from mlx_kiln.model.setup import Setup
 from mlx_kiln.report.plan import Verdict
 from mlx_kiln.weights.modules import ModuleWeights
 from mlx_kiln.weights.values import listed
-
-_KEPT_HABITS = 2**10
 
 
 class LiveModel(Model):
@@ -79,8 +75,7 @@ class LiveRunner(Runner):
         self.code, self.parameters, self.weights = code, parameters, weights
         self.setup, self.lock = setup, threading.RLock()
         self._original, self._segments = Original(code), Segments(setup)
-        self._ports = Segments(setup, SegmentPort)
-        self._habit_of = lru_cache(_KEPT_HABITS)(lambda signature, segments: Habit())
+        self._ports = Segments(setup, kind=None)
         self._differentiated = Differentiated(self._original, setup)
         self._log, self._policy = CallLog(parameters), Policy(setup)
         self._calling, self._call_ended = Counter[int](), threading.Condition()
@@ -112,24 +107,19 @@ class LiveRunner(Runner):
         arrays, is_transformed = _arrays_of(given), is_under_a_transform()
         if is_transformed and self._is_differentiated(arrays):
             return self._inside_a_gradient(code, given)
-        call, signature = self._log.call_of(given), Signature.of(self.name, given, arrays)
-        visit = self._visit(signature, is_transformed)
+        call, visit = self._log.call_of(given), self._visit(given, is_transformed)
         if visit and visit.is_plain:
             with self._in_a_call():
                 result = visit.run_plain(code)
             self._log.add(call, result, None)
             return result
+        if not is_transformed:
+            submit(arrays)
         segments = self._ports if visit and visit.side is Side.PORT else self._segments
         capture = Capture(self._original, segments, given)
         capture.visit = visit
         is_new = visit.may_plan if visit else self._log.is_new(call)
         captured = partial(self._captured, capture, code, is_new)
-        if not is_transformed:
-            submit(arrays)
-            # Another rank, or whoever follows the progress, would notice a run that is not used.
-            if not (self.setup.options.group or self.setup.progress):
-                habit = self._habit_of(signature, segments)
-                captured = partial(_with_head_start, captured, capture, habit, arrays)
         result = visit.timed(captured) if visit else captured()
         self._log.add(call, result, capture)
         if type(result) is GeneratorType:
@@ -139,11 +129,13 @@ class LiveRunner(Runner):
         return result
 
     def _visit(
-        self, signature: Signature, is_transformed: bool = False, is_rehearsal: bool = False
+        self, given: Arguments, is_transformed: bool = False, is_rehearsal: bool = False
     ) -> Visit | None:
         """None if every plan must run."""
-        policy = self._policy
-        return policy.visit(signature, is_transformed, is_rehearsal) if policy.may_choose else None
+        if not self._policy.may_choose:
+            return None
+        signature = Signature.of(self.name, given, _arrays_of(given))
+        return self._policy.visit(signature, is_transformed, is_rehearsal)
 
     def _is_differentiated(self, arguments: Sequence[mx.array]) -> bool:
         """Whether a transform is tracing an array that has contents, as `mx.compile`'s have not."""
@@ -281,8 +273,7 @@ class LiveRunner(Runner):
         positional, named = call.arguments(copies[id(x)] for x in call.arrays.values())
         copied = self.by_name(positional, named)
         rehearsal = Rehearsal(self._original, self._segments, copied)
-        signature = Signature.of(self.name, copied, _arrays_of(copied))
-        rehearsal.visit = self._visit(signature, is_rehearsal=True)
+        rehearsal.visit = self._visit(copied, is_rehearsal=True)
 
         def rehearse(unused: mx.array) -> mx.array:
             result = self._captured(rehearsal, partial(self.code, *positional, **named), True)
@@ -345,17 +336,6 @@ class LiveRunner(Runner):
 
     def description(self) -> str:
         return f"of {self.name} {super().description() if self.input_types() else 'not called yet'}"
-
-
-def _with_head_start(
-    captured: Callable[[], Any], capture: Capture, habit: Habit, arguments: Sequence[mx.array]
-) -> Any:
-    capture.head_start = start = HeadStart(arguments, habit.expected)
-    try:
-        return captured()
-    finally:
-        capture.head_start = None
-        habit.note(start.opening)
 
 
 def _all_results(result: Any) -> list[mx.array]:

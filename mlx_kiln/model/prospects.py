@@ -37,7 +37,8 @@ class Prospect:
     def __init__(self, device: Device, key: str, family: str, appraisal: Appraisal) -> None:
         self.family, self.appraisal = family, appraisal
         """`family` is equal for the same ops at any size. Their plans share kernels."""
-        self.account = Account(device, f"{device.settings.allows_tf32} {key}", appraisal.net_saving)
+        saving = max(0, appraisal.saving - appraisal.reading)
+        self.account = Account(device, f"{device.settings.allows_tf32} {key}", saving)
         self.has_plan = self.is_refused = self.has_run_on_mlx = self.shares_kernels = False
         self.segment: Callable[[], Segment | None] = lambda: None
         self._working_set = device.threshold("memory.working_set_bytes")

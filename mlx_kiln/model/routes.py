@@ -15,7 +15,6 @@ from mlx_kiln.model.prospects import Prospect, Side
 DOUBTFUL_GAIN = 1.5
 _SAMPLES, _LONG_SECONDS = 3, 0.5
 """The calls that are timed on each side. One warm call is enough if it takes so long."""
-_LEAST_FUSING_GAIN = 1.03
 
 
 class Signature(NamedTuple):
@@ -94,7 +93,9 @@ class Route:
             return None
         if not _are_enough(plain, self.has_run_plain):
             return Side.PLAIN
-        may_win = modelled > _LEAST_FUSING_GAIN * fused and min(plain) * fused < doubtful * modelled
+        reading = sum(n * x.appraisal.reading for x, n in self.prospects.items())
+        is_fusable = fused < modelled
+        may_win = is_fusable and min(plain) * fused / modelled + reading < min(*plain, doubtful)
         # A port's first call makes it.
         return Side.PORT if may_win and not _are_enough(ported[1:], True) else None
 

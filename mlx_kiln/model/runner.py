@@ -16,9 +16,8 @@ from mlx_kiln.frontends.tracing.calls import Traces
 from mlx_kiln.ir import Graph, TensorType
 from mlx_kiln.ir.types import Value
 from mlx_kiln.model.plans import Plans, Shapes
-from mlx_kiln.model.ports import file_port
 from mlx_kiln.model.results import described
-from mlx_kiln.model.rivals import COMPILED, OURS, PLAIN, Rivals
+from mlx_kiln.model.rivals import COMPILED, OURS, PLAIN, Rivals, file_port
 from mlx_kiln.model.setup import Setup
 from mlx_kiln.passes.specialise import Stage
 from mlx_kiln.report.plan import Plan, Verdict
@@ -171,7 +170,7 @@ class FileRunner(Runner):
         given, stock = self.by_name(positional, named), self.on_stock()
         plans, inputs = self.bound(given)
         arrays = dict(zip(plans.types, as_arrays(inputs, plans.types), strict=True))
-        port = partial(file_port, stock.bound(given)[0], arrays, stock.setup)
+        port = partial(file_port, stock.bound(given)[0], arrays, stock.setup.options)
         return {
             OURS: partial(plans.run, arrays),
             PLAIN: port(is_compiled=False),

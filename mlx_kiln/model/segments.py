@@ -24,6 +24,7 @@ from mlx_kiln.ir.ops.primitives import held_type
 from mlx_kiln.ir.substitution import Substitution
 from mlx_kiln.model.plans import Plans
 from mlx_kiln.model.recent import Recent
+from mlx_kiln.model.segment_ports import SegmentPort
 from mlx_kiln.model.setup import Setup
 from mlx_kiln.runtime.digests import digester
 
@@ -35,6 +36,7 @@ _LARGE_FILTER = 2**16
 _MOST_REBINDINGS = 3
 """Weights that change before more runs in a row than this, as in training, become inputs."""
 
+Runnable = Plans | SegmentPort
 Owners = Callable[[], Mapping[int, str]]
 """Finds the path of the module that each op belongs to."""
 
@@ -77,7 +79,7 @@ class Binding:
     numbers: dict[int, Any]
     inputs: list[int]
     owners: Mapping[int, str]
-    plans: Plans | None = None
+    plans: Runnable | None = None
     names: dict[int, str] = field(init=False)
     _watched: tuple[list[Program], Watch] | None = field(init=False, default=None)
 
@@ -85,6 +87,10 @@ class Binding:
         self.names = {index: weight.name for index, weight in self.weights.items()}
         for weight in self.weights.values():
             weight.readers.add(self)
+
+    @property
+    def stages(self) -> list[Compiled]:
+        return self.plans.first_stages if isinstance(self.plans, Plans) else []
 
     def let_go_of(self, name: str) -> None:
         self.plans = self._watched = None
@@ -97,7 +103,7 @@ class Binding:
         }
         return {i for i, number in self.numbers.items() if now.get(outline.names[i]) != number}
 
-    def fits(self, plans: Plans, outline: Outline, tape: Tape) -> bool:
+    def fits(self, plans: Runnable, outline: Outline, tape: Tape) -> bool:
         weights = self.weights
         leaves = [tape.leaves[outline.names[index]] for index in weights]
         names = identities([*leaves, *(weight.array for weight in weights.values())])
@@ -105,9 +111,9 @@ class Binding:
             return False
         return not self._watch(plans).overwritten()
 
-    def _watch(self, plans: Plans) -> Watch:
+    def _watch(self, plans: Runnable) -> Watch:
         """Over the weights of which the plans keep anything. A race may replace their programs."""
-        programs = [stage.program for stage in plans.first_stages]
+        programs = [stage.program for stage in self.stages]
         if not (self._watched and all(map(operator.is_, programs, self._watched[0]))):
             live = plans.live_weights()
             kept = [x for x in self.weights.values() if x.constant not in live]
@@ -128,9 +134,9 @@ class Segment:
 
     @property
     def stages(self) -> list[Compiled]:
-        return [stage for x in self.bindings if (plans := x.plans) for stage in plans.first_stages]
+        return [stage for binding in self.bindings for stage in binding.stages]
 
-    def bound(self, outline: Outline, tape: Tape) -> tuple[Plans, list[int]] | None:
+    def bound(self, outline: Outline, tape: Tape) -> tuple[Runnable, list[int]] | None:
         """The plans that serve this tape, if there are any, and the ops that are their inputs."""
         for binding in self.bindings:
             if (plans := binding.plans) and binding.fits(plans, outline, tape):
@@ -145,8 +151,8 @@ class Segment:
         weights: dict[int, Weight],
         owners: Owners,
         setup: Setup,
-        kind: type[Plans],
-    ) -> tuple[Plans, list[int]]:
+        kind: type[Plans] | None,
+    ) -> tuple[Runnable, list[int]]:
         """Make plans for this tape, from earlier ones if only weights have changed."""
         names = {i: weight.name for i, weight in weights.items() if i not in self._varying}
         old = next((x for x in self.bindings if x.names == names), None)
@@ -170,11 +176,15 @@ class Segment:
         inputs = [i for i in outline.given if i not in numbers and i not in weights]
         new = Binding(weights, numbers, inputs, old.owners if old else owners())
         graph = _graph(outline, tape, new)
-        plans = old.plans.for_graph(graph) if old and old.plans else kind(graph, setup)
-        plans.planned({})
-        new.plans = plans
+        if kind is None:
+            new.plans = SegmentPort(graph)
+        else:
+            earlier = old and old.plans
+            plans = earlier.for_graph(graph) if isinstance(earlier, Plans) else kind(graph, setup)
+            plans.planned({})
+            new.plans = plans
         self.bindings = [new, *(x for x in self.bindings if x is not old)]
-        return plans, inputs
+        return new.plans, inputs
 
 
 def _drop(name: str, readers: Iterable[Binding]) -> None:
@@ -204,7 +214,8 @@ def _graph(outline: Outline, tape: Tape, binding: Binding) -> Graph:
 class Segments:
     """The segments of one source, and the weights that their plans share."""
 
-    def __init__(self, setup: Setup, kind: type[Plans] = Plans) -> None:
+    def __init__(self, setup: Setup, kind: type[Plans] | None = Plans) -> None:
+        """With no `kind` of plans, each segment gets a port."""
         self._kind = kind
         self.setup, setup.is_in_parts = setup, True
         self.lock = threading.RLock()
@@ -245,11 +256,11 @@ class Segments:
 
     def graphs(self) -> list[Graph]:
         bindings = (x for _, segment in self._segments.items() for x in segment.bindings)
-        return [plans.graph for binding in bindings if (plans := binding.plans)]
+        return [x.plans.graph for x in bindings if isinstance(x.plans, Plans)]
 
     def bind(
         self, outline: Outline, tape: Tape, places: Mapping[str, Place], owners: Owners
-    ) -> tuple[Plans, list[int]]:
+    ) -> tuple[Runnable, list[int]]:
         """Make the outline's plans. Its leaves that lie in these places are weights."""
         segment, paths = self.segment(outline), paths_of_leaves(tape, places)
         found = {i: paths[outline.names[i]] for i in outline.given if outline.names[i] in paths}
@@ -284,7 +295,7 @@ class Segments:
         substitution = Substitution({old.constant: new.constant for old, new in fresh.items()})
         for _, segment in self._segments.items():
             for position, old in enumerate(segment.bindings):
-                if plans := old.plans:
+                if isinstance(plans := old.plans, Plans):
                     weights = {i: fresh.get(x, x) for i, x in old.weights.items()}
                     plans = plans.for_graph(substitution.graph(plans.graph))
                     segment.bindings[position] = replace(old, weights=weights, plans=plans)

@@ -50,7 +50,9 @@ def _own_stream() -> Any:
 
 
 def _by_cpu(array: mx.array) -> int:
-    return zlib.crc32(np.ascontiguousarray(array.view(mx.uint8, stream=mx.cpu)).data)
+    return zlib.crc32(
+        np.ascontiguousarray(array.flatten(stream=mx.cpu).view(mx.uint8, stream=mx.cpu)).data
+    )
 
 
 def by_kernels(arrays: Sequence[mx.array], target: str) -> Digester:
@@ -75,7 +77,7 @@ def by_kernels(arrays: Sequence[mx.array], target: str) -> Digester:
 
 def _as_an_operand(array: mx.array) -> mx.array:
     if array.dtype not in _KERNELS_TYPES:
-        array = array.view(mx.uint8)
+        array = array.flatten().view(mx.uint8)
     return array if array.size >= MIN_ELEMENTS else mx.pad(array.flatten(), (0, MIN_ELEMENTS))
 
 

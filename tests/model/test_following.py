@@ -52,11 +52,24 @@ def test_writes_through_numpy_views(precision):
     for array in (conv.weight, conv.bias, linear.weight, strided):
         writes.append(partial(overwrite, array, lambda x: x[::-1].copy()))
     for write in writes:
-        before = [model(X) for _ in range(3)][-1]  # so that the plan gets a head start
-        mx.eval(before)
+        mx.eval(before := model(X))
         write()
         assert_close(model(X), function(X), 1e-5 if precision == "source" else 5e-2)
         assert not mx.allclose(before, function(X), atol=0.5)
+
+
+def test_writes_through_numpy_views_within_the_call():
+    layer, staging = nn.Linear(256, 128), mx.zeros((2, 256))
+
+    def function(x, values):
+        np.asarray(x)[...] = values
+        np.asarray(layer.weight)[0] = values[0]
+        return layer(x)
+
+    model = kiln.compile(function, kernels="stock")
+    for seed in range(5):
+        values = np.array(normal(2, 256, seed=seed))
+        assert_close(model(staging, values), layer(mx.array(values)), 1e-5)
 
 
 def test_a_matrix_that_is_read_in_place_is_not_hashed(monkeypatch):

@@ -17,7 +17,7 @@ from mlx_kiln.frontends.mlx.stand_ins import current_listener
 from mlx_kiln.frontends.mlx.tape import Tape
 from mlx_kiln.model import capture, policy, prospects
 from mlx_kiln.model.appraisal import Appraisal, Tally
-from mlx_kiln.model.ports import SegmentPort
+from mlx_kiln.model.segment_ports import SegmentPort
 from tests.support import assert_close
 
 
@@ -174,9 +174,10 @@ def test_a_saving_that_reading_the_graph_would_eat_is_none(world):
     assert world.log(kiln.compile(world.function), *[8] * 6) == "m" * 6
 
 
-def test_what_mx_compile_would_save_counts_if_the_reading_hides_behind_it(world):
-    world.price = world.price._replace(seconds=20, saving=9, reading=9, chained=1)
-    assert world.log(kiln.compile(world.function), *[8] * 5) == "mmmmP"
+@pytest.mark.usefixtures("ports")
+def test_mx_compile_is_not_raced_if_reading_would_eat_its_gain(world):
+    world.price = world.price._replace(reading=0.006)
+    assert world.log(kiln.compile(world.function), *[8] * 14) == "mmmm" + "PPPP" + "mmm" + "PPP"
 
 
 def test_inside_a_gradient_sizes_must_recur_after_the_first_two(world):

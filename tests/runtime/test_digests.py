@@ -32,3 +32,8 @@ def test_a_swap_of_two_elements_shows(make, dtype):
     assert digest() == before
     np.asarray(array)[:2] = 1, 0
     assert digest() != before
+
+
+@pytest.mark.parametrize("make", [digester, lambda x: by_kernels(x, targets.available()[0])])
+def test_scalars_have_digests(make):
+    assert len({*make([mx.array(1, mx.int64), mx.array(2, mx.int64), mx.array(3.0)])()}) == 3

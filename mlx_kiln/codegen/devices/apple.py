@@ -80,7 +80,7 @@ class Apple(Device):
     shares: ClassVar[Shares] = Shares()
     chips = _CHIPS
     attention_heads = (64, 72, 80, 96, 128)
-    has_stock_winograd = True
+    is_binned = has_stock_winograd = True
     split_depth, lean_floats, unrolled_multiplies = 1024, _CORE_FLOATS * 128 // _CORE_THREADS, 1024
 
     @classmethod

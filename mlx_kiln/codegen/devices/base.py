@@ -58,6 +58,8 @@ class Device(ABC):
     """The most in one loop's body that the instruction cache holds."""
     shares_widths: ClassVar[bool] = True
     """Whether building fewer kernels is worth more than having channel counts in their text."""
+    is_binned: ClassVar[bool] = False
+    """Whether chips of one name differ in their cores, so that only their rate tells how many."""
     has_stock_winograd: ClassVar[bool] = False
     multiplies_overlapping_rows: ClassVar[bool] = True
     """Whether MLX's product takes rows that overlap in memory, or that have gaps between them."""

@@ -8,7 +8,7 @@ import mlx_kiln as kiln
 from mlx_kiln.frontends.mlx import tape
 from mlx_kiln.ir import DType, Graph, Node, TensorType
 from mlx_kiln.ir.graph import input_node, result_node
-from mlx_kiln.model.ports import SegmentPort
+from mlx_kiln.model.segment_ports import SegmentPort
 from tests.frontends.mlx.modules import Block, checked, normal, ops_of, seeded
 from tests.support import Sketch, assert_close
 
@@ -25,7 +25,7 @@ def run_whole(name, arguments, operands, *expected):
     results = {f"y{i}": result_node(node, i) for i in range(len(expected))}
     model = kiln.compile(graph := Graph(tuple(inputs), tuple(results.values()), tuple(results)))
     given = dict(zip(model.inputs, operands, strict=True))
-    for found in (model.run(given).values(), SegmentPort(graph, model._runner.setup).run(given)):
+    for found in (model.run(given).values(), SegmentPort(graph).run(given)):
         for result, value in zip(found, expected, strict=True):
             assert_close(result, value, 2e-5)
     return ops_of(model)
