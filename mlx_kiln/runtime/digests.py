@@ -50,9 +50,8 @@ def _own_stream() -> Any:
 
 
 def _by_cpu(array: mx.array) -> int:
-    return zlib.crc32(
-        np.ascontiguousarray(array.flatten(stream=mx.cpu).view(mx.uint8, stream=mx.cpu)).data
-    )
+    with mx.stream(mx.cpu):
+        return zlib.crc32(np.ascontiguousarray(array.flatten().view(mx.uint8)).data)
 
 
 def by_kernels(arrays: Sequence[mx.array], target: str) -> Digester:
