@@ -89,7 +89,7 @@ def rows(name, dtype, small, peers, memory_limit):
     ours = [("mlx-kiln", limit) for limit in dict.fromkeys((None, memory_limit))]
     for who, limit in (*ours, *((x, None) for x in peers if x != "fastvae" or name == "wan")):
         model = call = None
-        gc.collect(), mx.clear_cache(), torch.cuda.empty_cache()
+        torch.compiler.reset(), gc.collect(), mx.clear_cache(), torch.cuda.empty_cache()
         model, inputs = built(name, dtype, small)
         start = time.perf_counter()
         call = call_of(who, model, inputs, limit)

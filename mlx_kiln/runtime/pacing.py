@@ -18,8 +18,8 @@ progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress",
 _WATCHING_SECONDS = 0.005
 _RELEASE_SECONDS = 0.001
 """MLX frees on another thread, a moment after a wait for the work has ended."""
-_FLAG_BYTES = 256
-"""What the copies of PyTorch's tensors hold while they run. It is not worth waiting for."""
+_NEGLIGIBLE_BYTES = 256
+"""A change in MLX's count that is not worth a wait, such as a few scalars of work in flight."""
 
 
 @contextmanager
@@ -97,7 +97,7 @@ class Clearance:
 
     def wait(self) -> None:
         """A wait for an idle device takes as long as a dozen launches, so the count comes first."""
-        if abs(mx.get_active_memory() - self._idle_bytes) > _FLAG_BYTES:
+        if abs(mx.get_active_memory() - self._idle_bytes) > _NEGLIGIBLE_BYTES:
             mx.synchronize()
         self._idle_bytes = mx.get_active_memory()
 

@@ -45,6 +45,7 @@ def test_one_step_stores_the_residual_the_next_operand_and_the_cache(variant, no
     h, h64 = activated(g, y, y64, norm, eps=4.0)
     pairs = [(y, y64), (g.slice(h, 1, 3, 2), h64[:, 3:]), layer(g, h, h64)]
     first, second = checked_steps(g, pairs, variant)
+    assert first.variant == variant and "silu" in first.ops
     assert (len(first.results), len(second.results)) == (3, 1)
 
 

@@ -23,6 +23,8 @@ _THREADGROUP_ARRAY = re.compile(r"\bthreadgroup (?=\w+ \w+\[)")
 _PACKED_LOAD = re.compile(r"kiln_fetch_packed\(\w+, (\w+)")
 _INPUT = re.compile(r"\bin\d+\b")
 _SHARED_BYTES = 226 * 1024
+_RESIDENT_THREADS = {"winograd_input": 384}
+"""To a core, for a family that would otherwise take registers that it can do without."""
 _TYPES = {
     DType.f32: "float",
     DType.f16: "float16_t",
@@ -61,6 +63,7 @@ def complete_source(launch: Launch) -> str:
         for name, type_ in pointers
     ] + [f"int {size}" for size in sizes]
     resident = 2 if launch.shared_bytes <= _SHARED_BYTES // 2 else 1  # caps the registers
+    resident = max(resident, _RESIDENT_THREADS.get(kernel.family, 0) // launch.threadgroup)
     text = (
         f"{kernel.header}\n"
         f'extern "C" __global__ void __launch_bounds__({launch.threadgroup}, {resident})\n'

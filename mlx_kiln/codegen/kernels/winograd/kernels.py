@@ -29,7 +29,7 @@ _ACROSS = 32
 _NORM_THREADS = 128
 """To a threadgroup that applies a norm. All of them wait for its factors, twice."""
 _MOST_STEPS = 4
-"""Tiles to a thread. Eight gain a plane nothing on an H200, and cost a cube 40%."""
+"""Tiles to a thread. Two or eight are no faster on an H200."""
 _POINT_INSTRUCTIONS = 6
 _SIMD = 32
 _FEW_PLANES, _MANY_TILES = 16, 512
@@ -87,9 +87,8 @@ class Launches:
             self._ways = self._period = 1 if any_stride else window
             count = ceil_div(tiles * self._planes, self._ways)
         row_bytes = self._x.shape[-1] * self._x.dtype.itemsize * self._period * (self._ways > 1)
-        self._chunks = max(
-            1, ceil_div(count * row_bytes, step.device.threshold("conv.reread_bytes"))
-        )
+        most_bytes = max(1, row_bytes, step.device.threshold("conv.reread_bytes"))
+        self._chunks = max(1, ceil_div(count * row_bytes, most_bytes))
         self._way_rows = ceil_div(count, self._chunks)
         last = (self._way_rows * self._chunks - 1) * self._period
         self._point_rows = last + self._ways + window - 1
