@@ -170,7 +170,8 @@ def test_the_coarsest_layers_of_a_clip_take_fewer_points_in_float16(widest, vari
     g = Sketch(DType.f16)
     fine = g.conv(g.input(1, 3, 3, widest, 1)[0], g.weight(1, 3, 3, 3, 1)[0], **PADDED)
     y = g.conv(g.input(1, 1, 256, 8, 256)[0], g.weight(256, 3, 3, 3, 256)[0], **PADDED)
-    plan = kiln.compile(g.graph(y, fine), "metal", chip="M4 Max").plan()
+    linear = g.emit("tanh", g.emit("matmul", g.input(3, 8)[0], g.weight(8, 8)[0]))
+    plan = kiln.compile(g.graph(y, fine, linear), "metal", chip="M4 Max").plan()
     assert variant in {step.variant for step in plan.steps}
 
 

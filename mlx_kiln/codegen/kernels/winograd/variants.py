@@ -166,7 +166,8 @@ class DeepWinograd(ShallowWinograd):
 
 
 def _suits_few_points(conv: Node) -> bool:
-    return conv.inputs[0].dtype is DType.f16 and max(conv.inputs[1].shape[1:-1][-2:]) < FEW_POINTS
+    taps = conv.inputs[1].shape[1:-1][-2:]
+    return conv.inputs[0].dtype is DType.f16 and all(count < FEW_POINTS for count in taps)
 
 
 def _outline(conv: Node) -> Node:
