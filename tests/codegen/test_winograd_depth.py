@@ -168,11 +168,12 @@ def test_beside_volumes_an_upsampler_keeps_more_of_float16s_digits():
 )
 def test_the_coarsest_layers_of_a_clip_take_fewer_points_in_float16(widest, variant):
     g = Sketch(DType.f16)
-    fine = g.conv(g.input(1, 3, 3, widest, 1)[0], g.weight(1, 3, 3, 3, 1)[0], **PADDED)
+    fine = g.conv(g.input(1, 16, 256, widest, 32)[0], g.weight(32, 3, 3, 3, 32)[0], **PADDED)
+    cheap = g.conv(g.input(1, 3, 3, 512, 2)[0], g.weight(2, 3, 3, 3, 2)[0], **PADDED)
     y = g.conv(g.input(1, 1, 256, 8, 256)[0], g.weight(256, 3, 3, 3, 256)[0], **PADDED)
-    linear = g.emit("tanh", g.emit("matmul", g.input(3, 8)[0], g.weight(8, 8)[0]))
-    plan = kiln.compile(g.graph(y, fine, linear), "metal", chip="M4 Max").plan()
-    assert variant in {step.variant for step in plan.steps}
+    linear = g.conv(g.input(3, 8)[0], g.weight(8, 8)[0])
+    plan = kiln.compile(g.graph(y, fine, cheap, linear), "metal", chip="M4 Max").plan()
+    assert {x.variant for x in plan.steps if x.results[0].endswith(",8,256]")} == {variant}
 
 
 @pytest.mark.parametrize("sizes", [(5, 8, 7), (9, 6), (9,)], ids=str)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.compiler.memory.expansions import sparing
-from mlx_kiln.ir import Graph
+from mlx_kiln.ir import Graph, Node
+from mlx_kiln.ir.table import multiplies
 from mlx_kiln.settings import Settings
 
 LADDERS = 2
@@ -40,10 +41,10 @@ def thriftier(graph: Graph, device: Device) -> Iterator[Device]:
     largest = max((node.type.nbytes for node in graph.nodes if node.op == "conv"), default=0)
     cheap = max(device.threshold("conv.cheap_scratch_bytes"), _TENSORS_ALIVE * largest)
     settings = sparing(graph, device.settings).with_default("conv.cheap_scratch_bytes", cheap)
-    if widths := [node.shape[-2] for node in graph.nodes if node.op == "conv" and node.rank == 5]:
+    if volumes := [node for node in graph.nodes if node.op == "conv" and node.rank == 5]:
         # Volumes spend float16's digits. Upsamplers, whose error nothing dilutes, save some, and
         # so do the coarsest layers, which take little of the time.
-        wide = max(widths) // _COARSENESS + 1
+        wide = _main_width(volumes) // _COARSENESS + 1
         settings = settings.with_default("conv.float16_phase_points", 4)
         settings = settings.with_default("conv.float16_wide_columns", wide)
         if roomy := _roomy(graph, settings, largest):
@@ -55,8 +56,14 @@ def thriftier(graph: Graph, device: Device) -> Iterator[Device]:
     yield device.with_settings(is_frugal=True)
 
 
+def _main_width(convs: Sequence[Node]) -> int:
+    """Return the columns of the widest layer that has about the most multiplies."""
+    most = max(map(multiplies, convs))
+    return max(x.shape[-2] for x in convs if 4 * multiplies(x) >= 3 * most)
+
+
 def _roomy(graph: Graph, settings: Settings, largest: int) -> Settings | None:
-    """Return settings with taller slabs, each of which transforms two planes that it then drops.
+    """Return settings with fewer and taller slabs, since each repeats the work on two planes.
 
     Where a GroupNorm keeps tensors whole anyway, the scratch is no larger than one of them.
     """
