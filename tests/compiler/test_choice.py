@@ -26,11 +26,11 @@ def planned(side, channels, dtype=DType.f16, first_channel=0):
 @pytest.mark.parametrize(
     ("layer", "variant", "because"),
     [
-        ({"side": 256, "channels": 32}, "implicit_gemm", "conv.generated_depth"),
+        ({"side": 256, "channels": 32}, "tensor_halo", "conv.generated_depth"),
         ({"side": 64, "channels": 256}, "implicit_gemm", "conv.generated_flops"),
         ({"side": 512, "channels": 256}, "stock", "conv.generated_flops"),
         ({"side": 4, "channels": 2048}, "implicit_gemm", "faster than"),
-        ({"side": 256, "channels": 256, "first_channel": 3}, "stock", "implicit_gemm"),
+        ({"side": 256, "channels": 256, "first_channel": 3}, "stock", "tensor_halo"),
         ({"side": 8, "channels": 256, "dtype": DType.f32}, "stock", "modelled faster"),
     ],
     ids=["shallow", "small", "large", "few long sums", "unaligned", "float32"],
@@ -44,7 +44,7 @@ def test_cudnn_gets_the_layers_that_it_is_faster_for(layer, variant, because):
 @pytest.mark.parametrize(
     ("widest", "thresholds", "variant"),
     [
-        (8, {}, "implicit_gemm"),
+        (8, {}, "tensor_halo"),
         (1024, {}, "fused_winograd"),
         (8, {"conv.cheap_scratch_bytes": EVERYTHING}, "fused_winograd"),
     ],

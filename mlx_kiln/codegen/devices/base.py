@@ -158,8 +158,11 @@ class Device(ABC):
         """
         return None
 
-    def halo_share(self, conv: Node, tile: Tile) -> float:
-        """Return the share of the tensor tile's rate that a layer reaches on its `halo_tile`."""
+    def halo_share(self, conv: Node, tile: Tile, staging: float) -> float:
+        """Return the share of the tensor tile's rate that a layer reaches on its `halo_tile`.
+
+        `staging` is as for `tile_share`.
+        """
         return 1
 
     def attends_on_tensor_units(self, node: Node) -> bool:

@@ -171,13 +171,14 @@ class Nvidia(Device):
         staging = stages * stage // 4
         return self._hopper_tile(_SIDE * squares, columns, _HALO_DEPTH, 0, staging, stages)
 
-    def halo_share(self, conv: Node, tile: Tile) -> float:
+    def halo_share(self, conv: Node, tile: Tile, staging: float) -> float:
         (*_, height, width, outputs), channels = conv.shape, conv.inputs[0].shape[-1]
         full = filled(height, HALO_HEIGHT) * filled(width, tile.rows // HALO_HEIGHT)
         wanted = conv.size / (tile.rows * tile.columns * self._cores)
         taken = max(_HALO_ALONE, math.ceil(wanted / full / filled(outputs, tile.columns)))
         steps = depth_of(conv) / tile.depth
-        time = steps / filled(channels, tile.depth) * (_HALO_STEP + tile.columns)
+        staged = _STAGING_INSTRUCTION * staging / math.prod(conv.inputs[1].shape[-3:-1])
+        time = steps / filled(channels, tile.depth) * (_HALO_STEP + tile.columns + staged)
         time += _HALO_EPILOGUE_STEPS * tile.columns
         return _HALO_GAIN * wanted * steps * tile.columns / (taken * time)
 

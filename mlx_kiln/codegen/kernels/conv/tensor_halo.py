@@ -72,7 +72,8 @@ class TensorHalo(Variant):
         down, across, column_tiles = (ceil_div(*side) for side in sides)
         blocks = depth.results * down * across
         jobs = conv.shape[0] * blocks * column_tiles
-        share = step.device.halo_share(conv, tile)
+        staging = Staging(x, tile, draft)
+        share = step.device.halo_share(conv, tile, staging.instructions())
         cover, coords = Coverage(lanes, 4, tile.threads // 4), coords_of(conv, "at")
         if factors:
             finish = {"cover": cover, "outputs": conv.shape[-1], "unit": 0, **factors.attrs}
@@ -97,7 +98,7 @@ class TensorHalo(Variant):
             column_tiles=column_tiles,
             in_channels=x.shape[-1],
             is_ragged=any(size % side for size, side in sides),
-            gather=Staging(x, tile, draft).at(coords_of(x, "inner", "channel")),
+            gather=staging.at(coords_of(x, "inner", "channel")),
             weights=draft.input(_repacked(step.stored[weight], tile, lanes)),
             **finish,
         )
