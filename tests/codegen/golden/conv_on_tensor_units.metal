@@ -2,7 +2,6 @@
   const int blocks = kiln_sizes[1];
   const int size0 = kiln_sizes[2];
   const int size1 = kiln_sizes[3];
-
   const int worker = int(thread_position_in_threadgroup.x);
   const int job = int(threadgroup_position_in_grid.x);
   const int image = job / 2 / blocks;
@@ -13,11 +12,11 @@
 
   const int first_row = block * 64;
   const int block_rows = metal::min(64, rows - first_row);
-  const int stage_row = worker / 8;
+  const int stage_row = worker / 8, stage_output = stage_row;
   const int stage_lane = worker % 8 * 8;
 
   // Rows and columns past the end repeat the last one, and are dropped in the epilogue.
-  int origin[4][3];
+  int origin[4][3], k;
   KILN_EACH(i, 4) {
     const kiln_index row = kiln_index(image) * rows + first_row + metal::min(stage_row + i * 16, block_rows - 1);
     const int i7 = int(row);
@@ -25,7 +24,7 @@
     origin[i][1] = 0 * 1 - size0;
     origin[i][2] = 0 * 1 - size1;
   }
-  int k = stage_lane;
+  k = stage_lane;
 
   threadgroup float tile[4352];
   threadgroup float16_t* const staging = reinterpret_cast<threadgroup float16_t*>(tile);
@@ -55,7 +54,7 @@
       KILN_EACH(e, 8) staging[(stage_row + i * 16) * 64 + stage_lane + e] = float16_t(staged[e]);
     }
     KILN_EACH(i, 4) {
-      const int o = metal::min(first_column + stage_row + i * 16, 72 - 1);
+      const int o = metal::min(first_column + stage_output + i * 16, 72 - 8 + stage_output % 8);
       float staged[8]; KILN_EACH(e, 8) staged[e] = 0.0f;
       if (live) {
         float v15[8]; kiln_fetch_packed(v15, in2 + (kiln_index(o) * 40 + k));
