@@ -79,7 +79,8 @@ def timed(call):
     """Repeat a call for a few seconds. One that takes longer is timed once."""
     once = measure.time_torch(call, 1, warm_ups=0)
     repeats = min(MOST_REPEATS, round(TIMED_MS / once.median))
-    return measure.time_torch(call, repeats, warm_ups=1) if repeats > 1 else once
+    # With three, the median passes over the one call that races a plan's kernels.
+    return measure.time_torch(call, max(3, repeats), warm_ups=1) if repeats > 1 else once
 
 
 def rows(name, dtype, small, peers, memory_limit):
