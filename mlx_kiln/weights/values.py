@@ -80,24 +80,24 @@ def updated(graphs: Sequence[Graph], values: Mapping[str, Value]) -> list[Graph]
 
 
 def _check_no_factor_is_lost(weights: Mapping[str, Weight], arrays: Mapping[str, Array]) -> None:
-    """Raise if these are the model's own values, and show that an exporter scaled some."""
+    """Raise if the only weights that are the file's, rescaled, are ones that may hold a factor."""
 
-    def old(name: str) -> Array:
-        return weights[name].constant.numpy()
+    def is_rescaled(name: str) -> bool:
+        return _is_rescaled(weights[name].constant.numpy(), arrays[name])
 
-    scaled = [
-        name for name in arrays if weights[name].unproved and _is_rescaled(old(name), arrays[name])
-    ]
-    if scaled and all(np.array_equal(old(name), arrays[name]) for name in arrays.keys() - scaled):
+    scaled = [name for name in arrays if weights[name].unproved and is_rescaled(name)]
+    if scaled and not any(is_rescaled(name) for name in arrays if not weights[name].unproved):
         raise folded_error(scaled[0])
 
 
 def _is_rescaled(old: Array, new: Array) -> bool:
-    """Whether they differ by a factor or a shift, and otherwise only by rounding."""
+    """Whether they differ by more than rounding, and mostly by a factor or a shift."""
     a, b = (x.flat[:_SAMPLE].astype(float) for x in (old, new))
     if not (np.isfinite([a, b]).all() and a.size > 2 and a.std() and b.std()):
         return False
-    return abs(np.corrcoef(a, b)[0, 1]) > 1 - 1e-5 and not np.allclose(a, b, 1e-2, 1e-2 * a.std())
+    fit = np.corrcoef(a, b)[0, 1] ** 2
+    change, unexplained = np.mean((b - a) ** 2), b.var() * (1 - fit)
+    return bool(fit > 0.8 and change > max(1e-4 * np.mean(a**2), 10 * unexplained))
 
 
 def _without_doubts(graph: Graph, nodes: Container[str]) -> Graph:

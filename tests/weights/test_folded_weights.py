@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 import mlx_kiln as kiln
+from benchmarks.zoo_models import Call
 from tests.support import assert_close
 from tests.weights.networks import adapter, exported, merged, seeded
 
@@ -25,6 +26,11 @@ LINEAR = {
     "a factor": computing(nn.Linear, equalised, 8, 8),
     "no bias": computing(nn.Linear, equalised, 8, 8, bias=False),
     "on a matrix": computing(nn.Linear, lambda s, x: equalised(s, x[0])[None], 8, 8),
+    "after a reshape": computing(nn.Linear, lambda s, x: equalised(s, x.view(2, 2, 8)), 8, 8),
+    "after traced sizes": computing(
+        nn.Linear, lambda s, x: equalised(s, x.view(len(x), x.shape[1], -1)), 8, 8
+    ),
+    "after a slice": computing(nn.Linear, lambda s, x: equalised(s, x[:, 1:]), 8, 8),
     "its bias too": computing(
         nn.Linear, lambda s, x: functional.linear(x, s.weight / 3, s.bias * 2), 8, 8
     ),
@@ -37,7 +43,6 @@ OTHERS = {
     "a group norm": computing(
         nn.GroupNorm, lambda s, x: functional.group_norm(x, 2, 1 + s.weight, s.bias), 2, 4
     ),
-    "after a reshape": computing(nn.Linear, lambda s, x: equalised(s, x.view(2, 2, 8)), 8, 8),
     "a batch norm": lambda: nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4)),
 }
 OLDER = [{}, {"input_names": ["x"], "output_names": ["y"]}]
@@ -83,6 +88,38 @@ def test_plain_layers_take_any_values(export):
     model = kiln.compile(exported(module, X, **export), kernels="stock")
     module[0].weight *= 2
     assert_close(model.update({"0.weight": module[0].weight})(X), module(X), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["after a reshape", "after traced sizes"])
+def test_an_adapter_is_refused_for_the_one_scaled_layer_among_plain_ones(name):
+    module = seeded(nn.Sequential(nn.Linear(8, 8), LINEAR[name]()))
+    model = kiln.compile(exported(module, X), kernels="stock")
+    with pytest.raises(kiln.UnsupportedError, match=r"'1\.weight'.*folded"):
+        model.apply_lora(adapter({"1": (8, 8)})[0])
+    tensors, changes = adapter({"0": (8, 8)})
+    model.apply_lora(tensors)
+    assert_close(model(X), merged(module, (1, changes))(X.double()), 1e-5)
+
+
+def test_a_fine_tuning_shows_a_factor_that_the_file_does_not():
+    module = seeded(nn.Sequential(nn.Linear(8, 8), LINEAR["after a slice"]()))
+    model = kiln.compile(exported(module, X), kernels="stock")
+    tuned = {name: x + 0.03 * torch.randn(x.shape) for name, x in module.state_dict().items()}
+    with pytest.raises(kiln.UnsupportedError, match=r"'1\.weight'.*folded"):
+        model.update(tuned)
+
+
+def test_a_vision_transformer_takes_an_adapter_for_each_layer():
+    from transformers import Dinov2Config, Dinov2Model
+
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+    vit = Dinov2Model(Dinov2Config(num_hidden_layers=1, **sizes))
+    module, x = seeded(Call(vit, lambda m, x: m(x)[0])), torch.randn(1, 3, 8, 8)
+    layers = {name: m.weight.shape for name, m in module.named_modules() if type(m) is nn.Linear}
+    tensors, changes = adapter(layers)
+    model = kiln.compile(exported(module, x), kernels="stock")
+    model.apply_lora(tensors, strict=True)
+    assert_close(model(x), merged(module, (1, changes))(x.double()), 1e-5)
 
 
 def test_a_factor_that_is_left_in_the_graph_applies_to_an_adapter_too():

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 
 from onnx import GraphProto, NodeProto, TensorProto
 
@@ -22,6 +23,8 @@ _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _KEEPING_NAMES = ("Gemm", "LayerNormalization")
 """These take a parameter as it is, so the older exporter renames it only if it computed it."""
 _INTEGERS = (TensorProto.INT64, TensorProto.INT32)
+_ANY = -1
+"""Every bit is set."""
 
 
 def doubtful_readers(graph: GraphProto) -> dict[str, str]:
@@ -45,8 +48,8 @@ def _has_arithmetic(name: str, sources: str) -> bool:
 def _by_numbers(graph: GraphProto) -> dict[str, str]:
     """The older exporter numbers the ops that it folds, in order, and names each result so.
 
-    A plain layer's weight takes one fold, its transpose, so a skipped number is further arithmetic.
-    But a shape's folds leave no number either. After one, a gap proves nothing.
+    A plain layer's weight takes one fold, its transpose. Numbers skipped before it are further
+    arithmetic, unless the folds of the constants since the last layer account for them.
     """
     stored = {x.name for x in graph.initializer}
     copies = (x for x in graph.node if x.op_type == "Identity" and x.input[0] in stored)
@@ -55,49 +58,72 @@ def _by_numbers(graph: GraphProto) -> dict[str, str]:
     modules: dict[str, list[NodeProto]] = defaultdict(list)
     for node in graph.node:
         if node.op_type != "Identity" and not numbers.keys().isdisjoint(node.input):
-            modules[node.name.rpartition("/")[0]].append(node)
-    gaps, has_arithmetic = dict(_gaps(graph, numbers)), False
+            modules[_scope(node)].append(node)
+    doubts = dict(_doubts(graph, numbers))
     verdicts: dict[str, str] = {}
+    linear: dict[str, str | None] = {}
     for readers in modules.values():
         ops = {node.op_type for node in readers}
-        are_explained = [gaps[x] for node in readers for x in node.input if x in gaps]
-        is_linear = "MatMul" in ops
-        if ops & {*_KEEPING_NAMES, *_CONVOLUTIONS} or (is_linear and "Add" in ops):
+        found = {doubts.get(x) for node in readers for x in node.input}
+        verdict = next((x for x in (COMPUTED, UNPROVED) if x in found), None)
+        if "Gemm" in ops or [x.op_type for x in readers] == ["MatMul"]:
+            linear[readers[0].name] = COMPUTED if "Gemm" in ops else verdict
+        if ops & {*_KEEPING_NAMES, *_CONVOLUTIONS} or {"MatMul", "Add"} <= ops:
             verdict = COMPUTED
-        elif not all(are_explained):
-            verdict, has_arithmetic = COMPUTED, has_arithmetic or is_linear
-        elif are_explained:
-            verdict = UNPROVED
-        else:
-            continue
-        has_arithmetic = has_arithmetic or "Gemm" in ops
-        verdicts |= dict.fromkeys((node.name for node in readers), verdict)
-    # A model that scales one linear layer's weight is likely to scale them all.
-    return dict.fromkeys(verdicts, COMPUTED) if has_arithmetic else verdicts
+        verdicts |= {node.name: verdict for node in readers if verdict}
+    # A model scales all its linear layers' weights alike, or at least those of one class.
+    if COMPUTED in linear.values():
+        return dict.fromkeys(verdicts, COMPUTED)
+    has_plain = None in linear.values() or any(x.op_type == "Gemm" for x in graph.node)
+    return verdicts if has_plain else verdicts | dict.fromkeys(linear, COMPUTED)
 
 
-def _gaps(graph: GraphProto, numbers: dict[str, int]) -> Iterator[tuple[str, bool]]:
-    """Each weight before which a number was skipped, and whether other folds could have had it."""
-    tables = {x.name for x in graph.initializer if x.dims and x.data_type in _INTEGERS}
+def _scope(node: NodeProto) -> str:
+    return str(node.name.rpartition("/")[0])
 
-    def may_hide_folds(node: NodeProto) -> bool:
-        is_table = node.op_type == "Constant" and any(x.t.dims for x in node.attribute)
-        has_norm = node.op_type in _CONVOLUTIONS and any(x in numbers for x in node.input[1:2])
-        return is_table or has_norm or bool(node.domain) or not tables.isdisjoint(node.input)
 
+def _doubts(graph: GraphProto, numbers: dict[str, int]) -> Iterator[tuple[str, str]]:
+    """Each weight before which more numbers were skipped than can be shown to be harmless."""
     last_outputs = {int(x.name) for x in graph.output if x.name.isdecimal()}
-    taken = {*numbers.values(), *(last_outputs or [_count_of_values(graph, numbers) - 1])}
-    is_explained = not last_outputs and any(map(may_hide_folds, graph.node))
-    seen: set[str] = set()
-    for node in graph.node:
-        is_explained = is_explained or may_hide_folds(node)
+    taken = sorted(numbers.values())
+    before = last_outputs or [_count_of_values(graph, numbers) - 1]
+    start = max((x for x in before if taken and x < taken[0]), default=-1)
+    skipped = {after: after - last - 1 for last, after in pairwise([start, *taken])}
+    norms = {_scope(x) for x in graph.node if x.op_type == "InstanceNormalization"}
+    folds = list(_folds_by_node(graph, numbers))
+    # Bit n is set if n folds can be accounted for. The count of values misses unused layers.
+    counts = 1 if last_outputs else _ANY if set(folds) != {0} else int("01" * 64, 2)
+    for node, more in zip(graph.node, folds, strict=True):
+        counts = _ANY if more is None else counts | counts << more
         if node.op_type in ("Identity", *_CONVOLUTIONS):
             continue
-        for name in (x for x in node.input if x in numbers and x not in seen):
-            if numbers[name] - 1 not in taken:
-                yield name, is_explained
-            seen.add(name)
-            is_explained = False
+        for name in (x for x in node.input if x in numbers):
+            if (gap := skipped.pop(numbers[name], None)) is None:
+                continue
+            if not counts >> gap & 1:
+                yield name, COMPUTED
+            elif gap and counts >> (gap - 1) & 1:
+                yield name, UNPROVED
+            if node.op_type == "MatMul" or _scope(node) in norms:  # its folds were the latest
+                counts = 1
+
+
+def _folds_by_node(graph: GraphProto, numbers: dict[str, int]) -> Iterator[int | None]:
+    """How many folds made each node, if any did. None if there is no telling."""
+    tables = {x.name for x in graph.initializer if x.dims and x.data_type in _INTEGERS}
+    readers = {name: node.op_type for node in graph.node for name in node.input}
+    for node in graph.node:
+        has_norm = node.op_type in _CONVOLUTIONS and any(x in numbers for x in node.input[1:2])
+        if has_norm or node.domain or not tables.isdisjoint(node.input):
+            yield None
+        elif node.op_type != "Constant":
+            yield 0
+        elif dims := node.attribute[0].t.dims:
+            # A list of traced sizes is an Unsqueeze of each, and a Concat.
+            known = {"Reshape": dims[0] + 1, "Concat": 1, "Unsqueeze": 0}
+            yield known.get(readers.get(node.output[0], ""))
+        else:  # attention's scale is a Cast and a Sqrt
+            yield 2 * (readers.get(node.output[0]) == "Mul")
 
 
 def _count_of_values(graph: GraphProto, numbers: dict[str, int]) -> int:
