@@ -1,4 +1,4 @@
-"""Two changes to what Dynamo traces. Importing this makes them."""
+"""Changes to what Dynamo traces. Importing this makes them."""
 
 from __future__ import annotations
 
@@ -8,14 +8,17 @@ from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.variables import ConstantVariable, TensorVariable
+from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 
 _MOST_FILLS = 64
 """Traced, each makes the whole tensor anew. A mask of 1,200 rows would take a minute."""
 _fills: ContextVar[WeakKeyDictionary[Any, int] | None] = ContextVar("fills", default=None)
 """For each call that is being traced, how often it has set a part of a tensor to a number."""
 _traced_setitem = TensorVariable.method___setitem__
+_traced_checkpoint = CheckpointHigherOrderVariable._call_function
 
 
 @contextmanager
@@ -42,6 +45,16 @@ def _equals(tensor: TensorVariable, call: Any, other: Any) -> Any:
     return ConstantVariable.create(False) if is_text else None
 
 
+def _checkpoint(variable: Any, call: Any, given: Any, named: Any) -> Any:
+    """Untraced, a reentrant one gives no gradient at all unless an argument needs one."""
+    is_reentrant = "use_reentrant" not in named or named["use_reentrant"].as_python_constant()
+    is_tracked = any(getattr(x.realize(), "requires_grad", False) for x in given[1:])
+    if is_reentrant and torch.is_grad_enabled() and not is_tracked:
+        raise Unsupported("no argument of a reentrant checkpoint needs a gradient")
+    return _traced_checkpoint(variable, call, given, named)
+
+
+CheckpointHigherOrderVariable._call_function = _checkpoint  # type: ignore[method-assign, assignment]
 TensorVariable.method___setitem__ = _setitem  # type: ignore[method-assign, assignment]
 if not hasattr(TensorVariable, "method___eq__"):
     # PyTorch 2.11 would break the graph at `cache == "Rep"`, in each chunk of diffusers' Wan.

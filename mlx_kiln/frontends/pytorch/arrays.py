@@ -12,7 +12,7 @@ import torch
 
 from mlx_kiln.errors import InputError
 from mlx_kiln.frontends.pytorch.containers import Copier, entries, is_plain_object, refill
-from mlx_kiln.frontends.pytorch.gradients import pulled_back
+from mlx_kiln.frontends.pytorch.replays import pulled_back
 from mlx_kiln.frontends.pytorch.tensors import DTYPES, TORCH_TYPES, to_array, to_tensor
 from mlx_kiln.ir import DType
 from mlx_kiln.ir.constant import copied

@@ -26,22 +26,20 @@ from mlx_kiln.errors import FallbackWarning, InputError, UnsupportedError
 from mlx_kiln.frontends.pytorch.amendments import leaving_long_fills
 from mlx_kiln.frontends.pytorch.gradients import (
     differentiable,
-    ends_without_gradient,
     needs_gradient,
-    uncompiled,
+    with_gradients_on,
 )
 from mlx_kiln.frontends.pytorch.guards import guard_methods_and_hooks
-from mlx_kiln.frontends.pytorch.inner_results import in_pieces
 from mlx_kiln.frontends.pytorch.joint import Flags, Joint, joint_of
 from mlx_kiln.frontends.pytorch.lowering import Function, first_line, lowered
-from mlx_kiln.frontends.pytorch.partition import Partition, is_pure
+from mlx_kiln.frontends.pytorch.partition import Partition, drawing_devices, is_pure
+from mlx_kiln.frontends.pytorch.pieces import in_pieces
+from mlx_kiln.frontends.pytorch.replays import uncompiled
 from mlx_kiln.frontends.pytorch.scalars import Scalars
 from mlx_kiln.frontends.pytorch.segments import Planner
 from mlx_kiln.frontends.pytorch.tensors import storage_of
-from mlx_kiln.frontends.pytorch.written_buffers import (
-    returning_writes,
-    written_buffers,
-)
+from mlx_kiln.frontends.pytorch.writes import counting_like_pytorch, writes_what_its_gradient_reads
+from mlx_kiln.frontends.pytorch.written_arguments import returning_writes, written_arguments
 
 _KEPT_SIZES = 64
 _STEP = re.compile(r"_(?:modules|parameters|buffers)_")
@@ -131,6 +129,7 @@ class _Specialiser:
                 if function is None:
                     module = self._scalars.fixed(numbers)
                     function = self._specialised(module, arguments, weights, scope)
+                    function = counting_like_pytorch(function, module)
                 self._functions[key] = function
                 if len(self._functions) > _KEPT_SIZES:
                     self._functions.popitem(last=False)
@@ -146,6 +145,7 @@ class _Specialiser:
         names = {id(tensor): name for name, tensor in weights.items()}
         positions = {name: position for position, name in self._weights.items()}
         graphs: list[fx.Graph] = []
+        written: dict[int, bool] = {}
 
         def compiler(forward: fx.GraphModule) -> Function:
             if not graphs and len(forward.graph.find_nodes(op="placeholder")) < len(arguments):
@@ -164,17 +164,24 @@ class _Specialiser:
                 warnings.warn(message, FallbackWarning, stacklevel=1)
                 return None
 
-        try:
+        def trained() -> Function:
+            if writes_what_its_gradient_reads(module, self._weights):
+                raise UnsupportedError("it writes to a tensor that its backward pass may read")
             function, pure = lowered(module, arguments, compiler), module
-            if not self._trains:
-                return function
-            if written := written_buffers(module.graph, graphs[0], self._weights):
+            written.update(written_arguments(module.graph, graphs[0]))
+            if written:
                 pure = returning_writes(module, written)
                 function = lowered(pure, arguments, compiler)
-            if is_pure(graphs[-1]) and not ends_without_gradient(module.graph):
-                return differentiable(function, pure, partial(joint_for, pure), written)
-            names = {id(x): name for name, x in weights.items() if not x.requires_grad}
-            return lowered(module, arguments, compiler, trains=True)
+            if not is_pure(graphs[-1]):
+                raise UnsupportedError("it has an effect that its backward pass would repeat")
+            if drawing := drawing_devices(graphs[-1]):
+                function = lowered(pure, arguments, compiler, trains=True)
+            return differentiable(function, pure, partial(joint_for, pure), written, drawing)
+
+        try:
+            if self._trains:
+                return with_gradients_on(module, trained)
+            return lowered(module, arguments, compiler)
         except Exception as error:  # tracing may raise anything, and the graph is still right
             message = f"PyTorch runs a graph uncompiled: {first_line(error)}"
             warnings.warn(message, FallbackWarning, stacklevel=1)

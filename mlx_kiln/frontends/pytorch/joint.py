@@ -12,9 +12,11 @@ import torch
 from torch import Tensor, fx
 
 from mlx_kiln.errors import UnsupportedError
-from mlx_kiln.frontends.pytorch.importer import Importer, results_of
-from mlx_kiln.frontends.pytorch.lowering import joint_module
+from mlx_kiln.frontends.pytorch.examples import example_of
+from mlx_kiln.frontends.pytorch.importer import Importer, is_random, results_of
+from mlx_kiln.frontends.pytorch.lowering import Function, joint_module
 from mlx_kiln.frontends.pytorch.partition import Partition
+from mlx_kiln.frontends.pytorch.replays import is_tracked, pulled_back
 from mlx_kiln.frontends.pytorch.segments import Planner, Segment
 from mlx_kiln.frontends.pytorch.tensors import Layout, has_type, to_arrays, to_tensors, type_of
 from mlx_kiln.ir import Graph
@@ -52,8 +54,7 @@ def joint_of(
     planner: Planner,
 ) -> Joint:
     """`weights` names the arguments that may be compiled in, by position."""
-    examples = [0 if x is None else x.detach().requires_grad_(x.requires_grad) for x in arguments]
-    joint = joint_module(_detaching(module, read), examples)
+    joint = joint_module(_detaching(module, read), [0 if x is None else x for x in arguments])
     if len(joint.graph.find_nodes(op="placeholder")) != len(arguments) + sum(read):
         raise UnsupportedError("AOTAutograd has changed its arguments")
     results = list(results_of(joint.graph))
@@ -62,7 +63,7 @@ def joint_of(
     joint.graph.output_node().args = (tuple(results),)
     joint.graph.eliminate_dead_code()
     importer, nodes = Importer(joint, scope), list(joint.graph.nodes)
-    is_ours = not any(importer.refusal(x) for x in nodes if x.op == "call_function")
+    is_ours = not any(is_random(x) or importer.refusal(x) for x in nodes if x.op == "call_function")
     if is_ours and all(isinstance(x, fx.Node) for x in results[: len(read)]):
         return _Halved(joint, importer, len(arguments), weights, planner)
     return _Mixed(joint, len(arguments), weights, scope, planner)
@@ -74,10 +75,37 @@ def _detaching(module: fx.GraphModule, read: Flags) -> fx.GraphModule:
     end, results = graph.output_node(), list(results_of(graph))
     with graph.inserting_before(end):
         for index, x in enumerate(results):
-            if not read[index] and torch.is_tensor(getattr(x, "meta", {}).get("example_value")):
+            if not read[index] and torch.is_tensor(example_of(x)):
                 results[index] = graph.call_method("detach", (x,))
     end.args = (tuple(results),)
     return fx.GraphModule(module, graph)
+
+
+def has_saving_hooks() -> bool:
+    """Whether hooks, such as a checkpoint's, decide what is kept for the backward pass."""
+    return bool(torch._C._autograd._top_saved_tensors_default_hooks(False))
+
+
+class Recorded(Joint):
+    """A function with AOTAutograd's gradient, which runs once, with every result's cotangent."""
+
+    def __init__(self, function: Function, tracked: Flags) -> None:
+        self._function, self._tracked = function, tracked
+
+    def forward(self, arguments: Sequence[Any]) -> tuple[list[Tensor], Any]:
+        inputs = [x.detach().requires_grad_() if is_tracked(x) else x for x in arguments]
+        with torch.enable_grad():
+            if has_saving_hooks():
+                with torch.autograd.graph.saved_tensors_hooks(type, Tensor):  # keeps nothing
+                    return self._function(*inputs), None
+            results = self._function(*inputs)
+        return results, (inputs, list(compress(results, self._tracked)))
+
+    def backward(
+        self, arguments: Sequence[Any], cotangents: Sequence[Any], kept: Any
+    ) -> tuple[Tensor | None, ...]:
+        inputs, results = kept
+        return pulled_back(results, inputs, cotangents, keeps_graph=False)
 
 
 class _Mixed(Joint):

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
 
 from mlx_kiln.frontends.pytorch.importer import (
     Importer,
@@ -122,12 +123,18 @@ class Partition:
 
 
 def is_pure(graph: fx.Graph) -> bool:
-    """Whether running it twice is harmless, and each result has memory of its own."""
+    """Whether it has no effect but draws and checks, and each result has memory of its own."""
     *nodes, output = graph.nodes
-    if any(is_random(x) or has_effect(x) for x in nodes):
+    if any(has_effect(x) and "assert" not in op_name(x.target) for x in nodes):
         return False
     bases = [_base(x) for x in output.args[0] if isinstance(x, fx.Node)]
     return len(set(bases)) == len(bases) and all(x.op != "placeholder" for x in bases)
+
+
+def drawing_devices(graph: fx.Graph) -> set[torch.device]:
+    """Return the devices from whose generators it draws."""
+    draws = tree_leaves([x.meta["val"] for x in graph.nodes if is_random(x)])
+    return {x.device for x in draws if torch.is_tensor(x)}
 
 
 def _base(node: fx.Node) -> fx.Node:

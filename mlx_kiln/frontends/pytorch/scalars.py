@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from mlx_kiln.frontends.pytorch.examples import example_of
+
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv)
 _IN_PLACE = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -30,7 +32,7 @@ class Scalars:
         for node in module.graph.nodes:
             operands = node.all_input_nodes
             is_given = not operands or (node.target == "item" and operands[0].op == "placeholder")
-            if isinstance(_example(node), _SYMBOLS) and (is_given or known.issuperset(operands)):
+            if isinstance(example_of(node), _SYMBOLS) and (is_given or known.issuperset(operands)):
                 self._numbers.append(node)
                 known.add(node)
                 if not from_sizes.isdisjoint(operands):
@@ -59,7 +61,7 @@ class Scalars:
         graph = fx.Graph()
         values: dict[fx.Node, Any] = {x: graph.placeholder(x.name) for x in self._placeholders}
         for old, new in values.items():
-            new.meta["example_value"] = _example(old)
+            new.meta["example_value"] = example_of(old)
         values |= dict.fromkeys(self._numbers)
         values |= {x: graph.placeholder(f"{x.name}_tensor") for x in self._as_tensors}
         values |= zip(self._as_constants, numbers, strict=True)
@@ -69,13 +71,9 @@ class Scalars:
         return fx.GraphModule(self._module, graph)
 
 
-def _example(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
-
-
 def _sizes_among(placeholders: Sequence[fx.Node]) -> set[fx.Node]:
     """The numbers that are sizes of the tensors, each of which needs a plan anyway."""
-    examples = {x: _example(x) for x in placeholders}
+    examples = {x: example_of(x) for x in placeholders}
     sizes = {str(n) for x in examples.values() if isinstance(x, torch.Tensor) for n in x.shape}
     return {
         x for x, value in examples.items() if isinstance(value, _SYMBOLS) and str(value) in sizes
@@ -84,7 +82,7 @@ def _sizes_among(placeholders: Sequence[fx.Node]) -> set[fx.Node]:
 
 def _only_scales(user: fx.Node, number: fx.Node) -> bool:
     """Whether a float32 tensor with no axes would give the same result in the number's place."""
-    others = [_example(x) for x in user.args if x is not number]
+    others = [example_of(x) for x in user.args if x is not number]
     if user.target not in (*_ARITHMETIC, *_IN_PLACE) or len(others) != 1:
         return False
     (x,) = others

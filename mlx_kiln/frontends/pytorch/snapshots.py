@@ -96,7 +96,8 @@ def as_they_are(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     values = {key: _clone(x) for key, x in weights.items() if _can_share(x)}
     others = {key: x for key, x in weights.items() if key not in values}
     values |= zip(others, (x._values[0] for x in snapshots_of([*others.values()])), strict=True)
-    return [values[id(x)] if id(x) in values else x.detach().clone() for x in tensors]
+    with torch.enable_grad():  # a write in place would also change a tensor's history
+        return [values[id(x)] if id(x) in values else x.clone() for x in tensors]
 
 
 def are_unchanged(tensors: Sequence[torch.Tensor], before: Sequence[torch.Tensor]) -> bool:
