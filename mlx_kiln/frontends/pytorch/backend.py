@@ -31,6 +31,7 @@ from mlx_kiln.frontends.pytorch.gradients import (
 )
 from mlx_kiln.frontends.pytorch.guards import guard_methods_and_hooks
 from mlx_kiln.frontends.pytorch.joint import Flags, Joint, joint_of
+from mlx_kiln.frontends.pytorch.loans import discounting_references
 from mlx_kiln.frontends.pytorch.lowering import Function, first_line, lowered
 from mlx_kiln.frontends.pytorch.partition import Partition, drawing_devices, is_pure
 from mlx_kiln.frontends.pytorch.pieces import in_pieces
@@ -133,7 +134,10 @@ class _Specialiser:
                 self._functions[key] = function
                 if len(self._functions) > _KEPT_SIZES:
                     self._functions.popitem(last=False)
-            return function(*arguments)
+            if not self._trains:
+                return function(*arguments)
+            with discounting_references(weights.values()):
+                return function(*arguments)
 
     def _specialised(
         self,

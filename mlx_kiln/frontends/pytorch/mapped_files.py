@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from mlx_kiln.frontends.pytorch.tensors import address_of
+from mlx_kiln.frontends.pytorch.tensors import address_of, users_of_storage
 
 _LONGEST_PATH = 4096
 _HEADER_START = 8
@@ -25,8 +25,7 @@ def take_from_file(weight: torch.Tensor) -> None:
     storage = weight.untyped_storage()
     if not weight.is_cpu or storage.resizable() or storage.is_shared():
         return
-    is_alone = torch._C._storage_Use_Count(storage._cdata) <= 2  # the weight, and `storage`
-    if is_alone and _is_safetensors(_file_at(address_of(weight))):
+    if users_of_storage(weight) == 1 and _is_safetensors(_file_at(address_of(weight))):
         with torch.inference_mode(weight.is_inference()):
             weight.data = weight.detach().clone()
 

@@ -1,12 +1,14 @@
-"""The values of a module's weights as constants, with an exact test of whether they still hold.
+"""The values of a module's weights as constants, with a test of whether they still hold.
 
 A snapshot is a copy-on-write clone, so it takes no memory. Any write to the weight, even through
 `.data`, moves the weight to new memory, and its address shows that. Memory that PyTorch does not
 own alone, such as a NumPy array's, is copied, and compared on each call. So is a weight on MPS.
+A raw pointer that was taken earlier leaves no trace, so a few elements are compared too.
 """
 
 from __future__ import annotations
 
+import ctypes
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -14,12 +16,14 @@ from contextlib import suppress
 
 import torch
 
+from mlx_kiln.frontends.pytorch.loans import is_lent
 from mlx_kiln.frontends.pytorch.mapped_files import take_from_file
 from mlx_kiln.frontends.pytorch.tensors import address_of, to_numpy, type_of
 from mlx_kiln.ir import Array, Constant
 from mlx_kiln.ir.constant import VECTOR
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WORD, _SAMPLES = ctypes.c_uint32, 8
 _COPYING_ON_WRITE = ("cpu", "cuda")
 """MPS accepts such a clone too, but its kernels write to the shared memory without moving it."""
 _snapshots: dict[int, Snapshot] = {}
@@ -32,8 +36,8 @@ class Snapshot:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         take_from_file(tensor)
-        self._values = [_clone(tensor)]
-        self._place = _place(self._values[0])
+        self._values: list[torch.Tensor] = []
+        self._keep(_clone(tensor) if _is_alone(tensor) else tensor.detach().clone())
         self._constants: dict[str, Constant] = {}
         self.on_retiring: dict[Hashable, Callable[[Snapshot], None]] = {}
         """Each is called once the weight has changed or is gone."""
@@ -56,13 +60,17 @@ class Snapshot:
 
     def holds_for(self, tensor: torch.Tensor) -> bool:
         if _place(tensor) == self._place:
-            return True
+            return self._sample.tobytes() == self._sampled
         if not _are_identical(tensor, self._values[0]):
             return False
-        if _can_share(tensor):  # it was only moved, as when an op asks for a pointer to write by
-            self._values[0] = _clone(tensor)
-            self._place = _place(self._values[0])
+        if _is_alone(tensor):  # it was only moved, as when an op asks for a pointer to write by
+            self._keep(_clone(tensor))
         return True
+
+    def _keep(self, values: torch.Tensor) -> None:
+        self._values[:] = [values]
+        self._place, self._sample = _place(values), _sample(values)
+        self._sampled = self._sample.tobytes()
 
 
 def snapshot_of(tensor: torch.Tensor) -> Snapshot:
@@ -93,7 +101,7 @@ def as_they_are(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     weights = {
         id(x): x for x in tensors if isinstance(x, torch.nn.Parameter) or id(x) in _snapshots
     }
-    values = {key: _clone(x) for key, x in weights.items() if _can_share(x)}
+    values = {key: _clone(x) for key, x in weights.items() if _is_alone(x, may_search=False)}
     others = {key: x for key, x in weights.items() if key not in values}
     values |= zip(others, (x._values[0] for x in snapshots_of([*others.values()])), strict=True)
     with torch.enable_grad():  # a write in place would also change a tensor's history
@@ -122,18 +130,29 @@ def _place(tensor: torch.Tensor) -> Hashable:
     return address_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _can_share(tensor: torch.Tensor) -> bool:
+def _is_alone(tensor: torch.Tensor, *, may_search: bool = True) -> bool:
     """PyTorch fixes the size of memory that it has borrowed, or has lent to NumPy."""
     storage = tensor.untyped_storage()
     is_own = storage.resizable() and not (tensor.is_cpu and storage.is_shared())
-    return is_own and tensor.device.type in _COPYING_ON_WRITE
+    can_share = is_own and tensor.device.type in _COPYING_ON_WRITE
+    return can_share and not is_lent(tensor, may_search=may_search)
 
 
 def _clone(tensor: torch.Tensor) -> torch.Tensor:
-    if _can_share(tensor):
-        with suppress(RuntimeError):  # not every allocator can copy on write
-            return torch._lazy_clone(tensor.detach())
+    with suppress(RuntimeError):  # not every allocator can copy on write
+        return torch._lazy_clone(tensor.detach())
     return tensor.detach().clone()
+
+
+def _sample(tensor: torch.Tensor) -> memoryview:
+    """Return a live view of a few of its words. On a GPU, reading any would mean a wait."""
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    words = min(tensor.nbytes, tensor.untyped_storage().nbytes() - start) // ctypes.sizeof(_WORD)
+    if not tensor.is_cpu or words <= 0:
+        return memoryview(b"")
+    return memoryview((_WORD * words).from_address(address_of(tensor) + start))[
+        :: words // _SAMPLES | 1
+    ]
 
 
 def _are_identical(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -46,6 +46,12 @@ def storage_of(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def users_of_storage(tensor: torch.Tensor) -> int:
+    """Return how many tensors have its storage, with itself."""
+    storage = tensor.untyped_storage()
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1  # `storage` counts too
+
+
 def type_of(tensor: torch.Tensor) -> TensorType:
     if tensor.dtype not in DTYPES:
         raise UnsupportedError(f"a tensor of {tensor.dtype} has no counterpart in MLX")

@@ -1,6 +1,7 @@
 """A compiled PyTorch module follows every change, and makes those that the module does."""
 
 import copy
+import ctypes
 import gc
 
 import mlx.core as mx
@@ -101,6 +102,50 @@ def test_every_write_to_a_weight_is_followed_with_one_plan(stored, tmp_path, cou
         for _ in range(2):
             assert_same(model(x), module(x), 1e-4)
     assert counts["plans"] == 1
+
+
+LOANS = {
+    "NumPy": lambda x: x.detach().numpy(),
+    "DLPack": np.from_dlpack,
+    "DLPack of a view": lambda x: np.from_dlpack(x.detach()[2:]),
+    "PyTorch's DLPack": lambda x: torch.from_dlpack(x.data),
+}
+
+
+@pytest.mark.parametrize("lend", LOANS.values(), ids=LOANS)
+@pytest.mark.parametrize("has_gradient", [False, True])
+def test_a_write_through_a_view_that_was_lent_calls_ago(lend, has_gradient):
+    module, x = nn.Linear(200, 100).requires_grad_(False), noise(2, 200).requires_grad_()
+    model, early = stock(module), lend(module.weight)
+    with torch.set_grad_enabled(has_gradient):
+        model(x)
+        late = lend(module.bias)
+        for view in (late, early, late):
+            _alive = model(x)
+            module.bias.data += 1  # which must not part it from its view
+            model(x)
+            before = module(x).detach()
+            view[(3,) * view.ndim] += 1
+            assert not torch.equal(module(x), before)
+            assert_same(model(x), module(x), 1e-4)
+
+
+def test_a_weight_that_is_overwritten_through_an_old_raw_pointer():
+    module, x = nn.Linear(200, 100), noise(2, 200)
+    model, address, new = stock(module), module.weight.data_ptr(), noise(100, 200)
+    model(x)
+    ctypes.memmove(address, new.data_ptr(), new.nbytes)
+    assert_same(model(x), x @ new.T + module.bias, 1e-4)
+
+
+def test_views_that_pytorch_knows_cost_no_comparison(monkeypatch):
+    module, x = nn.Linear(4, 4).requires_grad_(False), noise(2, 4).requires_grad_()
+    model, views = stock(module), [module.state_dict(), module.weight[1:]]
+    monkeypatch.delattr(snapshots, "_are_identical")
+    with torch.enable_grad():
+        for _ in range(3):
+            model(x).sum().backward()
+    del views
 
 
 def test_a_weight_from_a_file_is_never_compared_and_its_views_still_write_to_it(
