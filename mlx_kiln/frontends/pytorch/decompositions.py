@@ -16,7 +16,7 @@ from mlx_kiln.frontends.pytorch.dialect import CONVERTERS, PREFIX
 from mlx_kiln.frontends.pytorch.importer import op_name
 
 aten = torch.ops.aten
-_KEPT = re.compile("bernoulli|linspace|logspace|soft_margin_loss")
+_KEPT = re.compile("bernoulli|flash_attention|linspace|logspace|soft_margin_loss")
 """PyTorch runs these whole, since their decompositions differ from them."""
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _BY_KEY = 1

@@ -19,6 +19,14 @@ from mlx_kiln.frontends.pytorch.decompositions import composites, decompositions
 from mlx_kiln.frontends.pytorch.layers import layers_kept_whole
 
 Function = Callable[..., Any]
+_SETTINGS = {
+    # A result's elements may share memory, as after `unfold`. Its cotangent's may not.
+    "guess_tangent_strides_as_outputs": False,
+    # In a checkpoint, this pass takes any attention for a draw, and refuses it.
+    "remat_using_tags_for_fwd_loss_bwd_graph": False,
+    # It would give such an attention on CUDA a generator of its own.
+    "graphsafe_rng_functionalization": False,
+}
 
 
 def lowered(
@@ -36,10 +44,9 @@ def lowered(
     if not trains:
         examples = [x.detach() if isinstance(x, torch.Tensor) else x for x in examples]
     whole = layers_kept_whole() if trains else _override_composite_implicit_decomp(composites())
-    # A result's elements may share memory, as after `unfold`. Its cotangent's may not.
-    dense_cotangents = config.patch(guess_tangent_strides_as_outputs=False)
+    settings = config.patch({k: x for k, x in _SETTINGS.items() if hasattr(config, k)})
     # Tracing leaves the gradient mode as the graph does.
-    with compile_lock, whole, dense_cotangents, torch.set_grad_enabled(torch.is_grad_enabled()):
+    with compile_lock, whole, settings, torch.set_grad_enabled(torch.is_grad_enabled()):
         function: Function = aot_module_simplified(
             module,
             examples,

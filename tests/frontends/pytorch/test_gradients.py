@@ -42,6 +42,10 @@ def hiding_a_query(x):
     return (torch.softmax(x @ x.T + mask, -1) @ x) ** 2
 
 
+def attention(x, mask=None):
+    return functional.scaled_dot_product_attention(*[x[None, None]] * 3, mask) ** 2
+
+
 FUNCTIONS = {
     "no_grad": scaled_without_gradient,
     "custom backward": lambda x: StraightThrough.apply(x * 4) * x,
@@ -51,6 +55,8 @@ FUNCTIONS = {
     "detach": lambda x: x * (x + (x.round() - x).detach()),
     "write through a detach": writing_through_a_detach,
     "hidden query": hiding_a_query,
+    "masked attention": lambda x: attention(x, torch.ones(2, 2, dtype=torch.bool).tril()),
+    "checkpointed attention": lambda x: checkpoint(attention, x, use_reentrant=False),
     "branch": lambda x: torch.cond(x.sum() > 0, lambda x: x * x.detach(), lambda x: x * 2, (x,)),
     "view of an input": lambda x: x.T,
     "resize": lambda x: (

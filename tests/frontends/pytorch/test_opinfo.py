@@ -32,9 +32,9 @@ def cases():
     return [(op, dtype) for op in ops for dtype in DTYPES if op.supports_dtype(dtype, "cpu")]
 
 
-def samples(op, dtype):
+def samples(op, dtype, has_gradient):
     torch.manual_seed(0)
-    every = list(op.sample_inputs("cpu", dtype))
+    every = list(op.sample_inputs("cpu", dtype, requires_grad=has_gradient))
     return random.Random(0).sample(every, min(SAMPLES, len(every)))
 
 
@@ -56,10 +56,16 @@ def difference(got, expected):
 
 
 def outcome(function, tensors):
-    """The results, and the arguments afterwards."""
+    """The results, the gradients if there are any, and the arguments afterwards."""
     torch.manual_seed(1)
-    results = tree_leaves(function(*tensors))
-    return [*results, *tensors]
+    results, gradients = tree_leaves(function(*tensors)), []
+    inputs, ends = (
+        [x for x in each if getattr(x, "requires_grad", 0)] for each in (tensors, results)
+    )
+    if inputs and ends:
+        seeds = [torch.randn(x.shape, dtype=x.dtype) for x in ends]
+        gradients = torch.autograd.grad(ends, inputs, seeds, materialize_grads=True)
+    return [x.detach() if torch.is_tensor(x) else x for x in (*results, *gradients, *tensors)]
 
 
 def fault(op, sample, compiler):
@@ -82,7 +88,7 @@ def fault(op, sample, compiler):
         return ""
     for tensor, original in zip(tensors, originals, strict=True):
         if difference(tensor, original):
-            tensor.copy_(original)
+            tensor.detach().copy_(original)
     torch.compiler.reset()
     try:
         got = outcome(compiler(function), tensors)
@@ -97,11 +103,11 @@ def fault(op, sample, compiler):
     return found
 
 
-def faults(op, dtype, **options):
+def faults(op, dtype, has_gradient=False, **options):
     """Ours. A sample on which Dynamo alone disagrees with eager PyTorch is passed over."""
     with warnings.catch_warnings(action="ignore"):
         warnings.filterwarnings("error", "(?!.*DataDependent)", kiln.FallbackWarning)
-        for sample in samples(op, dtype):
+        for sample in samples(op, dtype, has_gradient):
             found = fault(op, sample, lambda f: torch.compile(f, backend=backend, options=options))
             if found and not fault(op, sample, lambda f: torch.compile(f, backend="eager")):
                 yield f"{op.full_name} in {dtype}: {found}, for {sample.summary()}"
@@ -117,3 +123,11 @@ def test_a_seeded_choice_of_ops():
 def test_every_op(part):
     chosen = cases()[part::PARTS]
     assert [x for op, dtype in chosen for x in faults(op, dtype, kernels="stock")] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(PARTS))
+def test_every_gradient(part):
+    chosen = [op for op, dtype in cases() if dtype is torch.float32 and op.supports_autograd]
+    found = (faults(op, torch.float32, True, kernels="stock") for op in chosen[part::PARTS])
+    assert [x for each in found for x in each] == []
