@@ -10,7 +10,6 @@ from functools import cache, lru_cache, partial
 from mlx_kiln.codegen.bounds import Bound
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.kernels.conv.epilogue import woven_result
-from mlx_kiln.codegen.kernels.conv.windows import is_one_tap
 from mlx_kiln.codegen.kernels.linear.stock import suits_tensor_tile
 from mlx_kiln.codegen.kernels.norm.variants import group_size
 from mlx_kiln.codegen.program import Program
@@ -22,6 +21,7 @@ from mlx_kiln.compiler.excerpts import excerpt, signature
 from mlx_kiln.compiler.memory.footprint import Memory
 from mlx_kiln.compiler.precedents import Precedents, Ruling, layer_and_sizes
 from mlx_kiln.ir import Builder, Choice, Graph, Node
+from mlx_kiln.ir.ops.conv import is_one_tap
 from mlx_kiln.ir.ops.fusion import anchor_of, anchor_source, op_of, row_factors_of
 from mlx_kiln.ir.row_regions import ROW_NORMS
 from mlx_kiln.passes.fusion.fuse import fuse

@@ -19,6 +19,7 @@ from mlx_kiln.compiler.choice import Chooser
 from mlx_kiln.ir import Builder, Constant, DType, Graph, Node, Shape, TensorType
 from mlx_kiln.ir.graph import constant_node, input_node
 from mlx_kiln.ir.interpret import evaluate, stock_function
+from mlx_kiln.ir.ops.conv import WINDOW_ATTRS
 from mlx_kiln.runtime import targets
 from mlx_kiln.runtime.executor import Executor
 
@@ -43,7 +44,7 @@ def _weight(dtype: DType, shape: Shape) -> Node:
 
 
 def _convolved(x: Node, weight: Node) -> Node:
-    window = dict.fromkeys(("strides", "dilations", "low", "high"), (1, 1))
+    window = dict.fromkeys(WINDOW_ATTRS, (1, 1))
     groups = x.shape[-1] // weight.shape[-1]
     return Builder().emit("conv", x, weight, **window, groups=groups, dtype=x.dtype)
 

@@ -105,6 +105,11 @@ def result_node(node: Node, index: int) -> Node:
     return Node("result", (node,), {"index": index}, node.types[index : index + 1])
 
 
+def maker_of(value: Node) -> Node:
+    """The node of which a value is one result."""
+    return value.inputs[0] if value.op == "result" else value
+
+
 def sources_of(nodes: Iterable[Node]) -> tuple[str, ...]:
     return tuple({name: None for node in nodes for name in node.sources})
 
@@ -231,6 +236,13 @@ class Graph:
 
     def use_count(self, node: Node) -> int:
         return len(self.users[node]) + (node in self._output_set)
+
+    def depths(self, counts: Callable[[Node], object]) -> dict[Node, int]:
+        """For each value, the most nodes that count on a path to it, itself included."""
+        depths = dict.fromkeys(self.inputs, 0)
+        for x in self.nodes:
+            depths[x] = bool(counts(x)) + max(map(depths.__getitem__, x.inputs), default=0)
+        return depths
 
     def with_outputs(self, outputs: Iterable[Node]) -> Graph:
         return Graph(self.inputs, tuple(outputs), self.output_names)

@@ -158,6 +158,10 @@ def ceil_div(count: int, each: int) -> int:
     return -(-count // each)
 
 
+def ceil_power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
 def to_mlx(array: Value) -> mx.array:
     if isinstance(array, mx.array):
         return array

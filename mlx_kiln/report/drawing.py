@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlx_kiln.ir import Constant, Graph, Node
+from mlx_kiln.ir.graph import maker_of
 from mlx_kiln.ir.ops.fusion import inner_nodes
 from mlx_kiln.report.text import label
 
@@ -37,8 +38,7 @@ def operations(graph: Graph) -> list[Node]:
 
 
 def drawn_operands(node: Node) -> list[Node]:
-    producers = (x.inputs[0] if x.op == "result" else x for x in node.inputs)
-    return list(dict.fromkeys(filter(is_drawn, producers)))
+    return list(dict.fromkeys(filter(is_drawn, map(maker_of, node.inputs))))
 
 
 def boxes(graph: Graph) -> dict[Node, tuple[Box, list[int]]]:

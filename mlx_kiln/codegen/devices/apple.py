@@ -30,7 +30,7 @@ from mlx_kiln.codegen.devices.tiles import (
 )
 from mlx_kiln.codegen.work import Unit, Work, filled
 from mlx_kiln.ir import DType, Node
-from mlx_kiln.ir.ops.conv import reaches_winograd
+from mlx_kiln.ir.ops.conv import WINDOW_ATTRS, reaches_winograd
 from mlx_kiln.ir.types import ceil_div
 
 _CORE_FLOATS, _CORE_THREADS = 60 * 256, 24 * 32
@@ -169,12 +169,11 @@ class Apple(Device):
         if conv.rank == 5:
             if weight.shape[-1] % _CHANNELS or not _are_outputs_aligned(conv):
                 return [product, *channel_padding(conv, _CHANNELS)]
-            keys = ("strides", "dilations", "low", "high")
-            is_plain = [conv.attrs[key][0] for key in keys] == [1, 1, 0, 0]
+            is_plain = [conv.attrs[key][0] for key in WINDOW_ATTRS] == [1, 1, 0, 0]
             if x.shape[0] > 1 or weight.shape[1] > _MOST_DEPTH_TAPS or not is_plain:
                 return [product]
             shapes = (conv.shape[1], *x.shape[2:]), (weight.shape[0], *weight.shape[2:])
-            planes = conv_like(conv, *shapes, **{key: conv.attrs[key][1:] for key in keys})
+            planes = conv_like(conv, *shapes, **{x: conv.attrs[x][1:] for x in WINDOW_ATTRS})
             each = [copying(planes.inputs[1].type.nbytes), *self.conv_general_work(planes)]
             return each * weight.shape[1] + [copying(conv.type.nbytes)] * (weight.shape[1] - 1)
         if self.takes_stock_winograd(conv):

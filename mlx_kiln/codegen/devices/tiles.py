@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from mlx_kiln.codegen.work import Unit, filled
 from mlx_kiln.ir import Node
+from mlx_kiln.ir.types import ceil_power_of_two
 
 GROUP_MULTIPLE = 8
 """The narrowest tile, and the most channels that one stages at once."""
@@ -69,7 +70,7 @@ def simdgroup_share(outputs: int, staging: float = 0) -> float:
 
 
 def power_of_two_columns(outputs: int, widest: int) -> int:
-    return min(widest, max(8, 1 << (outputs - 1).bit_length()))
+    return min(widest, max(8, ceil_power_of_two(outputs)))
 
 
 def depth_of(conv: Node) -> int:

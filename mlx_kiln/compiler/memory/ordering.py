@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from mlx_kiln.codegen.program import Program, Schedule, buffer_of
+from mlx_kiln.codegen.program import Program, Schedule
 from mlx_kiln.ir import Node
-from mlx_kiln.ir.graph import ancestors
+from mlx_kiln.ir.graph import ancestors, maker_of
 from mlx_kiln.ir.ops.fusion import anchor_of, op_of
 from mlx_kiln.ir.ops.gradients import GRADIENT_OPS
 
@@ -20,9 +20,7 @@ def longest_branch_first(program: Program) -> tuple[Schedule, ...]:
     needs: dict[Node, list[Node]] = {}
     depth: dict[Node, int] = {}
     for node, step in steps.items():
-        read = (
-            buffer_of(x)[0] for x in (*step.operands, *(x for y in step.calls for x in y.inputs))
-        )
+        read = map(maker_of, (*step.operands, *(x for y in step.calls for x in y.inputs)))
         others = dict.fromkeys(makers[x] for x in read if makers.get(x, node) is not node)
         depth[node] = 1 + max((depth[x] for x in others), default=0)
         needs[node] = sorted(others, key=lambda x: -depth[x])

@@ -17,6 +17,8 @@ from mlx_kiln.ir.types import DType, Shape, TensorType, ceil_div, require, with_
 WINOGRAD_CHANNELS, WINOGRAD_POSITIONS = 256, 4096
 """From here, in input and output channels together and in input positions, Metal takes Winograd."""
 
+WINDOW_ATTRS = ("strides", "dilations", "low", "high")
+"""A convolution's attributes that have a number for each spatial axis."""
 CUDNN_BYTES = 3 * 2**29
 """Of a float32 convolution's operand and result together, which cuDNN copies to channels-first."""
 FFT_CHANNELS = 32
@@ -73,6 +75,17 @@ def _conv_part(node: Node, rows: Rows) -> Part | None:
     pads = {"low": max(0, -start), "high": max(0, stop - size)}
     changes = {side: with_size(node.attrs[side], axis, width) for side, width in pads.items()}
     return Part({0: Rows(rows.axis, max(0, start), min(size, stop))}, changes)
+
+
+def is_dense(conv: Node) -> bool:
+    """Whether it has no stride, no dilation and one group."""
+    return {*conv.attrs["strides"], *conv.attrs["dilations"], conv.attrs["groups"]} == {1}
+
+
+def is_one_tap(conv: Node) -> bool:
+    """Whether each result reads one position, which is never padding."""
+    padding = (*conv.attrs["low"], *conv.attrs["high"])
+    return max(conv.inputs[1].shape[1:-1], default=1) == 1 and not any(padding)
 
 
 def is_pointwise(weight: Shape, strides: Shape, padding: Shape, groups: int) -> bool:

@@ -97,6 +97,11 @@ def is_square(node: Node) -> bool:
     return node.op == "mul" and node.inputs[0] is node.inputs[1]
 
 
+def widens(node: Node) -> bool:
+    """Whether it casts a half to float32, which a kernel does as it loads."""
+    return node.op == "cast" and node.inputs[0].dtype.is_half and node.dtype is DType.f32
+
+
 def widened(x: mx.array) -> mx.array:
     """A half-precision array as float32; any other as it is."""
     return x.astype(mx.float32) if x.dtype in (mx.float16, mx.bfloat16) else x

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 
 from mlx_kiln.ir import DType, Graph, Kind, Node, kind_of, traits
 from mlx_kiln.ir.graph import ancestors
+from mlx_kiln.ir.ops.elementwise import widens
 from mlx_kiln.ir.ops.movement import (
     copies_behind,
     is_long_concat,
@@ -242,7 +243,7 @@ class Grouping:
 
     def _widens_for_kernels(self, node: Node) -> bool:
         """Whether it is a cast that each of its readers can do as it loads."""
-        if not _widens(node) or self._graph.is_output(node):
+        if not widens(node) or self._graph.is_output(node):
             return False
         return all(
             Fusions.GATHER in self.fuses[x] if x in self.fuses else not not_generated(x)
@@ -265,7 +266,7 @@ class Grouping:
         is_anchor = kind_of(node) is Kind.ANCHOR
         if is_anchor and not (Fusions.PROLOGUE in self.fuses[node] and x is node.inputs[0]):
             return Declined(f"the {node.op} takes no prologue")
-        while x in self.floating and (x.op == "reshape" or _widens(x)):
+        while x in self.floating and (x.op == "reshape" or widens(x)):
             x = x.inputs[0]
         source = self.reads((x,))[0]
         cluster = self.cluster_of.get(source)
@@ -355,10 +356,6 @@ def _because(node: Node) -> str:
     return f" ({node.choice.variant}: {node.choice.reason})" if node.choice else ""
 
 
-def _widens(node: Node) -> bool:
-    return node.op == "cast" and node.inputs[0].dtype.is_half and node.dtype is DType.f32
-
-
 def not_generated(node: Node) -> Declined | None:
     """Return why the emitter cannot write an elementwise op or an index map, if it cannot."""
     own = traits(node)
@@ -378,11 +375,7 @@ def not_generated(node: Node) -> Declined | None:
 
 def _deepest_first(graph: Graph) -> Iterator[Node]:
     """Order main branches before shortcuts, so that a value's first reader is usually a norm."""
-    depth = dict.fromkeys(graph.inputs, 0)
-    operands: dict[Node, Sequence[Node]] = {}
-    for node in graph.nodes:
-        own: Sequence[Node] = node.inputs
-        if len(own) > 1:
-            own = sorted(own, key=depth.__getitem__, reverse=True)
-        operands[node], depth[node] = own, 1 + depth[own[0]] if own else 1
-    return ancestors(graph.outputs, set(graph.inputs), operands.__getitem__)
+    depth = graph.depths(bool).__getitem__
+    return ancestors(
+        graph.outputs, set(graph.inputs), lambda x: sorted(x.inputs, key=depth, reverse=True)
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from mlx_kiln.ir import Graph, Kind, Node, kind_of, traits
-from mlx_kiln.ir.graph import beneath_reshapes, sources_of
+from mlx_kiln.ir.graph import beneath_reshapes, maker_of, sources_of
 from mlx_kiln.ir.ops.fusion import CHAIN, anchor_of, inner_nodes, op_of
 from mlx_kiln.ir.ops.movement import copies_behind
 from mlx_kiln.passes.fusion.grouping import Cluster, Grouping
@@ -37,9 +37,7 @@ def refused_fusions(graph: Graph, grouping: Grouping) -> Iterator[Entry]:
 def stored_interpolations(fused: Graph) -> Iterator[Entry]:
     """Yield the traced upsamples that are stored for a convolution. They are sums of gathers."""
     for step in (x for x in fused.nodes if op_of(x) == "conv"):
-        for made in (
-            x.inputs[0] if x.op == "result" else x for x in map(beneath_reshapes, step.inputs)
-        ):
+        for made in map(maker_of, map(beneath_reshapes, step.inputs)):
             if op_of(made) == CHAIN and sum(map(_enlarges, inner_nodes(made))) > 1:
                 yield "fold_gather", sources_of((made, anchor_of(step))), _INTERPOLATES
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from mlx_kiln.ir import Builder, Graph, Kind, Node, kind_of
-from mlx_kiln.ir.graph import ancestors, input_node, result_node, sources_of
+from mlx_kiln.ir.graph import ancestors, input_node, maker_of, result_node, sources_of
 from mlx_kiln.ir.ops.fusion import anchor_of, op_of
 from mlx_kiln.passes.fusion.open_norms import by_row_factors
 from mlx_kiln.passes.matching.rewriter import Context
@@ -45,12 +45,12 @@ def merge_norms(graph: Graph, context: Context, fusions_of: Callable[[Node], Fus
     for step in graph.nodes:
         if value := _normalised_value(step):
             readers.setdefault(value, []).append(step)
-    readers = {x: steps for x, steps in readers.items() if _takes_a_norm(_maker(x), fusions_of)}
+    readers = {x: steps for x, steps in readers.items() if _takes_a_norm(maker_of(x), fusions_of)}
     if not readers:
         return graph
-    layers, merges = _layers(graph), dict[Node, _Merge]()
+    layers, merges = graph.depths(lambda x: op_of(x) == "conv"), dict[Node, _Merge]()
     for value, steps in readers.items():
-        conv = _maker(value)
+        conv = maker_of(value)
         merge = _Merge(conv, value, steps)
         # An operand of an earlier layer cannot depend on this one.
         is_acyclic = all(layers[x] < layers[conv] for x in merge.operands)
@@ -99,12 +99,12 @@ def _with_merges(graph: Graph, merges: dict[Node, _Merge]) -> Graph:
     new, results = {x: x for x in graph.inputs}, dict[tuple[Node, int], Node]()
 
     def reads(node: Node) -> Sequence[Node]:
-        return merges[_maker(node)].operands if _maker(node) in merges else node.inputs
+        return merges[maker_of(node)].operands if maker_of(node) in merges else node.inputs
 
     for node in ancestors(graph.outputs, set(graph.inputs), reads):
         operands = tuple(new[x] for x in reads(node))
-        if merge := merges.get(_maker(node)):
-            if (key := (_maker(node), node.attrs.get("index", 0))) not in results:
+        if merge := merges.get(maker_of(node)):
+            if (key := (maker_of(node), node.attrs.get("index", 0))) not in results:
                 results |= merge.step(graph, operands)
             new[node] = results[key]
         else:
@@ -162,17 +162,5 @@ def _unsliced(x: Node) -> Node:
     return x.inputs[0] if is_run else x
 
 
-def _maker(value: Node) -> Node:
-    return value.inputs[0] if value.op == "result" else value
-
-
 def _readers(graph: Graph, value: Node) -> list[Node]:
     return [x for x in graph.users[value] if x.op != "result"]
-
-
-def _layers(graph: Graph) -> dict[Node, int]:
-    """For each value, the most convolutions on a path from the graph's inputs."""
-    layers = dict.fromkeys(graph.inputs, 0)
-    for x in graph.nodes:
-        layers[x] = (op_of(x) == "conv") + max((layers[y] for y in x.inputs), default=0)
-    return layers

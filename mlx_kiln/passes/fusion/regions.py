@@ -51,10 +51,7 @@ class Regions:
     @cached_property
     def _layers(self) -> dict[Node, int]:
         """For each value, the most products on a path from the graph's inputs."""
-        layers = dict.fromkeys(self._graph.inputs, 0)
-        for x in self._graph.nodes:
-            layers[x] = bool(traits(x).multiplies) + max((layers[y] for y in x.inputs), default=0)
-        return layers
+        return self._graph.depths(lambda x: traits(x).multiplies)
 
     def around(self, anchor: Node) -> Region:
         """Return the region of a convolution, a matrix product or an attention."""

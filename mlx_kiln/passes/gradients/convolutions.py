@@ -8,6 +8,7 @@ from functools import reduce
 import numpy as np
 
 from mlx_kiln.ir import Array, DType, Graph, Node, traits
+from mlx_kiln.ir.ops.conv import is_dense
 from mlx_kiln.ir.ops.movement import regroupings
 from mlx_kiln.ir.types import ceil_div
 from mlx_kiln.passes.matching.patterns import Op, Value
@@ -51,8 +52,8 @@ def pool_into_convolution(build: Rewriter, node: Node, conv: Node) -> Node | Non
     That is the transpose of folding an upsample by phases, and saves as many multiplies.
     """
     (x, weight), block = conv.inputs, node.attrs["window"]
-    is_dense = {*conv.attrs["strides"], *conv.attrs["dilations"], conv.attrs["groups"]} == {1}
-    if not (_is_block_sum(node) and is_dense) or build.is_shared(conv) or build.settings.is_exact:
+    is_plain = _is_block_sum(node) and is_dense(conv)
+    if not is_plain or build.is_shared(conv) or build.settings.is_exact:
         return None
     shares = list(map(_block_shares, weight.shape[1:-1], block))
     taps = [len(each) // side for each, side in zip(shares, block, strict=True)]

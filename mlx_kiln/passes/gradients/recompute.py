@@ -25,7 +25,7 @@ def recompute(graph: Graph, context: Context) -> Graph:
     if not (backward := backward_nodes(graph)):
         return graph
     kept = _kept(graph, backward)
-    levels = _levels(graph)
+    levels = graph.depths(multiplies)
     copies: dict[Hashable, dict[Node, Node]] = defaultdict(dict)
 
     def copy(x: Node, made: dict[Node, Node]) -> Node:
@@ -50,14 +50,6 @@ def _rewired(graph: Graph, readers: set[Node], operands: Callable[[Node], Iterat
     for node in filter(readers.__contains__, graph.nodes):
         new[node] = node.reading(tuple(new.get(x, x) for x in operands(node)))
     return graph.with_outputs(new.get(x, x) for x in graph.outputs)
-
-
-def _levels(graph: Graph) -> dict[Node, int]:
-    """Return the most products that lie on a path to each node."""
-    levels = dict.fromkeys(graph.inputs, 0)
-    for node in graph.nodes:
-        levels[node] = bool(multiplies(node)) + max(map(levels.__getitem__, node.inputs), default=0)
-    return levels
 
 
 def _is_cheap(node: Node) -> bool:
@@ -110,7 +102,7 @@ def checkpointed(graph: Graph, runs: int) -> Graph:
 
     Then only what passes from one run to another stays alive, besides one run's own values.
     """
-    backward, levels = backward_nodes(graph), _levels(graph)
+    backward, levels = backward_nodes(graph), graph.depths(multiplies)
     ends = (x for x in graph.nodes if x not in backward and not _is_cheap(x))
     forward = {x for x in ancestors(ends) if x.inputs}
     kept = {x for node in graph.nodes if node not in forward for x in node.inputs} & forward

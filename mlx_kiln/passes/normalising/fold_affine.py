@@ -7,6 +7,7 @@ import numpy as np
 
 from mlx_kiln.ir import Constant, DType, Graph, Kind, Node, kind_of
 from mlx_kiln.ir.facts import ask
+from mlx_kiln.ir.ops.elementwise import widens
 from mlx_kiln.ir.table import ops_that
 from mlx_kiln.passes.matching.patterns import ANY, Op, Value
 from mlx_kiln.passes.matching.rewriter import Context, Declined, Rewriter, rewriting, rule
@@ -15,8 +16,8 @@ from mlx_kiln.settings import Settings
 
 X, VECTOR = Value("x"), Op("constant", name="vector")
 _MILD = 64
-_LARGEST_WEIGHT = 2**12
-"""It leaves float16 room for the taps that phases add together."""
+LARGEST_WEIGHT = 2**12
+"""It leaves float16 room for taps that are added together, as by phases."""
 _NORMS = ops_that(lambda op: op.scales_channels)
 
 
@@ -56,7 +57,7 @@ def _keeps_range(build: Rewriter, node: Node, factor: Node) -> bool:
 def _is_mild(factor: Constant, *weights: Constant) -> bool:
     sizes = np.abs(factor.numpy())
     most = float(sizes.max())
-    overflows = most > 1 and any(weight.bound * most > _LARGEST_WEIGHT for weight in weights)
+    overflows = most > 1 and any(weight.bound * most > LARGEST_WEIGHT for weight in weights)
     return not overflows and bool(np.all((sizes == 0) | ((sizes >= 1 / _MILD) & (sizes <= _MILD))))
 
 
@@ -95,9 +96,8 @@ def _scaled(build: Rewriter, node: Node, factor: Node) -> Node | None:
 def norm_in_half(build: Rewriter, node: Node, norm: Node) -> Node | None:
     """Drop the casts around a norm, which works in float32 anyway. Its affine can then fold."""
     wide, *affine = norm.inputs
-    if not (node.dtype.is_half and wide.op == "cast" and wide.dtype is DType.f32):
-        return None
-    if wide.inputs[0].dtype is not node.dtype or build.is_shared(norm) or build.settings.is_exact:
+    is_undone = widens(wide) and wide.inputs[0].dtype is node.dtype
+    if not is_undone or build.is_shared(norm) or build.settings.is_exact:
         return None
     build.absorb(wide, norm)
     return build.emit(norm.op, wide.inputs[0], *affine, **norm.attrs)

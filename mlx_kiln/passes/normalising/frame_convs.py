@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mlx_kiln.ir import Builder, Kind, Node, Shape, kind_of
+from mlx_kiln.ir.ops.conv import WINDOW_ATTRS
 from mlx_kiln.ir.ops.movement import permuted
 from mlx_kiln.ir.types import with_size
 from mlx_kiln.passes.matching.patterns import ANY, Op
@@ -15,7 +16,6 @@ from mlx_kiln.passes.normalising.simplify import TIDYING
 
 _DEEPEST = 24
 """Ops between a frame's convolutions and the stack."""
-_ALONG_DEPTH = ("strides", "dilations", "low", "high")
 
 
 class _Frames(NamedTuple):
@@ -83,7 +83,7 @@ def _as_volume(build: Builder, convs: Sequence[Node]) -> Node | None:
     volume = build.reshape(build.transpose(clip, order), shape)
     volume = build.slice(volume, 1, start, step * (len(convs) - 1) + count)
     by_tap = build.reshape(weight, (*weight.shape[:3], count, weight.shape[3] // count))
-    along = zip(_ALONG_DEPTH, (step, 1, 0, 0), strict=True)
+    along = zip(WINDOW_ATTRS, (step, 1, 0, 0), strict=True)
     changes = {key: (value, *attrs[key]) for key, value in along}
     return build.rebuild(convs[0], [volume, build.move_axis(by_tap, 3, 1)], **changes)
 
@@ -128,7 +128,7 @@ def merge_depth_taps(build: Rewriter, node: Node, one: Node, other: Node) -> Nod
         return None
     if one.rank < 3 or x.inputs != later.inputs or build.is_shared(one) or build.is_shared(other):
         return None
-    is_plain = [one.attrs[key][0] for key in _ALONG_DEPTH[1:]] == [1, 0, 0]
+    is_plain = [one.attrs[key][0] for key in WINDOW_ATTRS[1:]] == [1, 0, 0]
     are_runs = all((y.attrs["axis"], y.attrs["step"]) == (1, 1) for y in (x, later))
     are_alike = with_size(weight.shape, 1, 0) == with_size(more.shape, 1, 0)
     follows = later.attrs["start"] == x.attrs["start"] + weight.shape[1]

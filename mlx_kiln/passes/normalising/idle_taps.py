@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from mlx_kiln.ir import Constant, DType, Node
 from mlx_kiln.ir.facts import ask
-from mlx_kiln.ir.ops.conv import is_pointwise
+from mlx_kiln.ir.ops.conv import WINDOW_ATTRS, is_pointwise
 from mlx_kiln.ir.ops.movement import regroupings
 from mlx_kiln.ir.types import with_size
 from mlx_kiln.passes.matching.patterns import Op, Value
 from mlx_kiln.passes.matching.rewriter import Rewriter, rule
+from mlx_kiln.passes.normalising.fold_affine import LARGEST_WEIGHT
 
 _CONV = Op("conv", Value("x"), Op("constant", name="weight"))
-_LARGEST_WEIGHT = 2**12
-"""It leaves float16 room for a sum of taps."""
 
 
 def _axes(build: Rewriter, conv: Node) -> list[int]:
@@ -24,8 +23,7 @@ def _axes(build: Rewriter, conv: Node) -> list[int]:
 @rule(_CONV)
 def drop_taps_on_padding(build: Rewriter, node: Node, x: Node, weight: Node) -> Node | None:
     for axis in _axes(build, node):
-        keys = ("strides", "dilations", "low", "high")
-        stride, gap, low, high = (node.attrs[key][axis - 1] for key in keys)
+        stride, gap, low, high = (node.attrs[key][axis - 1] for key in WINDOW_ATTRS)
         taps, last_start = weight.shape[axis], (node.shape[axis] - 1) * stride
         before = max(0, (low - last_start) // gap)
         after = max(0, min(high, (taps - 1) * gap - low - x.shape[axis] + 1) // gap)
@@ -74,7 +72,7 @@ def merge_taps_on_one_frame(build: Rewriter, node: Node, x: Node, weight: Node) 
 
 
 def _has_room(weight: Constant) -> bool:
-    return weight.bound <= _LARGEST_WEIGHT
+    return weight.bound <= LARGEST_WEIGHT
 
 
 @rule(Op("conv", Value("x"), Value("weight")))

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container
 
 from mlx_kiln.ir import Builder, DType, Graph, Kind, Node, kind_of, traits
+from mlx_kiln.ir.ops.conv import WINDOW_ATTRS
 from mlx_kiln.ir.ops.movement import copies_behind, fill_of
 from mlx_kiln.passes.matching.patterns import Op, Value
 from mlx_kiln.passes.matching.rewriter import Context, Rewriter, rewriting, rule
@@ -62,7 +63,7 @@ class _Retyper(Builder):
         # Only a convolution, here one with no spatial axes, has results wider than its operands.
         x, weight = self._halved(operands[:2])
         rows = self.reshape(x, (x.size // x.shape[-1], x.shape[-1]))
-        window = dict.fromkeys(("strides", "dilations", "low", "high"), ())
+        window = dict.fromkeys(WINDOW_ATTRS, ())
         with self.standing_for(node.sources):
             weight = self.transpose(weight, (1, 0))
             y = self.emit("conv", rows, weight, **window, groups=1, dtype=self._stream)

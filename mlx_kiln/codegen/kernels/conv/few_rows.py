@@ -18,7 +18,7 @@ from mlx_kiln.codegen.variant import Example, Variant, variant
 from mlx_kiln.codegen.work import Work
 from mlx_kiln.ir import Node
 from mlx_kiln.ir.table import multiplies
-from mlx_kiln.ir.types import ceil_div
+from mlx_kiln.ir.types import ceil_div, ceil_power_of_two
 from mlx_kiln.settings import Fusions
 
 _EXAMPLE = """graph(%x : FLOAT[5,1,1,328], %w : FLOAT[10,1,1,328], %bias : FLOAT[10]) {
@@ -68,7 +68,7 @@ class FewRows(Variant):
         conv, draft = step.anchor, Draft(step)
         (x, weight), rows, outputs = conv.inputs, conv.shape[0], conv.shape[-1]
         lanes, depth = draft.lanes(conv.inputs), x.shape[-1]
-        team = min(_LARGEST_TEAM, 1 << (ceil_div(depth // lanes, 2) - 1).bit_length())
+        team = min(_LARGEST_TEAM, ceil_power_of_two(ceil_div(depth // lanes, 2)))
         products = ceil_div(rows, _OWN_ROWS) * _OWN_ROWS * weight.size
         held = draft.launch(
             "few_rows",

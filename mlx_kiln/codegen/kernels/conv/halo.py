@@ -11,15 +11,16 @@ from mlx_kiln.codegen.emit.expressions import instructions
 from mlx_kiln.codegen.emit.snippet import at_coords
 from mlx_kiln.codegen.kernels.conv.epilogue import finishing
 from mlx_kiln.codegen.kernels.conv.phases import has_phases
-from mlx_kiln.codegen.kernels.conv.windows import axes_of, axis_sizes, coords_of, is_dense
+from mlx_kiln.codegen.kernels.conv.windows import axes_of, axis_sizes, coords_of
 from mlx_kiln.codegen.kernels.norm.kernels import Coverage
 from mlx_kiln.codegen.kernels.norm.variants import TWO_PASSES
 from mlx_kiln.codegen.step import BoundStep
 from mlx_kiln.codegen.variant import Example, Variant, variant
 from mlx_kiln.codegen.work import Unit, Work, filled
 from mlx_kiln.ir import Builder, DType, Node
+from mlx_kiln.ir.ops.conv import is_dense
 from mlx_kiln.ir.table import LEAVES, multiplies
-from mlx_kiln.ir.types import ceil_div
+from mlx_kiln.ir.types import ceil_div, ceil_power_of_two
 from mlx_kiln.settings import Fusions
 
 _EXAMPLE = """graph(%x : FLOAT[2,3,9,19,40], %w : FLOAT[12,2,3,3,40], %in : FLOAT[40],
@@ -59,7 +60,7 @@ class Halo(Variant):
         conv, draft, threads = step.anchor, Draft(step), 32 * _SIMDGROUPS
         (x, weight), (depth, height, width) = conv.inputs, axes_of(conv)
         outputs, channels = conv.shape[-1], x.shape[-1]
-        slices = min(_SIMDGROUPS, _power_above(ceil_div(outputs, _OWN_OUTPUTS)))
+        slices = min(_SIMDGROUPS, ceil_power_of_two(ceil_div(outputs, _OWN_OUTPUTS)))
         own_outputs = min(_OWN_OUTPUTS, ceil_div(outputs, slices))
         columns = slices * own_outputs
         column_tiles = ceil_div(outputs, columns)
@@ -67,7 +68,7 @@ class Halo(Variant):
         device, sharers, own_rows = step.device, _SIMDGROUPS // slices, _HEIGHT * _WIDTH // 32
         # Each sharer needs four channels of a chunk, even if fewer groups then fit on a core.
         lean = (n for n in (32, 16) if pixels * (n + 4) <= device.lean_floats)
-        chunk = min(max(next(lean, 8), 4 * sharers), max(4, _power_above(channels)))
+        chunk = min(max(next(lean, 8), 4 * sharers), max(4, ceil_power_of_two(channels)))
         finished = _HEIGHT * _WIDTH * sharers * columns
         rounds = 1 if finished <= max(device.lean_floats, pixels * (chunk + 4)) else 2
         lanes, out_lanes = (
@@ -118,10 +119,6 @@ class Halo(Variant):
             **finishing(draft, step, cover, blocks, coords_of(conv, "at")),
         )
         return step.results(held)
-
-
-def _power_above(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 def _repacked(weight: Node, columns: int, own_outputs: int) -> Node:

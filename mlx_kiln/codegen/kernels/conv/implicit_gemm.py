@@ -19,7 +19,7 @@ from mlx_kiln.codegen.kernels.conv.phases import (
     phase_outline,
 )
 from mlx_kiln.codegen.kernels.conv.staging import Staging, least_instructions
-from mlx_kiln.codegen.kernels.conv.windows import is_dense, is_one_tap, window_origin
+from mlx_kiln.codegen.kernels.conv.windows import window_origin
 from mlx_kiln.codegen.kernels.norm.kernels import Coverage
 from mlx_kiln.codegen.kernels.norm.variants import TWO_PASSES
 from mlx_kiln.codegen.kernels.reduce.columns import partial_totals
@@ -28,6 +28,7 @@ from mlx_kiln.codegen.variant import Example, Variant, variant
 from mlx_kiln.codegen.work import Unit, Work
 from mlx_kiln.ir import Builder, Node
 from mlx_kiln.ir.graph import input_node
+from mlx_kiln.ir.ops.conv import is_dense, is_one_tap
 from mlx_kiln.ir.table import multiplies
 from mlx_kiln.ir.types import ceil_div
 from mlx_kiln.settings import Fusions

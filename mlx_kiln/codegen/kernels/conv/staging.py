@@ -12,15 +12,10 @@ from mlx_kiln.codegen.emit.expressions import Expressions
 from mlx_kiln.codegen.emit.index_maps import INDEX_MAPS, lane_limit
 from mlx_kiln.codegen.emit.snippet import Position
 from mlx_kiln.codegen.kernel import MIN_ELEMENTS
-from mlx_kiln.codegen.kernels.conv.windows import (
-    Loader,
-    at_origin,
-    into_registers,
-    is_one_tap,
-    window_gather,
-)
+from mlx_kiln.codegen.kernels.conv.windows import Loader, at_origin, into_registers, window_gather
 from mlx_kiln.ir import Kind, Node, kind_of
 from mlx_kiln.ir.graph import ancestors
+from mlx_kiln.ir.ops.conv import is_one_tap
 from mlx_kiln.ir.ops.movement import fill_of
 
 

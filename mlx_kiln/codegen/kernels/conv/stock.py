@@ -14,7 +14,7 @@ from mlx_kiln.codegen.work import Work
 from mlx_kiln.ir import Builder, Graph, Node
 from mlx_kiln.ir.dialect import inline
 from mlx_kiln.ir.graph import input_node
-from mlx_kiln.ir.ops.conv import WINOGRAD_POSITIONS, has_winograd_form
+from mlx_kiln.ir.ops.conv import WINDOW_ATTRS, WINOGRAD_POSITIONS, has_winograd_form
 from mlx_kiln.ir.ops.movement import copies_behind
 from mlx_kiln.ir.types import ceil_div
 
@@ -147,7 +147,7 @@ def _by_planes(conv: Node, device: Device) -> Node:
     stacked_weight = build.reshape(
         build.move_axis(weight, 1, 3), (outputs, *window, taps * channels)
     )
-    planar = {key: conv.attrs[key][1:] for key in ("strides", "dilations", "low", "high")}
+    planar = {key: conv.attrs[key][1:] for key in WINDOW_ATTRS}
     parts, planes = [], conv.shape[1]
     runs = _runs(conv, device)
     for run in range(runs):

@@ -11,13 +11,14 @@ from mlx_kiln.codegen.draft import Draft
 from mlx_kiln.codegen.kernels.conv.epilogue import around_norm, finishing
 from mlx_kiln.codegen.kernels.conv.phases import can_be_rearranged, has_phases
 from mlx_kiln.codegen.kernels.conv.staging import Staging
-from mlx_kiln.codegen.kernels.conv.windows import axes_of, axis_sizes, coords_of, is_dense
+from mlx_kiln.codegen.kernels.conv.windows import axes_of, axis_sizes, coords_of
 from mlx_kiln.codegen.kernels.norm.kernels import Coverage
 from mlx_kiln.codegen.kernels.norm.variants import TWO_PASSES
 from mlx_kiln.codegen.step import BoundStep
 from mlx_kiln.codegen.variant import Example, Variant, variant
 from mlx_kiln.codegen.work import Work
 from mlx_kiln.ir import Builder, DType, Node
+from mlx_kiln.ir.ops.conv import is_dense
 from mlx_kiln.ir.ops.fusion import row_factors_of
 from mlx_kiln.ir.table import LEAVES, multiplies
 from mlx_kiln.ir.types import ceil_div

@@ -9,6 +9,7 @@ from mlx_kiln.codegen.draft import Draft
 from mlx_kiln.codegen.emit.expressions import Expressions
 from mlx_kiln.codegen.emit.snippet import Position, Size, Snippet, length
 from mlx_kiln.ir import Node
+from mlx_kiln.ir.ops.conv import is_one_tap
 
 Loader = Callable[[Expressions, Node, Position], None]
 """Writes the load of an operand at a position."""
@@ -43,17 +44,6 @@ def axis_sizes(axes: Iterable[Axis]) -> dict[str, int]:
 def coords_of(x: Node, stem: str, channel: str = "column") -> list[str]:
     """Return a template's names for a position in an image: `image`, then `STEM_y` and so on."""
     return ["image", *(f"{stem}_{name}" for name in "zyx"[5 - x.rank :]), channel]
-
-
-def is_dense(conv: Node) -> bool:
-    """Whether it has no stride, no dilation and one group."""
-    return {*conv.attrs["strides"], *conv.attrs["dilations"], conv.attrs["groups"]} == {1}
-
-
-def is_one_tap(conv: Node) -> bool:
-    """Whether each result reads one position, which is never padding."""
-    padding = (*conv.attrs["low"], *conv.attrs["high"])
-    return max(conv.inputs[1].shape[1:-1], default=1) == 1 and not any(padding)
 
 
 def into_registers(work: Expressions, operand: Node, at: Position) -> None:

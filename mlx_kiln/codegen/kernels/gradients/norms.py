@@ -11,7 +11,7 @@ from mlx_kiln.codegen.variant import Example, Variant, variant
 from mlx_kiln.ir import Node
 from mlx_kiln.ir.graph import ancestors
 from mlx_kiln.ir.ops.fusion import anchor_of, anchor_source
-from mlx_kiln.ir.types import ceil_div
+from mlx_kiln.ir.types import ceil_div, ceil_power_of_two
 from mlx_kiln.settings import Fusions
 
 _EXAMPLE = """graph(%x : FLOAT[2,19,21,24], %g : FLOAT[2,19,21,24], %factors : f32[2,2,24],
@@ -111,7 +111,7 @@ def _finished(step: BoundStep, partials: Node) -> Held:
         headers=("norm_sums.h",),
         groups=groups,
         width=width,
-        team=max(1, THREADS >> (width - 1).bit_length()),
+        team=max(1, THREADS // ceil_power_of_two(width)),
         inverse=draft.read(factors, 1, at_coords("1", "image", "column"), "inverse"),
         scale=draft.read(scale, 1, at_coords("column"), "scale"),
         partials=draft.input(partials),

@@ -13,7 +13,7 @@ from mlx_kiln.codegen.emit.snippet import Size, in_row
 from mlx_kiln.codegen.step import PARTIALS, BoundStep, Held
 from mlx_kiln.ir import DType, Node, TensorType, traits
 from mlx_kiln.ir.graph import ancestors
-from mlx_kiln.ir.types import ceil_div
+from mlx_kiln.ir.types import ceil_div, ceil_power_of_two
 
 _VECTORS_A_THREAD = 4
 _SIMD, _MOST_KEPT = 32, 6
@@ -85,7 +85,7 @@ class NormKernels:
         width, groups = self._width * bundle, self._groups // bundle
         lanes = math.gcd(lanes, width)
         vectors = self._rows * width // lanes
-        team = min(THREADS, 1 << (ceil_div(vectors, _VECTORS_A_THREAD) - 1).bit_length())
+        team = min(THREADS, ceil_power_of_two(ceil_div(vectors, _VECTORS_A_THREAD)))
         team = min(team, _SIMD) if vectors <= _SIMD * _MOST_KEPT else team
         segments, own = self._images * groups, ceil_div(vectors, team)
         # A group's size is an argument of the launch, and so cannot size an array.

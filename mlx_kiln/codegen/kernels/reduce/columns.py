@@ -16,7 +16,7 @@ from mlx_kiln.codegen.variant import Example, Variant, variant
 from mlx_kiln.ir import DType, Node, TensorType
 from mlx_kiln.ir.graph import input_node
 from mlx_kiln.ir.ops.fusion import anchor_of
-from mlx_kiln.ir.types import ceil_div
+from mlx_kiln.ir.types import ceil_div, ceil_power_of_two
 from mlx_kiln.settings import Fusions
 
 _EXAMPLE = """graph(%x : FLOAT[2,37,35,24], %small : FLOAT[3,5,20]) {
@@ -125,7 +125,7 @@ class _Launches:
         early, images, channels = [] if partials else self._early, self._images, self._channels
         lanes = draft.lanes((x, self._reduce, *early, *self._late))
         rows, columns = x.size // images // channels, channels // lanes
-        down = min(THREADS // _LEAST_ACROSS, 1 << (ceil_div(rows, _LEAST_STEPS) - 1).bit_length())
+        down = min(THREADS // _LEAST_ACROSS, ceil_power_of_two(ceil_div(rows, _LEAST_STEPS)))
         cover, steps = Coverage(lanes, THREADS // down, down), ceil_div(rows, down)
         if not partials:
             steps = self._steps(steps, ceil_div(images * columns, cover.across))

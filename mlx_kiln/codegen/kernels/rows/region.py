@@ -14,7 +14,7 @@ from mlx_kiln.codegen.variant import Example, Variant, variant
 from mlx_kiln.ir import Builder, DType, Graph, Kind, Node, kind_of
 from mlx_kiln.ir.ops.fusion import ROWS
 from mlx_kiln.ir.row_regions import Route, reduces_rows, routes_of
-from mlx_kiln.ir.types import ceil_div
+from mlx_kiln.ir.types import ceil_div, ceil_power_of_two
 from mlx_kiln.settings import Fusions
 
 _ROTARY = """graph(%text : FLOAT[2,5,3,16], %image : FLOAT[2,9,3,16], %gain : FLOAT[16],
@@ -114,7 +114,7 @@ class RowRegion(Variant):
             code = draft.store(outputs, (rows, width), lanes, in_row("own_row"), totals)
             stores.append(_Loop(width // lanes, lanes, code))
         longest = max(loop.vectors for loop in (*stores, *(x.loop for x in reductions)))
-        team = min(THREADS, 1 << (ceil_div(longest, _VECTORS_A_THREAD) - 1).bit_length())
+        team = min(THREADS, ceil_power_of_two(ceil_div(longest, _VECTORS_A_THREAD)))
         held = draft.launch(
             "rows",
             ceil_div(rows, THREADS // team),

@@ -8,7 +8,6 @@ from mlx_kiln.codegen.bounds import Bound
 from mlx_kiln.codegen.devices import Device
 from mlx_kiln.codegen.kernels.conv.phases import BY_PHASES, by_phases, has_phases, phase_outline
 from mlx_kiln.codegen.kernels.conv.stock import winograd_bounds
-from mlx_kiln.codegen.kernels.conv.windows import is_dense
 from mlx_kiln.codegen.kernels.norm.variants import TWO_PASSES
 from mlx_kiln.codegen.kernels.winograd.kernels import Launches, holds_whole_rows
 from mlx_kiln.codegen.kernels.winograd.tiling import FEW_POINTS, POINTS, planar_points, tiled_axes
@@ -16,6 +15,7 @@ from mlx_kiln.codegen.kernels.winograd.weights import least_made_bytes
 from mlx_kiln.codegen.step import BoundStep
 from mlx_kiln.codegen.variant import Example, Variant, variant
 from mlx_kiln.ir import Builder, DType, Node
+from mlx_kiln.ir.ops.conv import is_dense
 from mlx_kiln.ir.table import LEAVES
 from mlx_kiln.settings import Fusions
 
