@@ -1,11 +1,14 @@
-"""A rough price for a segment, from its primitives alone: planning it would cost far more."""
+"""Rough prices, from a segment's primitives or a call's sizes: planning would cost far more."""
 
 from __future__ import annotations
 
 import hashlib
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
+
+import mlx.core as mx
 
 from mlx_kiln.codegen.chains import fused_values
 from mlx_kiln.codegen.devices import Device
@@ -26,6 +29,13 @@ _OP_SECONDS, _KERNEL_SECONDS = 0.0008, 0.1
 _READING_SECONDS = 8e-6
 _SCRATCH = 3
 """MLX's peak over that of the live values, since its convolutions have scratch."""
+_GLANCED_PASSES, _GLANCED_PEAK = 8, 32
+"""A saving in passes over the bytes that a glance counts, and a peak in its largest values.
+
+Both err high, since reading corrects them. Tallies of the workloads give 4 to 9, and about 15.
+"""
+_GLANCED_PRIMITIVES, _GLANCED_KERNELS = 6, 3
+"""For each op that a glance counts, and for each distinct one."""
 
 
 class Appraisal(NamedTuple):
@@ -54,6 +64,35 @@ class Appraisal(NamedTuple):
             saving=factor * self.saving,
             peak_bytes=factor * self.peak_bytes,
             chained=factor * self.chained,
+        )
+
+
+class Glance:
+    """The sizes of a call's products, reductions and activations, as its code builds them."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._ops = self._moved = self._largest = self._scores = 0
+        self._kinds: set[tuple[str, Shape]] = set()
+
+    def add(self, op: str, operands: Sequence[mx.array], result: mx.array) -> None:
+        read, written = operands[0].nbytes if operands else 0, result.nbytes
+        self._ops += 1
+        self._moved += read + written
+        self._largest = max(self._largest, read, written)
+        self._kinds.add((op, result.shape[-1:]))
+        if op == "scaled_dot_product_attention":
+            q, k = operands[:2]
+            self._scores = max(self._scores, _scores(q.shape, k.shape, q.dtype, self._device))
+
+    def appraised(self) -> Appraisal:
+        saving = _GLANCED_PASSES * self._moved / (1e9 * self._device.chip.stock_gigabytes)
+        return Appraisal(
+            seconds=2 * saving,
+            saving=saving,
+            planning=_OP_SECONDS * _GLANCED_PRIMITIVES * self._ops,
+            building=_KERNEL_SECONDS * _GLANCED_KERNELS * len(self._kinds),
+            peak_bytes=_GLANCED_PEAK * self._largest + self._scores,
         )
 
 
@@ -166,4 +205,9 @@ def _score_bytes(record: Record, device: Device) -> int:
     if record["name"] != "ScaledDotProductAttention":
         return 0
     (_, q, dtype), (_, k, _) = record["inputs"][:2]
-    return 0 if q[-1] in device.attention_heads else int(2 * math.prod(q[:-1]) * k[-2] * dtype.size)
+    return _scores(q, k, dtype, device)
+
+
+def _scores(q: Shape, k: Shape, dtype: mx.Dtype, device: Device) -> int:
+    """Return the bytes that MLX's attention takes where it has no one-launch kernel."""
+    return 0 if q[-1] in device.attention_heads else 2 * math.prod(q[:-1]) * k[-2] * dtype.size

@@ -15,9 +15,10 @@ import mlx.core as mx
 from mlx.nn.layers.base import Module
 
 from mlx_kiln.errors import InputError, KilnError
+from mlx_kiln.frontends.mlx.gauges import install_gauges
 from mlx_kiln.frontends.mlx.holdings import Holdings, Original, Place, arrays_within, locals_above
 from mlx_kiln.frontends.mlx.importer import as_pairs, obstacle_in
-from mlx_kiln.frontends.mlx.module_calls import ModuleListener
+from mlx_kiln.frontends.mlx.module_calls import ModuleListener, data_in
 from mlx_kiln.frontends.mlx.outline import Outline, outline_of
 from mlx_kiln.frontends.mlx.stand_ins import Cause, arrays_in, filling, heard_by, listening
 from mlx_kiln.frontends.mlx.tape import (
@@ -52,12 +53,17 @@ class Capture(ModuleListener):
     """
 
     def __init__(
-        self, original: Original, segments: Segments, arguments: Mapping[str, Any]
+        self,
+        original: Original,
+        segments: Segments,
+        arguments: Mapping[str, Any],
+        visit: Visit | None,
     ) -> None:
         super().__init__()
         self.new_graphs, self.keeps_state = 0, False
-        self.visit: Visit | None = None
+        self.visit = visit
         """It says which segments are worth a plan. Without one, all are."""
+        self._look = visit.look if visit else None
         self.plans: list[weakref.ref[Plans]] = []
         """Those that have served its segments, in order."""
         self._original, self._segments, self._arguments = original, segments, arguments
@@ -77,6 +83,8 @@ class Capture(ModuleListener):
         if self._is_traced:
             self._cuts += map(frozen, arrays_in(self._arguments))
         with listening(self):
+            if self._look:
+                install_gauges()
             if names_nodes or self.is_following:
                 self.follow(self._holdings().modules)
             self._before = self._note_as_old(self._held())
@@ -110,16 +118,42 @@ class Capture(ModuleListener):
         self._ended.pop(id(array), None)
         self._assigned |= _by_id([array])
 
+    def note_sizes(self, op: str, operands: Sequence[mx.array], results: Any) -> None:
+        if not (look := self._look):
+            return
+        for result in arrays_in(results):
+            look.add(op, operands, result)
+        if look.is_large and look.hidden and not self._is_under_a_transform():
+            self.handed = []  # or MLX would keep every one of them as it runs
+            look.reveal()
+
+    def hidden_or_shown(
+        self, hidden: Callable[[], Any], shown: Callable[[], Any], operands: Sequence[mx.array]
+    ) -> Any:
+        look = self._look
+        if not look or look.is_large or self._is_under_a_transform():
+            self.note_sizes("", operands, result := shown())
+            return result
+        with heard_by(None):
+            result = hidden()
+        self.note_sizes("", operands, result)
+        if look.is_large:
+            return shown()
+        look.hide(arrays_in(result))
+        return result
+
     def enter(self, path: str) -> None:
         # Asking is slow, and only a narrower precision needs the answer.
         if not self._is_traced and self._segments.setup.options.precision != "source":
             self.has_seen_a_gradient |= self._is_under_a_transform()
         super().enter(path)
 
-    def hand_on(self, arrays: Sequence[mx.array], taker: str) -> None:
+    def hand_on(self, values: Sequence[Any], taker: str) -> None:
+        if self._look and self._look.hidden:
+            return  # no plan will take what lies behind them
         if not self._original.opaque_modules.isdisjoint((self.running[-1], taker)):
-            self.end_segment(arrays)
-        super().hand_on(arrays, taker)
+            self.end_segment(data_in(values))
+        super().hand_on(values, taker)
 
     def end_segment(self, arrays: Sequence[mx.array], cause: Cause = "eval") -> None:
         is_last = cause in ("return", "yield")
@@ -131,13 +165,23 @@ class Capture(ModuleListener):
                 self._ended |= _by_id(targets)
                 return
             results = self._pending([*targets, *self._state(is_last)])
-            if results and not (self._is_traced and is_differentiated(results)):
+            if self._is_hidden(results):
+                self.handed = []
+                self._finish(results if cause != "return" else [])
+            elif results and not (self._is_traced and is_differentiated(results)):
                 self._replace(results, cause)
                 self.handed = []  # or MLX would keep every one of them as it runs
                 self._finish(results)
             self._ended = {key: ref for key, ref in self._ended.items() if ref() is not None}
             self._ended |= _by_id(results)
             self._assigned, self.handed = {}, []
+
+    def _is_hidden(self, results: list[mx.array]) -> bool:
+        """End a first look's segment, and return whether it has been left to MLX unread."""
+        if not self._look:
+            return False
+        self.note_sizes("", (), max(results, key=lambda x: x.nbytes, default=()))
+        return self._look.end_segment()
 
     @property
     def _age(self) -> float:
@@ -270,7 +314,7 @@ class Capture(ModuleListener):
             )
             path, array = handed[first]
             del handed, ends, self.handed[: first + 1]
-            if obstacle != "Load":
+            if not obstacle.startswith(("Load", "Compiled")):
                 work = 1 + work_of(Tape([array]).primitives)
                 where = f"in {path!r}" if path else f"at or before {_calling_line()}"
                 self._refused[f"its primitive {obstacle}, {where}, cannot be compiled"] += work
@@ -344,10 +388,8 @@ class Rehearsal(Capture):
 
     is_dry = True
 
-    def __init__(
-        self, original: Original, segments: Segments, arguments: Mapping[str, Any]
-    ) -> None:
-        super().__init__(original, segments, arguments)
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
         self.planned: list[tuple[Plans, Mapping[str, mx.array]]] = []
         """The plans of each segment, with inputs that MLX evaluates if they are read."""
 

@@ -116,8 +116,7 @@ class LiveRunner(Runner):
         if not is_transformed:
             submit(arrays)
         segments = self._ports if visit and visit.side is Side.PORT else self._segments
-        capture = Capture(self._original, segments, given)
-        capture.visit = visit
+        capture = Capture(self._original, segments, given, visit)
         is_new = visit.may_plan if visit else self._log.is_new(call)
         captured = partial(self._captured, capture, code, is_new)
         result = visit.timed(captured) if visit else captured()
@@ -272,8 +271,8 @@ class LiveRunner(Runner):
         copies = {id(x): frozen(x) for x in call.arrays.values()}
         positional, named = call.arguments(copies[id(x)] for x in call.arrays.values())
         copied = self.by_name(positional, named)
-        rehearsal = Rehearsal(self._original, self._segments, copied)
-        rehearsal.visit = self._visit(copied, is_rehearsal=True)
+        visit = self._visit(copied, is_rehearsal=True)
+        rehearsal = Rehearsal(self._original, self._segments, copied, visit)
 
         def rehearse(unused: mx.array) -> mx.array:
             result = self._captured(rehearsal, partial(self.code, *positional, **named), True)
@@ -287,8 +286,8 @@ class LiveRunner(Runner):
             mx.export_function(lambda _: None, rehearse, mx.array(0))
         if refusal := rehearsal.refusal():
             raise UnsupportedError(f"{self.name} cannot be planned as a whole: {refusal}")
-        if rehearsal.visit:
-            rehearsal.visit.end(has_run=False)
+        if visit:
+            visit.end(has_run=False)
         return rehearsal.planned
 
     def input_types(self) -> Mapping[str, TensorType]:

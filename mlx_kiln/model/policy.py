@@ -1,14 +1,15 @@
 """Decides who runs each call of an MLX function, so that compiling it never loses time.
 
-Reading a call's graph costs time, and turns MLX's own fusion off. So a call is read only when it is
-the first of its form, or when what is known of calls like it says that a plan is due.
+Reading a call's graph costs time, and turns MLX's own fusion off. So the first call of a form gets
+only a first look, and later ones are read when what is known of calls like them says that a plan
+is due.
 """
 
 from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cached_property
 from time import perf_counter
 from typing import TypeVar
@@ -16,12 +17,14 @@ from weakref import ref
 
 import mlx.core as mx
 
+from mlx_kiln.codegen.devices import Device
 from mlx_kiln.compiler import accounts, rates
 from mlx_kiln.compiler.saved_options import to_saved
 from mlx_kiln.frontends.mlx.holdings import arrays_within
 from mlx_kiln.frontends.mlx.outline import Outline
 from mlx_kiln.frontends.mlx.tape import Tape
 from mlx_kiln.model.appraisal import Appraisal, Tally
+from mlx_kiln.model.first_look import FirstLook
 from mlx_kiln.model.prospects import Prospect, Side
 from mlx_kiln.model.routes import DOUBTFUL_GAIN, Route, Signature
 from mlx_kiln.model.segments import Segment
@@ -33,6 +36,7 @@ _TRACED_RUNS = 20
 _FREE_GRADIENTS, _RECURRENCES = 2, 16
 """The kinds of call inside a gradient that get plans at once, and the calls that another needs."""
 _KEPT = 2**10
+_NOTHING = Appraisal(0, 0, 0, 0, 0)
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
 
@@ -45,7 +49,7 @@ class Policy:
         self._routes: dict[Signature, Route] = {}
         self._prospects: dict[str, Prospect] = {}
         self._by_outline: dict[bytes, Prospect] = {}
-        self._last_read: dict[Hashable, tuple[Signature, Route]] = {}
+        self._last_seen: dict[str, tuple[Signature, Route]] = {}
         self._gradients: dict[Signature, int] = {}
         self._planned_gradients: set[Signature] = set()
         self._built: set[str] = set()
@@ -93,22 +97,32 @@ class Policy:
                 planned.add(signature)
             return signature in planned
 
+    @property
+    def device(self) -> Device:
+        return rates.as_known(self._setup.options)
+
     def visit(self, signature: Signature, is_traced: bool, is_rehearsal: bool) -> Visit:
         with self._lock:
-            route = self._routes.get(signature) or self._guessed(signature)
+            route = self._routes.get(signature) or self._scaled(signature)
+            route = route or self._recalled(signature)
         return Visit(self, signature, route, is_traced, is_rehearsal)
 
-    def remember(self, signature: Signature, route: Route) -> None:
+    def remember(self, signature: Signature, route: Route, is_seen: bool) -> None:
+        """A route that a call has shown, as against one that was scaled, serves other sizes."""
         with self._lock:
             self._last = _put(self._routes, signature, route)
-            if not route.is_guess:
-                _put(self._last_read, signature.form, (signature, route))
+            if is_seen:
+                _put(self._last_seen, signature.form, (signature, route))
+
+    def guess(self, signature: Signature, appraisal: Appraisal) -> Prospect:
+        """Return one prospect for the whole of a call that has not been read."""
+        return self._prospect(f"{signature.form} {signature.shapes}", "", appraisal)
 
     def prospect(self, tally: Tally, is_fused: bool) -> Prospect:
         key = f"{tally.key} {is_fused}"
         with self._lock:
             if not (prospect := self._prospects.get(key)):
-                appraisal = tally.appraised(rates.as_known(self._setup.options))
+                appraisal = tally.appraised(self.device)
                 appraisal = appraisal.fused if is_fused else appraisal
                 prospect = self._prospect(key, tally.family, appraisal)
             return _put(self._prospects, key, prospect)
@@ -132,19 +146,26 @@ class Policy:
         prospect.shares_kernels = family in self._built
         return prospect
 
-    def _guessed(self, signature: Signature) -> Route | None:
-        """Scale the last call of this form that was read. Attention grows as the size squared."""
-        other, route = self._last_read.get(signature.form, (signature, None))
+    def _scaled(self, signature: Signature) -> Route | None:
+        """Scale the last call of this form that was seen. Attention grows as the size squared."""
+        other, route = self._last_seen.get(signature.form, (signature, None))
         if not (route and route.prospects):
             return None
         growth = signature.size / other.size
         parts = [x.appraisal.grown(count) for x, count in route.prospects.items()]
         peak = max(x.appraisal.peak_bytes for x in route.prospects)
         whole = Appraisal(*map(sum, zip(*parts, strict=True)))._replace(peak_bytes=peak)
-        family = max(route.prospects, key=lambda x: x.appraisal.seconds).family
-        appraisal = whole.grown(max(growth, growth**2))
-        guess = self._prospect(f"{family} {signature.shapes}", family, appraisal)
+        guess = self.guess(signature, whole.grown(max(growth, growth**2)))
+        guess.family = max(route.prospects, key=lambda x: x.appraisal.seconds).family
+        guess.shares_kernels = guess.family in self._built
         return Route(Counter([guess]), is_guess=True)
+
+    def _recalled(self, signature: Signature) -> Route | None:
+        """Return an earlier process's first look at such a call, if a plan is due by it."""
+        if not (noted := self.guess(signature, _NOTHING).account.notes.get("glance")):
+            return None
+        route = Route(Counter([self.guess(signature, Appraisal(*noted))]), is_guess=True)
+        return route if route.wanted else None
 
 
 class Visit:
@@ -168,6 +189,14 @@ class Visit:
         if route and route.is_racing and self.side is Side.PORT:
             self.may_plan = not route.times[Side.PORT]
 
+    @cached_property
+    def look(self) -> FirstLook | None:
+        """For a call that is captured, though nothing yet says that a plan is due."""
+        route = self._before
+        is_open = not route or (route.is_guess and not route.wanted)
+        is_free = not (self._is_traced or self._is_rehearsal)
+        return FirstLook(self._policy.device) if is_open and is_free else None
+
     @property
     def is_plain(self) -> bool:
         """Whether the code is to run as it is, without being read."""
@@ -187,7 +216,7 @@ class Visit:
             prospect.account.count(count)
             prospect.has_run_on_mlx = True
         self._before.is_warm = self._before.is_racing
-        self._policy.remember(self._signature, self._before)
+        self._policy.remember(self._signature, self._before, is_seen=not self._before.is_guess)
         return result
 
     def leaves_to_mlx(self, tape: Tape) -> bool:
@@ -210,7 +239,9 @@ class Visit:
         """Give it the runs that a guess has counted in its place."""
         if self._before and self._before.is_guess and prospect not in self._heirs:
             self._heirs.add(prospect)
-            prospect.account.take_over(*(x.account for x in self._before.prospects))
+            (guess,) = self._before.prospects
+            prospect.account.take_over(guess.account)
+            prospect.has_run_on_mlx |= guess.has_run_on_mlx
         return prospect
 
     def _counted(self, prospect: Prospect) -> bool:
@@ -262,8 +293,19 @@ class Visit:
         route = self._before
         if not route or route.is_guess or route.prospects != self._seen:
             route = Route(self._seen)
+        if self.look and self.look.has_hidden:
+            guess = self._guessed(self.look.glance.appraised())
+            if not any(x.has_plan for x in self._seen):
+                route, guess.has_run_on_mlx = Route(Counter([guess]), is_guess=True), True
         route.is_warm = has_run and (self.side is Side.PLAN or route.is_racing)
-        self._policy.remember(self._signature, route)
+        self._policy.remember(self._signature, route, is_seen=True)
+
+    def _guessed(self, appraisal: Appraisal) -> Prospect:
+        """Count the run of a call that was not read in full, so that later processes know of it."""
+        guess = self._credited(self._policy.guess(self._signature, appraisal))
+        guess.account.notes["glance"] = appraisal
+        guess.account.count()
+        return guess
 
 
 def _put(kept: dict[_Key, _Value], key: _Key, value: _Value) -> _Value:

@@ -41,13 +41,11 @@ class Prospect:
         self.account = Account(device, f"{device.settings.allows_tf32} {key}", saving)
         self.has_plan = self.is_refused = self.has_run_on_mlx = self.shares_kernels = False
         self.segment: Callable[[], Segment | None] = lambda: None
-        self._working_set = device.threshold("memory.working_set_bytes")
+        self._device = device
 
     @property
     def needs_memory(self) -> bool:
-        """If the weights alone all but fill the memory, a plan mends nothing."""
-        free = self._working_set - mx.get_active_memory()
-        return self.appraisal.peak_bytes > max(free, _LEAST_FREE * self._working_set)
+        return self.appraisal.peak_bytes > room_on(self._device)
 
     @property
     def times(self) -> Mapping[Side, float] | None:
@@ -100,6 +98,12 @@ class Prospect:
         modelled = f"is modelled at {1000 * self.appraisal.seconds:.3g} ms on MLX"
         reason = f"a call took {ours}, and {' and '.join(others) or modelled}"
         return Verdict(self.side is Side.PLAN, reason)
+
+
+def room_on(device: Device) -> float:
+    """Return the bytes that MLX may take. If weights all but fill them, a plan mends nothing."""
+    working_set = device.threshold("memory.working_set_bytes")
+    return max(working_set - mx.get_active_memory(), _LEAST_FREE * working_set)
 
 
 def _winner(times: Mapping[Side, float]) -> Side:

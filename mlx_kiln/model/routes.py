@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,13 +20,13 @@ _SAMPLES, _LONG_SECONDS = 3, 0.5
 class Signature(NamedTuple):
     """What tells kinds of call apart, at next to no cost."""
 
-    form: Hashable
+    form: str
     shapes: tuple[tuple[int, ...], ...]
 
     @staticmethod
     def of(name: str, given: Mapping[str, Any], arrays: Sequence[mx.array]) -> Signature:
-        kinds = frozenset((key, type(x)) for key, x in given.items())
-        form = name, kinds, tuple((x.ndim, x.dtype) for x in arrays)
+        kinds = sorted((key, type(x).__qualname__) for key, x in given.items())
+        form = f"{name} {kinds} {[(x.ndim, x.dtype) for x in arrays]}"
         return Signature(form, tuple(x.shape for x in arrays))
 
     @property
@@ -40,7 +40,7 @@ class Route:
 
     prospects: Counter[Prospect] = field(default_factory=Counter)
     is_guess: bool = False
-    """Whether no such call has been read, so that one prospect stands for all, by another size."""
+    """Whether no such call has been read, so that one rough prospect stands for all."""
     is_warm: bool = False
     """Whether its plans have run, so that the next call can be timed."""
     has_run_plain: bool = False

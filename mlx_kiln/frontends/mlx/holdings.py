@@ -8,7 +8,6 @@ import operator
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import compress, repeat
 from types import CellType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType
@@ -24,19 +23,20 @@ _LIBRARIES = {"mlx", "mlx_kiln", "numpy", "torch", *sys.stdlib_module_names}
 """Their globals, classes and objects hold nothing of a model's."""
 _CONTAINERS = (dict, list, tuple, deque)
 _HOLDERS = (*_CONTAINERS, Optimizer, CellType, GeneratorType, MethodType, Namespace, partial)
+_KEYS = (str, int)
 _LONGEST, _MOST_OBJECTS = 2**12, 2**16
 """A longer container is taken for a vocabulary or a data set, and a larger walk is cut short."""
 _REACH = 6
 """How many plain objects may lie between one module and the next. A function counts as two."""
 
 
-def _is_a_library(name: Any) -> bool:
+def is_a_library(name: Any) -> bool:
     return str(name).partition(".")[0] in _LIBRARIES
 
 
 def _may_hold_data(kind: type) -> bool:
     is_code = issubclass(kind, type | ModuleType)
-    return issubclass(kind, _HOLDERS) or not (is_code or _is_a_library(kind.__module__))
+    return issubclass(kind, _HOLDERS) or not (is_code or is_a_library(kind.__module__))
 
 
 _holds_data: Callable[[type], bool] = lru_cache(2**10)(_may_hold_data)
@@ -64,7 +64,7 @@ def locals_above(outermost: FrameType | None) -> Iterator[Any]:
     frame: FrameType | None = sys._getframe()
     while frame and frame is not outermost:
         code = frame.f_code
-        if code.co_flags & inspect.CO_OPTIMIZED and not _is_a_library(
+        if code.co_flags & inspect.CO_OPTIMIZED and not is_a_library(
             frame.f_globals.get("__name__")
         ):
             variables = frame.f_locals
@@ -98,7 +98,7 @@ class Holdings:
         # What only methods name has no path, but may be state.
         kinds = filter(_holds_data, dict.fromkeys(map(type, self._seen.values())))
         for kind in dict.fromkeys(base for each in kinds for base in each.__mro__):
-            if not _is_a_library(kind.__module__):
+            if not is_a_library(kind.__module__):
                 self._enter_scope(kind, vars(kind), None, _REACH)
 
     def enter(self, root: Any, path: str) -> None:
@@ -146,7 +146,7 @@ class Holdings:
             for value in gc.get_referents(cell):  # none, if the variable has no value yet
                 put = partial(setattr, cell, "cell_contents")
                 self._enter(value, put, _joined(path, name), reach, None)
-        if not _is_a_library(function.__globals__.get("__name__")):
+        if not is_a_library(function.__globals__.get("__name__")):
             self._enter_scope(function.__globals__, code.co_names, path, reach)
         for name in ("__defaults__", "__kwdefaults__"):
             self.variables.append(partial(getattr, function, name))
@@ -158,7 +158,7 @@ class Holdings:
         for name in [x for x in names if x in scope and reach >= 0]:
             value, inner = scope[name], path if name == "__wrapped__" else _joined(path, name)
             if issubclass(type(value), type | ModuleType):
-                if not _is_a_library(getattr(value, "__module__", value.__name__)):
+                if not is_a_library(getattr(value, "__module__", value.__name__)):
                     self._enter_scope(value, names, inner, reach - 2)
                 continue
             if type(value) is mx.array or value is None or _holds_data(type(value)):
@@ -204,7 +204,7 @@ def _tracked(items: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
 
 
 def _joined(path: str | None, key: Any) -> str | None:
-    name = key if isinstance(key, str | int) else type(key).__name__  # whose text may be code
+    name = key if isinstance(key, _KEYS) else type(key).__name__  # whose text may be code
     return None if path is None else f"{path}.{name}".lstrip(".")
 
 
@@ -215,10 +215,18 @@ def _overwrite(values: tuple[Any, ...], index: int, array: mx.array) -> None:
 def _attributes(value: Any) -> dict[str, Any]:
     """An object's own attributes, in its dict and its slots, without running its code."""
     found: dict[str, Any] = {}
-    if not issubclass(type(value), type | ModuleType):
-        with suppress(AttributeError):
-            found |= object.__getattribute__(value, "__dict__")
-        for name in getattr(type(value), "__slots__", ()):
-            with suppress(AttributeError):
-                found[name] = object.__getattribute__(value, name)
+    kind: Any = type(value)
+    for name in _stores_of(kind):
+        try:
+            held = object.__getattribute__(value, name)
+        except AttributeError:
+            continue
+        found |= held if name == "__dict__" else {name: held}
     return {name: x for name, x in found.items() if name[:2] != "__" or name == "__wrapped__"}
+
+
+@lru_cache(2**10)
+def _stores_of(kind: type) -> tuple[str, ...]:
+    if issubclass(kind, type | ModuleType) or kind in (*_CONTAINERS, set):
+        return ()
+    return ("__dict__", *getattr(kind, "__slots__", ()))

@@ -44,8 +44,8 @@ class ModuleListener(Listener):
         """A method of the module at this path begins."""
         self.running.append(path)
 
-    def hand_on(self, arrays: Sequence[mx.array], taker: str) -> None:
-        self.handed += [(self.running[-1], frozen(x)) for x in arrays]
+    def hand_on(self, values: Sequence[Any], taker: str) -> None:
+        self.handed += [(self.running[-1], frozen(x)) for x in data_in(values)]
 
     def owners(
         self, arrays: Sequence[mx.array], cuts: Sequence[mx.array], own: Outline
@@ -74,15 +74,16 @@ def _method_called(listener: Any, real: Callable[..., Any], *args: Any, **named:
         return real(*args, **named)
     path, _ = listener.paths[id(args[0])]
     listener.used.add(id(args[0]))
-    listener.hand_on(_data_in([*args[1:], *named.values()]), path)
+    listener.hand_on((*args[1:], *named.values()), path)
     listener.enter(path)
     try:
         result = real(*args, **named)
-        listener.hand_on(_data_in([result]), listener.running[-2])
+        listener.hand_on((result,), listener.running[-2])
         return result
     finally:
         listener.running.pop()
 
 
-def _data_in(values: Sequence[Any]) -> list[mx.array]:
-    return arrays_in([x for x in values if not isinstance(x, Module)])
+def data_in(values: Sequence[Any]) -> list[mx.array]:
+    """Return the arrays in a method's arguments or results, but for those of modules."""
+    return [array for x in values if not isinstance(x, Module) for array in arrays_in(x)]

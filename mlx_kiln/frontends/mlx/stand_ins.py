@@ -9,7 +9,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import lru_cache, wraps
+from functools import lru_cache, partial, wraps
 from typing import Any, Literal
 
 import mlx.core as mx
@@ -42,11 +42,21 @@ class Listener(ABC):
     def note_assignment(self, array: mx.array) -> None:  # noqa: B027
         """The array is about to get a value that a walk from the call may not find."""
 
+    def note_sizes(self, op: str, operands: Sequence[mx.array], results: Any) -> None:  # noqa: B027
+        """The code has added a product or a reduction to its graph."""
+
+    def hidden_or_shown(
+        self, hidden: Callable[[], Any], shown: Callable[[], Any], operands: Sequence[mx.array]
+    ) -> Any:
+        """Build a value as MLX would without us, which no tape can show, or so that one can."""
+        return shown()
+
 
 class _Thread(threading.local):
     listener: Listener | None = None
 
 
+_NESTS = (list, tuple, dict)
 _thread, _lock = _Thread(), threading.RLock()
 _replaced: dict[tuple[Any, str], tuple[Any, Any]] = {}
 """The real function and its stand-in, by owner and name."""
@@ -63,8 +73,10 @@ def current_listener() -> Listener | None:
 
 def arrays_in(value: Any) -> list[mx.array]:
     """The arrays in nested lists, tuples and dicts."""
-    if not issubclass(type(value), list | tuple | dict):
-        return [value] if type(value) is mx.array else []
+    if type(value) is mx.array:
+        return [value]
+    if not issubclass(type(value), _NESTS):
+        return []
     values = dict.values(value) if isinstance(value, dict) else value
     return [array for x in values for array in arrays_in(x)]
 
@@ -101,9 +113,11 @@ def _iterate(listener: Listener, real: Any, x: mx.array) -> Any:
     return (numbers[i] for i in range(len(numbers)))
 
 
-def _contiguous(_: Listener, real: Any, x: Any, *args: Any, **named: Any) -> Any:
+def _contiguous(listener: Listener, real: Any, x: Any, *args: Any, **named: Any) -> Any:
     """The exporter refuses the real one. A copy is as contiguous, and a plan leaves it out."""
-    return copied(x) if type(x) is mx.array and x.size > 1 else frozen(mx.array(x))
+    if type(x) is not mx.array or x.size <= 1:
+        return frozen(mx.array(x))
+    return listener.hidden_or_shown(partial(real, x, *args, **named), partial(copied, x), [x])
 
 
 def _stop_gradient(listener: Listener, real: Any, x: mx.array, **named: Any) -> Any:
