@@ -118,6 +118,7 @@ def settled(source, arguments, chip):
         model = kiln.compile(source)
         mx.eval(model(*arguments))
         if callable(source):
+            mx.eval(model(*arguments))  # which is planned, as the first was only looked at
             mx.eval(source(*arguments))  # so that MLX builds no kernel during the turn
             with measure.turn():
                 for _ in range(RACING_CALLS):

@@ -81,6 +81,14 @@ def warm(name, size):
     mx.eval(JOBS[name](size)(lambda function: function))
 
 
+def asking_seconds():
+    """Only the compiled side asks MLX which GPU it has. On CUDA that starts NVIDIA's NVML."""
+    mx.eval(mx.ones(2) + 1)
+    start = time.perf_counter()
+    mx.device_info()
+    return time.perf_counter() - start
+
+
 def in_a_new_process(empty_caches, function, *arguments):
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):
         os.environ |= {name: str(Path(folder, name)) for name in empty_caches}
@@ -115,6 +123,8 @@ def main():
     rows = (row(name, size, options.repeats, options.cold) for name in options.jobs)
     each = ["Plain", "Compiled"] * options.repeats
     measure.print_table(["Seconds", "Plain MLX, best", "Compiled, best", "Change", *each], rows)
+    asking = in_a_new_process([], asking_seconds)
+    print(f"Of each compiled run, the first `mx.device_info()` takes {asking:.3f} s.")
 
 
 if __name__ == "__main__":
