@@ -16,7 +16,14 @@ from mlx.nn.layers.base import Module
 
 from mlx_kiln.errors import InputError, KilnError
 from mlx_kiln.frontends.mlx.gauges import install_gauges
-from mlx_kiln.frontends.mlx.holdings import Holdings, Original, Place, arrays_within, locals_above
+from mlx_kiln.frontends.mlx.holdings import (
+    Holdings,
+    Original,
+    Place,
+    Walk,
+    arrays_within,
+    locals_above,
+)
 from mlx_kiln.frontends.mlx.importer import as_pairs, obstacle_in
 from mlx_kiln.frontends.mlx.module_calls import ModuleListener, data_in
 from mlx_kiln.frontends.mlx.outline import Outline, outline_of
@@ -71,6 +78,8 @@ class Capture(ModuleListener):
         """The arrays that segments take as given, although they have not been evaluated."""
         self._old: dict[int, weakref.ref[mx.array]] = {}
         """By id, the arrays from before the call."""
+        self._walk: Walk | None = None
+        """The one that found those, until a segment ends."""
         self._ended: dict[int, weakref.ref[mx.array]] = {}
         self._assigned: dict[int, weakref.ref[mx.array]] = {}
         self._work: dict[tuple[str, ...], int] = {}
@@ -87,7 +96,8 @@ class Capture(ModuleListener):
                 install_gauges()
             if names_nodes or self.is_following:
                 self.follow(self._holdings().modules)
-            self._before = self._note_as_old(self._held())
+            self._walk = Walk(self._all_roots())
+            self._before = self._note_as_old(self._walk.arrays)
             self._start = -math.inf if self.is_following else time.perf_counter()
             result = code()
             self.end_segment(arrays_within([result]), "yield" if roots else "return")
@@ -157,6 +167,8 @@ class Capture(ModuleListener):
 
     def end_segment(self, arrays: Sequence[mx.array], cause: Cause = "eval") -> None:
         is_last = cause in ("return", "yield")
+        if not is_last:
+            self._walk = None  # or it would keep what the code has dropped
         targets = self._pending(arrays)
         if not is_last and (not targets or self._is_under_a_transform()):
             return  # inside mx.grad, a result of ours would cut the gradient
@@ -197,19 +209,23 @@ class Capture(ModuleListener):
 
     def _state(self, is_last: bool) -> list[mx.array]:
         """The arrays that the call has made or assigned to, and still holds."""
-        held = self._held(*locals_above(self._frame))
-        made = self._pending(held)
+        assigned = [x for ref in self._assigned.values() if (x := ref()) is not None]
+        roots = [*locals_above(self._frame), *self._all_roots()]
+        walk, self._walk = self._walk, None
+        if walk and not assigned and walk.still_holds(roots):
+            return []
+        made = self._pending(held := arrays_within(roots))
         if is_last:
             self._note_state(made)
             self.keeps_state |= sorted(map(id, held)) != sorted(self._before)
-        return [*made, *(x for ref in self._assigned.values() if (x := ref()) is not None)]
+        return [*made, *assigned]
 
     def _note_state(self, changed: Sequence[mx.array]) -> None:
         """A file can hold an assignment to an argument, but no other change."""
         self.keeps_state |= not {*map(id, changed)} <= {*map(id, self._arguments.values())}
 
-    def _held(self, *roots: Any) -> list[mx.array]:
-        return arrays_within([*roots, *self._roots, *self._original.roots()])
+    def _all_roots(self) -> list[Any]:
+        return [*self._roots, *self._original.roots()]
 
     def _pending(self, arrays: Iterable[mx.array]) -> list[mx.array]:
         """Those that the call has made or changed since the last segment, once each."""

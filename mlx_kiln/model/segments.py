@@ -10,14 +10,17 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
+
+import mlx.core as mx
 
 from mlx_kiln.codegen.program import Program
 from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.frontends.mlx.holdings import Place
 from mlx_kiln.frontends.mlx.importer import imported
 from mlx_kiln.frontends.mlx.outline import LEAF, Outline
-from mlx_kiln.frontends.mlx.tape import Record, Tape, frozen, identities
+from mlx_kiln.frontends.mlx.tape import Record, Tape, frozen, identities, recogniser
 from mlx_kiln.ir import Constant, DType, Graph, TensorType
 from mlx_kiln.ir.graph import constant_node, input_node
 from mlx_kiln.ir.ops.primitives import held_type
@@ -94,22 +97,24 @@ class Binding:
 
     def let_go_of(self, name: str) -> None:
         self.plans = self._watched = None
+        vars(self).pop("_are_its_weights", None)
         self.weights = {index: x for index, x in self.weights.items() if x.name != name}
 
     def changed_numbers(self, outline: Outline, tape: Tape) -> set[int]:
-        fixed = {outline.names[index]: index for index in self.numbers}
-        now = {
-            x: outline.number(tape, index) for x, index in fixed.items() if x not in tape.unknown
-        }
-        return {i for i, number in self.numbers.items() if now.get(outline.names[i]) != number}
+        names = outline.names
+        fixed = {names[index]: index for index in self.numbers}
+        now = {x: outline.number(tape, i) for x, i in fixed.items() if x not in tape.unknown}
+        return {i for i, number in self.numbers.items() if now.get(names[i]) != number}
 
     def fits(self, plans: Runnable, outline: Outline, tape: Tape) -> bool:
-        weights = self.weights
-        leaves = [tape.leaves[outline.names[index]] for index in weights]
-        names = identities([*leaves, *(weight.array for weight in weights.values())])
-        if names[: len(leaves)] != names[len(leaves) :] or self.changed_numbers(outline, tape):
+        leaves = map(tape.leaves.__getitem__, map(outline.names.__getitem__, self.weights))
+        if not self._are_its_weights(leaves) or self.changed_numbers(outline, tape):
             return False
         return not self._watch(plans).overwritten()
+
+    @cached_property
+    def _are_its_weights(self) -> Callable[[Iterable[mx.array]], bool]:
+        return recogniser([weight.array for weight in self.weights.values()])
 
     def _watch(self, plans: Runnable) -> Watch:
         """Over the weights of which the plans keep anything. A race may replace their programs."""

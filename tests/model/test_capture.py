@@ -313,6 +313,20 @@ def test_a_dropped_argument_and_an_old_checkpoint_are_not_held():
     assert held_bytes() - before < 2**18
 
 
+def test_what_the_code_drops_is_gone_when_it_next_evaluates():
+    def function(x):
+        held.append(held_bytes())
+        parts.pop("encoder")
+        mx.eval(X)
+        held.append(held_bytes())
+        return -x
+
+    parts, held = {"encoder": [normal(512, 512)]}, []
+    mx.eval(parts)
+    kiln.compile(function, **STOCK)(X)
+    assert held[0] - held[1] >= 2**20
+
+
 def test_another_threads_changes_and_arrays_are_left_alone(monkeypatch):
     """It assigns to the state while the plan that computes that state is being made."""
     state, theirs, compiled = {}, [], Setup.compiled

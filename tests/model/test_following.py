@@ -82,6 +82,15 @@ def test_a_matrix_that_is_read_in_place_is_not_hashed(monkeypatch):
     assert [x.shape for x in hashed] == [(128,)]
 
 
+def test_weights_that_trade_places_or_stand_in_for_each_other():
+    first, second = layers = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def trade():
+        first.weight, second.weight = second.weight, first.weight
+
+    assert_follows(nn.Sequential(*layers), trade, lambda: setattr(second, "bias", first.bias))
+
+
 def shift(layer):
     layer.bias += 1
 

@@ -9,7 +9,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, partial
-from itertools import compress, repeat
+from itertools import chain, compress, repeat
 from types import CellType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType
 from types import SimpleNamespace as Namespace
 from typing import Any, NamedTuple
@@ -42,21 +42,35 @@ def _may_hold_data(kind: type) -> bool:
 _holds_data: Callable[[type], bool] = lru_cache(2**10)(_may_hold_data)
 
 
-def arrays_within(roots: Iterable[Any]) -> list[mx.array]:
+class Walk:
     """The arrays that some objects lead to, nearest first, once for each holder. No code runs."""
-    seen: dict[int, Any] = {}
-    arrays: list[mx.array] = []
-    level = list(roots)
-    while level and len(seen) < _MOST_OBJECTS:
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self.arrays: list[mx.array] = []
+        self._opened: list[Any] = []
+        self._met: list[Any] = []
+        seen: set[int] = set()
         # It runs on every call, so the loops are left to C. What is not tracked holds no array.
-        kinds = list(map(type, level := list(filter(gc.is_tracked, level))))
-        arrays += compress(level, map(operator.is_, kinds, repeat(mx.array)))
-        holders = compress(level, map(_holds_data, kinds))
-        new = {key: x for x in holders if (key := id(x)) not in seen}
-        seen |= new
-        short = [x for x in new.values() if type(x) not in _CONTAINERS or len(x) <= _LONGEST]
-        level = gc.get_referents(*short)
-    return arrays
+        level = list(filter(gc.is_tracked, roots))
+        while level and len(seen) < _MOST_OBJECTS:
+            self._met += level
+            kinds = list(map(type, level))
+            self.arrays += compress(level, map(operator.is_, kinds, repeat(mx.array)))
+            holders = compress(level, map(_holds_data, kinds))
+            new = {key: x for x in holders if (key := id(x)) not in seen}
+            seen.update(new)
+            short = [x for x in new.values() if type(x) not in _CONTAINERS or len(x) <= _LONGEST]
+            self._opened += short
+            level = list(filter(gc.is_tracked, gc.get_referents(*short)))
+
+    def still_holds(self, roots: Iterable[Any]) -> bool:
+        """Whether a walk from these would meet the very same objects. It takes far less time."""
+        met = list(filter(gc.is_tracked, chain(roots, gc.get_referents(*self._opened))))
+        return len(met) == len(self._met) and all(map(operator.is_, met, self._met))
+
+
+def arrays_within(roots: Iterable[Any]) -> list[mx.array]:
+    return Walk(roots).arrays
 
 
 def locals_above(outermost: FrameType | None) -> Iterator[Any]:
@@ -142,7 +156,7 @@ class Holdings:
     def _enter_function(self, function: FunctionType, path: str | None, reach: int) -> None:
         code = function.__code__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self.variables.append(partial(gc.get_referents, cell))
+            self.variables.append(partial(_itself, cell))
             for value in gc.get_referents(cell):  # none, if the variable has no value yet
                 put = partial(setattr, cell, "cell_contents")
                 self._enter(value, put, _joined(path, name), reach, None)
@@ -196,6 +210,10 @@ class Original:
             path += "'"
         self._adopted[path] = module
         return path
+
+
+def _itself(value: Any) -> Any:
+    return value
 
 
 def _tracked(items: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:

@@ -59,11 +59,13 @@ class Tape:
         equals its `likely` one is dropped for it at once, while comparing and freeing are cheap.
         """
         records: list[Record] = []
-        expected = chain([None] * _PREAMBLE, likely, repeat(None))
+        new: list[Record] = []
+        expected = chain(repeat({}, _PREAMBLE), likely, repeat({}))
 
         def keep(record: Record) -> None:
-            known = next(expected)
-            records.append(known if known and known == record else record)
+            if (known := next(expected)) != record:
+                new.append(known := record)
+            records.append(known)
 
         self.has_gradient = False
         """Whether the code that built it is known to have taken one."""
@@ -84,7 +86,7 @@ class Tape:
         self.leaves |= cut
         self.offsets: dict[str, Any] = {}
         """Where each slice or range starts, by its result. Its record says only how long it is."""
-        for record in self.primitives:
+        for record in new[_PREAMBLE:]:
             if record["name"] in _WITH_OFFSETS and (offset := _offset(record)) is not None:
                 self.offsets[record["outputs"][0][0]], record["arguments"] = offset, None
 
@@ -163,6 +165,18 @@ def identities(arrays: Sequence[mx.array]) -> list[str]:
     records: list[Record] = []
     mx.export_function(records.append, lambda _: [_ROOT, *arrays], _UNUSED)
     return [name for name, *_ in records[2]["outputs"][1:]]
+
+
+def recogniser(arrays: Sequence[mx.array]) -> Callable[[Iterable[mx.array]], bool]:
+    """Return a test for these distinct values in this order, which is faster than `identities`."""
+    named = {f"_{position}": x for position, x in enumerate(arrays)}
+
+    def drawn(some: Iterable[mx.array]) -> str:
+        mx.export_to_dot(drawing := io.StringIO(), *some, _ROOT, **named)
+        return drawing.getvalue()
+
+    expected = drawn(arrays)
+    return lambda others: drawn(others) == expected
 
 
 def frozen(array: mx.array) -> mx.array:
