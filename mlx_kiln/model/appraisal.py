@@ -26,7 +26,7 @@ _CHAINED = 0.5
 _STOCK_WINOGRAD_GAIN, _STOCK_WINOGRAD_CHANNELS = 2, 256
 _OP_SECONDS, _KERNEL_SECONDS = 0.0008, 0.1
 """To plan one primitive, and to build and check one kernel."""
-_READING_SECONDS = 7.2e-6
+_READING_SECONDS = 7e-6
 _SCRATCH = 3
 """MLX's peak over that of the live values, since its convolutions have scratch."""
 _GLANCED_PASSES, _GLANCED_PEAK = 8, 32
@@ -72,12 +72,12 @@ class Glance:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._ops = self._moved = self._largest = self._scores = 0
+        self.ops = self._moved = self._largest = self._scores = 0
         self._kinds: set[tuple[str, Shape]] = set()
 
     def add(self, op: str, operands: Sequence[mx.array], result: mx.array) -> None:
         read, written = operands[0].nbytes if operands else 0, result.nbytes
-        self._ops += 1
+        self.ops += 1
         self._moved += read + written
         self._largest = max(self._largest, read, written)
         self._kinds.add((op, result.shape[-1:]))
@@ -90,7 +90,7 @@ class Glance:
         return Appraisal(
             seconds=2 * saving,
             saving=saving,
-            planning=_OP_SECONDS * _GLANCED_PRIMITIVES * self._ops,
+            planning=_OP_SECONDS * _GLANCED_PRIMITIVES * self.ops,
             building=_KERNEL_SECONDS * _GLANCED_KERNELS * len(self._kinds),
             peak_bytes=_GLANCED_PEAK * self._largest + self._scores,
         )

@@ -129,27 +129,17 @@ class Capture(ModuleListener):
         self._assigned |= _by_id([array])
 
     def note_sizes(self, op: str, operands: Sequence[mx.array], results: Any) -> None:
-        if not (look := self._look):
-            return
-        for result in arrays_in(results):
-            look.add(op, operands, result)
-        if look.is_large and look.hidden and not self._is_under_a_transform():
-            self.handed = []  # or MLX would keep every one of them as it runs
-            look.reveal()
+        if self._look:
+            self._look.note(op, operands, results)
 
     def hidden_or_shown(
         self, hidden: Callable[[], Any], shown: Callable[[], Any], operands: Sequence[mx.array]
     ) -> Any:
-        look = self._look
-        if not look or look.is_large or self._is_under_a_transform():
-            self.note_sizes("", operands, result := shown())
-            return result
-        with heard_by(None):
-            result = hidden()
-        self.note_sizes("", operands, result)
-        if look.is_large:
+        if not self._look:
             return shown()
-        look.hide(arrays_in(result))
+        result = self._look.built(hidden, shown, operands)
+        if self._look.hidden:
+            self.handed = []  # no plan will take what lies behind them
         return result
 
     def enter(self, path: str) -> None:
@@ -160,7 +150,7 @@ class Capture(ModuleListener):
 
     def hand_on(self, values: Sequence[Any], taker: str) -> None:
         if self._look and self._look.hidden:
-            return  # no plan will take what lies behind them
+            return
         if not self._original.opaque_modules.isdisjoint((self.running[-1], taker)):
             self.end_segment(data_in(values))
         super().hand_on(values, taker)
@@ -177,7 +167,7 @@ class Capture(ModuleListener):
                 self._ended |= _by_id(targets)
                 return
             results = self._pending([*targets, *self._state(is_last)])
-            if self._is_hidden(results):
+            if self._look and self._look.leaves_unread(results):
                 self.handed = []
                 self._finish(results if cause != "return" else [])
             elif results and not (self._is_traced and is_differentiated(results)):
@@ -187,13 +177,6 @@ class Capture(ModuleListener):
             self._ended = {key: ref for key, ref in self._ended.items() if ref() is not None}
             self._ended |= _by_id(results)
             self._assigned, self.handed = {}, []
-
-    def _is_hidden(self, results: list[mx.array]) -> bool:
-        """End a first look's segment, and return whether it has been left to MLX unread."""
-        if not self._look:
-            return False
-        self.note_sizes("", (), max(results, key=lambda x: x.nbytes, default=()))
-        return self._look.end_segment()
 
     @property
     def _age(self) -> float:
@@ -330,7 +313,7 @@ class Capture(ModuleListener):
             )
             path, array = handed[first]
             del handed, ends, self.handed[: first + 1]
-            if not obstacle.startswith(("Load", "Compiled")):
+            if not obstacle.startswith(("Load", "Compiled")):  # no fault of the code's
                 work = 1 + work_of(Tape([array]).primitives)
                 where = f"in {path!r}" if path else f"at or before {_calling_line()}"
                 self._refused[f"its primitive {obstacle}, {where}, cannot be compiled"] += work

@@ -7,18 +7,22 @@ than it would without us. The code runs once, so the choice is made as it goes.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import mlx.core as mx
 
 from mlx_kiln.codegen.devices import Device
+from mlx_kiln.frontends.mlx.stand_ins import arrays_in, heard_by
 from mlx_kiln.frontends.mlx.tape import frozen
-from mlx_kiln.ir.tracing import submit
+from mlx_kiln.ir.tracing import is_under_a_transform, submit
 from mlx_kiln.model.appraisal import Glance
 from mlx_kiln.model.prospects import room_on
 
 _HIDDEN_SHARE = 0.25
 """Of a plan's cost: the most that it would have saved on the part of a segment that MLX is left."""
+_MANY_OPS = 32
+"""A segment with fewer in its glance is read if it can be, as that takes little time."""
 
 
 class FirstLook:
@@ -26,32 +30,48 @@ class FirstLook:
 
     def __init__(self, device: Device) -> None:
         self.glance, self._room = Glance(device), room_on(device)
-        self.is_large = self.has_hidden = False
         self.hidden: deque[mx.array] = deque()
         """Those of the segment that is being built, in order."""
-        self._earlier_saving = 0.0
+        self.is_partly_unread = self._is_large = False
+        self._earlier_ops, self._earlier_saving = 0, 0.0
 
-    def add(self, op: str, operands: Sequence[mx.array], result: mx.array) -> None:
-        """Count an op. A call is large once it may repay a plan, or pass the working set."""
-        self.glance.add(op, operands, result)
-        if not self.is_large:
-            _, saving, planning, building, peak, *_ = self.glance.appraised()
-            cost = planning + building
-            has_large_segment = saving - self._earlier_saving >= _HIDDEN_SHARE * cost
-            self.is_large = has_large_segment or saving >= cost or peak > self._room
+    def note(self, op: str, operands: Sequence[mx.array], results: Any) -> None:
+        """Count an op. Once a plan may be due, MLX makes the hidden values, to be leaves."""
+        for result in arrays_in(results):
+            self.glance.add(op, operands, result)
+        self._is_large = self._is_large or self._looks_large()
+        while self._is_large and self.hidden and not is_under_a_transform():
+            submit([self.hidden.popleft()])  # one by one, or all would be in memory at once
 
-    def hide(self, arrays: Sequence[mx.array]) -> None:
-        self.hidden += map(frozen, arrays)
-        self.has_hidden = True
+    def _looks_large(self) -> bool:
+        seen = self.glance.appraised()
+        cost = seen.planning + seen.building
+        has_large_segment = seen.saving - self._earlier_saving >= _HIDDEN_SHARE * cost
+        return has_large_segment or seen.saving >= cost or seen.peak_bytes > self._room
 
-    def reveal(self) -> None:
-        """Have MLX make the hidden values, so that a tape takes them as leaves."""
-        while self.hidden:  # one by one, or all of them would be in memory at once
-            submit([self.hidden.popleft()])
+    def built(
+        self, hidden: Callable[[], Any], shown: Callable[[], Any], operands: Sequence[mx.array]
+    ) -> Any:
+        """Build a value as MLX would, unless the call is large. Neither way has any effect."""
+        if self._is_large or is_under_a_transform():
+            self.note("", operands, result := shown())
+            return result
+        with heard_by(None):
+            result = hidden()
+        self.note("", operands, result)
+        if self._is_large:
+            return shown()
+        self.hidden += map(frozen, arrays_in(result))
+        self.is_partly_unread = True
+        return result
 
-    def end_segment(self) -> bool:
-        """Return whether the segment has hidden values."""
-        has_any = bool(self.hidden)
+    def leaves_unread(self, results: Sequence[mx.array]) -> bool:
+        """End a segment, and return whether MLX is to run it without its being read."""
+        if results:
+            self.note("", (), max(results, key=lambda x: x.nbytes))
+        is_long = self.glance.ops - self._earlier_ops >= _MANY_OPS
+        is_unread = bool(self.hidden) or (is_long and not self._is_large)
+        self.is_partly_unread |= is_unread
         self.hidden.clear()
-        self._earlier_saving = self.glance.appraised().saving
-        return has_any
+        self._earlier_ops, self._earlier_saving = self.glance.ops, self.glance.appraised().saving
+        return is_unread

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from types import FunctionType, GeneratorType, MethodType
 from typing import Any, Self
 
@@ -78,7 +78,7 @@ class LiveRunner(Runner):
         self._ports = Segments(setup, kind=None)
         self._differentiated = Differentiated(self._original, setup)
         self._log, self._policy = CallLog(parameters), Policy(setup)
-        self._calling, self._call_ended = Counter[int](), threading.Condition()
+        self._calling, self._call_ended = list[int](), threading.Condition()
         self._names_nodes = True
         self._warned: set[str] = set()
 
@@ -133,8 +133,15 @@ class LiveRunner(Runner):
         """None if every plan must run."""
         if not self._policy.may_choose:
             return None
-        signature = Signature.of(self.name, given, _arrays_of(given))
-        return self._policy.visit(signature, is_transformed, is_rehearsal)
+        return self._policy.visit(self._signature(given), is_transformed, is_rehearsal)
+
+    def _signature(self, given: Arguments) -> Signature:
+        return Signature.of(f"{self.name} {self._first_bytes}", given, _arrays_of(given))
+
+    @cached_property
+    def _first_bytes(self) -> int:
+        """What it held at its first call. For later processes, that tells namesakes apart."""
+        return sum(x.nbytes for x in arrays_within([self.code]))
 
     def _is_differentiated(self, arguments: Sequence[mx.array]) -> bool:
         """Whether a transform is tracing an array that has contents, as `mx.compile`'s have not."""
@@ -142,9 +149,8 @@ class LiveRunner(Runner):
         return any(is_traced(x) and submit([x], mx.eval) for x in held)
 
     def _inside_a_gradient(self, code: Any, given: Arguments) -> Any:
-        signature = Signature.of(self.name, given, _arrays_of(given))
         with self._in_a_call():
-            if self._policy.may_choose and not self._policy.plans_gradient(signature):
+            if self._policy.may_choose and not self._policy.plans_gradient(self._signature(given)):
                 return code()
             result, plans = self._differentiated.call(code, given)
         if plans:
@@ -199,12 +205,12 @@ class LiveRunner(Runner):
     @contextmanager
     def _in_a_call(self) -> Iterator[None]:
         with self.lock, self._call_ended:
-            self._calling[threading.get_ident()] += 1
+            self._calling.append(threading.get_ident())
         try:
             yield
         finally:
             with self._call_ended:
-                self._calling -= Counter([threading.get_ident()])
+                self._calling.remove(threading.get_ident())
                 self._call_ended.notify_all()
 
     def _warn(self, message: str, category: type[Warning]) -> None:
@@ -310,7 +316,7 @@ class LiveRunner(Runner):
 
     def _change(self, values: Mapping[str, mx.array], adapters: Adapters) -> None:
         with self._call_ended:  # so that a call on another thread sees all of it or none
-            self._call_ended.wait_for(lambda: self._calling.keys() <= {threading.get_ident()})
+            self._call_ended.wait_for(lambda: {*self._calling} <= {threading.get_ident()})
         before = self._original.holdings()  # which keeps the old weights' plans for `follow`
         with self._segments.lock:
             self.weights.change(before, values, adapters, self.source_graphs())

@@ -293,7 +293,7 @@ class Visit:
         route = self._before
         if not route or route.is_guess or route.prospects != self._seen:
             route = Route(self._seen)
-        if self.look and self.look.has_hidden:
+        if self.look and self.look.is_partly_unread:
             guess = self._guessed(self.look.glance.appraised())
             if not any(x.has_plan for x in self._seen):
                 route, guess.has_run_on_mlx = Route(Counter([guess]), is_guess=True), True

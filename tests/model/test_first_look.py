@@ -32,7 +32,7 @@ def prices(monkeypatch):
     """A plan costs 8 s. It saves `each` for an op of a glance, and `read` for a graph."""
     state = SimpleNamespace(each=1, read=9)
     monkeypatch.setattr(Tally, "appraised", lambda *_: Appraisal(99, state.read, 4, 4, 0))
-    monkeypatch.setattr(Glance, "appraised", lambda x: Appraisal(99, state.each * x._ops, 4, 4, 0))
+    monkeypatch.setattr(Glance, "appraised", lambda x: Appraisal(99, state.each * x.ops, 4, 4, 0))
     return state
 
 
@@ -62,6 +62,12 @@ def test_a_small_first_call_builds_mlxs_own_graph_and_is_not_read(monkeypatch):
     assert ours["Contiguous"] == 1
 
 
+def test_a_long_small_call_is_not_read_though_it_could_be(monkeypatch):
+    module = seeded(nn.Sequential(*(nn.Linear(8, 8) for _ in range(40))))
+    monkeypatch.delattr(capture, "Tape")
+    assert_same(kiln.compile(module)(X), module(X))
+
+
 def test_a_small_first_call_that_keeps_state_is_known_to(tmp_path):
     module, past = layers(1), {}
     model = kiln.compile(lambda x: past.update(rows=module(x)) or -x)
@@ -79,6 +85,14 @@ def test_a_first_call_that_turns_out_large_has_the_rest_planned(prices, counts):
     assert_same(model(X), module(X))
     assert_same(kiln.compile(module)(X), module(X))  # a later process knows from the start
     assert (list(map(products, counts.plans)), counts.runs) == ([10, 12, 12], 3)
+
+
+def test_another_model_of_that_name_does_not_inherit_its_runs(prices, counts):
+    prices.each = 0.4
+    kiln.compile(layers(12))(X)
+    prices.read = 5
+    kiln.compile(layers(1))(X)
+    assert counts.runs == 1
 
 
 def test_what_mlx_is_left_of_a_large_call_is_not_all_held_at_once(prices, monkeypatch):
@@ -112,6 +126,22 @@ def test_a_loop_of_small_segments_is_read_once_they_add_up(prices, counts):
     module, prices.each = layers(1), 0.25
     assert_same(kiln.compile(sample)(X), sample(X))
     assert (len(counts.plans), counts.runs) == (1, 6)
+
+
+@pytest.mark.parametrize("ops", [2, 6, 9, 13])
+@pytest.mark.usefixtures("prices")
+def test_results_are_right_wherever_a_call_turns_large(ops, counts, monkeypatch):
+    def steps(x):
+        side = nn.silu(x * 2)  # which stays lazy through a read and a yield
+        y = module(x * module(x).max().item())
+        yield y
+        y[:2] = side[:2]
+        yield module(mx.contiguous(y[::2])), mx.grad(lambda x: module(x).sum())(y)
+
+    module = layers(2)
+    monkeypatch.setattr(first_look.FirstLook, "_looks_large", lambda x: x.glance.ops >= ops)
+    assert_same(list(kiln.compile(steps)(X)), list(steps(X)))
+    assert counts.runs
 
 
 def distances(x):

@@ -228,12 +228,12 @@ def _switch(listener: Listener | None) -> None:
     global _building, _was_compiling
     with _lock:
         before, _building = _building, _building + bool(listener) - bool(_thread.listener)
-        _thread.listener = listener
         if _building and not before:
             _was_compiling = _is_compiling()
             mx.disable_compile()
         elif before and not _building and _was_compiling:
             mx.enable_compile()
+        _thread.listener = listener  # last, so that it does not hear the probe
 
 
 _traces: list[None] = []
