@@ -9,6 +9,7 @@ import weakref
 from bisect import bisect
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -96,8 +97,8 @@ class Capture(ModuleListener):
                 install_gauges()
             if names_nodes or self.is_following:
                 self.follow(self._holdings().modules)
-            self._walk = Walk(self._all_roots())
-            self._before = self._note_as_old(self._walk.arrays)
+            self._walk, self._before = Walk(self._all_roots()), list[int]()
+            self._note_as_old(self._walk.arrays)
             self._start = -math.inf if self.is_following else time.perf_counter()
             result = code()
             self.end_segment(arrays_within([result]), "yield" if roots else "return")
@@ -118,7 +119,7 @@ class Capture(ModuleListener):
         return {why: min(1, work / max(1, self._total)) for why, work in left.most_common()}
 
     def meet(self, module: Module) -> None:
-        self._before += self._note_as_old(arrays_within([module]))
+        self._note_as_old(arrays_within([module]))
         self.follow(Holdings({self._original.adopt(module): module}).modules)
 
     def note_assignment(self, array: mx.array) -> None:
@@ -169,7 +170,8 @@ class Capture(ModuleListener):
             results = self._pending([*targets, *self._state(is_last)])
             if self._look and self._look.leaves_unread(results):
                 self.handed = []
-                self._finish(results if cause != "return" else [])
+                if cause != "return":  # after which no segment could hold them again
+                    self._finish(results)
             elif results and not (self._is_traced and is_differentiated(results)):
                 self._replace(results, cause)
                 self.handed = []  # or MLX would keep every one of them as it runs
@@ -186,9 +188,9 @@ class Capture(ModuleListener):
     def _is_under_a_transform(self) -> bool:
         return not self.is_dry and is_under_a_transform()
 
-    def _note_as_old(self, arrays: list[mx.array]) -> list[int]:
+    def _note_as_old(self, arrays: list[mx.array]) -> None:
         self._old |= _by_id(arrays)
-        return list(map(id, arrays))
+        self._before += map(id, arrays)
 
     def _state(self, is_last: bool) -> list[mx.array]:
         """The arrays that the call has made or assigned to, and still holds."""
@@ -387,10 +389,10 @@ class Rehearsal(Capture):
 
     is_dry = True
 
-    def __init__(self, *parts: Any) -> None:
-        super().__init__(*parts)
-        self.planned: list[tuple[Plans, Mapping[str, mx.array]]] = []
+    @cached_property
+    def planned(self) -> list[tuple[Plans, Mapping[str, mx.array]]]:
         """The plans of each segment, with inputs that MLX evaluates if they are read."""
+        return []
 
     def _execute(self, plans: Runnable, inputs: Mapping[str, mx.array]) -> list[mx.array]:
         assert isinstance(plans, Plans)

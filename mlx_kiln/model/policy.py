@@ -114,9 +114,9 @@ class Policy:
             if is_seen:
                 _put(self._last_seen, signature.form, (signature, route))
 
-    def guess(self, signature: Signature, appraisal: Appraisal) -> Prospect:
+    def guess(self, signature: Signature, appraisal: Appraisal, family: str = "") -> Prospect:
         """Return one prospect for the whole of a call that has not been read."""
-        return self._prospect(f"{signature.form} {signature.shapes}", "", appraisal)
+        return self._prospect(f"{signature.form} {signature.shapes}", family, appraisal)
 
     def prospect(self, tally: Tally, is_fused: bool) -> Prospect:
         key = f"{tally.key} {is_fused}"
@@ -155,16 +155,14 @@ class Policy:
         parts = [x.appraisal.grown(count) for x, count in route.prospects.items()]
         peak = max(x.appraisal.peak_bytes for x in route.prospects)
         whole = Appraisal(*map(sum, zip(*parts, strict=True)))._replace(peak_bytes=peak)
-        guess = self.guess(signature, whole.grown(max(growth, growth**2)))
-        guess.family = max(route.prospects, key=lambda x: x.appraisal.seconds).family
-        guess.shares_kernels = guess.family in self._built
-        return Route(Counter([guess]), is_guess=True)
+        family = max(route.prospects, key=lambda x: x.appraisal.seconds).family
+        return Route.of_guess(self.guess(signature, whole.grown(max(growth, growth**2)), family))
 
     def _recalled(self, signature: Signature) -> Route | None:
         """Return an earlier process's first look at such a call, if a plan is due by it."""
         if not (noted := self.guess(signature, _NOTHING).account.notes.get("glance")):
             return None
-        route = Route(Counter([self.guess(signature, Appraisal(*noted))]), is_guess=True)
+        route = Route.of_guess(self.guess(signature, Appraisal(*noted)))
         return route if route.wanted else None
 
 
@@ -296,7 +294,7 @@ class Visit:
         if self.look and self.look.is_partly_unread:
             guess = self._guessed(self.look.glance.appraised())
             if not any(x.has_plan for x in self._seen):
-                route, guess.has_run_on_mlx = Route(Counter([guess]), is_guess=True), True
+                route, guess.has_run_on_mlx = Route.of_guess(guess), True
         route.is_warm = has_run and (self.side is Side.PLAN or route.is_racing)
         self._policy.remember(self._signature, route, is_seen=True)
 

@@ -48,6 +48,10 @@ class Route:
     times: dict[Side, list[float]] = field(default_factory=lambda: {side: [] for side in Side})
     """Those of the race under way."""
 
+    @staticmethod
+    def of_guess(guess: Prospect) -> Route:
+        return Route(Counter([guess]), is_guess=True)
+
     @property
     def wanted(self) -> list[Prospect]:
         """Those that are to be taken from plain MLX in the next call."""

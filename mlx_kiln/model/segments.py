@@ -48,12 +48,8 @@ class Weight:
     """An array of the source's, as a constant. A large one is let go when the source drops it."""
 
     def __init__(self, name: str, place: Place, digest: int) -> None:
-        self.digest = digest
-        self.name, self.array, self.is_in_module = (
-            name,
-            frozen(place.array),
-            place.module is not None,
-        )
+        self.name, self.array, self.digest = name, frozen(place.array), digest
+        self.is_in_module = place.module is not None
         self.constant = Constant.borrowed(self.array, name)
         self.readers = readers = weakref.WeakSet[Binding]()
         self._release = (
@@ -315,9 +311,8 @@ class Segments:
     def _renew(self, places: Mapping[str, Place]) -> list[Weight]:
         """Forget the weights whose places now hold other values, and return them."""
         held = [x for x in list(self._weights.values()) if x.name in places]
-        for weight in Watch(
-            held
-        ).overwritten():  # its old values are gone, so no plan can be compared
+        # An overwritten weight's old values are gone, so no plan can be compared.
+        for weight in Watch(held).overwritten():
             held.remove(self._weights.pop(weight.name))
             _drop(weight.name, weight.readers)
         same = identities([*(x.array for x in held), *(places[x.name].array for x in held)])

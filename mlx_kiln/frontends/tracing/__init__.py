@@ -1,1 +1,1 @@
-"""What the frontends that trace a live model share: its calls, and watching it for changes."""
+"""What the frontends that trace a live model share: its calls, and their nested forms."""
