@@ -26,7 +26,7 @@ _CHAINED = 0.5
 _STOCK_WINOGRAD_GAIN, _STOCK_WINOGRAD_CHANNELS = 2, 256
 _OP_SECONDS, _KERNEL_SECONDS = 0.0008, 0.1
 """To plan one primitive, and to build and check one kernel."""
-_READING_SECONDS = 7e-6
+_READING_SECONDS = 7.4e-6
 _SCRATCH = 3
 """MLX's peak over that of the live values, since its convolutions have scratch."""
 _GLANCED_PASSES, _GLANCED_PEAK = 8, 32
