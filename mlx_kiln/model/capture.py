@@ -38,6 +38,7 @@ from mlx_kiln.frontends.mlx.tape import (
     is_differentiated,
     work_of,
 )
+from mlx_kiln.frontends.mlx.tracer import random_key
 from mlx_kiln.ir.bulk import building_in_bulk
 from mlx_kiln.ir.tracing import is_under_a_transform, submit
 from mlx_kiln.model.plans import Plans
@@ -92,6 +93,7 @@ class Capture(ModuleListener):
         self._is_traced = self._is_under_a_transform()
         if self._is_traced:
             self._cuts += map(frozen, arrays_in(self._arguments))
+        self._settle_random_state()
         with listening(self):
             if self._look:
                 install_gauges()
@@ -179,6 +181,12 @@ class Capture(ModuleListener):
             self._ended = {key: ref for key, ref in self._ended.items() if ref() is not None}
             self._ended |= _by_id(results)
             self._assigned, self.handed = {}, []
+            self._settle_random_state()
+
+    def _settle_random_state(self) -> None:
+        """Evaluate the key, or each segment would repeat the splits for all earlier draws."""
+        if not self._is_traced:
+            submit([random_key()])
 
     @property
     def _age(self) -> float:

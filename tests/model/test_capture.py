@@ -233,6 +233,27 @@ def test_layers_that_are_evaluated_in_turn_share_their_plans(counts):
     assert (len(counts.plans), counts.runs) == (2, 12)
 
 
+@pytest.mark.parametrize("steps", [0, 5])
+def test_earlier_draws_are_no_part_of_a_segment(steps, counts):
+    def sample(x):
+        for _ in range(steps):
+            mx.eval(x := noisy(x))
+        return noisy(x)
+
+    def noisy(x):
+        return module(x) + mx.random.uniform(shape=x.shape)
+
+    module, runs = mlp(), []
+    for function in (sample, kiln.compile(sample, **STOCK)):
+        mx.random.seed(0)
+        for unused_layers in range(4):
+            for _ in range(unused_layers):
+                nn.Linear(4, 4)
+            runs.append(function(ROWS))
+    assert_same(runs[4:], runs[:4])
+    assert len(counts.plans) == 1
+
+
 def test_a_training_step_follows_plain_mlx_with_few_plans(counts):
     def trainer():
         mx.random.seed(0)
