@@ -30,7 +30,6 @@ from mlx_kiln.frontends.pytorch.gradients import (
     with_gradients_on,
 )
 from mlx_kiln.frontends.pytorch.guards import guard_methods_and_hooks
-from mlx_kiln.frontends.pytorch.importer import is_random
 from mlx_kiln.frontends.pytorch.joint import Flags, Joint, joint_of
 from mlx_kiln.frontends.pytorch.loans import discounting_references
 from mlx_kiln.frontends.pytorch.lowering import Function, first_line, lowered
@@ -179,8 +178,6 @@ class _Specialiser:
                 function = lowered(pure, arguments, compiler)
             if not is_pure(graphs[-1]):
                 raise UnsupportedError("it has an effect that its backward pass would repeat")
-            if any(is_random(x) and "recompute" in x.meta for x in graphs[-1].nodes):
-                raise UnsupportedError("a checkpoint draws random numbers")
             if drawing := drawing_devices(graphs[-1]):
                 function = lowered(pure, arguments, compiler, trains=True)
             return differentiable(function, pure, partial(joint_for, pure), written, drawing)

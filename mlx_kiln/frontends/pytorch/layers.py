@@ -15,6 +15,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch._decomp import decompositions
 
 from mlx_kiln.errors import KilnError
 from mlx_kiln.frontends.pytorch.decompositions import overload_named
@@ -84,6 +85,11 @@ _CALLS: dict[str, Callable[..., Call | None]] = {
 def layers_kept_whole() -> Iterator[None]:
     ops = {name: op for name in _CALLS if (op := overload_named(name))}
     with ExitStack() as changes:
+        # oneDNN's LSTM keeps nothing for its gradient when gradients are off, as in a traced graph.
+        steps = decompositions.one_layer_lstm
+        changes.enter_context(
+            patch.object(decompositions, "select_one_layer_lstm_function", lambda *_: steps)
+        )
         for name, op in ops.items():
             own = op.py_kernels.get(_KEYS[0]) or partial(op._op_dk, _KEYS[0])
             changes.enter_context(patch.dict(_originals, {name: own}))

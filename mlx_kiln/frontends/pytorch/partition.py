@@ -7,6 +7,7 @@ each other as they do in PyTorch, and a constant is still one in every segment.
 from __future__ import annotations
 
 import operator
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
@@ -14,6 +15,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
+from mlx_kiln.errors import UnsupportedError
 from mlx_kiln.frontends.pytorch.importer import (
     Importer,
     has_effect,
@@ -26,6 +28,8 @@ from mlx_kiln.frontends.pytorch.segments import Planner, Segment
 from mlx_kiln.frontends.pytorch.tensors import Layout, type_of
 from mlx_kiln.ir import Graph
 from mlx_kiln.ir.graph import input_node
+
+_RECURRENT = re.compile(r"aten\.(lstm|gru|rnn_)")
 
 
 class Partition:
@@ -132,9 +136,14 @@ def is_pure(graph: fx.Graph) -> bool:
 
 
 def drawing_devices(graph: fx.Graph) -> set[torch.device]:
-    """Return the devices from whose generators it draws."""
-    draws = tree_leaves([x.meta["val"] for x in graph.nodes if is_random(x)])
-    return {x.device for x in draws if torch.is_tensor(x)}
+    """Return the devices from whose generators it draws. Raise if a draw cannot be repeated."""
+    draws = list(filter(is_random, graph.nodes))
+    if any("recompute" in x.meta for x in draws):
+        raise UnsupportedError("a checkpoint draws random numbers")
+    if any(_RECURRENT.match(op_name(x.target)) for x in draws):  # AOTAutograd leaves that out
+        raise UnsupportedError("a recurrent layer has dropout")
+    values = tree_leaves([x.meta["val"] for x in draws])
+    return {x.device for x in values if torch.is_tensor(x)}
 
 
 def _base(node: fx.Node) -> fx.Node:

@@ -47,10 +47,10 @@ def _sharing_memory(graph: fx.Graph) -> set[fx.Node]:
     """Return the views of, and writes to, memory that a graph with a gradient shares."""
     places = graph.find_nodes(op="placeholder")
     ops = [x for x in graph.nodes if x.op in ("call_function", "call_method")]
-    if not any(x.grad_fn for x in examples_of(ops)):
+    results = examples_of(results_of(graph))
+    if not any(x.grad_fn for x in examples_of(ops)) and not any(x.requires_grad for x in results):
         return set()
-    given = storages_of(examples_of(places))
-    returned = Counter(map(storage_of, examples_of(results_of(graph))))
+    given, returned = storages_of(examples_of(places)), Counter(map(storage_of, results))
     shared = {x for x, count in returned.items() if count > 1 or x in given}
     shared |= storages_of([x for x in examples_of(places) if x.grad_fn and version_of(x)])
     found = set()

@@ -179,6 +179,8 @@ def _torch_type(array: mx.array) -> torch.dtype:
 def _cpu_view(array: mx.array) -> torch.Tensor:
     if not array.size:
         return torch.empty(array.shape, dtype=_torch_type(array))
+    if not array.ndim:  # PyTorch refuses one of these that lies within a larger buffer
+        return _cpu_view(array.reshape(1, stream=mx.cpu))[0]
     return from_dlpack(array.__dlpack__(dl_device=_DLPACK_CPU))
 
 

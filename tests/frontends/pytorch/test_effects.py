@@ -77,6 +77,12 @@ def test_a_write_that_the_backward_pass_reads_or_repeats(function):
         assert_like_eager(layers(function), twice)
 
 
+def test_a_recurrent_layers_dropout():
+    module = Applying(lambda own, x: own.layers(x)[0], layers=nn.GRU(4, 2, 2, dropout=0.5))
+    with pytest.warns(kiln.FallbackWarning, match="recurrent"):
+        assert_like_eager(module.train(), once)
+
+
 def test_a_codebook_that_no_gradient_reads_is_updated_by_a_joint_graph():
     def quantised(own, x):
         y = own.linear(x)

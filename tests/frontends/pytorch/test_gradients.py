@@ -58,6 +58,7 @@ FUNCTIONS = {
     "masked attention": lambda x: attention(x, torch.ones(2, 2, dtype=torch.bool).tril()),
     "checkpointed attention": lambda x: checkpoint(attention, x, use_reentrant=False),
     "branch": lambda x: torch.cond(x.sum() > 0, lambda x: x * x.detach(), lambda x: x * 2, (x,)),
+    "input itself": lambda x: x.float(),
     "view of an input": lambda x: x.T,
     "resize": lambda x: (
         functional.interpolate(x[None, None], scale_factor=1.5, mode="bicubic") ** 2
@@ -213,6 +214,18 @@ def test_arguments_and_results_whose_elements_share_memory(view, last):
             found.append([y.detach(), x.grad])
     assert_same(found[:2], found[2:], 1e-4)
     assert_same(module.weight.grad, twin.weight.grad, 1e-4)
+
+
+def test_an_lstm_whose_input_needs_no_gradient():
+    module, x = nn.LSTM(2, 2), noise(2, 1, 2)
+    weights = list(module.parameters())
+    assert_same(*(torch.autograd.grad(f(x)[0].sum(), weights) for f in (stock(module), module)))
+
+
+def test_the_gradient_of_a_number_that_is_put_in_a_tensor():
+    model, y = stock(Applying(lambda _, x, y: x.select_scatter(y, 0, 2))), noise().requires_grad_()
+    model(noise(5), y).backward(torch.arange(5.0))
+    assert y.grad == 2
 
 
 def test_a_batch_of_cotangents():
