@@ -21,6 +21,7 @@ from torch._dynamo import config
 from torch._dynamo.exc import TorchRuntimeError
 from torch._guards import CompileContext
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
 
 from mlx_kiln.errors import FallbackWarning, InputError, UnsupportedError
 from mlx_kiln.frontends.pytorch.amendments import leaving_long_fills
@@ -200,11 +201,13 @@ def _partitioned_when_called(
 
     def call(*arguments: Any) -> Any:
         nonlocal forward
-        if forward is None:
-            pairs = zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True)
-            weights = {node: names[id(x)] for node, x in pairs if id(x) in names}
+        if forward is not None:
+            return forward(*arguments)
+        pairs = zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True)
+        weights = {node: names[id(x)] for node, x in pairs if id(x) in names}
+        with _disable_current_modes():  # AOTAutograd's check of a first call refuses any subclass
             forward = Partition(module, weights, scope, planner).module.forward
-        return forward(*arguments)
+            return forward(*arguments)
 
     return call
 

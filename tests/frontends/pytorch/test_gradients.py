@@ -228,6 +228,17 @@ def test_the_gradient_of_a_number_that_is_put_in_a_tensor():
     assert y.grad == 2
 
 
+class Labelled(torch.Tensor):
+    pass
+
+
+def test_an_argument_of_a_subclass():
+    module, x = nn.Linear(4, 2), noise(2, 4).as_subclass(Labelled)
+    ours, theirs = stock(module)(x), module(x)
+    assert type(ours) is Labelled
+    assert_same(*(torch.autograd.grad(y.sin().sum(), module.weight) for y in (ours, theirs)))
+
+
 def test_a_batch_of_cotangents():
     module, x = nn.Sequential(nn.Linear(3, 2), nn.Tanh()), noise(3).requires_grad_()
     model, expected = stock(module), torch.autograd.functional.jacobian(module, x)
