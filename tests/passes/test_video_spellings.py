@@ -146,6 +146,33 @@ def test_a_group_norm_in_chunks_is_joined_along_the_batch_alone(axis, norms):
     assert sum("group_norm" in step.ops for step in steps_of(layer, CLIP)) == norms
 
 
+@pytest.mark.parametrize(("stride", "overlap", "convs"), [(1, 2, 1), (2, 2, 1), (1, 0, 2)])
+def test_padded_chunks_are_joined_if_their_overlap_hides_the_padding(stride, overlap, convs):
+    def layer(x):
+        chunks = x[:, : 4 + overlap], x[:, 4 - overlap :]
+        a, b = (mx.conv3d(y, WEIGHT, (stride, 1, 1), 1) + BIAS for y in chunks)
+        return [mx.concatenate([a[:, : 4 // stride], b[:, overlap // stride :]], 1)]
+
+    assert [step.op for step in steps_of(layer, CLIP)].count("conv") == convs
+
+
+@pytest.mark.parametrize(("order", "norms"), [((0, 1), 1), ((1, 0), 2)])
+def test_a_loop_over_groups_is_one_norm(order, norms):
+    def standard(x, axes=(2, 3, 4, 5)):
+        centred = x - x.mean(axes, keepdims=True)
+        return centred / mx.sqrt((centred * centred).mean(axes, keepdims=True) + 0.1)
+
+    def layer(x):
+        first = x.transpose(0, 4, 1, 2, 3)
+        groups = first.reshape(len(x), 2, -1, *first.shape[2:])
+        normal = mx.concatenate([standard(groups[:, i : i + 1]) for i in order], 1)
+        return [mx.conv3d(normal.reshape(first.shape).transpose(0, 2, 3, 4, 1), WEIGHT)]
+
+    steps = steps_of(layer, CLIP)
+    assert sum("group_norm" in step.ops for step in steps) == norms
+    assert norms > 1 or len(steps) == 2
+
+
 def test_a_cache_keeps_no_more_than_its_own_frames_alive():
     def chunk(x, cache):
         both = mx.concatenate([cache, mx.tanh(x)], 1)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 
-from mlx_kiln.ir import DType, Node, Shape
+from mlx_kiln.ir import DType, Graph, Node, Shape
 from mlx_kiln.ir.graph import beneath_reshapes
 from mlx_kiln.ir.ops.movement import inverse
 from mlx_kiln.passes.matching.patterns import ANY, Either, Op, Pattern, Scalar, Value, maybe_cast
-from mlx_kiln.passes.matching.rewriter import Declined, Rewriter, rewriting, rule
+from mlx_kiln.passes.matching.rewriter import Context, Declined, Rewriter, rewriting, rule
+from mlx_kiln.passes.normalising.chunks import join_chunks
 from mlx_kiln.passes.normalising.simplify import TIDYING, uniform_value
 
 X = Value("x")
@@ -33,10 +34,10 @@ INSTANCE_NORM = Op("transpose", Op("group_norm", name="norm"), name="back")
 
 @rule(Op("reshape", maybe_cast(INSTANCE_NORM)))
 def group_norm(build: Rewriter, node: Node, back: Node, norm: Node) -> Node | Declined | None:
-    """An instance norm over [batch, groups, rest] is a group norm of the shape that it is given."""
+    """An instance norm over [batch, groups, ...] is a group norm of the shape that it is given."""
     x, scale, shift = norm.inputs
     groups = norm.attrs["groups"]
-    if back.attrs["perm"] != (0, 2, 1) or groups != norm.shape[-1]:
+    if back.attrs["perm"] != (0, x.rank - 1, *range(1, x.rank - 1)) or groups != norm.shape[-1]:
         return None
     flat = build.channels_first(x)
     if (flat.inputs[0] if flat.op == "cast" else flat).op != "reshape":
@@ -211,7 +212,7 @@ def l2_norm_by_reciprocal(build: Rewriter, node: Node, **bound: Node) -> Node | 
     return _by_floored_squares(build, node, **bound)
 
 
-raise_norms = rewriting(
+_raise = rewriting(
     *TIDYING,
     group_norm,
     group_norm_by_rows,
@@ -222,3 +223,10 @@ raise_norms = rewriting(
     l2_norm_by_division,
     l2_norm_by_reciprocal,
 )
+_join = rewriting(*TIDYING, join_chunks, group_norm)
+
+
+def raise_norms(graph: Graph, context: Context) -> Graph:
+    """Raise each norm, and then join those that a loop applies to one group at a time."""
+    raised = _raise(graph, context)
+    return graph if raised is graph else _join(raised, context)
