@@ -126,7 +126,7 @@ class Cutter:
         height = min(height, sweep.rows)
         most = min(size // _LEAST_BAND, MOST_STRIPS)
         bands = max(min(math.ceil(height / rows), most), math.ceil(height / needed))
-        return Cut(height, min(bands, size))
+        return Cut(height, 1 if sweep.normalises_frames else min(bands, size))
 
     def _load(self, sweep: Sweep, height: int) -> tuple[float, float]:
         """Return the most that an op of a middle strip allocates, and the strip's work."""
@@ -153,7 +153,8 @@ def _least_rows(sweep: Sweep) -> int:
         return _LEAST_ROWS
     # A layer after an upsample runs on the small image.
     grown = (x.attrs["factors"][-3] for x in sweep.nodes if x.op == "upsample" and x.rank > 3)
-    return 1 if sweep.axis == 0 else _LEAST_PLANES * max(grown, default=1)
+    is_batch = sweep.axis == 0 and not any(x.op == "conv" and x.rank == 5 for x in sweep.nodes)
+    return 1 if is_batch else _LEAST_PLANES * max(grown, default=1)
 
 
 def _in_step(rate: int, most: float, least: int) -> int:

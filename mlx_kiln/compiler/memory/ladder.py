@@ -61,20 +61,20 @@ class Ladder:
     def first(self) -> Rung:
         """The quickest rung. It splits what is oversize, and streams large tensors if that pays.
 
-        It goes along the outermost axis, such as a clip's time, unless too much would be carried.
+        It goes along the outermost axis, such as a clip's time, unless that would carry too much
+        and another needs less.
         """
         limit, size = self._device.threshold, self._device.threshold("memory.slab_bytes")
         plain = self._rung(self._sweeps, frozenset(), math.inf)
         if self._ranks > 1 or all(x.type.nbytes <= size for x in self._graph.nodes):
             return plain
         unstreamed = self._one_by_one(frozenset(), math.inf).peak
-        for sweeps in dict.fromkeys((self._outermost, self._sweeps)):
-            rung = self._flowing(sweeps, size)
-            carried = max(x.cost.carried_bytes for x in rung.treads)
-            is_bearable = carried <= limit("memory.carried_bytes") or sweeps is self._sweeps
-            if is_bearable and rung.peak <= _WORTH_STREAMING * unstreamed:
-                return rung
-        return plain
+        rung, enough = self._flowing(self._outermost, size), _WORTH_STREAMING * unstreamed
+        carried = max(x.cost.carried_bytes for x in rung.treads)
+        is_poor = carried > limit("memory.carried_bytes") or rung.peak > enough
+        if is_poor and self._outermost is not self._sweeps:
+            rung = min(self._flowing(self._sweeps, size), rung, key=lambda x: x.peak)
+        return rung if rung.peak <= enough else plain
 
     def rungs(self) -> Iterator[Rung]:
         """Yield them from the quickest to the leanest."""

@@ -38,8 +38,8 @@ def _standardised(x: mx.array, axes: tuple[int, ...], eps: float) -> mx.array:
 
 
 def _group_norm_part(node: Node, rows: Rows) -> Part | None:
-    """Only its second pass is local. Splitting gathers the statistics that that is given."""
-    return Part({0: rows}) if rows.axis > 0 and node.dtype is not DType.f64 else None
+    """Within an image only its second pass is local, and splitting gathers the statistics."""
+    return Part({0: rows}) if node.dtype is not DType.f64 else None
 
 
 @op("group_norm", _norm_type, part=_group_norm_part, **_norm_traits(5))

@@ -67,8 +67,8 @@ class Splitter:
         build, new = Builder(), {x: self._joined(x) for x in sweep.reads}
         for node in sweep.nodes:
             operands = [new[x] for x in node.inputs]
-            is_norm = node.op == "group_norm" and node in self._sweeps.axes
-            if is_norm and node.inputs[0] in self._strips:  # whose kernels give their moments
+            # The kernels that made its strips give their moments.
+            if node in sweep.spanning_norms and node.inputs[0] in self._strips:
                 factors = self._factors_of(node)
                 with build.standing_for(node.sources):
                     new[node] = normalised(build, operands[0], factors, operands[2])
@@ -108,7 +108,7 @@ class Splitter:
 
     def _given(self, stream: Stream) -> list[Node]:
         """Return the stored tensors and the norms that a stream reads. Their factors come first."""
-        norms = [x for sweep in stream.sweeps for x in sweep.nodes if x.op == "group_norm"]
+        norms = [x for sweep in stream.sweeps for x in sweep.spanning_norms]
         for norm in norms:
             self._factors_of(norm)
         return list(dict.fromkeys((*stream.reads, *norms)))

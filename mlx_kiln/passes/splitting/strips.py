@@ -59,7 +59,7 @@ def strip_of(sweep: Sweep, rows: Rows, fetch: Fetch, factors: Mapping[Node, Node
             else operand(x, part.reads.get(i))
             for i, x in enumerate(node.inputs)
         ]
-        if node.op == "group_norm":
+        if node in sweep.spanning_norms:
             with build.standing_for(node.sources):
                 value = normalised(build, operands[0], factors[node], operands[2])
         else:
@@ -80,7 +80,7 @@ def in_bands(strip: Node, axis: int, count: int, stored: Container[Node]) -> lis
         return [strip]
     inner = ancestors([strip], stored)
     given = tuple(dict.fromkeys(x for node in inner for x in node.inputs if x in stored))
-    sweeps = Sweeps(Graph(given, (strip,)), output_axis=across)
+    sweeps = Sweeps(Graph(given, (strip,)), ("group_norm",), output_axis=across)
     sweep = sweeps.of(strip, sweeps.read_whole | {*given})
     if sweep.axis != across:
         return [strip]

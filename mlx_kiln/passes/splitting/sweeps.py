@@ -35,6 +35,8 @@ class Sweep:
     """The stored tensors that it starts from."""
     axis: int | None
     """None if it cannot be divided, or moves no data."""
+    spanning_norms: tuple[Node, ...]
+    """Its group norms whose statistics span the strips. Others take whole images or frames."""
     stores: bool = True
     """False if its strips only give a norm its moments."""
 
@@ -45,6 +47,12 @@ class Sweep:
     @property
     def rows(self) -> int:
         return 1 if self.axis is None else self.target.shape[self.axis]
+
+    @property
+    def normalises_frames(self) -> bool:
+        """Whether its main work is a norm of whole frames, which no band of them could do."""
+        norms = (x for x in self.nodes if x.op == "group_norm" and x not in self.spanning_norms)
+        return any(norms) and not any(traits(x).costly for x in self.nodes)
 
     def parts(self, rows: Rows) -> dict[Node, list[tuple[Rows, Part]]]:
         """What each node contributes to these rows of the target, from its first rows to its last.
@@ -85,7 +93,7 @@ class Sweep:
     @cached_property
     def measured(self) -> frozenset[Node]:
         """The stored tensors on all of whose rows its norms' statistics depend."""
-        operands, own = [x.inputs[0] for x in self.nodes if x.op == "group_norm"], {*self.nodes}
+        operands, own = [x.inputs[0] for x in self.spanning_norms], {*self.nodes}
         behind = ancestors(operands, operands_of=lambda x: x.inputs if x in own else ())
         return frozenset(behind).intersection(self.reads)
 
@@ -162,7 +170,9 @@ class Sweeps:
         self._choose_axes(output_axis)
         self.joined = self.read_whole | self._results
         """The tensors that must be in one piece."""
-        ends = {self._end_of_epilogue(node) for node in graph.nodes if traits(node).costly}
+        by_frame = (x for x, axis in self.axes.items() if x.op == "group_norm" and not axis)
+        costly = (node for node in graph.nodes if traits(node).costly)
+        ends = set(map(self._end_of_epilogue, (*costly, *by_frame)))
         ends |= {x for x in self.axes if x.inputs and len(graph.users[x]) > _MOST_READERS}
         self.optional = frozenset(ends - self.joined)
         """The tensors that are better stored, but could be computed again."""
@@ -175,7 +185,8 @@ class Sweeps:
             reads = tuple(dict.fromkeys(x for node in nodes for x in node.inputs if x in stored))
             is_free = all(map(_is_free, nodes)) and target in self.joined
             axis = None if is_free else self.axes.get(target)
-            self._known[nodes, stores] = Sweep(nodes, reads, axis, stores)
+            norms = tuple(filter(self._spans_strips, nodes))
+            self._known[nodes, stores] = Sweep(nodes, reads, axis, norms, stores)
         return self._known[nodes, stores]
 
     def in_order(self, recomputed: frozenset[Node] = frozenset()) -> list[Sweep]:
@@ -183,7 +194,7 @@ class Sweeps:
         if recomputed not in self._orders:
             stored, order = self.joined | (self.optional - recomputed), []
             for node in (x for x in self.graph.nodes if not x.is_constant):
-                if node.op == "group_norm" and node.inputs[0] not in stored:
+                if self._spans_strips(node) and node.inputs[0] not in stored:
                     order.append(self.of(node.inputs[0], stored, stores=False))
                 if node in stored:
                     order.append(self.of(node, stored))
@@ -195,6 +206,9 @@ class Sweeps:
         if reader.axis is None or x in self.read_whole:
             return False
         return x not in reader.measured and x not in reader.wrapped
+
+    def _spans_strips(self, node: Node) -> bool:
+        return node.op == "group_norm" and self.axes.get(node, 0) > 0
 
     def _side_results_early(self, order: list[Sweep]) -> list[Sweep]:
         """Make a cheap output, such as an app's cache, as early as can be, to free its operand."""

@@ -71,6 +71,12 @@ class Clip(Sketch):
         affine = (self.weight(x.shape[-1])[0] for _ in range(2))
         return self.any_layer(self.emit("group_norm", x, *affine, groups=1, eps=0.1))
 
+    def normalised_by_frame(self, x):
+        frames = self.reshape(x, (x.shape[0] * x.shape[1], *(x.shape[2:-1] or [1]), x.shape[-1]))
+        affine = (self.weight(x.shape[-1])[0] for _ in range(2))
+        y = self.emit("group_norm", frames, *affine, groups=1, eps=0.1)
+        return self.layer(self.emit("silu", self.reshape(y, x.shape)), low=2, high=0)
+
     def residual(self, x):
         return self.emit("add", x, self.any_layer(self.normalised(self.any_layer(x))))
 
@@ -116,6 +122,7 @@ def random_clip(seed):
     usual = [clip.any_layer, clip.residual, clip.repeated_ends, clip.padded, clip.skipped]
     rare = [clip.doubled, clip.resampled, clip.positioned, clip.conditioned, clip.spliced]
     rare += [clip.wrapped, clip.globally_normalised, lambda x: clip.layer(x, strides=2)]
+    rare += [clip.normalised_by_frame] * 2
     sides = []
     for _ in range(clip.random.integers(2, 5)):
         x = clip.pick(*usual, *usual, *rare)(x) if x.shape[1] > 12 else x
@@ -205,6 +212,17 @@ def test_ten_times_the_length_takes_the_same_memory_steps_and_kernels(sides, fra
     assert len(kernels[1]) <= 1.2 * len(kernels[0])
     seconds = [sum(step.seconds for step in plan.steps) for plan in (short, long)]
     assert 9 < seconds[1] / seconds[0] < 11
+
+
+def test_a_norm_of_each_frame_does_not_end_a_stream():
+    peaks = []
+    for frames in (40, 400):
+        clip = Clip(DType.f16)
+        x = clip.layer(clip.input(1, frames, 16, 16, 1)[0], outputs=16)
+        graph = clip.graph(clip.layer(clip.normalised_by_frame(x), outputs=1))
+        model = kiln.compile(graph, "metal", thresholds={"memory.slab_bytes": 2**16})
+        peaks.append(own_bytes(graph, model.plan()))
+    assert peaks[1] <= 1.1 * peaks[0]
 
 
 def test_a_result_is_written_in_place_however_far_ahead_the_host_runs():
