@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import mlx.core as mx
@@ -229,6 +229,8 @@ class Segments:
         self.slight: set[tuple[str, ...]] = set()
         """The kinds of ops of the segments that were a slight share of their call's work."""
         self._lengths = deque[int](maxlen=4)
+        self._named: tuple[object, Mapping[int, str]] = None, {}
+        """The last graph whose ops were given their modules, without its sizes; and those."""
 
     def outline_of(self, tape: Tape) -> Outline | None:
         """That of an earlier tape with the same structure."""
@@ -271,11 +273,21 @@ class Segments:
         stale = self._renew(places)
         by_path = self._weights_at({path: places[path] for path in found.values()})
         weights = {i: by_path[path] for i, path in found.items()}
+        owners = partial(self._owners_at_any_size, outline, found, owners)
         bound = segment.bind(outline, tape, weights, owners, self._setup_for(tape), self._kind)
         for weight in stale:
             _drop(weight.name, weight.readers)
         self._segments.put(outline.key, segment)
         return bound
+
+    def _owners_at_any_size(
+        self, outline: Outline, weights: Mapping[int, str], find: Owners
+    ) -> Mapping[int, str]:
+        """The same ops on the same weights belong to the same modules."""
+        form = [(op.name, op.operands) for op in outline.ops], weights
+        if not (weights and any(self._named[1].values()) and self._named[0] == form):
+            self._named = form, find()
+        return self._named[1]
 
     def _setup_for(self, tape: Tape) -> Setup:
         """A gradient that the code takes cannot be scaled from outside, so it needs more range."""

@@ -16,6 +16,7 @@ from mlx_kiln.frontends.mlx.user_kernels import UserKernel, user_kernel
 from mlx_kiln.ir import Constant, Node
 from mlx_kiln.ir.graph import constant_node, result_node
 from mlx_kiln.ir.table import DIALECT_OPS
+from mlx_kiln.ir.types import to_numpy
 
 _PRODUCTS = ("Matmul", "AddMM", "QuantizedMatmul")
 _kernels: dict[Any, UserKernel | None] = {}
@@ -110,4 +111,5 @@ def as_pairs(array: mx.array) -> mx.array:
 
 def _constant(array: mx.array) -> Node:
     mx.eval(array := as_pairs(array))
-    return constant_node(Constant.borrowed(array))
+    # A scalar has been read already, and a copy on the GPU would mean a wait for each.
+    return constant_node(Constant.borrowed(array) if array.ndim else Constant.of(to_numpy(array)))

@@ -93,7 +93,7 @@ class Rewriter(Builder):
         graph, replaced = self._graph, self._new
         for node in graph.nodes:
             self._current, inputs = node, node.inputs
-            new = self.rebuild(node, tuple(map(replaced.get, inputs, inputs)))
+            new = self.add(node.reading(tuple(map(replaced.get, inputs, inputs))))
             if new is not node:
                 replaced[node] = new
                 self._old[new].append(node)
