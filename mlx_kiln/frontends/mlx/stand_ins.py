@@ -146,7 +146,7 @@ _HOOKS: list[tuple[Hook, Any, str]] = [
     (_read, np, "array asarray asanyarray ascontiguousarray from_dlpack"),
     (_assign, mx.array, " ".join(map("__{}__".format, _IN_PLACE.split()))),
     (_run_apart, mx.custom_function, "__call__"),
-    (_run_apart, mx, "bitwise_invert block_masked_mm gather_qmm qqmm searchsorted segmented_mm"),
+    (_run_apart, mx, "bitwise_invert block_masked_mm gather_qmm qqmm segmented_mm"),
     (_run_apart, mx.linalg, "det eig eigh eigvals eigvalsh lu lu_factor slogdet solve"),
     (_run_apart, mx.fast, "gated_delta_update"),
     (_run_apart, mx.distributed, "all_gather all_max all_min all_sum recv recv_like send"),

@@ -11,6 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_kiln.ir.ops.movement import inverse
 from mlx_kiln.ir.table import op
 from mlx_kiln.ir.types import DType, Shape, TensorType
 
@@ -51,7 +52,7 @@ def slices(starts: Shape, counts: Shape, steps: Shape) -> tuple[slice, ...]:
     return tuple(map(slice, starts, (x if x >= 0 else None for x in stops), steps))
 
 
-def _updated(x: mx.array, index: tuple[Any, ...], values: mx.array, how: int) -> mx.array:
+def _updated(x: mx.array, index: Any, values: mx.array, how: int) -> mx.array:
     if how < len(_UPDATES):
         combined: mx.array = getattr(x.at[index], _UPDATES[how])(values)
         return combined
@@ -67,27 +68,40 @@ def _slice_update(
     return _updated(x, slices(starts, values.shape, steps), values, how)
 
 
-def _indexed_first(rank: int, axes: Shape, window: Shape) -> tuple[list[int], list[slice]]:
-    """The order that puts the indexed axes first, and the window along the others."""
-    if any(window[axis] != 1 for axis in axes):
-        raise ValueError("it takes windows along an indexed axis")
-    others = [axis for axis in range(rank) if axis not in axes]
-    return [*axes, *others], [slice(window[axis]) for axis in others]
+def _windows(x: mx.array, starts: Arrays, axes: Shape, window: Shape) -> tuple[Shape, Any]:
+    """Return the order that puts the indexed axes first, and the index of the windows in it."""
+    others, index = [axis for axis in range(x.ndim) if axis not in axes], list[Any]()
+    for place, (at, axis) in enumerate(zip(starts, axes, strict=True)):
+        at = at.reshape(*at.shape, *(1,) * len(axes))
+        if window[axis] > 1:
+            along = mx.arange(window[axis]).reshape(-1, *(1,) * (len(axes) - 1 - place))
+            at = mx.where(at < 0, at + x.shape[axis], at) + along.astype(at.dtype)
+        index.append(at)
+    return (*axes, *others), (*index, *(slice(window[axis]) for axis in others))
+
+
+def _last_axes_in(order: Shape, x: mx.array) -> mx.array:
+    outer = x.ndim - len(order)
+    return x.transpose([*range(outer), *(outer + axis for axis in order)])
 
 
 def _gather(arrays: Arrays, shape: Shape, _: mx.Dtype, axes: Shape, window: Shape) -> mx.array:
-    x, *indices = arrays
-    order, rest = _indexed_first(x.ndim, axes, window)
-    return x.transpose(order)[(*indices, *rest)].reshape(shape)
+    x, *starts = arrays
+    order, index = _windows(x, starts, axes, window)
+    return _last_axes_in(inverse(order), x.transpose(order)[index]).reshape(shape)
 
 
 def _scatter(arrays: Arrays, shape: Shape, _: mx.Dtype, how: int, axes: Shape) -> mx.array:
-    x, *indices, values = arrays
-    outer, window = values.shape[: values.ndim - x.ndim], values.shape[values.ndim - x.ndim :]
-    order, rest = _indexed_first(x.ndim, axes, window)
-    values = values.reshape((*outer, *(each.stop for each in rest)))
-    result = _updated(x.transpose(order), (*indices, *rest), values, how)
-    return result.transpose([order.index(axis) for axis in range(x.ndim)])
+    x, *starts, values = arrays
+    order, index = _windows(x, starts, axes, values.shape[values.ndim - x.ndim :])
+    result = _updated(x.transpose(order), index, _last_axes_in(order, values), how)
+    return result.transpose(inverse(order))
+
+
+def _masked_scatter(arrays: Arrays, *_: Any) -> mx.array:
+    """Each place along the first axis has its own values."""
+    each = zip(*arrays, strict=True)
+    return mx.stack([_updated(x, mask, new.flatten(), len(_UPDATES)) for x, mask, new in each])
 
 
 def _scatter_axis(arrays: Arrays, shape: Shape, _: mx.Dtype, how: int, axis: int) -> mx.array:
@@ -189,6 +203,7 @@ REPLAYS: dict[str, Replay] = {
     ),
     "Log": _plain(lambda x, base: (mx.log2, mx.log10, mx.log)[base](x)),
     "LogSumExp": _plain(lambda x: mx.logsumexp(x, -1, keepdims=True)),
+    "MaskedScatter": _masked_scatter,
     "Pad": _pad,
     "QRF": _on_cpu(mx.linalg.qr),
     "RandomBits": _random_bits,
@@ -197,6 +212,7 @@ REPLAYS: dict[str, Replay] = {
     "Scan": _scan,
     "Scatter": _scatter,
     "ScatterAxis": _scatter_axis,
+    "SearchSorted": _plain(lambda x, y, right: mx.searchsorted(x, y, "right" if right else "left")),
     "Select": _plain(mx.where),
     "Slice": lambda x, shape, dtype, starts, _, steps: x[0][slices(starts, shape, steps)],
     "SliceUpdate": _slice_update,

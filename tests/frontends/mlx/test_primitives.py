@@ -65,6 +65,15 @@ FUNCTIONS = {
     "by data": lambda x: [x[0, x.argmax(1)], mx.take_along_axis(x, mx.argsort(x, 1), 1)],
     "runs": lambda x: [assigned(x, np.s_[1, 1:3, 2:], 7.0), assigned(x, np.s_[:, ::-2], x[0, 0])],
     "writes": lambda x: [assigned(x, np.s_[:, ROWS[1:]], 1.0), x.at[:, ROWS, COLUMNS].add(2.0)],
+    "windows": lambda x: [
+        assigned(x, np.s_[:, ROWS[1:], :], x[:, :2]),
+        x.at[1:, ROWS, 1:4].add(x[0, :3, :3]),
+        x.at[ROWS[2:], :, :].maximum(x[1]),
+    ],
+    "masks": lambda x: [assigned(x, x > 0, 2.0), assigned(x, x[..., 0] > 0, -x.flatten(0, 1))],
+    "searches": lambda x: [
+        mx.searchsorted(mx.sort(x[0, 0]), x, side) for side in ("left", "right")
+    ],
     "combines": lambda x: [x.at[1:, 1].multiply(x[0, 0]), x[0].at[ROWS].maximum(x[1, :3])],
     "along": lambda x: mx.put_along_axis(x, x.argmax(1, keepdims=True), mx.array(0.0), 1),
     "dynamic": lambda x: mx.slice(x, x.argmax(0)[0, :1], [1], [2, 2, 5]),
