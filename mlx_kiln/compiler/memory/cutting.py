@@ -99,9 +99,12 @@ class Cutter:
             count = ceil_div(sweeps[0].rows, cut.height)
             even = Cut.evenly(sweeps[0].rows, count).height if count <= MOST_STRIPS else cut.height
             return {x: cut._replace(height=min(even, cut.height))}, pace
-        step = _MOST_COARSENESS * min(cut.height / pace[x].rate for x, cut in cuts.items())
+        coarsest = _MOST_COARSENESS * min(cut.height / pace[x].rate for x, cut in cuts.items())
         for sweep in sweeps:
             x, rate = sweep.target, pace[sweep.target].rate
+            # MLX's product cannot gather, so the strips that it reads would first be joined.
+            joined = (y.inputs[0] for y in sweep.nodes if y.op == "matmul" and y.inputs[0] in cuts)
+            step = min([coarsest, *(cuts[y].height / pace[y].rate for y in joined)])
             if cuts[x].height > step * rate:
                 height = min(cuts[x].height, _in_step(rate, step * rate, _least_rows(sweep)))
                 cuts[x] = Cut(height, ceil_div(cuts[x].bands * height, cuts[x].height))

@@ -225,6 +225,15 @@ def test_a_norm_of_each_frame_does_not_end_a_stream():
     assert peaks[1] <= 1.1 * peaks[0]
 
 
+def test_a_narrow_linear_layer_joins_no_strips_to_read_them():
+    clip = Clip(DType.f16)
+    x = clip.layer(clip.input(1, 100, 8, 8, 1)[0], outputs=64)
+    graph = clip.graph(clip.emit("matmul", clip.layer(x), clip.weight(64, 2)[0]))
+    steps = kiln.compile(graph, "metal", thresholds={"memory.slab_bytes": 2**17}).plan().steps
+    assert max(step.turns for step in steps) > 1
+    assert "concat" not in {step.op for step in steps}
+
+
 def test_a_result_is_written_in_place_however_far_ahead_the_host_runs():
     clip = Clip()
     graph = clip.graph(clip.layer(clip.layer(clip.input(1, 2**14, 1)[0], outputs=32), outputs=32))
