@@ -147,6 +147,7 @@ class Sweeps:
 
     A tensor takes the axis that its readers do. Otherwise it takes its outermost spatial one, whose
     strips are contiguous. If that is far the shorter, it does so only where it `prefers_outermost`.
+    Only then is a group norm divided into whole frames, since rows of them can be thinner.
     `epilogue_norms` are those that the convolution before them can apply.
     """
 
@@ -236,6 +237,7 @@ class Sweeps:
                 (axis, part_of(node, all_rows(node, axis)))
                 for axis in (*firm, *self._own_axes(node), *wishes)
                 if node.op not in self._whole_ops
+                and (axis or node.op != "group_norm" or self._prefers_outermost)
                 # A single row is no use as a sweep of its own, but its readers' can compute it.
                 and (node.shape[axis] > 1 or (set(wishes) == {axis} and is_inner))
             )
