@@ -21,6 +21,7 @@ from mlx_kiln.ir.ops import (
     recurrence,
     reductions,
     resample,
+    sampling,
     special,
     streams,
 )
@@ -46,6 +47,7 @@ __all__ = [
     "recurrence",
     "reductions",
     "resample",
+    "sampling",
     "special",
     "streams",
 ]

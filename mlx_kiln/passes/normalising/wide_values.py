@@ -76,7 +76,7 @@ def _positions(graph: Graph) -> set[Node]:
             precise.add(node)
     found: set[Node] = set()
     for node in reversed(graph.nodes):
-        readers = [user in found for user in graph.users[node]]
+        readers = [user in found and not _is_sampled(node, user) for user in graph.users[node]]
         to_integer = node.op == "cast" and not node.dtype.is_float and node.dtype is not DType.bool
         passes_on = is_local(node) or node.op in (*SUMS, "resample", "pool") or multiplies(node)
         is_wanted = any(readers) and (all(readers) or node in precise)
@@ -87,6 +87,12 @@ def _positions(graph: Graph) -> set[Node]:
         if set() < variables(node) <= found:
             found.add(node)
     return found
+
+
+def _is_sampled(x: Node, reader: Node) -> bool:
+    """Whether it is the image that is read at some positions, and not those positions."""
+    own = traits(reader)
+    return own.needs_digits and own.side_operands and x is not reader.inputs[0]
 
 
 def _read_by_layers(graph: Graph) -> set[Node]:

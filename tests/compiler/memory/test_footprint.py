@@ -46,6 +46,14 @@ def look_up(net, x):
     return net.emit("take", x, net.constant(np.array([3, 1, 3]), DType.i32), axis=1)
 
 
+def sample(mode, padding):
+    def build(net, x):
+        grid = net.input(SHAPE[0], 30, 40, 2)[0]
+        return net.emit("sample", grid, x, mode=mode, padding=padding, align_corners=False)
+
+    return build
+
+
 PADS = {"low": (0, 2, 2, 0), "high": (0, 2, 2, 0), "fill": 0.0}
 STOCK_OPS = {
     "conv": conv(16, 3, 3, 32, **SAME),
@@ -73,6 +81,8 @@ STOCK_OPS = {
     "overlap_add": lambda net, x: net.emit("overlap_add", net.reshape(x, (2, 960, 64)), hop=24),
     "fft": lambda net, x: net.emit("fft", net.reshape(x, (240, 256, 2)), inverse=True),
     "recur": recur,
+    "nearest sample": sample("nearest", "zeros"),
+    "cubic sample": sample("cubic", "reflection"),
     "take": look_up,
     "strided take": lambda net, x: look_up(net, transposed(net, x)),
     "argsort": unary("argsort", axis=1, descending=True),

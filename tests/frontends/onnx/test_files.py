@@ -163,7 +163,7 @@ def test_an_inconsistent_graph(body, cause):
 
 def test_sampling_an_empty_image():
     model = parse("g (float[1,1,0,2] x, float[1,1,1,2] at) => (y) { y = GridSample(x, at) }")
-    with pytest.raises(kiln.ModelError, match="nothing to take"):
+    with pytest.raises(kiln.ModelError, match="no pixel to sample"):
         kiln.compile(model).plan()
 
 
