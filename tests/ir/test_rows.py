@@ -71,6 +71,9 @@ OPS = {
     "overlap_add": lambda s: s.emit("overlap_add", image(s, 2, 6, 7), hop=3),
     "fft": lambda s: s.emit("fft", image(s, 2, 7, 5, 2), inverse=False),
     "resample": resample,
+    "sample": lambda s: s.emit(
+        "sample", image(s, 2, 6, 4, 2), image(s), mode="linear", padding="zeros", align_corners=True
+    ),
     "reduce": unary("reduce", how="mean", axes=(2, 3)),
     "softmax": unary("softmax"),
     "matmul": lambda s: s.emit("matmul", image(s), image(s, 7, 3, 4)),
@@ -91,7 +94,7 @@ def test_strips_along_every_axis_that_a_rule_takes_make_the_whole(name):
     axes = [axis for axis in range(y.rank) if part_of(y, all_rows(y, axis))]
     assert 1 in axes
     for axis, count in itertools.product(axes, (2, 3, y.size)):
-        sweeps = Sweeps(graph, output_axis=axis)
+        sweeps = Sweeps(graph, prefers_outermost=True, output_axis=axis)
         assert sweeps.axes[y] == axis
         streams = one_by_one(sweeps.in_order(), lambda _, n=count: n)
         split = Splitter(sweeps, streams).run()
