@@ -37,6 +37,17 @@ def users_names(graph: Graph, wanted: Iterable[str], strict: bool = True) -> dic
     return found
 
 
+def check_names(graphs: Iterable[Graph], wanted: Iterable[str], modules: Iterable[str]) -> None:
+    """Refuse a name that one call's graphs lack, unless it is in a module that was not run."""
+    graph = Graph((), tuple(x for each in graphs for x in each.outputs))
+    paths = [_path(x) for x in modules if x]
+    for text in wanted:
+        module = text.partition("/")[0]
+        exists = bool(module.strip(".")) and any(_path(module) in path for path in paths)
+        if not exists or users_names(graph, [module], strict=False):
+            users_names(graph, [text])
+
+
 def _path(name: str) -> str:
     return re.sub(r"[./]+", "/", f"/{name}/")
 

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 import mlx.core as mx
 
-from mlx_kiln.compiler.float32_names import users_names
+from mlx_kiln.compiler.float32_names import check_names
 from mlx_kiln.errors import FallbackWarning, InputError, UnsupportedError
 from mlx_kiln.frontends.mlx.holdings import Original, arrays_within
 from mlx_kiln.frontends.mlx.stand_ins import arrays_in, current_listener
@@ -169,9 +169,8 @@ class LiveRunner(Runner):
         if self.adapters and (is_changed or is_named):
             self._check_adapters()
         if options.keep_float32 and is_changed and not roots:
-            ends = tuple(x for graph in self.source_graphs() for x in graph.outputs)
             modules = {path for path, _ in capture.paths.values()}
-            users_names(Graph((), ends), {*options.keep_float32} - modules)
+            check_names(self.source_graphs(), options.keep_float32, modules)
         self._names_nodes = is_changed
         if (refusal := capture.refusal()) and not capture.is_dry:
             self._warn(f"part of {self.name} runs on MLX as it is: {refusal}", FallbackWarning)

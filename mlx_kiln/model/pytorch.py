@@ -12,8 +12,8 @@ import mlx.core as mx
 import torch
 
 from mlx_kiln.compiler.autodiff.halves import Halves
-from mlx_kiln.compiler.float32_names import users_names
-from mlx_kiln.errors import InputError, UnsupportedError
+from mlx_kiln.compiler.float32_names import check_names
+from mlx_kiln.errors import UnsupportedError
 from mlx_kiln.frontends.pytorch import arrays
 from mlx_kiln.frontends.pytorch.autoencoders import HALVES
 from mlx_kiln.frontends.pytorch.proxy import Proxy
@@ -94,9 +94,8 @@ class TorchRunner(Runner):
         return result
 
     def _note(self, used: list[Plans]) -> None:
-        """A name in `keep_float32` has to be in one of the first call's graphs."""
         if used and not self._last_plans and (wanted := self.setup.options.keep_float32):
-            users_names(Graph((), tuple(x for each in used for x in each.graph.outputs)), wanted)
+            check_names((x.graph for x in used), wanted, dict(self.source.owner.named_modules()))
         self._last_plans = used or self._last_plans
 
     def run(self, inputs: Arguments) -> dict[str, mx.array]:
@@ -160,7 +159,7 @@ class TorchRunner(Runner):
     def saved(self) -> Traces:
         with self.lock:
             if not (calls := [each.call for each in self.source.records.values()]):
-                raise InputError("nothing has been traced yet: call the model, or `plan` it, first")
+                raise self.source.untraced("call the model, or `plan` it, first")
             traces = (self.source.export(call).trace() for call in calls)
             distinct = {(str(x.arguments), *x.input_types.values()): x for x in traces}
             return Traces(self.source.parameters, tuple(distinct.values()))

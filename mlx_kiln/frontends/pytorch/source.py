@@ -12,7 +12,7 @@ import torch
 
 from mlx_kiln.errors import InputError, UnsupportedError
 from mlx_kiln.frontends.pytorch import arrays
-from mlx_kiln.frontends.pytorch.autoencoders import calls_a_half, compiled_by_children
+from mlx_kiln.frontends.pytorch.autoencoders import HALVES, calls_a_half, compiled_by_children
 from mlx_kiln.frontends.pytorch.backend import compiled_function
 from mlx_kiln.frontends.pytorch.exporting import Export, exported
 from mlx_kiln.frontends.pytorch.segments import Planner
@@ -91,7 +91,7 @@ class TorchSource:
         """A call in which a shape may stand for an array. What is left out is as in the last."""
         last = next(reversed(self.records.values())).call if self.records else None
         if not (given or last) and self.parameters.positional:
-            raise InputError("nothing has been traced yet: give `plan` a call's arrays or shapes")
+            raise self.untraced("give `plan` a call's arrays or shapes")
         arguments = self.parameters.by_name(*last.arguments(last.arrays.values())) if last else {}
         floats = (x.dtype for x in weights_of(self.owner).values() if x.is_floating_point())
         usual, are_all_shapes = next(floats, torch.float32), all(map(_is_shape, given.values()))
@@ -103,6 +103,12 @@ class TorchSource:
                 value = torch.empty(tuple(value), dtype=dtype, device="meta")
             arguments[name] = value
         return self.call_of(arguments)
+
+    def untraced(self, advice: str) -> InputError:
+        """The error for a request that needs a call, when there has been none."""
+        if halves := [f"`model.{x}`" for x in HALVES if hasattr(self.original, x)]:
+            advice += f". For the calls of {' or '.join(halves)}, ask that model"
+        return InputError(f"nothing has been traced yet: {advice}")
 
     def weight_types(self) -> dict[str, TensorType]:
         return _types(weights_of(self.owner))

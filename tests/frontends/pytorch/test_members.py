@@ -210,6 +210,44 @@ def test_keep_float32_names_a_module_wherever_the_graph_breaks():
         stock(module, precision="float16", keep_float32=["decoder"])(x)
 
 
+class Autoencoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = Breaking(32, 32), nn.Sequential(Breaking(32, 32))
+
+    def forward(self, x):
+        return self.decode(self.encode(x))
+
+    def encode(self, x):
+        return self.encoder(x)
+
+    def decode(self, x):
+        return self.decoder(x)
+
+
+@pytest.mark.parametrize("name", ["decoder", "decoder.0", "0"])
+def test_keep_float32_may_name_the_other_half_of_an_autoencoder(name):
+    module, x = Autoencoder(), 1e3 * noise(2, 32)
+    model = stock(module, precision="float16", keep_float32=[name])
+    assert not model.encode(x).isfinite().all()
+    assert_same(model.decode(x), module.decode(x), 1e-3)
+
+
+def test_a_misspelt_node_is_refused_by_the_half_that_runs_its_module():
+    model = stock(Autoencoder(), precision="float16", keep_float32=["decoder.0/lineer"])
+    assert model.encode(noise(2, 32)).isfinite().all()
+    with pytest.raises(kiln.InputError, match=r"Did you mean 'decoder\.0/linear'"):
+        model.decode(noise(2, 32))
+
+
+def test_an_autoencoder_that_was_only_decoded_says_where_its_plan_is():
+    model = stock(Autoencoder())
+    model.decode(noise(2, 32))
+    with pytest.raises(kiln.InputError, match=r"`model\.decode`, ask that model"):
+        model.plan()
+    assert "linear" in nodes_of(model.decode.plan())
+
+
 def test_calibration_finds_what_overflows():
     module, x = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)), 1e6 * noise(2, 32)
     calibration = stock(module, precision="float16").calibrate({"input": x})
