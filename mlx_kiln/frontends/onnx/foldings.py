@@ -52,8 +52,8 @@ def _by_numbers(graph: GraphProto) -> dict[str, str]:
     arithmetic, unless the folds of the constants since the last layer account for them.
     """
     stored = {x.name for x in graph.initializer}
-    copies = (x for x in graph.node if x.op_type == "Identity" and x.input[0] in stored)
-    stored |= {copy.output[0] for copy in list(copies)}
+    copies = [x for x in graph.node if x.op_type == "Identity" and stored.intersection(x.input)]
+    stored |= {name for copy in copies for name in copy.output}
     numbers = {name: int(x[1]) for name in stored if (x := _NUMBERED.fullmatch(name))}
     modules: dict[str, list[NodeProto]] = defaultdict(list)
     for node in graph.node:
@@ -114,16 +114,17 @@ def _folds_by_node(graph: GraphProto, numbers: dict[str, int]) -> Iterator[int |
     readers = {name: node.op_type for node in graph.node for name in node.input}
     for node in graph.node:
         has_norm = node.op_type in _CONVOLUTIONS and any(x in numbers for x in node.input[1:2])
+        reader = next((readers[x] for x in node.output if x in readers), "")
         if has_norm or node.domain or not tables.isdisjoint(node.input):
             yield None
         elif node.op_type != "Constant":
             yield 0
-        elif dims := node.attribute[0].t.dims:
+        elif dims := [size for x in node.attribute for size in x.t.dims]:
             # A list of traced sizes is an Unsqueeze of each, and a Concat.
             known = {"Reshape": dims[0] + 1, "Concat": 1, "Unsqueeze": 0}
-            yield known.get(readers.get(node.output[0], ""))
+            yield known.get(reader)
         else:  # attention's scale is a Cast and a Sqrt
-            yield 2 * (readers.get(node.output[0]) == "Mul")
+            yield 2 * (reader == "Mul")
 
 
 def _count_of_values(graph: GraphProto, numbers: dict[str, int]) -> int:
