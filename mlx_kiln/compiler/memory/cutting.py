@@ -93,7 +93,7 @@ class Cutter:
         if sweeps not in self._paces:
             self._paces[sweeps] = paces(sweeps)
         pace = self._paces[sweeps]
-        cuts = {x.target: self._cut(x, pace[x.target].rate, strip_bytes, may_loop) for x in sweeps}
+        cuts = {x.target: self._cut(x, pace, strip_bytes, may_loop) for x in sweeps}
         if len(sweeps) == 1:
             ((x, cut),) = cuts.items()
             count = ceil_div(sweeps[0].rows, cut.height)
@@ -110,10 +110,14 @@ class Cutter:
                 cuts[x] = Cut(height, ceil_div(cuts[x].bands * height, cuts[x].height))
         return cuts, pace
 
-    def _cut(self, sweep: Sweep, rate: int, strip_bytes: float, may_loop: bool) -> Cut:
+    def _cut(
+        self, sweep: Sweep, pace: Mapping[Node, Pace], strip_bytes: float, may_loop: bool
+    ) -> Cut:
         assert sweep.axis is not None
-        size, oversize = self.extent(sweep)
-        wanted = max(1, size / strip_bytes)
+        (size, oversize), rate = self.extent(sweep), pace[sweep.target].rate
+        # A narrowing layer's strip is small, but all the strips that it reads have to wait for it.
+        awaited = max((x.type.nbytes for x in sweep.reads if x in pace), default=0)
+        wanted = max(1, max(size, awaited / _MOST_COARSENESS) / strip_bytes)
         if max(wanted, oversize) == 1:
             return Cut(sweep.rows)
         rows, needed = sweep.rows / max(wanted, oversize), sweep.rows / max(1, oversize)

@@ -234,6 +234,17 @@ def test_a_narrow_linear_layer_joins_no_strips_to_read_them():
     assert "concat" not in {step.op for step in steps}
 
 
+def test_a_narrow_convolution_does_not_wait_for_many_large_frames():
+    peaks = []
+    for outputs in (1, 64):
+        clip = Clip(DType.f16)
+        x = clip.layer(clip.layer(clip.input(1, 200, 256, 256, 1)[0], outputs=64))
+        graph = clip.graph(clip.layer(x, outputs=outputs))
+        model = kiln.compile(graph, "metal", thresholds={"memory.slab_bytes": 2**23})
+        peaks.append(own_bytes(graph, model.plan()))
+    assert peaks[0] < peaks[1]
+
+
 def test_a_result_is_written_in_place_however_far_ahead_the_host_runs():
     clip = Clip()
     graph = clip.graph(clip.layer(clip.layer(clip.input(1, 2**14, 1)[0], outputs=32), outputs=32))
