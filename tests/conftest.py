@@ -74,6 +74,13 @@ def plan_by_the_table():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def full_float32_on_a_gpu():
+    """Plain MLX gives many of the expected values, and there it would shorten their products."""
+    with targets.with_tf32(targets.available() == ["host"]):
+        yield
+
+
 @pytest.fixture
 def stored_plans(monkeypatch, tmp_path):
     """Plans are cached as usual, in this folder."""

@@ -4,6 +4,7 @@ import copy
 import gc
 
 import mlx.core as mx
+import numpy as np
 import pytest
 from mlx import nn, optimizers
 from mlx.utils import tree_flatten
@@ -11,6 +12,7 @@ from mlx.utils import tree_flatten
 import mlx_kiln as kiln
 from mlx_kiln.model import differentiated
 from tests.frontends.mlx.modules import assert_same, normal, seeded
+from tests.support import assert_close
 
 IMAGE = mx.random.normal((2, 8, 6, 4), key=mx.random.key(0))
 
@@ -52,6 +54,19 @@ def test_a_compiled_training_step_follows_the_plain_one(counts):
     assert curves[0] == pytest.approx(curves[1], rel=2e-2)
     assert curves[0][:10] == pytest.approx(curves[1][:10], rel=1e-4)
     assert curves[0][-1] < curves[0][0] / 4 and len(counts.plans) <= 3
+
+
+def test_the_cross_entropy_that_a_gpu_fuses_is_compiled_and_sums_in_float32():
+    logits, labels = 4 * normal(6, 300, dtype=mx.bfloat16), mx.arange(6) * 50
+    step = kiln.compile(
+        lambda x: mx.vjp(lambda x: mx.fast.cross_entropy(x, labels), [x], [mx.ones(6)])
+    )
+    (losses,), (slopes,) = step(logits)
+    shares = np.exp(np.array(logits.astype(mx.float32), np.float64))
+    shares /= shares.sum(-1, keepdims=True)
+    assert (losses.dtype, slopes.dtype) == (mx.float32, mx.bfloat16)
+    assert_close(losses, -np.log(shares[:, ::50].diagonal()), 1e-6)
+    assert_close(slopes, shares - np.eye(300)[::50], 4e-3)
 
 
 LAYERS = {

@@ -120,6 +120,19 @@ def _contiguous(listener: Listener, real: Any, x: Any, *args: Any, **named: Any)
     return listener.hidden_or_shown(partial(real, x, *args, **named), partial(copied, x), [x])
 
 
+def _cross_entropy(
+    listener: Listener, real: Any, logits: mx.array, targets: mx.array, **named: Any
+) -> Any:
+    """The exporter refuses a GPU's fused one, which sums in float32."""
+    fused = real(logits, targets, **named)  # which checks the arguments
+
+    def spelt_out() -> mx.array:
+        wide = logits.astype(mx.float32)
+        return mx.logsumexp(wide, -1) - mx.take_along_axis(wide, targets[..., None], -1)[..., 0]
+
+    return listener.hidden_or_shown(lambda: fused, spelt_out, [logits, targets])
+
+
 def _stop_gradient(listener: Listener, real: Any, x: mx.array, **named: Any) -> Any:
     stopped = real(x, **named)
     return marked_stop_gradient(stopped, x) if listener.keeps_stop_gradient else stopped
@@ -152,6 +165,7 @@ _HOOKS: list[tuple[Hook, Any, str]] = [
     (_run_apart, mx.distributed, "all_gather all_max all_min all_sum recv recv_like send"),
     (_iterate, mx.array, "__iter__"),
     (_contiguous, mx, "contiguous"),
+    (_cross_entropy, mx.fast, "cross_entropy"),
     (_stop_gradient, mx, "stop_gradient"),
     (_checkpoint, mx, "checkpoint"),
     (_differentiate, mx, "grad value_and_grad vjp"),
