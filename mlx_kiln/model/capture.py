@@ -9,7 +9,6 @@ import weakref
 from bisect import bisect
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -52,6 +51,9 @@ _BOOKKEEPING = 2**20
 _HEAVY = {*PRODUCTS, "Convolution", "ScaledDotProductAttention"}
 _GRADIENT = type(mx.grad(abs))
 _Result = TypeVar("_Result")
+Reading = tuple[Tape, Outline]
+Bound = tuple[Runnable, list[int]]
+"""A segment's plans, and the ops that are their inputs."""
 
 
 class Capture(ModuleListener):
@@ -73,6 +75,7 @@ class Capture(ModuleListener):
         self.visit = visit
         """It says which segments are worth a plan. Without one, all are."""
         self._look = visit.look if visit else None
+        self._hears_sizes = bool(self._look)
         self.plans: list[weakref.ref[Plans]] = []
         """Those that have served its segments, in order."""
         self._original, self._segments, self._arguments = original, segments, arguments
@@ -95,7 +98,7 @@ class Capture(ModuleListener):
             self._cuts += map(frozen, arrays_in(self._arguments))
         self._settle_random_state()
         with listening(self):
-            if self._look:
+            if self._hears_sizes:
                 install_gauges()
             if names_nodes or self.is_following:
                 self.follow(self._holdings().modules)
@@ -234,15 +237,9 @@ class Capture(ModuleListener):
     def _replace(self, arrays: list[mx.array], cause: Cause) -> None:
         """Fill the arrays from a plan, unless they are better left to MLX."""
         with filling(arrays) as fill:
-            tape = self._tape(arrays)
-            if not (outline := self._segments.outline_of(tape)):
-                if self.visit and not self.is_dry and self.visit.leaves_to_mlx(tape):
-                    return
-                self.new_graphs += 1
-                places = self._weight_places()
-                if (tape := self._without_obstacles(arrays, cause)).obstacle:
-                    return
-                outline = self._segments.outline_of(tape) or self._outlined(tape, places)
+            if not (reading := self._read(arrays, cause)):
+                return
+            tape, outline = reading
             if first := self._slight_sources(arrays, outline):
                 self._finish(first)  # so that the rest does not depend on their size
                 self._replace(arrays, cause)
@@ -265,6 +262,23 @@ class Capture(ModuleListener):
             for position, result in zip(outline.outputs, results, strict=False):
                 is_complex = (array := arrays[position]).dtype == mx.complex64
                 fill(array, result.view(mx.complex64)[..., 0] if is_complex else result)
+
+    def _read(self, arrays: list[mx.array], cause: Cause) -> Reading | None:
+        """Return the graph behind the arrays, unless MLX is to run it."""
+        tape = self._tape(arrays)
+        if outline := self._segments.outline_of(tape):
+            return tape, outline
+        if self.visit and self.visit.leaves_to_mlx(tape):
+            return None
+        return self._read_from_weights(arrays, cause)
+
+    def _read_from_weights(self, arrays: list[mx.array], cause: Cause) -> Reading | None:
+        """The same, once the arrays from before the call are evaluated, and so are leaves."""
+        places = self._weight_places()
+        tape = self._without_obstacles(arrays, cause)
+        outline = self._segments.outline_of(tape)
+        self.new_graphs += not outline
+        return None if tape.obstacle else (tape, outline or self._outlined(tape, places))
 
     def _execute(self, plans: Runnable, inputs: Mapping[str, mx.array]) -> list[mx.array]:
         return plans.run(inputs)
@@ -339,14 +353,14 @@ class Capture(ModuleListener):
 
     def _plans(
         self, arrays: list[mx.array], outline: Outline, tape: Tape, cause: Cause
-    ) -> tuple[Runnable, list[int]] | None:
+    ) -> Bound | None:
         segments = self._segments
         is_slight = self._is_slight(outline, cause)
         self._work[outline.kinds] = max(outline.work, self._work.get(outline.kinds, 0))
         self._total += outline.work
         with segments.lock:
             segment = segments.segment(outline)
-            bound = segment.bound(outline, tape)
+            bound = self._made_before(segment, outline, tape)
             is_eligible = bound or not (segment.refusal or is_slight or self._drags(segment))
             if is_eligible and (not self.visit or self.visit.runs_plan(outline, tape)):
                 bound = bound or self._bound(segment, arrays, outline, tape)
@@ -360,9 +374,12 @@ class Capture(ModuleListener):
             self._passed_over += outline.work
         return None
 
+    def _made_before(self, segment: Segment, outline: Outline, tape: Tape) -> Bound | None:
+        return segment.bound(outline, tape)
+
     def _bound(
         self, segment: Segment, arrays: list[mx.array], outline: Outline, tape: Tape
-    ) -> tuple[Runnable, list[int]] | None:
+    ) -> Bound | None:
         self.new_graphs += 1
         try:
             return self._segments.bind(
@@ -390,25 +407,6 @@ class Capture(ModuleListener):
     def _drags(self, segment: Segment) -> bool:
         is_needed = self.is_dry or self._segments.setup.options.settings.is_exact
         return segment.drags_history and not is_needed
-
-
-class Rehearsal(Capture):
-    """A call whose segments are only planned. Nothing runs, unless it is read."""
-
-    is_dry = True
-
-    @cached_property
-    def planned(self) -> list[tuple[Plans, Mapping[str, mx.array]]]:
-        """The plans of each segment, with inputs that MLX evaluates if they are read."""
-        return []
-
-    def _execute(self, plans: Runnable, inputs: Mapping[str, mx.array]) -> list[mx.array]:
-        assert isinstance(plans, Plans)
-        self.planned.append((plans, inputs))
-        return []
-
-    def _finish(self, arrays: Sequence[mx.array]) -> None:
-        self._cuts += map(frozen, arrays)
 
 
 def _by_id(arrays: Sequence[mx.array]) -> dict[int, weakref.ref[mx.array]]:

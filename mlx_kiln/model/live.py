@@ -27,12 +27,13 @@ from mlx_kiln.ir.tracing import is_traced, is_under_a_transform, submit
 from mlx_kiln.ir.types import Value, to_mlx
 from mlx_kiln.model.base import Model
 from mlx_kiln.model.call_log import CallLog, types_of
-from mlx_kiln.model.capture import Capture, Rehearsal
+from mlx_kiln.model.capture import Capture
 from mlx_kiln.model.differentiated import Differentiated
 from mlx_kiln.model.pickling import packed_setup, unpacked_setup
 from mlx_kiln.model.plans import Plans, Shapes
 from mlx_kiln.model.policy import Policy, Visit
 from mlx_kiln.model.prospects import Side
+from mlx_kiln.model.rehearsal import QuickRehearsal, Rehearsal
 from mlx_kiln.model.rivals import COMPILED, OURS, Rivals, plain_and_compiled
 from mlx_kiln.model.routes import Signature
 from mlx_kiln.model.runner import Adapters, Arguments, Runner
@@ -233,7 +234,7 @@ class LiveRunner(Runner):
         if not plans:
             floats = (x.dtype for x in self.weight_types().values() if x.dtype.is_float)
             arguments = self._log.completed(given, next(floats, DType.f32).mlx)
-            plans = [each for each, _ in self._rehearsed(arguments)]
+            plans = [each for each, _ in self._rehearsed(arguments, QuickRehearsal)]
         if not plans:
             raise InputError(f"{self.name} computes nothing that is worth a plan")
         return [(each, {}) for each in plans]
@@ -266,10 +267,11 @@ class LiveRunner(Runner):
         return rivals | {OURS: lambda: _all_results(self.call(positional, named))}
 
     def needing_float32(self, sample: Arguments) -> dict[str, str]:
-        found = (plans.needing_float32(inputs) for plans, inputs in self._rehearsed(sample))
+        planned = self._rehearsed(sample, Rehearsal)
+        found = (plans.needing_float32(inputs) for plans, inputs in planned)
         return {name: reason for reasons in found for name, reason in reasons.items()}
 
-    def _rehearsed(self, given: Arguments) -> list[tuple[Plans, Arguments]]:
+    def _rehearsed(self, given: Arguments, kind: type[Rehearsal]) -> list[tuple[Plans, Arguments]]:
         """Run the code on copies of the arguments, with no effect on them or on random draws."""
         call = self.parameters.call(given, lambda x: isinstance(x, mx.array))
         mx.eval(list(call.arrays.values()))
@@ -277,7 +279,7 @@ class LiveRunner(Runner):
         positional, named = call.arguments(copies[id(x)] for x in call.arrays.values())
         copied = self.by_name(positional, named)
         visit = self._visit(copied, is_rehearsal=True)
-        rehearsal = Rehearsal(self._original, self._segments, copied, visit)
+        rehearsal = kind(self._original, self._segments, copied, visit)
 
         def rehearse(unused: mx.array) -> mx.array:
             result = self._captured(rehearsal, partial(self.code, *positional, **named), True)

@@ -82,6 +82,35 @@ def test_plan_shows_each_segment_and_a_call_then_needs_no_other(counts):
     assert (len(counts.plans), counts.runs) == (2, 3)
 
 
+def test_plan_reads_a_long_loop_in_linear_time(counts, monkeypatch):
+    read, make = [], Tape.__init__
+    monkeypatch.setattr(Tape, "__init__", lambda *x: make(*x) or read.append(len(x[0].primitives)))
+    module, totals = seeded(Stream()), []
+    for chunks in (20, 200):
+        compiled, clip = kiln.compile(module.decode, **STOCK), normal(1, 32 * chunks, 8)
+        assert compiled.plan(clip).stages >= chunks
+        totals.append(sum(read) - sum(totals))
+    assert totals[1] < 10 * totals[0]
+    planned = len(counts.plans)
+    assert_same(compiled(clip), module.decode(clip))
+    assert len(counts.plans) == planned
+
+
+def test_plan_sees_a_late_turn_that_differs_and_leaves_the_right_state(counts):
+    early, late, kept = normal(64, 64) / 8, normal(64, 2, 64, seed=1) / 8, []
+
+    def sample(x):
+        for turn in range(16):
+            x = mx.tanh(x @ early if turn < 14 else (x @ late.flatten(1))[:, ::2])
+            mx.eval(x)
+        kept.append(x)
+
+    compiled, x = kiln.compile(sample, **STOCK), normal(64, 64, seed=2)
+    assert (compiled.plan(x).stages, len(counts.plans)) == (16, 2)
+    sample(x)
+    assert_same(*kept)
+
+
 def test_a_generator_is_compiled_up_to_each_yield_and_keeps_its_protocol(counts):
     module, clip, events = seeded(Stream()), normal(1, 128, 8), []
     assert_same(list(kiln.compile(module.chunks, **STOCK)(clip)), list(module.chunks(clip)))
