@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mlx_kiln.compiler.memory.sizes import Sizes
 from mlx_kiln.ir import Node, traits
-from mlx_kiln.ir.rows import Rows
+from mlx_kiln.ir.rows import Rows, all_rows
 from mlx_kiln.ir.types import ceil_div
 from mlx_kiln.passes.splitting.streams import Cut, Pace, Stream, paces
 from mlx_kiln.passes.splitting.sweeps import Sweep, band_axis
@@ -158,10 +158,13 @@ def _is_slab(sweep: Sweep) -> bool:
 def _least_rows(sweep: Sweep) -> int:
     if not _is_slab(sweep):
         return _LEAST_ROWS
+    if sweep.axis == 0 and not any(x.op == "conv" and x.rank == 5 for x in sweep.nodes):
+        return 1
+    assert sweep.axis is not None
     # A layer after an upsample runs on the small image.
-    grown = (x.attrs["factors"][-3] for x in sweep.nodes if x.op == "upsample" and x.rank > 3)
-    is_batch = sweep.axis == 0 and not any(x.op == "conv" and x.rank == 5 for x in sweep.nodes)
-    return 1 if is_batch else _LEAST_PLANES * max(grown, default=1)
+    parts = sweep.parts(all_rows(sweep.target, sweep.axis))
+    upsampled = ((x, rows) for x in parts if x.op == "upsample" for rows, _ in parts[x])
+    return _LEAST_PLANES * max((x.attrs["factors"][rows.axis] for x, rows in upsampled), default=1)
 
 
 def _in_step(rate: int, most: float, least: int) -> int:
