@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cache, partial
@@ -29,6 +31,10 @@ from mlx_kiln.frontends.pytorch.snapshots import are_unchanged, as_they_are
 from mlx_kiln.frontends.pytorch.tensors import has_type, storage_of
 from mlx_kiln.frontends.pytorch.writes import saved_results
 from mlx_kiln.frontends.pytorch.written_arguments import store
+
+# A GPU's backward passes run on a thread that PyTorch would end after Python has, and MLX crashes
+# as it then frees that thread's objects. With this setting, PyTorch leaves the thread alone.
+atexit.register(os.environ.setdefault, "TORCH_AUTOGRAD_SHUTDOWN_WAIT_LIMIT", "0")
 
 
 def needs_gradient(graph: fx.Graph) -> bool:

@@ -1,5 +1,8 @@
 """Tensors and their gradients pass to MLX and back, on each device that this machine has."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -67,3 +70,15 @@ def test_gradients_of_layers_that_pytorch_runs_differently_on_each_device(device
 
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert_same(gradients(kiln.compile), gradients(lambda module: module), 1e-4)
+
+
+def test_a_process_ends_cleanly_after_a_backward_pass(device):
+    if device == "cpu":
+        pytest.skip("only a GPU's backward pass has a thread of its own")
+    program = f"""
+import torch, mlx_kiln
+layers = torch.nn.Conv2d(64, 64, 3), torch.nn.SiLU(), torch.nn.Linear(30, 512)
+model = mlx_kiln.compile(torch.nn.Sequential(*layers).to({device!r}))
+model(torch.randn(2, 64, 32, 32, device={device!r})).sum().backward()
+"""
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
