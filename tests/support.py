@@ -2,6 +2,7 @@
 
 import mlx.core as mx
 import numpy as np
+import pytest
 
 import mlx_kiln as kiln
 from mlx_kiln.compiler.choice import Chooser
@@ -16,6 +17,9 @@ from mlx_kiln.runtime import targets
 ROUNDING = {DType.f32: 1e-5, DType.f16: 1e-3, DType.bf16: 8e-3}
 """Of the largest value: half an ulp of the result, and as much again for what precedes it."""
 
+without_a_gpu = pytest.mark.skipif(
+    targets.available() != ["host"], reason="it expects the CPU's primitives or memory"
+)
 KERNELS = "generated" if targets.available()[0] == "cuda" else "auto"
 """For toy sizes that Metal's plans generate, and NVIDIA's may leave to a library."""
 SAME = {"low": (1, 1), "high": (1, 1)}

@@ -116,11 +116,13 @@ def outside_transforms(function: Callable[[], _Result]) -> _Result:
     It must read only arrays with no graph behind them: an evaluation there would cut that graph.
     """
 
-    def run(device: mx.Device) -> _Result:
-        with mx.stream(device):
+    device, tf32 = mx.default_device(), mx.config.get("MLX_ENABLE_TF32", 1)  # this thread's
+
+    def run() -> _Result:
+        with mx.stream(device), mx.config.scoped_update(MLX_ENABLE_TF32=tf32):
             return function()
 
-    return _runner(os.getpid()).submit(copy_context().run, run, mx.default_device()).result()
+    return _runner(os.getpid()).submit(copy_context().run, run).result()
 
 
 @cache

@@ -17,6 +17,7 @@ from mlx_kiln.frontends.mlx.tape import Tape, primitive_counts
 from mlx_kiln.model import capture, first_look, policy, prospects
 from mlx_kiln.model.appraisal import Appraisal, Glance, Tally
 from tests.frontends.mlx.modules import assert_same, normal, seeded
+from tests.support import without_a_gpu
 
 mx.eval(X := normal(4, 8))
 
@@ -178,6 +179,7 @@ def test_a_first_call_that_would_pass_the_working_set_is_planned(name, counts, m
 
 
 @pytest.mark.parametrize("name", ["vae-1024", "unet3d-64"])
+@without_a_gpu
 def test_a_glance_sees_a_plan_due_somewhat_sooner_than_a_tally(name, monkeypatch):
     def keep(device):
         looks.append(first_look.FirstLook(device))

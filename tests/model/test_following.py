@@ -18,7 +18,7 @@ from mlx_kiln.runtime import digests
 from tests.frontends.mlx.modules import assert_same, checked, normal
 from tests.model import elsewhere
 from tests.model.elsewhere import run
-from tests.support import assert_close
+from tests.support import assert_close, without_a_gpu
 
 X = normal(2, 4)
 LORA = {"layers.0.lora_A.weight": normal(2, 4), "layers.0.lora_B.weight": normal(4, 2)}
@@ -72,6 +72,7 @@ def test_writes_through_numpy_views_within_the_call():
         assert_close(model(staging, values), layer(mx.array(values)), 1e-5)
 
 
+@without_a_gpu
 def test_a_matrix_that_is_read_in_place_is_not_hashed(monkeypatch):
     layer, x, hashed = nn.Linear(256, 128), normal(2, 256), []
     model = checked(layer, x, kernels="stock")

@@ -12,7 +12,7 @@ from mlx.utils import tree_flatten
 import mlx_kiln as kiln
 from mlx_kiln.model import differentiated
 from tests.frontends.mlx.modules import assert_same, normal, seeded
-from tests.support import assert_close
+from tests.support import assert_close, without_a_gpu
 
 IMAGE = mx.random.normal((2, 8, 6, 4), key=mx.random.key(0))
 
@@ -231,6 +231,7 @@ def test_vmap_maps_the_plan(axes):
     assert_same(*(each(x) for each in slopes), 1e-4)
 
 
+@without_a_gpu
 def test_a_whole_step_meets_a_limit_by_computing_again():
     def block():
         return nn.Conv2d(8, 8, 1), nn.BatchNorm(8, track_running_stats=False), nn.ReLU()

@@ -24,7 +24,7 @@ from tests.frontends.mlx.modules import (
     ops_of,
     seeded,
 )
-from tests.support import assert_close
+from tests.support import assert_close, without_a_gpu
 
 IMAGE, ROWS = normal(1, 6, 5, 8), normal(3, 64)
 
@@ -352,6 +352,7 @@ def test_it_works_under_the_apps_own_mx_compile():
     assert_same(mx.compile(lambda x: compiled(x) + 1)(IMAGE), block(IMAGE) + 1)
 
 
+@without_a_gpu
 def test_options_work(tmp_path):
     vae, image, seen = seeded(Decoder()), normal(1, 96, 64, 8), []
     whole = kiln.compile(vae.decode).plan(image.shape).to_dict()["peak_bytes"]

@@ -267,10 +267,9 @@ def test_an_option_is_never_left_to_mlx(world, option, monkeypatch, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*cannot run under mx.compile")
 @pytest.mark.parametrize(("saving", "plans"), [(0.5, 0), (1, 1)])
-def test_under_mx_compile_only_a_sure_gain_is_planned(world, saving, plans):
+def test_under_mx_compile_only_a_sure_gain_is_planned(world, saving, plans, tmp_path):
     world.price, x = world.price._replace(saving=saving), mx.ones((8, 8)) / 4
-    model, records = kiln.compile(world.function), []
-    mx.export_function(records.append, model, x)  # which traces as `mx.compile` does
+    mx.export_function(str(tmp_path / "f.mlxfn"), kiln.compile(world.function), x)  # a trace
     assert len(world.counts.plans) == plans
 
 

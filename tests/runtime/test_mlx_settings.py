@@ -54,6 +54,15 @@ def test_only_winograd_overrides_the_callers_tf32(settings_of_products, is_on):
     assert settings_of_products[1][0] > 2
 
 
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_backward_pass_has_the_callers_tf32(settings_of_products, is_on):
+    layer = nn.Linear(16, 16)
+    model = kiln.compile(lambda x: mx.tanh(layer(x)), chip="M5", kernels="stock")
+    with targets.with_tf32(is_on):
+        mx.eval(mx.grad(lambda x: mx.vmap(model)(x).sum())(mx.ones((2, 80, 16))))
+    assert len(settings_of_products) > 1 and {on for _, on in settings_of_products} == {is_on}
+
+
 def test_a_file_keeps_full_float32(settings_of_products, tmp_path):
     model, x = kiln.compile(nn.Linear(16, 16), chip="M5", kernels="stock"), mx.ones((80, 16))
     model(x)

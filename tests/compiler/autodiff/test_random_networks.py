@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import mlx_kiln as kiln
-from tests.support import assert_close
+from tests.support import assert_close, without_a_gpu
 
 
 class Residual(nn.Sequential):
@@ -123,6 +123,7 @@ def deep_stack(channels, blocks):
     return nn.Sequential(*layers)
 
 
+@without_a_gpu
 def test_a_limit_is_met_by_computing_the_forward_pass_again():
     model, x = deep_stack(8, 16).requires_grad_(False), torch.randn(1, 8, 32, 32)
     expected, peaks = gradients_of_input(copy.deepcopy(model).double(), x.double()), []
