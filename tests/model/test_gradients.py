@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import warnings
 
 import mlx.core as mx
 import numpy as np
@@ -10,6 +11,7 @@ from mlx import nn, optimizers
 from mlx.utils import tree_flatten
 
 import mlx_kiln as kiln
+from mlx_kiln.frontends.mlx import spellings
 from mlx_kiln.model import differentiated
 from tests.frontends.mlx.modules import assert_same, normal, seeded
 from tests.support import assert_close, without_a_gpu
@@ -67,6 +69,51 @@ def test_the_cross_entropy_that_a_gpu_fuses_is_compiled_and_sums_in_float32():
     assert (losses.dtype, slopes.dtype) == (mx.float32, mx.bfloat16)
     assert_close(losses, -np.log(shares[:, ::50].diagonal()), 1e-6)
     assert_close(slopes, shares - np.eye(300)[::50], 4e-3)
+
+
+MASKS = {
+    "none": {},
+    "causal": {"mask": "causal"},
+    "window": {"window_size": 40},
+    "causal window": {"mask": "causal", "window_size": 40},
+    "flags": {"mask": normal(128, 128) > -1},
+    "added": {"mask": normal(128, 128, dtype=mx.float16)},
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_a_gradient_through_a_fused_attention_is_compiled(name, is_inside, monkeypatch):
+    def attend(q, k, v):
+        named = {"scale": 0.125, **MASKS[name]}
+        return mx.fast.scaled_dot_product_attention(q, k, v, **named).astype(mx.float32).sin().sum()
+
+    if not mx.is_available(mx.gpu):  # where MLX fuses none
+        monkeypatch.setattr(spellings, "has_a_fused_gradient", lambda *_, **__: True)
+    operands = [normal(1, n, 128, 64, seed=i, dtype=mx.float16) for i, n in enumerate((4, 2, 2))]
+    with mx.stream(mx.cpu):
+        mx.eval(expected := mx.grad(attend, (0, 1, 2))(*(x.astype(mx.float32) for x in operands)))
+    model = kiln.compile(mx.grad(attend, (0, 1, 2)) if is_inside else attend, kernels="stock")
+    found = (model if is_inside else mx.grad(lambda *x: model(*x), (0, 1, 2)))(*operands)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close(ours, theirs, 4e-3)
+    assert ops_of(model).count("matmul") >= 6
+
+
+def test_attention_stays_fused_once_its_scores_would_crowd_memory(monkeypatch):
+    spelt, q = [], normal(1, 1, 128, 64)
+    monkeypatch.setattr(spellings, "has_a_fused_gradient", lambda *_, **__: True)
+    monkeypatch.setattr(spellings, "attention", lambda q, *_, **__: spelt.append(q) or q)
+    monkeypatch.setattr(spellings, "score_bytes", lambda *_: mx.get_memory_limit() // 80)
+
+    def loss(x):
+        for _ in range(4):
+            x = mx.fast.scaled_dot_product_attention(x, x, x, scale=0.125)
+        return x.sum()
+
+    with warnings.catch_warnings(action="ignore", category=kiln.FallbackWarning):
+        kiln.compile(mx.grad(loss), kernels="stock")(q)
+    assert len(spelt) == 2
 
 
 LAYERS = {

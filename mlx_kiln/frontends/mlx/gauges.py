@@ -19,10 +19,14 @@ _CONVOLUTIONS = " ".join(f"conv{kind}{rank}d" for kind in ("", "_transpose") for
 _GAUGED: dict[Any, str] = {
     mx: f"{_REDUCTIONS} softmax {_CONVOLUTIONS} conv_general addmm einsum matmul quantized_matmul",
     mx.array: f"{_REDUCTIONS} __matmul__",
-    mx.fast: "layer_norm rms_norm scaled_dot_product_attention",
+    mx.fast: "layer_norm rms_norm",
 }
-"""A large value that a call does not return is all but sure to pass through one of these."""
-_NOT_IN_AN_ACTIVATION = {"@", "@=", "random", *" ".join(_GAUGED.values()).split()}
+"""A large value that a call does not return is all but sure to pass through one of these.
+
+Or it passes through attention, whose stand-in always tells its sizes.
+"""
+_NOT_IN_AN_ACTIVATION = {"@", "@=", "random", "scaled_dot_product_attention"}
+_NOT_IN_AN_ACTIVATION.update(*map(str.split, _GAUGED.values()))
 _HELPERS_DEEP = 2
 
 

@@ -162,7 +162,7 @@ def rotary(
 @converter("ScaledDotProductAttention")
 def attention(
     b: Builder, p: Primitive, scale: float, is_causal: bool, has_sinks: bool, *later: int
-) -> Node | None:
+) -> list[Node] | None:
     """`later` is the window, in an MLX that has one, and then flags. A sink is not supported."""
     if has_sinks:
         return None
@@ -182,4 +182,6 @@ def attention(
         kept = added[0] if added else b.scalar(0, q)
         added = [b.emit("where", seen_keys, kept, b.scalar(mx.finfo(kept.dtype.mlx).min, kept))]
     out = b.emit("attention", q, k, v, *added, **attrs)
-    return b.transpose(out, SWAP_HEADS_AND_TOKENS)
+    # Inside a gradient it also gives a log-sum-exp, which no primitive that we import reads.
+    unread = [b.full((), 0, DType.f32)] if len(later) > 2 and later[1] else []
+    return [b.transpose(out, SWAP_HEADS_AND_TOKENS), *unread]

@@ -16,6 +16,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kiln.errors import UnsupportedError
+from mlx_kiln.frontends.mlx import spellings
 from mlx_kiln.frontends.mlx.markers import marked_stop_gradient
 from mlx_kiln.frontends.mlx.tape import frozen
 from mlx_kiln.ir.constant import copied
@@ -34,6 +35,8 @@ class Listener(ABC):
     """Whether the call is only planned or saved, so that nothing may run."""
     skips_eval = False
     keeps_stop_gradient = has_seen_a_gradient = False
+    score_bytes = 0
+    """Those of the attentions that have been spelt out."""
 
     @abstractmethod
     def end_segment(self, arrays: Sequence[mx.array], cause: Cause = "eval") -> None:
@@ -56,6 +59,8 @@ class _Thread(threading.local):
     listener: Listener | None = None
 
 
+_SCORES_SHARE = 32
+"""MLX's memory limit over the scores that a call may keep. Their gradients take as much again."""
 _NESTS = (list, tuple, dict)
 _thread, _lock = _Thread(), threading.RLock()
 _replaced: dict[tuple[Any, str], tuple[Any, Any]] = {}
@@ -123,14 +128,24 @@ def _contiguous(listener: Listener, real: Any, x: Any, *args: Any, **named: Any)
 def _cross_entropy(
     listener: Listener, real: Any, logits: mx.array, targets: mx.array, **named: Any
 ) -> Any:
-    """The exporter refuses a GPU's fused one, which sums in float32."""
     fused = real(logits, targets, **named)  # which checks the arguments
-
-    def spelt_out() -> mx.array:
-        wide = logits.astype(mx.float32)
-        return mx.logsumexp(wide, -1) - mx.take_along_axis(wide, targets[..., None], -1)[..., 0]
-
+    spelt_out = partial(spellings.cross_entropy, logits, targets)
     return listener.hidden_or_shown(lambda: fused, spelt_out, [logits, targets])
+
+
+def _attention(
+    listener: Listener, real: Any, q: mx.array, k: mx.array, v: mx.array, **named: Any
+) -> Any:
+    """The exporter refuses a fused gradient, and any other keeps the scores. Few may be kept."""
+    result = real(q, k, v, **named)
+    kept = listener.score_bytes + spellings.score_bytes(q, k)
+    has_room = is_under_a_transform() and _SCORES_SHARE * kept <= mx.get_memory_limit()
+    is_plain = named.get("sinks") is None and not named.get("force_fused")
+    if has_room and is_plain and spellings.has_a_fused_gradient(real, q, k, v, **named):
+        listener.score_bytes = kept
+        return spellings.attention(q, k, v, **named)
+    listener.note_sizes(real.__name__, [q, k, v], result)
+    return result
 
 
 def _stop_gradient(listener: Listener, real: Any, x: mx.array, **named: Any) -> Any:
@@ -166,6 +181,7 @@ _HOOKS: list[tuple[Hook, Any, str]] = [
     (_iterate, mx.array, "__iter__"),
     (_contiguous, mx, "contiguous"),
     (_cross_entropy, mx.fast, "cross_entropy"),
+    (_attention, mx.fast, "scaled_dot_product_attention"),
     (_stop_gradient, mx, "stop_gradient"),
     (_checkpoint, mx, "checkpoint"),
     (_differentiate, mx, "grad value_and_grad vjp"),

@@ -143,6 +143,13 @@ def test_attention_in_a_window(mask):
     run_whole("ScaledDotProductAttention", arguments, operands, expected)
 
 
+def test_a_frozen_attention_inside_a_gradient_has_a_second_result():
+    operands = [normal(1, 2, 5, 8, seed=seed) for seed in range(3)]
+    expected = mx.fast.scaled_dot_product_attention(*operands, scale=0.3)
+    arguments, unread = [0.3, False, False, -1, True, False], mx.zeros((1, 2, 5, 1))
+    run_whole("ScaledDotProductAttention", arguments, operands, expected, unread)
+
+
 def test_dequantising():
     packed = mx.quantize(normal(3, 64), 32, 4)
     expected = mx.dequantize(*packed, group_size=32, bits=4)
