@@ -12,6 +12,8 @@ from mlx_kiln.frontends.mlx.tape import Tape
 from mlx_kiln.ir.bands import Band
 from mlx_kiln.ir.types import to_mlx
 
+_IS_CUDA = mx.cuda.is_available()
+
 
 def cross_entropy(logits: mx.array, targets: mx.array) -> mx.array:
     """As `mx.fast.cross_entropy`, which sums in float32."""
@@ -40,6 +42,13 @@ def attention(
             lowest = mx.finfo(mx.float32).min
             scores = mx.where(each, scores, lowest) if each.dtype == mx.bool_ else scores + each
     return mx.softmax(scores, -1).astype(dtype) @ v.astype(dtype)
+
+
+def exportable_mask(mask: Any, dtype: mx.Dtype) -> Any:
+    """On CUDA, MLX turns flags into numbers by a primitive that its exporter refuses."""
+    if _IS_CUDA and isinstance(mask, mx.array) and mask.dtype == mx.bool_:
+        return mx.where(mask, 0, mx.array(mx.finfo(dtype).min, dtype))
+    return mask
 
 
 def score_bytes(q: mx.array, k: mx.array) -> int:

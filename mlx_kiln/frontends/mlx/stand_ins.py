@@ -137,6 +137,7 @@ def _attention(
     listener: Listener, real: Any, q: mx.array, k: mx.array, v: mx.array, **named: Any
 ) -> Any:
     """The exporter refuses a fused gradient, and any other keeps the scores. Few may be kept."""
+    named["mask"] = spellings.exportable_mask(named.get("mask"), q.dtype)
     result = real(q, k, v, **named)
     kept = listener.score_bytes + spellings.score_bytes(q, k)
     has_room = is_under_a_transform() and _SCORES_SHARE * kept <= mx.get_memory_limit()

@@ -5,7 +5,7 @@ import mlx.nn as nn
 import pytest
 
 import mlx_kiln as kiln
-from mlx_kiln.frontends.mlx import tape
+from mlx_kiln.frontends.mlx import spellings, tape
 from mlx_kiln.ir import DType, Graph, Node, TensorType
 from mlx_kiln.ir.graph import input_node, result_node
 from mlx_kiln.model.segment_ports import SegmentPort
@@ -141,6 +141,21 @@ def test_attention_in_a_window(mask):
     expected = mx.fast.scaled_dot_product_attention(*operands, scale=0.3, mask=mask, window_size=3)
     arguments = [0.3, bool(mask), False, 3, False, False]
     run_whole("ScaledDotProductAttention", arguments, operands, expected)
+
+
+@pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16, mx.float32])
+def test_a_mask_of_flags_is_compiled_as_it_is_on_cuda(dtype, monkeypatch):
+    operands = [normal(1, 2, 24, 64, seed=seed, dtype=dtype) for seed in range(3)]
+
+    def attend(q, k, v, seen):
+        return mx.fast.scaled_dot_product_attention(q, k, v, scale=0.125, mask=seen)
+
+    compiled, seen = kiln.compile(attend), normal(24, 24) > 0
+    monkeypatch.setattr(spellings, "_IS_CUDA", True)
+    with mx.stream(mx.cpu):
+        mx.eval(expected := attend(*(x.astype(mx.float32) for x in operands), seen))
+    assert_close(compiled(*operands, seen), expected, 4 * mx.finfo(dtype).eps + 1e-6)
+    assert "attention" in ops_of(compiled)
 
 
 def test_a_frozen_attention_inside_a_gradient_has_a_second_result():
