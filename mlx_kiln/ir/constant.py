@@ -98,6 +98,8 @@ class Constant:
         recipe: Hashable, type_: TensorType, make: Callable[[], mx.array], name: str, by: Lineage
     ) -> Constant:
         """The result of `make`, which `recipe` must identify."""
+        if not type_.size:  # on which some of MLX's ops crash
+            return Constant.of(np.empty(type_.shape, type_.dtype.numpy), name)
         if type_.size > (1 if type_.dtype.is_float else SMALL):
             constant = _interned.setdefault(recipe, Constant(type_, make, name))
             constant.lineage = by
