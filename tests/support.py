@@ -18,7 +18,7 @@ ROUNDING = {DType.f32: 1e-5, DType.f16: 1e-3, DType.bf16: 8e-3}
 """Of the largest value: half an ulp of the result, and as much again for what precedes it."""
 
 without_a_gpu = pytest.mark.skipif(
-    targets.available() != ["host"], reason="it expects the CPU's primitives or memory"
+    targets.available() != ["host"], reason="it expects the primitives or the plan of `host`"
 )
 KERNELS = "generated" if targets.available()[0] == "cuda" else "auto"
 """For toy sizes that Metal's plans generate, and NVIDIA's may leave to a library."""

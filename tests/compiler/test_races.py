@@ -5,7 +5,7 @@ import pytest
 import mlx_kiln as kiln
 from mlx_kiln.compiler import accounts, races
 from tests import support
-from tests.support import SAME, Sketch, assert_close
+from tests.support import SAME, Sketch, assert_close, without_a_gpu
 
 
 @pytest.fixture
@@ -39,12 +39,14 @@ def kinds_of_runs(count, **options):
     return kinds
 
 
+@without_a_gpu
 def test_a_kernel_that_loses_gives_way_for_good(timings):
     timings.times = 2, 1
     assert [kinds_of_runs(6), kinds_of_runs(2)] == ["gggsss", "ss"]
     assert timings.raced == [[True, False]]
 
 
+@without_a_gpu
 def test_a_kernel_that_wins_or_ties_is_raced_once(timings):
     timings.times = 1.02, 1
     assert [kinds_of_runs(6), kinds_of_runs(6)] == ["g" * 6] * 2

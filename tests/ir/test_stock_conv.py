@@ -8,6 +8,7 @@ from monai.networks.nets import UNet
 
 import mlx_kiln as kiln
 from mlx_kiln.ir import DType
+from mlx_kiln.ir.buffers import byte_offset
 from mlx_kiln.ir.ops import conv
 from tests import metal_routes, support
 from tests.models.test_spellings import checked_steps
@@ -90,3 +91,26 @@ def test_float32_reaches_cudnn_in_small_parts_with_a_stride(monkeypatch, sizes, 
     (x, x64), (w, w64) = g.input(2, *sizes, 32 * groups), g.weight(6, *(3,) * len(sizes), 32)
     (y,), _ = g.run(g.conv(x, w, groups=groups, **attrs), kernels="stock", **way)
     assert_close(y, grouped(x64, w64, groups, **attrs), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [DType.f16, DType.f32])
+@pytest.mark.parametrize("sizes", [(9,), (7, 5), (6, 3, 5)])
+def test_cudnn_is_given_no_slice_at_an_odd_address(monkeypatch, sizes, dtype):
+    def aligned(x, weight, *others, **keywords):
+        mx.eval(x, weight)
+        assert not any(byte_offset(y) % 16 for y in (x, weight) if memoryview(y).c_contiguous)
+        return metal_routes.REAL(x, weight, *others, **keywords)
+
+    monkeypatch.setattr(mx, "conv_general", aligned)
+    monkeypatch.setattr(conv, "gpu_in_use", lambda: "cuda")
+    g, (rows, *rest) = Sketch(dtype), sizes
+    (x, x64), (w, w64) = g.input(1, rows + 1, *rest, 3), g.weight(1, *(3,) * len(sizes), 3)
+    (y,), _ = g.run(g.conv(g.slice(x, 1, 1, rows), w), kernels="stock")
+    assert_close(y, support.conv(x64[:, 1:], w64), 8 * ROUNDING[dtype])
+
+
+def test_an_empty_product_of_constants_is_folded_without_mlx(monkeypatch):
+    monkeypatch.setattr(mx.array, "__matmul__", None)
+    g = Sketch()
+    factors = (g.constant(np.empty(shape), DType.f32) for shape in ((4, 0, 16), (4, 16, 0)))
+    assert g.emit("matmul", *factors).constant.numpy().shape == (4, 0, 0)

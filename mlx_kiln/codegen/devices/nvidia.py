@@ -28,7 +28,7 @@ from mlx_kiln.codegen.devices.tiles import (
 )
 from mlx_kiln.codegen.work import Unit, Work, filled
 from mlx_kiln.ir import DType, Kind, Node, kind_of
-from mlx_kiln.ir.ops.conv import CUDNN_BYTES
+from mlx_kiln.ir.ops.conv import CUDNN_BYTES, may_be_misaligned
 from mlx_kiln.ir.types import ceil_div
 
 _HOPPER = 9
@@ -236,6 +236,8 @@ class Nvidia(Device):
         x, weight = conv.inputs
         workspace = self.threshold("memory.workspace_bytes") + weight.type.nbytes
         copies = channel_padding(conv, _CUDNN_CHANNELS)
+        if may_be_misaligned(x.shape, conv.dtype.itemsize):
+            copies.append(copying(x.size * conv.dtype.itemsize))
         if conv.dtype is DType.f32:
             workspace += x.type.wide_bytes + conv.type.nbytes  # cuDNN works channels-first
             halvings = math.ceil(math.log2(max(1, workspace / CUDNN_BYTES)))

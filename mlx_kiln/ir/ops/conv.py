@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from mlx_kiln.ir.constant import copied
 from mlx_kiln.ir.graph import Node
 from mlx_kiln.ir.ops.elementwise import widened
 from mlx_kiln.ir.rows import Part, Rows, under_windows
@@ -21,6 +22,7 @@ WINDOW_ATTRS = ("strides", "dilations", "low", "high")
 """A convolution's attributes that have a number for each spatial axis."""
 CUDNN_BYTES = 3 * 2**29
 """Of a float32 convolution's operand and result together, which cuDNN copies to channels-first."""
+_CUDNN_ALIGNMENT = 16
 FFT_CHANNELS = 32
 """With fewer in a group, cuDNN was not seen to choose an FFT."""
 
@@ -159,6 +161,12 @@ def conv(
     return _in_mlx(x, weight, window, groups).astype(dtype.mlx)
 
 
+def may_be_misaligned(shape: Shape, itemsize: int) -> bool:
+    """Whether a slice of this shape may be a view that starts at an address which cuDNN refuses."""
+    outermost = next((axis for axis, size in enumerate(shape) if size > 1), 0)
+    return bool(itemsize * math.prod(shape[outermost + 1 :]) % _CUDNN_ALIGNMENT)
+
+
 class _Window(NamedTuple):
     strides: Shape
     dilations: Shape
@@ -168,6 +176,10 @@ class _Window(NamedTuple):
 def _in_mlx(x: mx.array, weight: mx.array, window: _Window, groups: int) -> mx.array:
     def run(x: mx.array, weight: mx.array, groups: int) -> mx.array:
         strides, dilations, padding = window
+        if gpu_in_use() == "cuda":
+            x, weight = (
+                copied(y) if may_be_misaligned(y.shape, y.itemsize) else y for y in (x, weight)
+            )
         return mx.conv_general(x, weight, strides, padding, dilations, groups=groups)
 
     if groups == 1 or x.ndim < 5:
