@@ -85,12 +85,16 @@ LINEAR = Filter(1, lambda distance: 1 - distance)
 LANCZOS = Filter(3, lambda distance: np.sinc(distance) * np.sinc(distance / 3))
 
 
+def cubic_pieces(a: float) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Keys' filter as polynomials, from the highest power: up to a distance of 1, and beyond."""
+    return (a + 2, -a - 3, 0.0, 1.0), (a, -5 * a, 8 * a, -4 * a)
+
+
 def cubic(a: float) -> Filter:
     """Keys' filter."""
 
     def weight_at(distance: Array) -> Array:
-        near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-        far = a * (((distance - 5) * distance + 8) * distance - 4)
+        near, far = (np.polyval(piece, distance) for piece in cubic_pieces(a))
         weights: Array = np.where(distance <= 1, near, far)
         return weights
 

@@ -12,6 +12,7 @@ from mlx_kiln.ir.graph import Node
 from mlx_kiln.ir.ops.elementwise import widened
 from mlx_kiln.ir.rows import Part, Rows
 from mlx_kiln.ir.table import op
+from mlx_kiln.ir.taps import cubic_pieces
 from mlx_kiln.ir.types import TensorType, require
 
 Filter = Literal["nearest", "linear", "cubic"]
@@ -19,8 +20,7 @@ Padding = Literal["zeros", "border", "reflection"]
 
 TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 """The pixels that each filter reads along an axis."""
-_A = -0.75
-_NEAR, _FAR = (_A + 2, -_A - 3, 0.0, 1.0), (_A, -5 * _A, 8 * _A, -4 * _A)
+_NEAR, _FAR = cubic_pieces(-0.75)
 CUBICS = (_FAR, _NEAR, _NEAR, _FAR)
 """For each tap, its weight as a polynomial in its distance, from the highest power."""
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import numpy as np
@@ -23,12 +25,40 @@ from mlx_kiln.frontends.building.basics import (
     where,
     widen,
 )
-from mlx_kiln.frontends.building.indexing import checked
-from mlx_kiln.frontends.building.sampling import linear_taps, sampled, weighted_pixels, within
+from mlx_kiln.frontends.building.indexing import checked, flat_index
+from mlx_kiln.frontends.building.sampling import sampled
 from mlx_kiln.frontends.onnx.ops.windows import kernel_of, slides
 from mlx_kiln.frontends.onnx.registry import Ints, converter, defer, later
 from mlx_kiln.ir import Builder, DType, Node
 from mlx_kiln.ir.types import require
+
+_Tap = tuple[Node, Node]
+"""A whole-numbered position along one axis, and its weight."""
+
+
+def _linear_taps(b: Builder, at: Node) -> list[_Tap]:
+    left = b.emit("floor", at)
+    fraction = b.emit("sub", at, left)
+    return [(left, apply(b, "sub", 1, fraction)), (apply(b, "add", left, 1), fraction)]
+
+
+def _within(b: Builder, at: Node, low: float, high: float) -> Node:
+    return b.emit("and", apply(b, "less_equal", low, at), apply(b, "less_equal", at, high))
+
+
+def _weighted_pixels(
+    b: Builder, image: Node, batch: Node, taps: Sequence[list[_Tap]]
+) -> Iterator[Node]:
+    """Each tap's weighted pixel of a channels-last image, which is zero outside."""
+    rows = b.reshape(image, (math.prod(image.shape[:-1]), image.shape[-1]))
+    for corner in itertools.product(*taps):
+        bounds = [(at, size - 1) for (at, _), size in zip(corner, image.shape[1:-1], strict=True)]
+        inside = combine(b, "and", (_within(b, at, 0, last) for at, last in bounds))
+        safe = (clamp(b, b.cast(at, DType.i32), 0, last) for at, last in bounds)
+        pixel = b.emit("take", rows, flat_index(b, [batch, *safe], image.shape[:-1]), axis=0)
+        weight = combine(b, "mul", (weight for _, weight in corner))
+        pixel = where(b, unsqueeze(b, inside, inside.rank), b.cast(pixel, weight.dtype), 0)
+        yield b.emit("mul", pixel, unsqueeze(b, weight, weight.rank))
 
 
 @converter("GridSample")
@@ -69,9 +99,11 @@ def deform_conv(
     for axis, slide in enumerate(path):
         others = [other for other in range(2 * rank) if other % rank != axis]
         regular = b.constant(np.expand_dims(slide.reads().T, others), offsets.dtype)
-        taps.append(linear_taps(b, b.emit("add", select(b, offsets, rank + 1, axis), regular)))
+        taps.append(_linear_taps(b, b.emit("add", select(b, offsets, rank + 1, axis), regular)))
     image = b.channels_last(b.reshape(x, (images, x.shape[1] // offset_group, *x.shape[2:])))
-    samples = combine(b, "add", weighted_pixels(b, image, iota(b, images, rank=2 * rank + 1), taps))
+    samples = combine(
+        b, "add", _weighted_pixels(b, image, iota(b, images, rank=2 * rank + 1), taps)
+    )
     samples = b.channels_first(b.cast(samples, x.dtype))
     if mask is not None:
         samples = b.emit("mul", samples, b.reshape(mask, (images, 1, *kernel, *counts)))
@@ -141,11 +173,11 @@ def _pool_regions(
         offset = b.emit("div", apply(b, "add", sample, 0.5), divisor)
         cell_offset = b.emit("add", iota(b, bins[axis], cell.dtype, 1 + axis, 5), offset)
         at = b.emit("add", start, b.emit("mul", cell_offset, cell))
-        near = within(b, at, -1, size)
-        inside = linear_taps(b, clamp(b, at, 0, size - 1))
+        near = _within(b, at, -1, size)
+        inside = _linear_taps(b, clamp(b, at, 0, size - 1))
         taps.append([(position, where(b, near, weight, 0)) for position, weight in inside])
         used.append(b.emit("less", sample, count))
-    terms = weighted_pixels(b, b.channels_last(x), along(b, batch, 0, 5), taps)
+    terms = _weighted_pixels(b, b.channels_last(x), along(b, batch, 0, 5), taps)
     real = unsqueeze(b, combine(b, "and", used), 5)
     if mode == "avg":
         total = reduced(b, where(b, real, combine(b, "add", terms), 0), "sum", 3, 4)
