@@ -40,9 +40,9 @@ class Planner:
     def __init__(self, checkouts, folder, small):
         self.checkouts, self.folder, self.small = checkouts, Path(folder), small
 
-    def plans(self, path, *shapes, limit=None, processes=1):
+    def plans(self, path, *shapes, processes=1, **options):
         """Return the plans of the last of some processes that share a cache, by shape."""
-        arguments = [path, *map(json.dumps, (limit, *shapes))]
+        arguments = [path, *map(json.dumps, (options, *shapes))]
         found = [self._in(checkout, arguments, processes) for checkout in self.checkouts]
         for _ in range(0 if self.small else RUNS - 1):
             for index, checkout in enumerate(self.checkouts):
@@ -92,19 +92,19 @@ def decoder(planner):
     shape = workload.small_shape if small else workload.shape
     for limit in (None, "0.6GiB"):
         name = f"`vae-1024`, {f'under {limit}' if limit else 'with no limit'}"
-        (plans,) = planner.plans(path, shape, limit=limit)
+        (plans,) = planner.plans(path, shape, memory_limit=limit)
         yield f"{name}: s", *seconds(plans)
         yield "Its distinct kernels", *kernels(plans)
-        (plans,) = planner.plans(path, shape, limit=limit, processes=2)
+        (plans,) = planner.plans(path, shape, memory_limit=limit, processes=2)
         yield "In a second process: s", *seconds(plans)
-    yield "Refusing 100MiB: s", *seconds(planner.plans(path, shape, limit="100MiB")[0])
+    yield "Refusing 100MiB: s", *seconds(planner.plans(path, shape, memory_limit="100MiB")[0])
 
 
 def unet(planner):
-    model, inputs = zoo_models.built("sd15_unet", measure.TORCH_DEVICE, torch.half, planner.small)
-    (plans,) = planner.plans(
-        zoo_models.export("sd15_unet", model, inputs, planner.folder / "model.onnx")
-    )
+    """It is exported in float32, since a CPU can be very slow to trace it in float16."""
+    model, inputs = zoo_models.built("sd15_unet", "cpu", torch.float32, planner.small)
+    path = zoo_models.export("sd15_unet", model, inputs, planner.folder / "model.onnx")
+    (plans,) = planner.plans(path, precision="float16")
     yield "`sd15_unet`: s", *seconds(plans)
     yield "Its distinct kernels", *kernels(plans)
 
@@ -151,7 +151,9 @@ def growth(planner):
     }
     for name, (make, blocks, limit) in subjects.items():
         blocks = 1 if planner.small else blocks
-        (short,), (long,) = (planner.plans(make(n), limit=limit) for n in (blocks, 10 * blocks))
+        (short,), (long,) = (
+            planner.plans(make(n), memory_limit=limit) for n in (blocks, 10 * blocks)
+        )
         if not all(each.kernels for each in long):
             sys.exit(f"{name} was refused")
         pairs = ((a.seconds, b.seconds) for a, b in zip(short, long, strict=True))

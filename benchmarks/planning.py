@@ -1,6 +1,6 @@
 """Plans one ONNX file for Metal, and prints each plan's CPU seconds and kernels as JSON.
 
-    python -P benchmarks/planning.py MODEL MEMORY_LIMIT [SHAPE ...]
+    python -P benchmarks/planning.py MODEL OPTIONS [SHAPE ...]
 
 The arguments after the first are JSON. `compile_time` runs this in a new process for each row. It
 imports nothing else of the repository's, so it can time any checkout that PYTHONPATH names.
@@ -15,10 +15,10 @@ import onnx  # noqa: F401  # before the clock starts, whether or not a checkout 
 import mlx_kiln as kiln
 
 
-def plans(path, limit, *shapes):
+def plans(path, options, *shapes):
     """Yield the seconds and the kernels for each shape in turn. A refusal has no kernels."""
     start = time.process_time()
-    model = kiln.compile(path, "metal", memory_limit=limit)
+    model = kiln.compile(path, "metal", **options)
     for arguments in [[tuple(shape)] for shape in shapes] or [[]]:
         try:
             steps = model.plan(*arguments).steps
