@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 import mlx.core as mx
 
+from mlx_kiln.errors import MemoryLimitError
 from mlx_kiln.frontends.mlx.outline import Outline
 from mlx_kiln.frontends.mlx.stand_ins import Cause
 from mlx_kiln.frontends.mlx.tape import Tape, frozen
@@ -29,6 +30,22 @@ class Rehearsal(Capture):
         super().__init__(*arguments)
         self.planned: list[tuple[Plans, Mapping[str, mx.array]]] = []
         """The plans of each segment, with inputs that MLX evaluates if they are read."""
+        self._too_large: dict[Segment, MemoryLimitError] = {}
+
+    def check_memory(self) -> None:
+        """Raise for the segment that needs most, so that the limit it names suits them all."""
+        if self._too_large:
+            raise max(self._too_large.values(), key=lambda error: error.least_bytes)
+
+    def _bound(
+        self, segment: Segment, arrays: list[mx.array], outline: Outline, tape: Tape
+    ) -> Bound | None:
+        if segment not in self._too_large:
+            try:
+                return super()._bound(segment, arrays, outline, tape)
+            except MemoryLimitError as error:
+                self._too_large[segment] = error
+        return None
 
     def _read(self, arrays: list[mx.array], cause: Cause) -> Reading | None:
         return self._read_from_weights(arrays, cause)

@@ -3,6 +3,7 @@
 import contextvars
 import cProfile
 import gc
+import re
 import threading
 from types import SimpleNamespace
 
@@ -109,6 +110,20 @@ def test_plan_sees_a_late_turn_that_differs_and_leaves_the_right_state(counts):
     assert (compiled.plan(x).stages, len(counts.plans)) == (16, 2)
     sample(x)
     assert_same(*kept)
+
+
+def test_plan_names_the_smallest_limit_for_all_segments():
+    def growing(x):
+        mx.eval(x := mx.tanh(x @ x.T))
+        return mx.tanh(x @ mx.tile(x, (1, 8)))
+
+    x = normal(128, 128) / 12
+    with pytest.raises(kiln.InputError) as refusal:
+        kiln.compile(growing, memory_limit=1).plan(x)
+    least = int(re.search(r"(\d+) bytes", str(refusal.value))[1])
+    assert_same(kiln.compile(growing, memory_limit=least)(x), growing(x))
+    with pytest.raises(kiln.InputError):
+        kiln.compile(growing, memory_limit=least - 1)(x)
 
 
 def test_a_generator_is_compiled_up_to_each_yield_and_keeps_its_protocol(counts):

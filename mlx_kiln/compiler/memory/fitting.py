@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,7 +19,7 @@ from mlx_kiln.compiler.options import Options
 from mlx_kiln.compiler.precedents import Precedents
 from mlx_kiln.compiler.progress import Progress
 from mlx_kiln.compiler.solution import Solution
-from mlx_kiln.errors import InputError
+from mlx_kiln.errors import MemoryLimitError
 from mlx_kiln.ir import Graph
 from mlx_kiln.passes.pipeline import PassRecord, run_passes
 from mlx_kiln.passes.splitting.distribute import Distributor
@@ -92,10 +91,7 @@ def fitted(graph: Graph, chooser: Chooser, options: Options, progress: Progress)
                 return search.exact(rung)
     best = _leanest(tried)
     if options.memory_limit is not None:
-        raise InputError(
-            f"memory_limit={options.memory_limit!r} is too small at these shapes. The smallest "
-            f"that works is {best.least_bytes} bytes ({math.ceil(best.least_bytes / 2**20)}MiB)"
-        )
+        raise MemoryLimitError(options.memory_limit, best.least_bytes)
     return best
 
 
