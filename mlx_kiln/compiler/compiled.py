@@ -16,6 +16,8 @@ from mlx_kiln.codegen.scheduling import Scheduler
 from mlx_kiln.compiler.checks import first_use
 from mlx_kiln.compiler.driver import searched_again
 from mlx_kiln.compiler.memory.fitting import ordered
+from mlx_kiln.compiler.memory.needs import Need
+from mlx_kiln.compiler.memory.thrift import with_plain_weights
 from mlx_kiln.compiler.options import Options
 from mlx_kiln.compiler.races import Doubts
 from mlx_kiln.compiler.solution import Solution
@@ -31,6 +33,8 @@ class Compiled:
 
     def __init__(self, solution: Solution, options: Options) -> None:
         self.solution, self._chosen, self.options = solution, solution, options
+        self._fitting = options
+        """The same, with only that part of the limit which other stages leave."""
         self._launchers: dict[Launch, Launcher] = {}
         self._is_vetted = not first_use.needs_vetting(solution.device)
 
@@ -47,21 +51,24 @@ class Compiled:
         return new
 
     def _vetted(self) -> Solution:
-        old, options = self.solution, self.options
+        old, options = self.solution, self._fitting
         if not first_use.has_sound_tensor_tile(old.program, old.device):
-            old = self._refitted(old.device.with_chip(old.device.chip.without_tensor_tile()))
+            chip = old.device.chip.without_tensor_tile()
+            old = self._refitted(old.device.with_chip(chip), options)
         device, graph = old.device, first_use.vetted(old.graph, old.program, old.device)
         if graph is old.graph:
             return old
         program, memory, least_bytes = ordered(graph, len(old.whole.outputs), Scheduler(device))
         if least_bytes > options.limit_bytes:
             # Stock ops need more memory, and the strips were cut for kernels.
-            return self._refitted(device.with_settings(kernels="stock"))
+            return self._refitted(device.with_settings(kernels="stock"), options)
         footprint = memory.footprint(program.steps, options.limit_bytes)
         return replace(old, graph=graph, program=emit(program), memory=footprint)
 
-    def _refitted(self, device: Device, pinned: Mapping[str, str] | None = None) -> Solution:
-        old, options = self.solution, self.options
+    def _refitted(
+        self, device: Device, options: Options, pinned: Mapping[str, str] | None = None
+    ) -> Solution:
+        old = self.solution
         best = searched_again(old.whole, device, options, pinned)
         new = best.emitted(old.whole, options.limit_bytes)
         return replace(new, kept_wide=old.kept_wide, modules=old.modules)
@@ -76,9 +83,27 @@ class Compiled:
         self._vet()
         doubts, self._doubts = self._doubts, None
         if doubts and self.solution is self._chosen and (winners := doubts.winners()):
-            self.solution = self._refitted(self.solution.device, winners)
-            self._is_vetted = not first_use.needs_vetting(self.solution.device)
-            vars(self).pop("_function", None)
+            self._plan_again(self.solution.device, self._fitting, winners)
+
+    @property
+    def need(self) -> Need:
+        return Need.of(self.program, self.solution.memory.peak_bytes)
+
+    def fit_in(self, room: int) -> None:
+        """Plan again, under a lower limit than the user's."""
+        self._plan_again(self.solution.device, replace(self.options, memory_limit=max(1, room)))
+
+    def keep_plain_weights(self) -> None:
+        """Plan again, and keep no large weight in a form that takes more memory."""
+        device = with_plain_weights(self.solution.whole, self.solution.device)
+        self._plan_again(device, self.options)
+
+    def _plan_again(
+        self, device: Device, options: Options, pinned: Mapping[str, str] | None = None
+    ) -> None:
+        self.solution, self._fitting = self._refitted(device, options, pinned), options
+        self._is_vetted = not first_use.needs_vetting(self.solution.device)
+        vars(self).pop("_function", None)
 
     @cached_property
     def _doubts(self) -> Doubts | None:
@@ -97,5 +122,5 @@ class Compiled:
         run: Function = in_agreement(executor, self.program, group) if group else executor
         if self.options.memory_limit is not None:
             held = self.solution.memory.weight_bytes + sum(x.type.nbytes for x in whole.inputs)
-            run = CEILING.leaving(max(0, self.options.limit_bytes - held))(run)
+            run = CEILING.leaving(max(0, self._fitting.limit_bytes - held))(run)
         return run

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import mlx.core as mx
 from mlx.nn.layers.base import Module
 
+from mlx_kiln.compiler.shared_limit import share_limit
 from mlx_kiln.errors import InputError, KilnError
 from mlx_kiln.frontends.mlx.gauges import install_gauges
 from mlx_kiln.frontends.mlx.holdings import (
@@ -250,7 +251,8 @@ class Capture(ModuleListener):
             if not outline.outputs or not (bound := self._plans(arrays, outline, tape, cause)):
                 return
             plans, indices = bound
-            self.plans += [weakref.ref(plans)] if isinstance(plans, Plans) else []
+            if isinstance(plans, Plans):
+                self._add(plans)
             inputs = [as_pairs(outline.array(tape, i)) for i in indices]
             try:
                 results = self._execute(plans, dict(zip(plans.types, inputs, strict=True)))
@@ -262,6 +264,15 @@ class Capture(ModuleListener):
             for position, result in zip(outline.outputs, results, strict=False):
                 is_complex = (array := arrays[position]).dtype == mx.complex64
                 fill(array, result.view(mx.complex64)[..., 0] if is_complex else result)
+
+    def _add(self, plans: Plans) -> None:
+        if (new := weakref.ref(plans)) not in self.plans:
+            self._share_limit(each for ref in (*self.plans, new) if (each := ref()))
+        self.plans.append(new)
+
+    def _share_limit(self, plans: Iterable[Plans]) -> None:
+        with self._segments.lock:
+            share_limit(stage for each in plans for stage in each.first_stages)
 
     def _read(self, arrays: list[mx.array], cause: Cause) -> Reading | None:
         """Return the graph behind the arrays, unless MLX is to run it."""

@@ -13,6 +13,7 @@ import torch
 
 from mlx_kiln.compiler.autodiff.halves import Halves
 from mlx_kiln.compiler.float32_names import check_names
+from mlx_kiln.compiler.shared_limit import share_limit
 from mlx_kiln.errors import UnsupportedError
 from mlx_kiln.frontends.pytorch import arrays
 from mlx_kiln.frontends.pytorch.autoencoders import HALVES
@@ -85,7 +86,7 @@ class TorchRunner(Runner):
                 outputs = Plans(trace.graph, self.setup).run(call.arrays)
                 return put_together(trace.results, iter(outputs))
             self.planner.joints = {}
-            self.planner.observer = observe or (lambda plans, _: used.append(plans))
+            self.planner.observer = observe or (lambda plans, _: _add(used, plans))
             try:
                 result = source.call(self._function, positional, named)
             finally:
@@ -124,6 +125,7 @@ class TorchRunner(Runner):
                 used = self.source.export(self.source.with_shapes(given)).plans(self.planner)
                 if not used:
                     raise UnsupportedError(f"no op of this call is compiled: {self.planner.left}")
+                share_limit(stage for plans in used for stage in plans.planned({})[0])
                 self._note(used)
             last = self._last_plans if given else self.planner.joints or self._last_plans
             return [(plans, {}) for plans in last]
@@ -237,6 +239,13 @@ class TorchModule(TorchModel, Proxy):
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return type(self), (self._runner,)
+
+
+def _add(used: list[Plans], plans: Plans) -> None:
+    """Note a segment of a call, which is about to run."""
+    if plans not in used:
+        share_limit(stage for each in (*used, plans) for stage in each.first_stages)
+    used.append(plans)
 
 
 def _as_arrays(result: Any) -> dict[str, mx.array]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import mlx.core as mx
 
-from mlx_kiln.errors import MemoryLimitError
+from mlx_kiln.compiler.memory.needs import MemoryLimitError, Need
+from mlx_kiln.compiler.shared_limit import share_limit
 from mlx_kiln.frontends.mlx.outline import Outline
 from mlx_kiln.frontends.mlx.stand_ins import Cause
 from mlx_kiln.frontends.mlx.tape import Tape, frozen
@@ -30,12 +31,18 @@ class Rehearsal(Capture):
         super().__init__(*arguments)
         self.planned: list[tuple[Plans, Mapping[str, mx.array]]] = []
         """The plans of each segment, with inputs that MLX evaluates if they are read."""
-        self._too_large: dict[Segment, MemoryLimitError] = {}
+        self._too_large: dict[Segment, Need] = {}
 
     def check_memory(self) -> None:
-        """Raise for the segment that needs most, so that the limit it names suits them all."""
+        """Raise only once every segment is known, to name a limit for them all."""
+        stages = [stage for plans, _ in self.planned for stage in plans.first_stages]
         if self._too_large:
-            raise max(self._too_large.values(), key=lambda error: error.least_bytes)
+            need = Need.together((*self._too_large.values(), *(x.need for x in stages)))
+            raise MemoryLimitError(self._segments.setup.options.memory_limit, need)
+        share_limit(stages)
+
+    def _share_limit(self, plans: Iterable[Plans]) -> None:
+        """`check_memory` does that."""
 
     def _bound(
         self, segment: Segment, arrays: list[mx.array], outline: Outline, tape: Tape
@@ -44,7 +51,7 @@ class Rehearsal(Capture):
             try:
                 return super()._bound(segment, arrays, outline, tape)
             except MemoryLimitError as error:
-                self._too_large[segment] = error
+                self._too_large[segment] = error.need
         return None
 
     def _read(self, arrays: list[mx.array], cause: Cause) -> Reading | None:

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 from mlx_kiln.compiler.compiled import Compiled
+from mlx_kiln.compiler.memory.needs import Need
 from mlx_kiln.compiler.plan import Step, plan_rows
 from mlx_kiln.report.layers import Layer, layer_lines, slowest_layers, step_lines
 from mlx_kiln.report.text import in_units, wrapped
@@ -62,20 +63,19 @@ class Plan:
         """A stage that runs several times is listed once, with the cost of all its runs."""
         runs = Counter(stages)
         solutions = [stage.solution for stage in runs]
-        weight_bytes = sum(x.type.nbytes for x in {y for x in solutions for y in x.program.held})
+        need = Need.together(stage.need for stage in runs)
         steps, segments = list[Step](), []
         for solution, count in zip(solutions, runs.values(), strict=True):
-            others = weight_bytes - solution.memory.weight_bytes  # they stay between runs
+            others = need.weight_bytes - solution.memory.weight_bytes  # they stay between runs
             rows = plan_rows(solution, count).values()
             segments.append(Segment(len(steps) + 1, len(rows), count))
             steps += (
                 replace(x, memory_bytes=x.memory_bytes + others) if others else x for x in rows
             )
-        peak = weight_bytes + max(x.memory.peak_bytes - x.memory.weight_bytes for x in solutions)
         device, options = solutions[0].device, stages[0].options
         limit = None if options.memory_limit is None else int(options.limit_bytes)
-        facts = peak, weight_bytes, tuple(segments), device.chip.name, limit, waiting
-        return Plan(device.name, steps, *facts)
+        sizes = need.peak_bytes, need.weight_bytes
+        return Plan(device.name, steps, *sizes, tuple(segments), device.chip.name, limit, waiting)
 
     @property
     def stages(self) -> int:

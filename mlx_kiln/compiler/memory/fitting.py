@@ -12,6 +12,7 @@ from mlx_kiln.codegen.scheduling import Scheduler
 from mlx_kiln.compiler.choice import Chooser
 from mlx_kiln.compiler.memory.footprint import Memory
 from mlx_kiln.compiler.memory.ladder import Ladder
+from mlx_kiln.compiler.memory.needs import MemoryLimitError, Need
 from mlx_kiln.compiler.memory.ordering import longest_branch_first
 from mlx_kiln.compiler.memory.rungs import Rung
 from mlx_kiln.compiler.memory.thrift import LADDERS, thriftier
@@ -19,7 +20,6 @@ from mlx_kiln.compiler.options import Options
 from mlx_kiln.compiler.precedents import Precedents
 from mlx_kiln.compiler.progress import Progress
 from mlx_kiln.compiler.solution import Solution
-from mlx_kiln.errors import MemoryLimitError
 from mlx_kiln.ir import Graph
 from mlx_kiln.passes.pipeline import PassRecord, run_passes
 from mlx_kiln.passes.splitting.distribute import Distributor
@@ -91,7 +91,7 @@ def fitted(graph: Graph, chooser: Chooser, options: Options, progress: Progress)
                 return search.exact(rung)
     best = _leanest(tried)
     if options.memory_limit is not None:
-        raise MemoryLimitError(options.memory_limit, best.least_bytes)
+        raise MemoryLimitError(options.memory_limit, Need.of(best.program, best.least_bytes))
     return best
 
 

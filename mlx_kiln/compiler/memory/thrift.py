@@ -38,7 +38,7 @@ def thriftier(graph: Graph, device: Device) -> Iterator[Device]:
     the largest convolution result. Next, only small weights are kept larger than they came. Last,
     only variants with little scratch are taken.
     """
-    largest = max((node.type.nbytes for node in graph.nodes if node.op == "conv"), default=0)
+    largest = _largest_result(graph)
     cheap = max(device.threshold("conv.cheap_scratch_bytes"), _TENSORS_ALIVE * largest)
     settings = sparing(graph, device.settings).with_default("conv.cheap_scratch_bytes", cheap)
     if volumes := [node for node in graph.nodes if node.op == "conv" and node.rank == 5]:
@@ -50,10 +50,19 @@ def thriftier(graph: Graph, device: Device) -> Iterator[Device]:
         if roomy := _roomy(graph, settings, largest):
             yield replace(device, settings=roomy)
     yield (device := replace(device, settings=settings))
-    small = min(largest // _SMALL_SHARE, _SMALL_BYTES, settings.threshold("conv.resident_bytes"))
-    plain = {"packed.expanded_bytes": 0, "conv.resident_bytes": small}
-    yield (device := device.with_settings(thresholds={**settings.thresholds, **plain}))
+    yield (device := with_plain_weights(graph, device))
     yield device.with_settings(is_frugal=True)
+
+
+def with_plain_weights(graph: Graph, device: Device) -> Device:
+    """Return the device under settings that keep only small weights larger than they came."""
+    sizes = _largest_result(graph) // _SMALL_SHARE, device.threshold("conv.resident_bytes")
+    plain = {"packed.expanded_bytes": 0, "conv.resident_bytes": min(*sizes, _SMALL_BYTES)}
+    return device.with_settings(thresholds={**device.settings.thresholds, **plain})
+
+
+def _largest_result(graph: Graph) -> int:
+    return max((node.type.nbytes for node in graph.nodes if node.op == "conv"), default=0)
 
 
 def _main_width(convs: Sequence[Node]) -> int:
