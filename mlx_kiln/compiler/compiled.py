@@ -33,8 +33,8 @@ class Compiled:
 
     def __init__(self, solution: Solution, options: Options) -> None:
         self.solution, self._chosen, self.options = solution, solution, options
-        self._fitting = options
-        """The same, with only that part of the limit which other stages leave."""
+        self._own_options = options
+        """The model's, with only that part of the limit which other stages leave."""
         self._launchers: dict[Launch, Launcher] = {}
         self._is_vetted = not first_use.needs_vetting(solution.device)
 
@@ -51,7 +51,7 @@ class Compiled:
         return new
 
     def _vetted(self) -> Solution:
-        old, options = self.solution, self._fitting
+        old, options = self.solution, self._own_options
         if not first_use.has_sound_tensor_tile(old.program, old.device):
             chip = old.device.chip.without_tensor_tile()
             old = self._refitted(old.device.with_chip(chip), options)
@@ -83,7 +83,7 @@ class Compiled:
         self._vet()
         doubts, self._doubts = self._doubts, None
         if doubts and self.solution is self._chosen and (winners := doubts.winners()):
-            self._plan_again(self.solution.device, self._fitting, winners)
+            self._plan_again(self.solution.device, self._own_options, winners)
 
     @property
     def need(self) -> Need:
@@ -101,7 +101,7 @@ class Compiled:
     def _plan_again(
         self, device: Device, options: Options, pinned: Mapping[str, str] | None = None
     ) -> None:
-        self.solution, self._fitting = self._refitted(device, options, pinned), options
+        self.solution, self._own_options = self._refitted(device, options, pinned), options
         self._is_vetted = not first_use.needs_vetting(self.solution.device)
         vars(self).pop("_function", None)
 
@@ -122,5 +122,5 @@ class Compiled:
         run: Function = in_agreement(executor, self.program, group) if group else executor
         if self.options.memory_limit is not None:
             held = self.solution.memory.weight_bytes + sum(x.type.nbytes for x in whole.inputs)
-            run = CEILING.leaving(max(0, self._fitting.limit_bytes - held))(run)
+            run = CEILING.leaving(max(0, self._own_options.limit_bytes - held))(run)
         return run

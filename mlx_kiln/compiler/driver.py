@@ -90,7 +90,7 @@ def compile_graph(
 def searched_again(
     whole: Graph, device: Device, options: Options, pinned: Mapping[str, str] | None = None
 ) -> Candidate:
-    """Choose and fit once more, after a check or a race has overruled a plan."""
+    """Choose and fit once more, after a check, a race or a shared limit has overruled a plan."""
     experience, untuned = Experience(pinned=dict(pinned or {})), replace(options, tune=False)
     return _searched(whole, device, untuned, experience, Precedents(), Progress())
 

@@ -13,17 +13,16 @@ def share_limit(stages: Iterable[Compiled]) -> None:
 
     If that is not enough, they all give up their larger forms of weights first.
     """
-    limited = dict.fromkeys(x for x in stages if x.options.memory_limit is not None)
-    if len(limited) > 1:
+    if len(distinct := dict.fromkeys(stages)) > 1:
         try:
-            _fit_together(limited)
+            _refit(distinct)
         except MemoryLimitError:
-            for stage in limited:
+            for stage in distinct:
                 stage.keep_plain_weights()
-            _fit_together(limited)
+            _refit(distinct)
 
 
-def _fit_together(stages: Collection[Compiled]) -> None:
+def _refit(stages: Collection[Compiled]) -> None:
     while True:  # a new plan may keep other forms of its weights
         largest = max(stages, key=lambda x: x.need.working_bytes)
         need, options = Need.together(x.need for x in stages), largest.options

@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 import mlx.core as mx
 from mlx.nn.layers.base import Module
 
-from mlx_kiln.compiler.shared_limit import share_limit
 from mlx_kiln.errors import InputError, KilnError
 from mlx_kiln.frontends.mlx.gauges import install_gauges
 from mlx_kiln.frontends.mlx.holdings import (
@@ -41,7 +40,7 @@ from mlx_kiln.frontends.mlx.tape import (
 from mlx_kiln.frontends.mlx.tracer import random_key
 from mlx_kiln.ir.bulk import building_in_bulk
 from mlx_kiln.ir.tracing import is_under_a_transform, submit
-from mlx_kiln.model.plans import Plans
+from mlx_kiln.model.plans import Plans, fit_together
 from mlx_kiln.model.policy import Visit
 from mlx_kiln.model.segments import Runnable, Segment, Segments, paths_of_leaves
 
@@ -266,13 +265,11 @@ class Capture(ModuleListener):
                 fill(array, result.view(mx.complex64)[..., 0] if is_complex else result)
 
     def _add(self, plans: Plans) -> None:
-        if (new := weakref.ref(plans)) not in self.plans:
-            self._share_limit(each for ref in (*self.plans, new) if (each := ref()))
+        """Note a segment's plans. A rehearsal fits them all together only at its end."""
+        if (new := weakref.ref(plans)) not in self.plans and not self.is_dry:
+            with self._segments.lock:
+                fit_together(each for ref in (*self.plans, new) if (each := ref()))
         self.plans.append(new)
-
-    def _share_limit(self, plans: Iterable[Plans]) -> None:
-        with self._segments.lock:
-            share_limit(stage for each in plans for stage in each.first_stages)
 
     def _read(self, arrays: list[mx.array], cause: Cause) -> Reading | None:
         """Return the graph behind the arrays, unless MLX is to run it."""
@@ -284,7 +281,7 @@ class Capture(ModuleListener):
         return self._read_from_weights(arrays, cause)
 
     def _read_from_weights(self, arrays: list[mx.array], cause: Cause) -> Reading | None:
-        """The same, once the arrays from before the call are evaluated, and so are leaves."""
+        """Evaluate the arrays from before the call, so that they are leaves, and read the graph."""
         places = self._weight_places()
         tape = self._without_obstacles(arrays, cause)
         outline = self._segments.outline_of(tape)

@@ -285,7 +285,7 @@ class LiveRunner(Runner):
             result = self._captured(rehearsal, partial(self.code, *positional, **named), True)
             if type(result) is GeneratorType:
                 deque(self._generated(rehearsal, result), maxlen=0)
-            rehearsal.check_memory()
+            rehearsal.fit_in_memory()
             self._log.add(self._log.call_of(given), result, rehearsal)
             return unused
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from mlx_kiln.compiler.autodiff.transforms import frozen_inputs
 from mlx_kiln.compiler.calibration import needing_float32
 from mlx_kiln.compiler.compiled import Compiled
 from mlx_kiln.compiler.float32_names import authors_names, users_names
+from mlx_kiln.compiler.shared_limit import share_limit
 from mlx_kiln.frontends.mlx.stand_ins import apart_from_capture
 from mlx_kiln.ir import Constant, Graph, Shape, TensorType
 from mlx_kiln.ir.bulk import building_in_bulk
@@ -173,3 +174,9 @@ class Plans:
         stage = specialise(self.graph, static_types(shapes, self.types))
         device = options.device.with_settings(wide_names=self.wide_names)
         return needing_float32(stage, arrays, device, options.disable)
+
+
+def fit_together(segments: Iterable[Plans]) -> None:
+    """Keep a call's segments within the memory limit, if there is one."""
+    limited = dict.fromkeys(x for x in segments if x._setup.options.memory_limit is not None)
+    share_limit(stage for plans in limited for stage in plans.planned({})[0])

@@ -13,7 +13,6 @@ import torch
 
 from mlx_kiln.compiler.autodiff.halves import Halves
 from mlx_kiln.compiler.float32_names import check_names
-from mlx_kiln.compiler.shared_limit import share_limit
 from mlx_kiln.errors import UnsupportedError
 from mlx_kiln.frontends.pytorch import arrays
 from mlx_kiln.frontends.pytorch.autoencoders import HALVES
@@ -29,7 +28,7 @@ from mlx_kiln.ir.types import Value, merged_types
 from mlx_kiln.model.base import Model
 from mlx_kiln.model.gradient_plans import JointPlans
 from mlx_kiln.model.pickling import packed_setup, unpacked_setup
-from mlx_kiln.model.plans import Plans, Shapes
+from mlx_kiln.model.plans import Plans, Shapes, fit_together
 from mlx_kiln.model.rivals import OURS, PYTORCH, Rivals
 from mlx_kiln.model.runner import Adapters, Arguments, Runner
 from mlx_kiln.model.setup import Setup
@@ -125,7 +124,7 @@ class TorchRunner(Runner):
                 used = self.source.export(self.source.with_shapes(given)).plans(self.planner)
                 if not used:
                     raise UnsupportedError(f"no op of this call is compiled: {self.planner.left}")
-                share_limit(stage for plans in used for stage in plans.planned({})[0])
+                fit_together(used)
                 self._note(used)
             last = self._last_plans if given else self.planner.joints or self._last_plans
             return [(plans, {}) for plans in last]
@@ -244,7 +243,7 @@ class TorchModule(TorchModel, Proxy):
 def _add(used: list[Plans], plans: Plans) -> None:
     """Note a segment of a call, which is about to run."""
     if plans not in used:
-        share_limit(stage for each in (*used, plans) for stage in each.first_stages)
+        fit_together((*used, plans))
     used.append(plans)
 
 

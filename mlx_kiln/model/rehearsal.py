@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from copy import copy
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import mlx.core as mx
 
 from mlx_kiln.compiler.memory.needs import MemoryLimitError, Need
-from mlx_kiln.compiler.shared_limit import share_limit
 from mlx_kiln.frontends.mlx.outline import Outline
 from mlx_kiln.frontends.mlx.stand_ins import Cause
 from mlx_kiln.frontends.mlx.tape import Tape, frozen
 from mlx_kiln.model.capture import Bound, Capture, Reading
-from mlx_kiln.model.plans import Plans
-from mlx_kiln.model.segments import Runnable, Segment
+from mlx_kiln.model.plans import Plans, fit_together
+from mlx_kiln.model.segments import Runnable, Segment, paths_of_leaves
 
 _TURNS_READ = 8
-"""Of a loop. By then its caches are full, and the numbers that change are known."""
+"""Of a loop, since it last needed a plan. By then the numbers and weights that change are known."""
 
 
 class Rehearsal(Capture):
@@ -31,27 +31,28 @@ class Rehearsal(Capture):
         super().__init__(*arguments)
         self.planned: list[tuple[Plans, Mapping[str, mx.array]]] = []
         """The plans of each segment, with inputs that MLX evaluates if they are read."""
-        self._too_large: dict[Segment, Need] = {}
+        self._too_large: dict[tuple[Segment, frozenset[str]], Need] = {}
+        """By the segment and the paths of its weights."""
 
-    def check_memory(self) -> None:
-        """Raise only once every segment is known, to name a limit for them all."""
-        stages = [stage for plans, _ in self.planned for stage in plans.first_stages]
+    def fit_in_memory(self) -> None:
+        """Fit the segments together. If any could not fit, name a limit for them all."""
+        segments = [plans for plans, _ in self.planned]
         if self._too_large:
-            need = Need.together((*self._too_large.values(), *(x.need for x in stages)))
+            others = (stage.need for plans in segments for stage in plans.first_stages)
+            need = Need.together((*self._too_large.values(), *others))
             raise MemoryLimitError(self._segments.setup.options.memory_limit, need)
-        share_limit(stages)
-
-    def _share_limit(self, plans: Iterable[Plans]) -> None:
-        """`check_memory` does that."""
+        with self._segments.lock:
+            fit_together(segments)
 
     def _bound(
         self, segment: Segment, arrays: list[mx.array], outline: Outline, tape: Tape
     ) -> Bound | None:
-        if segment not in self._too_large:
+        key = segment, frozenset(paths_of_leaves(tape, self._weight_places()).values())
+        if key not in self._too_large:
             try:
                 return super()._bound(segment, arrays, outline, tape)
             except MemoryLimitError as error:
-                self._too_large[segment] = error.need
+                self._too_large[key] = error.need
         return None
 
     def _read(self, arrays: list[mx.array], cause: Cause) -> Reading | None:
@@ -70,7 +71,8 @@ class QuickRehearsal(Rehearsal):
     """A rehearsal that reads only the first turns of a loop, and repeats the last of those.
 
     Earlier turns stay lazy, and MLX's exporter would go through them all for each later one. Turns
-    count as alike if their modules, products, reductions and results are.
+    are alike if they run the same modules, and their products, reductions and results have the same
+    shapes and types.
     """
 
     def __init__(self, *arguments: Any) -> None:
@@ -78,6 +80,7 @@ class QuickRehearsal(Rehearsal):
         self._hears_sizes = True
         self._parts: list[Hashable] = []
         """The modules and the sizes that the segment under way has met."""
+        self._likeness: Hashable = None
         self._turns = Counter[Hashable]()
         self._readings: dict[Hashable, Reading] = {}
         self._bounds = WeakKeyDictionary[Tape, Bound | None]()
@@ -94,15 +97,25 @@ class QuickRehearsal(Rehearsal):
         self._parts = []
 
     def _read(self, arrays: list[mx.array], cause: Cause) -> Reading | None:
-        likeness = *self._parts, *_types(arrays)
+        self._parts += _types(arrays)  # so that a second reading, after a cut, is unlike the first
+        self._likeness = likeness = tuple(self._parts)
         self._turns[likeness] += 1
         if self._turns[likeness] > _TURNS_READ and likeness in self._readings:
             return self._readings[likeness]
-        reading = super()._read(arrays, cause)
-        # Where a result is a leaf, it is filled from the tape, which must then be its own.
-        if reading and len(reading[1].outputs) == len(arrays):
-            self._readings[likeness] = reading
+        if reading := super()._read(arrays, cause):
+            tape, outline = reading
+            # A result that is a leaf would be filled from this tape, with an earlier turn's value.
+            kept = copy(tape)
+            kept.outputs = [name if name not in tape.leaves else "" for name in tape.outputs]
+            self._readings[likeness] = kept, outline
         return reading
+
+    def _bound(
+        self, segment: Segment, arrays: list[mx.array], outline: Outline, tape: Tape
+    ) -> Bound | None:
+        if bound := super()._bound(segment, arrays, outline, tape):
+            del self._turns[self._likeness]
+        return bound
 
     def _made_before(self, segment: Segment, outline: Outline, tape: Tape) -> Bound | None:
         if not self._bounds.get(tape):  # looking hashes the weights

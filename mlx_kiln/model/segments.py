@@ -158,7 +158,10 @@ class Segment:
         names = {i: weight.name for i, weight in weights.items() if i not in self._varying}
         old = next((x for x in self.bindings if x.names == names), None)
         if not (old or setup.options.keep_float32 or _has_large_filters(outline, weights)):
-            old = next(iter(self.bindings), None)  # the same layers, with other weights
+            # The same layers, with other weights. A limit would not count a module's as inputs.
+            is_limited = setup.options.memory_limit is not None
+            counted = {(i, x) for i, x in names.items() if is_limited and weights[i].is_in_module}
+            old = next((x for x in self.bindings if counted <= x.names.items()), None)
         if old:
             self.rebindings += 1
             self._varying |= old.changed_numbers(outline, tape)

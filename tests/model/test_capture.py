@@ -112,6 +112,46 @@ def test_plan_sees_a_late_turn_that_differs_and_leaves_the_right_state(counts):
     assert_same(*kept)
 
 
+def test_plan_reads_a_loop_whose_turns_each_hold_a_slight_result(counts):
+    layer, kept = seeded(nn.Linear(64, 64)), []
+
+    def loop(x):
+        for _ in range(20):
+            scaled = x * 0.5
+            x = mx.tile(mx.tanh(layer(scaled[:32])), (2, 1))
+            mx.eval(x)
+            kept.append(scaled)
+
+    x = normal(64, 64)
+    assert kiln.compile(loop, **STOCK).plan(x).stages == 20
+    loop(x)
+    assert_same(kept[:20], kept[20:])
+
+
+def test_plan_counts_the_weights_of_a_loops_late_turns():
+    filters = [normal(96, 3, 3, 96, seed=seed) / 30 for seed in range(11)]
+
+    def loop(x):
+        for weight in filters:
+            mx.eval(x := mx.tanh(mx.conv2d(x, weight, padding=1)))
+        return x
+
+    plan = kiln.compile(loop, **STOCK).plan(normal(1, 4, 4, 96))
+    assert plan.weight_bytes >= sum(x.nbytes for x in filters)
+
+
+def test_under_a_limit_a_loop_over_held_arrays_needs_no_plan_for_each(counts):
+    layer, shifts = seeded(nn.Linear(64, 64)), [normal(64, 64, seed=n) for n in range(6)]
+
+    def loop(x):
+        for shift in shifts:
+            mx.eval(x := mx.tanh(layer(x + shift)))
+        return x
+
+    checked(loop, normal(64, 64), memory_limit="1GiB", **STOCK)
+    assert len(counts.plans) == 2
+
+
 def test_plan_names_the_smallest_limit_for_all_segments():
     def growing(x):
         mx.eval(x := mx.tanh(x @ x.T))

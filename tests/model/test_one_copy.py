@@ -80,7 +80,7 @@ def test_a_copy_that_is_kept_counts_with_its_original_in_the_peak_and_the_limit(
 
 
 def blocks_in_mlx(width):
-    layers = [seeded(nn.Conv2d(width, width, 3, padding=n, dilation=n), n) for n in (1, 2, 3)]
+    layers = [seeded(nn.Conv2d(width, width, 3, padding=1), seed) for seed in range(3)]
 
     def function(x):
         for layer in layers:
@@ -107,7 +107,8 @@ def blocks_in_pytorch(width):
 @pytest.mark.parametrize("is_planned_first", [True, False])
 def test_a_limit_counts_the_weights_of_every_segment(blocks, is_planned_first):
     source, x = blocks(32)
-    free = kiln.compile(source).plan(x)
+    free = kiln.compile(source, memory_limit="1GiB").plan(x)
+    assert free.weight_bytes >= 3 * 32 * 32 * 9 * 4
     limited = kiln.compile(source, memory_limit=(limit := free.peak_bytes - 1))
     assert not is_planned_first or limited.plan(x).peak_bytes <= limit
     assert_close(limited(x), source(x), 1e-4)
@@ -124,3 +125,21 @@ def test_the_smallest_limit_that_plan_names_has_room_for_every_segments_weights(
     assert kiln.compile(function, memory_limit=least).plan(x).peak_bytes <= least
     with pytest.raises(kiln.InputError, match="too small"):
         kiln.compile(function, memory_limit=least - 2 * 32 * 32 * 9 * 4)(x)
+
+
+@without_a_gpu
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_segments_share_the_limit_after_an_update():
+    class Blocks(nn.Sequential):
+        def __call__(self, x):
+            for layer in self.layers:
+                mx.eval(x := mx.tanh(layer(nn.silu(layer(x)))))
+            return x
+
+    module = seeded(Blocks(*(nn.Conv2d(32, 32, 3, padding=1) for _ in range(3))))
+    x = normal(1, 48, 32, 32)
+    limit = kiln.compile(module, memory_limit="1GiB").plan(x).peak_bytes - 1
+    (model := kiln.compile(module, memory_limit=limit))(x)
+    model.update({f"layers.{n}.weight": -layer.weight for n, layer in enumerate(module.layers)})
+    assert_close(model(x), module(x), 1e-4)
+    assert model.plan().peak_bytes <= limit

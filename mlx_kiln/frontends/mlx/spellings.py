@@ -12,13 +12,16 @@ from mlx_kiln.frontends.mlx.tape import Tape
 from mlx_kiln.ir.bands import Band
 from mlx_kiln.ir.types import to_mlx
 
+Attention = Callable[..., mx.array]
+"""MLX's own `scaled_dot_product_attention`."""
 _IS_CUDA = mx.cuda.is_available()
 
 
 def cross_entropy(logits: mx.array, targets: mx.array) -> mx.array:
     """As `mx.fast.cross_entropy`, which sums in float32."""
-    wide = logits.astype(mx.float32)
-    return mx.logsumexp(wide, -1) - mx.take_along_axis(wide, targets[..., None], -1)[..., 0]
+    wide = logits if logits.dtype == mx.float64 else logits.astype(mx.float32)
+    losses = mx.logsumexp(wide, -1) - mx.take_along_axis(wide, targets[..., None], -1)[..., 0]
+    return losses.astype(mx.float32)
 
 
 def attention(
@@ -44,26 +47,32 @@ def attention(
     return mx.softmax(scores, -1).astype(dtype) @ v.astype(dtype)
 
 
-def exportable_mask(mask: Any, dtype: mx.Dtype) -> Any:
-    """On CUDA, MLX turns flags into numbers by a primitive that its exporter refuses."""
-    if _IS_CUDA and isinstance(mask, mx.array) and mask.dtype == mx.bool_:
-        return mx.where(mask, 0, mx.array(mx.finfo(dtype).min, dtype))
-    return mask
-
-
 def score_bytes(q: mx.array, k: mx.array) -> int:
     """What the scores of `attention` take."""
     return mx.float32.size * math.prod(q.shape[:3]) * k.shape[2]
 
 
-def has_a_fused_gradient(fused: Callable[..., mx.array], *operands: mx.array, **named: Any) -> bool:
+def exportable_mask(fused: Attention, *operands: mx.array, mask: Any = None, **named: Any) -> Any:
+    """Return a mask of flags as numbers, where CUDA's own way to do that cannot be exported."""
+    has_flags = isinstance(mask, mx.array) and mask.dtype == mx.bool_
+    if not (_IS_CUDA and has_flags and _trial(fused, *operands, mask=mask, **named).obstacle):
+        return mask
+    dtype = mx.result_type(*operands)
+    return mx.where(mask, 0, mx.array(mx.finfo(dtype).min, dtype))
+
+
+def has_a_fused_gradient(fused: Attention, *operands: mx.array, **named: Any) -> bool:
     """Whether MLX is taking a gradient, and would do this attention's in one primitive.
 
-    The forward primitive then has a second result. It is tried on zeros, which have no history.
+    The forward primitive then has a second result.
     """
+    return any(len(x["outputs"]) > 1 for x in _trial(fused, *operands, **named).primitives)
+
+
+def _trial(fused: Attention, *operands: mx.array, **named: Any) -> Tape:
+    """Return the tape of an attention on zeros, which have no history."""
 
     def blank(x: Any) -> Any:
         return mx.zeros(x.shape, x.dtype) if isinstance(x, mx.array) else x
 
-    trial = fused(*map(blank, operands), **{name: blank(x) for name, x in named.items()})
-    return any(len(record["outputs"]) > 1 for record in Tape([trial], age=0).primitives)
+    return Tape([fused(*map(blank, operands), **{k: blank(x) for k, x in named.items()})], age=0)

@@ -35,8 +35,8 @@ class Listener(ABC):
     """Whether the call is only planned or saved, so that nothing may run."""
     skips_eval = False
     keeps_stop_gradient = has_seen_a_gradient = False
-    score_bytes = 0
-    """Those of the attentions that have been spelt out."""
+    kept_score_bytes = 0
+    """The total for the attentions that have been spelt out."""
 
     @abstractmethod
     def end_segment(self, arrays: Sequence[mx.array], cause: Cause = "eval") -> None:
@@ -136,14 +136,14 @@ def _cross_entropy(
 def _attention(
     listener: Listener, real: Any, q: mx.array, k: mx.array, v: mx.array, **named: Any
 ) -> Any:
-    """The exporter refuses a fused gradient, and any other keeps the scores. Few may be kept."""
-    named["mask"] = spellings.exportable_mask(named.get("mask"), q.dtype)
+    """Spell it out if its gradient could not be exported, while there is room for its scores."""
+    named["mask"] = spellings.exportable_mask(real, q, k, v, **named)
     result = real(q, k, v, **named)
-    kept = listener.score_bytes + spellings.score_bytes(q, k)
+    kept = listener.kept_score_bytes + spellings.score_bytes(q, k)
     has_room = is_under_a_transform() and _SCORES_SHARE * kept <= mx.get_memory_limit()
     is_plain = named.get("sinks") is None and not named.get("force_fused")
     if has_room and is_plain and spellings.has_a_fused_gradient(real, q, k, v, **named):
-        listener.score_bytes = kept
+        listener.kept_score_bytes = kept
         return spellings.attention(q, k, v, **named)
     listener.note_sizes(real.__name__, [q, k, v], result)
     return result

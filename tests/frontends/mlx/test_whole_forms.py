@@ -1,5 +1,7 @@
 """On a GPU, `mx.fast` primitives are traced whole. Here their records are written out instead."""
 
+from unittest.mock import Mock
+
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
@@ -151,7 +153,9 @@ def test_a_mask_of_flags_is_compiled_as_it_is_on_cuda(dtype, monkeypatch):
         return mx.fast.scaled_dot_product_attention(q, k, v, scale=0.125, mask=seen)
 
     compiled, seen = kiln.compile(attend), normal(24, 24) > 0
-    monkeypatch.setattr(spellings, "_IS_CUDA", True)
+    if not mx.cuda.is_available():
+        monkeypatch.setattr(spellings, "_IS_CUDA", True)
+        monkeypatch.setattr(spellings, "_trial", lambda *_, **__: Mock(obstacle="Contiguous"))
     with mx.stream(mx.cpu):
         mx.eval(expected := attend(*(x.astype(mx.float32) for x in operands), seen))
     assert_close(compiled(*operands, seen), expected, 4 * mx.finfo(dtype).eps + 1e-6)
