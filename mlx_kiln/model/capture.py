@@ -35,6 +35,8 @@ from mlx_kiln.frontends.mlx.tape import (
     evaluated,
     frozen,
     is_differentiated,
+    scalars_in,
+    wait_for,
     work_of,
 )
 from mlx_kiln.frontends.mlx.tracer import random_key
@@ -83,6 +85,8 @@ class Capture(ModuleListener):
         """The arrays that segments take as given, although they have not been evaluated."""
         self._old: dict[int, weakref.ref[mx.array]] = {}
         """By id, the arrays from before the call."""
+        self._scalars: list[mx.array] = []
+        """Those that the device may still be computing."""
         self._walk: Walk | None = None
         """The one that found those, until a segment ends."""
         self._ended: dict[int, weakref.ref[mx.array]] = {}
@@ -169,6 +173,7 @@ class Capture(ModuleListener):
         if not is_last and (not targets or self._is_under_a_transform()):
             return  # inside mx.grad, a result of ours would cut the gradient
         with heard_by(None), building_in_bulk():
+            self._wait_for_scalars()
             if cause == "read" and _is_bookkeeping(Tape(targets, age=self._age)):
                 self._ended |= _by_id(targets)
                 return
@@ -186,6 +191,10 @@ class Capture(ModuleListener):
             self._assigned, self.handed = {}, []
             self._settle_random_state()
 
+    def _wait_for_scalars(self) -> None:
+        scalars, self._scalars = self._scalars, []
+        wait_for(scalars)
+
     def _settle_random_state(self) -> None:
         """Evaluate the key, or each segment would repeat the splits for all earlier draws."""
         if not self._is_traced:
@@ -201,6 +210,7 @@ class Capture(ModuleListener):
 
     def _note_as_old(self, arrays: list[mx.array]) -> None:
         self._old |= _by_id(arrays)
+        self._scalars += scalars_in(arrays)
         self._before += map(id, arrays)
 
     def _state(self, is_last: bool) -> list[mx.array]:
@@ -242,6 +252,7 @@ class Capture(ModuleListener):
             tape, outline = reading
             if first := self._slight_sources(arrays, outline):
                 self._finish(first)  # so that the rest does not depend on their size
+                self._wait_for_scalars()
                 self._replace(arrays, cause)
                 return
             for array, name in zip(arrays, tape.outputs, strict=True):
@@ -297,6 +308,7 @@ class Capture(ModuleListener):
             self._cuts += map(frozen, arrays)
         else:
             submit(list(arrays))
+            self._scalars += scalars_in(arrays)
 
     def _tape(self, arrays: Sequence[mx.array]) -> Tape:
         tape = Tape(arrays, self._cuts, self._age, self._segments.last_primitives)

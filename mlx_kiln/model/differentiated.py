@@ -29,6 +29,8 @@ from mlx_kiln.frontends.mlx.tape import (
     has_a_traced_leaf,
     identities,
     primitive_counts,
+    scalars_in,
+    wait_for,
 )
 from mlx_kiln.ir.bulk import building_in_bulk
 from mlx_kiln.ir.tracing import is_traced
@@ -133,11 +135,12 @@ class Differentiated:
     def call(self, code: Callable[[], Any], given: Mapping[str, Any]) -> tuple[Any, Plans | None]:
         """Return the code's result, and the plans that have served it, if any."""
         holdings = self._original.holdings(given)
-        held = {id(x): x for x in arrays_within([given, *self._original.roots()]) if _is_float(x)}
-        call = _Call(code, holdings.modules, [x for x in held.values() if is_traced(x)])
+        held = {id(x): x for x in arrays_within([given, *self._original.roots()])}.values()
+        call = _Call(code, holdings.modules, [x for x in held if _is_float(x) and is_traced(x)])
         inputs = [x[None] for x in call.traced]
         if self.refusal or not inputs or detached(inputs) is None:
             return code(), None
+        wait_for(scalars_in(held))
         try:
             gradients = mx.grad(call.loss)(inputs)
         except _LeftToMlxError:

@@ -72,6 +72,28 @@ def test_a_loop_over_chunks_has_two_plans_for_every_length(counts):
     assert list(map(convolutions, counts.plans)) == [2, 2] and counts.runs == 12
 
 
+def test_no_graph_is_read_while_one_of_its_scalars_is_being_computed(monkeypatch):
+    """That can crash the exporter. Only a scalar that is ready gets merged with an equal one."""
+    counted, make, state = [], Tape.__init__, {}
+
+    def count(tape, *arguments, **named):
+        make(tape, *arguments, **named)
+        counted.append(sum(not leaf.ndim for leaf in tape.leaves.values()))
+
+    def function(x):
+        return mx.tanh(x * state.pop("factor")) * 2
+
+    large, x = normal(1500, 1500), normal(8, 8)
+    compiled = kiln.compile(function, **STOCK)
+    monkeypatch.setattr(Tape, "__init__", count)
+    for _ in range(2):  # the second call knows its graph, and so reads it at once
+        counted.clear()
+        state["factor"] = mx.maximum((large @ large @ large).sum() * 0, 2)
+        mx.async_eval(state)
+        assert_same(compiled(x), mx.tanh(x * 2) * 2)
+    assert counted == [1]
+
+
 def test_a_generator_is_compiled_up_to_each_yield_and_keeps_its_protocol(counts):
     module, clip, events = seeded(Stream()), normal(1, 128, 8), []
     assert_same(list(kiln.compile(module.chunks, **STOCK)(clip)), list(module.chunks(clip)))

@@ -147,6 +147,18 @@ def evaluated(arrays: list[Any], evaluate: Callable[[Any], None] = mx.eval) -> b
     return False
 
 
+def scalars_in(arrays: Iterable[mx.array]) -> list[mx.array]:
+    """Return those with no axis, as they are now."""
+    return [frozen(x) for x in arrays if not x.ndim]
+
+
+def wait_for(scalars: list[mx.array]) -> None:
+    """Finish scalars before a tape is read. The exporter may crash if one gets ready meanwhile."""
+    if scalars and not evaluated(scalars):
+        for scalar in scalars:  # some are a transform's placeholders
+            evaluated([scalar])
+
+
 @cache
 def _reader(process: int) -> ThreadPoolExecutor:
     """A thread with a deep stack. A forked process needs its own."""
