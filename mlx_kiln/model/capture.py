@@ -36,7 +36,7 @@ from mlx_kiln.frontends.mlx.tape import (
     frozen,
     is_differentiated,
     scalars_in,
-    wait_for,
+    those_evaluated,
     work_of,
 )
 from mlx_kiln.frontends.mlx.tracer import random_key
@@ -44,7 +44,7 @@ from mlx_kiln.ir.bulk import building_in_bulk
 from mlx_kiln.ir.tracing import is_under_a_transform, submit
 from mlx_kiln.model.plans import Plans, fit_together
 from mlx_kiln.model.policy import Visit
-from mlx_kiln.model.segments import Runnable, Segment, Segments, paths_of_leaves
+from mlx_kiln.model.segments import BoundPlans, Runnable, Segment, Segments, paths_of_leaves
 
 _SLIGHT_SHARE, _REAL_SHARE = 0.02, 0.1
 """Of a call's work: too little to plan for, and enough to warn of if it cannot be compiled."""
@@ -54,8 +54,6 @@ _HEAVY = {*PRODUCTS, "Convolution", "ScaledDotProductAttention"}
 _GRADIENT = type(mx.grad(abs))
 _Result = TypeVar("_Result")
 Reading = tuple[Tape, Outline]
-Bound = tuple[Runnable, list[int]]
-"""A segment's plans, and the ops that are their inputs."""
 
 
 class Capture(ModuleListener):
@@ -193,7 +191,7 @@ class Capture(ModuleListener):
 
     def _wait_for_scalars(self) -> None:
         scalars, self._scalars = self._scalars, []
-        wait_for(scalars)
+        those_evaluated(scalars)
 
     def _settle_random_state(self) -> None:
         """Evaluate the key, or each segment would repeat the splits for all earlier draws."""
@@ -335,12 +333,11 @@ class Capture(ModuleListener):
             used = (x for x in places.values() if x.module is None or id(x.module) in self.used)
             idle = {id(x.array) for x in places.values()} - {id(x.array) for x in used}
             old = {key: x for key, x in old.items() if key not in idle}
-        if not evaluated(list(old.values())):
-            old = {key: x for key, x in old.items() if evaluated([x])}
+        ready = set(map(id, those_evaluated(list(old.values()))))
         return {
             path: place
             for path, place in places.items()
-            if id(x := place.array) in old and x.ndim and x.size and x.dtype != mx.complex64
+            if id(x := place.array) in ready and x.ndim and x.size and x.dtype != mx.complex64
         }
 
     def _without_obstacles(self, arrays: list[mx.array], cause: Cause) -> Tape:
@@ -373,7 +370,7 @@ class Capture(ModuleListener):
 
     def _plans(
         self, arrays: list[mx.array], outline: Outline, tape: Tape, cause: Cause
-    ) -> Bound | None:
+    ) -> BoundPlans | None:
         segments = self._segments
         is_slight = self._is_slight(outline, cause)
         self._work[outline.kinds] = max(outline.work, self._work.get(outline.kinds, 0))
@@ -394,12 +391,12 @@ class Capture(ModuleListener):
             self._passed_over += outline.work
         return None
 
-    def _made_before(self, segment: Segment, outline: Outline, tape: Tape) -> Bound | None:
+    def _made_before(self, segment: Segment, outline: Outline, tape: Tape) -> BoundPlans | None:
         return segment.bound(outline, tape)
 
     def _bound(
         self, segment: Segment, arrays: list[mx.array], outline: Outline, tape: Tape
-    ) -> Bound | None:
+    ) -> BoundPlans | None:
         self.new_graphs += 1
         try:
             return self._segments.bind(

@@ -30,7 +30,7 @@ from mlx_kiln.frontends.mlx.tape import (
     identities,
     primitive_counts,
     scalars_in,
-    wait_for,
+    those_evaluated,
 )
 from mlx_kiln.ir.bulk import building_in_bulk
 from mlx_kiln.ir.tracing import is_traced
@@ -140,7 +140,7 @@ class Differentiated:
         inputs = [x[None] for x in call.traced]
         if self.refusal or not inputs or detached(inputs) is None:
             return code(), None
-        wait_for(scalars_in(held))
+        those_evaluated(scalars_in(held))
         try:
             gradients = mx.grad(call.loss)(inputs)
         except _LeftToMlxError:

@@ -14,9 +14,9 @@ from mlx_kiln.compiler.memory.needs import MemoryLimitError, Need
 from mlx_kiln.frontends.mlx.outline import Outline
 from mlx_kiln.frontends.mlx.stand_ins import Cause
 from mlx_kiln.frontends.mlx.tape import Tape, frozen
-from mlx_kiln.model.capture import Bound, Capture, Reading
+from mlx_kiln.model.capture import Capture, Reading
 from mlx_kiln.model.plans import Plans, fit_together
-from mlx_kiln.model.segments import Runnable, Segment, paths_of_leaves
+from mlx_kiln.model.segments import BoundPlans, Runnable, Segment, paths_of_leaves
 
 _TURNS_READ = 8
 """Of a loop, since it last needed a plan. By then the numbers and weights that change are known."""
@@ -46,13 +46,15 @@ class Rehearsal(Capture):
 
     def _bound(
         self, segment: Segment, arrays: list[mx.array], outline: Outline, tape: Tape
-    ) -> Bound | None:
-        key = segment, frozenset(paths_of_leaves(tape, self._weight_places()).values())
-        if key not in self._too_large:
+    ) -> BoundPlans | None:
+        def key() -> tuple[Segment, frozenset[str]]:
+            return segment, frozenset(paths_of_leaves(tape, self._weight_places()).values())
+
+        if not (self._too_large and key() in self._too_large):
             try:
                 return super()._bound(segment, arrays, outline, tape)
             except MemoryLimitError as error:
-                self._too_large[key] = error.need
+                self._too_large[key()] = error.need
         return None
 
     def _read(self, arrays: list[mx.array], cause: Cause) -> Reading | None:
@@ -83,7 +85,7 @@ class QuickRehearsal(Rehearsal):
         self._likeness: Hashable = None
         self._turns = Counter[Hashable]()
         self._readings: dict[Hashable, Reading] = {}
-        self._bounds = WeakKeyDictionary[Tape, Bound | None]()
+        self._bounds = WeakKeyDictionary[Tape, BoundPlans | None]()
 
     def enter(self, path: str) -> None:
         self._parts.append(path)
@@ -112,12 +114,12 @@ class QuickRehearsal(Rehearsal):
 
     def _bound(
         self, segment: Segment, arrays: list[mx.array], outline: Outline, tape: Tape
-    ) -> Bound | None:
+    ) -> BoundPlans | None:
         if bound := super()._bound(segment, arrays, outline, tape):
             del self._turns[self._likeness]
         return bound
 
-    def _made_before(self, segment: Segment, outline: Outline, tape: Tape) -> Bound | None:
+    def _made_before(self, segment: Segment, outline: Outline, tape: Tape) -> BoundPlans | None:
         if not self._bounds.get(tape):  # looking hashes the weights
             self._bounds[tape] = super()._made_before(segment, outline, tape)
         return self._bounds[tape]

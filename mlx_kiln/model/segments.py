@@ -40,6 +40,8 @@ _MOST_REBINDINGS = 3
 """Weights that change before more runs in a row than this, as in training, become inputs."""
 
 Runnable = Plans | SegmentPort
+BoundPlans = tuple[Runnable, list[int]]
+"""A segment's plans, and the ops that are their inputs."""
 Owners = Callable[[], Mapping[int, str]]
 """Finds the path of the module that each op belongs to."""
 
@@ -137,7 +139,7 @@ class Segment:
     def stages(self) -> list[Compiled]:
         return [stage for binding in self.bindings for stage in binding.stages]
 
-    def bound(self, outline: Outline, tape: Tape) -> tuple[Runnable, list[int]] | None:
+    def bound(self, outline: Outline, tape: Tape) -> BoundPlans | None:
         """The plans that serve this tape, if there are any, and the ops that are their inputs."""
         for binding in self.bindings:
             if (plans := binding.plans) and binding.fits(plans, outline, tape):
@@ -153,7 +155,7 @@ class Segment:
         owners: Owners,
         setup: Setup,
         kind: type[Plans] | None,
-    ) -> tuple[Runnable, list[int]]:
+    ) -> BoundPlans:
         """Make plans for this tape, from earlier ones if only weights have changed."""
         names = {i: weight.name for i, weight in weights.items() if i not in self._varying}
         old = next((x for x in self.bindings if x.names == names), None)
@@ -266,7 +268,7 @@ class Segments:
 
     def bind(
         self, outline: Outline, tape: Tape, places: Mapping[str, Place], owners: Owners
-    ) -> tuple[Runnable, list[int]]:
+    ) -> BoundPlans:
         """Make the outline's plans. Its leaves that lie in these places are weights."""
         segment, paths = self.segment(outline), paths_of_leaves(tape, places)
         found = {i: paths[outline.names[i]] for i in outline.given if outline.names[i] in paths}

@@ -62,17 +62,17 @@ class Plan:
     def of(stages: Sequence[Compiled], waiting: tuple[str, ...] = ()) -> Plan:
         """A stage that runs several times is listed once, with the cost of all its runs."""
         runs = Counter(stages)
-        solutions = [stage.solution for stage in runs]
         need = Need.together(stage.need for stage in runs)
         steps, segments = list[Step](), []
-        for solution, count in zip(solutions, runs.values(), strict=True):
+        for stage, count in runs.items():
+            solution = stage.solution
             others = need.weight_bytes - solution.memory.weight_bytes  # they stay between runs
             rows = plan_rows(solution, count).values()
             segments.append(Segment(len(steps) + 1, len(rows), count))
             steps += (
                 replace(x, memory_bytes=x.memory_bytes + others) if others else x for x in rows
             )
-        device, options = solutions[0].device, stages[0].options
+        device, options = stages[0].solution.device, stages[0].options
         limit = None if options.memory_limit is None else int(options.limit_bytes)
         sizes = need.peak_bytes, need.weight_bytes
         return Plan(device.name, steps, *sizes, tuple(segments), device.chip.name, limit, waiting)

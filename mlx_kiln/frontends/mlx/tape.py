@@ -147,16 +147,17 @@ def evaluated(arrays: list[Any], evaluate: Callable[[Any], None] = mx.eval) -> b
     return False
 
 
+def those_evaluated(arrays: list[mx.array]) -> list[mx.array]:
+    """Evaluate those that can be, and return them."""
+    return arrays if not arrays or evaluated(arrays) else [x for x in arrays if evaluated([x])]
+
+
 def scalars_in(arrays: Iterable[mx.array]) -> list[mx.array]:
-    """Return those with no axis, as they are now."""
+    """Return those with no axis, as they are now.
+
+    Evaluate them before a tape is read: the exporter may crash if one gets ready meanwhile.
+    """
     return [frozen(x) for x in arrays if not x.ndim]
-
-
-def wait_for(scalars: list[mx.array]) -> None:
-    """Finish scalars before a tape is read. The exporter may crash if one gets ready meanwhile."""
-    if scalars and not evaluated(scalars):
-        for scalar in scalars:  # some are a transform's placeholders
-            evaluated([scalar])
 
 
 @cache
